@@ -1,0 +1,1 @@
+"""Split a diffusion VAE across devices, exactly."""

@@ -1,0 +1,37 @@
+"""Everything that fxvae raises or warns about."""
+
+
+class FxvaeError(Exception):
+    """The base of every error that fxvae raises."""
+
+
+class OptionError(FxvaeError, ValueError):
+    """An option has an unknown name, or a value that cannot be used."""
+
+
+class InputError(FxvaeError, ValueError):
+    """A model, a file or a tensor is missing, damaged or of the wrong kind."""
+
+
+class CaptureError(FxvaeError):
+    """The function cannot be turned into a graph with fixed shapes."""
+
+
+class UnsupportedOpError(FxvaeError):
+    """An op cannot be split, and ``on_unsupported="error"`` forbids gathering for it."""
+
+
+class PlanError(FxvaeError):
+    """A plan failed its static check: a rule is wrong."""
+
+
+class CompilerError(FxvaeError):
+    """The compiler of a rank's graph is missing, or refused the graph."""
+
+
+class GroupError(FxvaeError):
+    """The process group is missing, or its ranks do not act together."""
+
+
+class FxvaeWarning(UserWarning):
+    """The result is right, but it costs more time or memory than it could."""
