@@ -1,0 +1,92 @@
+"""Tensors in safetensors, torch and NumPy files. Reading never runs pickled code."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fxvae.errors import InputError
+
+SUFFIXES = (".safetensors", ".pt", ".npy")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The tensors of a file by dotted name ("" for a bare one), and its safetensors metadata."""
+
+    tensors: dict[str, Tensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def read_tensors(path: Path) -> Contents:
+    """Read a file by what it holds, whatever its name ends in."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(16)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if head.startswith(b"version https"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    try:
+        contents = _parse(path, head)
+    except Exception as error:  # Each parser has errors of its own for damaged files.
+        if _is_refusal(error):
+            raise InputError(
+                f"{path} holds pickled Python objects, and loading those could run code. "
+                "Save plain tensors instead, best as .safetensors."
+            ) from error
+        reason = str(error).split(". ")[0] or type(error).__name__
+        raise InputError(f"{path} is truncated or damaged ({reason}).") from error
+    if contents is None:
+        what = "is not a safetensors, torch or NumPy file" if head else "is empty"
+        raise InputError(f"{path} {what}.")
+    return contents
+
+
+def write_tensor(path: Path, name: str, tensor: Tensor, metadata: dict[str, str]) -> None:
+    """Write in the format of the suffix. Only safetensors keeps the name and the metadata."""
+    tensor = tensor.clone(memory_format=torch.contiguous_format)  # A view would save its base.
+    with path.open("wb") as file:
+        match path.suffix.lower():
+            case ".safetensors":
+                file.write(safetensors.torch.save({name: tensor}, metadata))
+            case ".npy":
+                np.save(file, tensor.float().numpy())
+            case _:
+                torch.save(tensor, file)
+
+
+def _parse(path: Path, head: bytes) -> Contents | None:
+    if head.startswith(b"\x93NUMPY"):
+        array = np.load(path, allow_pickle=False)
+        return Contents({"": torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))})
+    if head[8:9] == b"{":
+        with safetensors.safe_open(path, framework="pt") as file:
+            names = file.keys()
+            return Contents({name: file.get_tensor(name) for name in names}, file.metadata() or {})
+    if head.startswith((b"PK", b"\x80")):
+        with path.open("rb") as stream:  # Given a path, torch would go by the suffix.
+            saved = torch.load(stream, map_location="cpu", weights_only=True)
+        return Contents(dict(_flatten(saved)))
+    return None
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, pickle.UnpicklingError):
+        return "GLOBAL" in str(error)
+    return "allow_pickle" in str(error)
+
+
+def _flatten(value: object, *names: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield ".".join(names), value.detach()
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(item, *names, str(key))
