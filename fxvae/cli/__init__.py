@@ -1,0 +1,54 @@
+"""The ``fxvae`` command: one module per subcommand, and what they share.
+
+``flags`` holds the flags, ``ranks`` starts or joins processes, and ``job`` is what a rank does.
+Modules that define commands import torch and diffusers only once a command runs, so that help
+and typing mistakes are answered at once. Nothing else in fxvae imports this folder.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from fxvae.cli import console
+from fxvae.cli.decode import decode
+from fxvae.cli.encode import encode
+from fxvae.cli.plan import plan
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    """A group of commands in which every failure is one line."""
+
+    def main(self, *args: Any, **kwargs: Any) -> NoReturn:
+        kwargs["standalone_mode"] = False
+        try:
+            with console.plain_warnings():
+                status: int | None = super().main(*args, **kwargs)
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            status = error.exit_code
+        except click.ClickException as error:
+            console.error(error.format_message())
+            status = error.exit_code
+        except click.Abort:
+            console.error("Interrupted.")
+            status = 130
+        except Exception as error:
+            console.error(console.describe(error))
+            status = 1
+        sys.exit(status)
+
+
+@click.group(
+    "fxvae",
+    cls=_Commands,
+    commands=[decode, encode, plan],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="fxvae")
+def main() -> None:
+    """Split a diffusion VAE across devices, exactly."""

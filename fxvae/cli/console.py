@@ -1,0 +1,91 @@
+"""What the user sees: results on stdout; progress, warnings and errors on stderr.
+
+Of several ranks only the first speaks, except to report an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from fxvae.errors import FxvaeError
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def report(label: str, text: object) -> None:
+    if is_first_rank():
+        click.echo(f"{label:<11}{text}")
+
+
+def error(message: str) -> None:
+    click.echo(f"fxvae: error: {_one_line(message)}", err=True)
+
+
+def describe(failure: BaseException) -> str:
+    """Return the cause of a failure in one line. FXVAE_TRACEBACK=1 also prints where it arose."""
+    if os.environ.get("FXVAE_TRACEBACK") == "1":
+        traceback.print_exception(failure)
+    if isinstance(failure, FxvaeError):
+        return _one_line(str(failure))
+    headline = next(iter(str(failure).strip().splitlines()), "")
+    return f"{type(failure).__name__}: {headline} (FXVAE_TRACEBACK=1 shows where.)"
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning as one line, and keep the logs of diffusers out of the way."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if is_first_rank():
+            click.echo(f"fxvae: warning: {_one_line(str(message))}", file=sys.stderr)
+
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "critical")
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        # These are addressed to the authors of libraries.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", module="huggingface_hub")
+        yield
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yield a function that names the stage in hand: by a spinner and a clock, or line by line."""
+    if not is_first_rank():
+        yield lambda stage: None
+    elif not sys.stderr.isatty():
+        yield lambda stage: click.echo(f"{stage} ...", err=True)
+    else:
+        from rich.console import Console
+        from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+        terminal = Console(stderr=True)
+        columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
+        redirect = sys.stdout.isatty()
+        with Progress(*columns, console=terminal, transient=True, redirect_stdout=redirect) as bar:
+            terminal.show_cursor()  # A rank that is killed could not bring it back.
+            task = bar.add_task("")
+            yield lambda stage: bar.reset(task, description=stage)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def extent(sizes: Sequence[int]) -> str:
+    """Spell ([frames,] height, width) as the flags do."""
+    *frames, height, width = sizes
+    return ", ".join([f"{width}x{height}", *(f"{n} frames" for n in frames if n > 1)])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

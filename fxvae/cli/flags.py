@@ -1,0 +1,257 @@
+"""Flags that commands share.
+
+Each decorator hands its flags to the command as one object::
+
+    @click.command()
+    @model_flags
+    @size_flags
+    @split_flags
+    def plan(model: ModelFlags, size: SizeFlags, split: SplitFlags) -> None: ...
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fxvae.errors import OptionError
+from fxvae.integrations.loading import Source, locate
+from fxvae.integrations.presets import PRESETS
+from fxvae.options import CHOICES, Options
+
+if TYPE_CHECKING:
+    import torch
+
+Command = Callable[..., None]
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    name: str
+    config: str | None
+    dtype_name: str
+
+    def locate(self) -> Source:
+        return locate(self.name, self.config)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+
+@dataclass(frozen=True)
+class SizeFlags:
+    area: tuple[int, int] | None
+    frames: int | None
+
+    def or_default(self) -> tuple[int, int, int | None]:
+        """Return width, height and frames, for a command that makes up its own input."""
+        return (*(self.area or (512, 512)), self.frames)
+
+
+@dataclass(frozen=True)
+class SplitFlags:
+    """The number of ranks, and one field per option of the backend; ``None`` where not given."""
+
+    ranks: int | None
+    grid: tuple[int, int] | None
+    compiler: str | None
+    compiler_options: dict[str, Any] | None
+    strided_conv: str | None
+    optimize: bool | None
+    on_unsupported: str | None
+    exchange: str | None
+    split_dims: tuple[int, ...] | None
+    inputs: str | None
+    timeout: float | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        given.pop("ranks", None)
+        return given
+
+    def world_size(self, default: int) -> int:
+        """Return the number of ranks, having checked that the options suit it."""
+        ranks = self.ranks or (math.prod(self.grid) if self.grid else default)
+        Options.parse(self.options).check_grid(ranks)
+        return ranks
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    device: str
+    check: bool
+    seed: int
+
+
+def _bundle(keyword: str, cls: Any, *options: Callable[..., Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def bundled(**values: Any) -> None:
+            own = {field.name: values.pop(field.name) for field in dataclasses.fields(cls)}
+            command(**values, **{keyword: cls(**own)})
+
+        for option in reversed(options):
+            option(bundled)
+        return bundled
+
+    return decorate
+
+
+def _pair(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d+)\s*[x×,*]\s*(\d+)\s*", text, re.IGNORECASE)
+    if not found or not (int(found[1]) and int(found[2])):
+        raise OptionError(f"{text!r} is not two positive whole numbers with an x between them.")
+    return int(found[1]), int(found[2])
+
+
+def _grid(text: str) -> tuple[int, int] | None:
+    return None if text == "auto" else _pair(text)
+
+
+def _dims(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"-?\d+(,\s*-?\d+)?", text):
+        raise OptionError(f"{text!r} is not one or two dims, such as -2 or -2,-1.")
+    return tuple(map(int, text.split(",")))
+
+
+def _dtype(text: str) -> str:
+    name = _DTYPES.get(text.lower(), text.lower())
+    if name not in _DTYPES.values():
+        raise OptionError(f"{text!r} is not one of {', '.join(_DTYPES.values())}.")
+    return name
+
+
+def _settings(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    settings = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (key and equals):
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
+        try:
+            settings[key] = json.loads({"True": "true", "False": "false"}.get(text, text))
+        except ValueError:
+            settings[key] = text
+    return settings or None
+
+
+def _choice(option: str, help: str) -> Callable[..., Any]:
+    """A flag for an enumerated option. ``Options`` checks the value, and offers the nearest."""
+    flag = "--" + option.replace("_", "-")
+    return click.option(flag, metavar=f"[{'|'.join(CHOICES[option])}]", help=help)
+
+
+model_flags = _bundle(
+    "model",
+    ModelFlags,
+    click.option(
+        "--model",
+        "-m",
+        "name",
+        required=True,
+        metavar="MODEL",
+        help="A Hub id, a folder, a checkpoint file, or a preset with random weights: "
+        f"{', '.join(PRESETS)}.",
+    ),
+    click.option(
+        "--config",
+        metavar="MODEL",
+        help="For a checkpoint file: the preset, config.json, folder or Hub id that describes it.",
+    ),
+    click.option(
+        "--dtype",
+        "dtype_name",
+        type=_dtype,
+        default="float32",
+        metavar="[float32|bfloat16|float16]",
+        help="Of weights and activations.",
+    ),
+)
+
+size_flags = _bundle(
+    "size",
+    SizeFlags,
+    click.option(
+        "--size",
+        "area",
+        type=_pair,
+        metavar="WIDTHxHEIGHT",
+        help="In pixels. Default: that of the input, or else 512x512.",
+    ),
+    click.option(
+        "--frames",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="In video frames. Default: those of the input, or else the fewest possible.",
+    ),
+)
+
+split_flags = _bundle(
+    "split",
+    SplitFlags,
+    click.option(
+        "--ranks",
+        "-n",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="How many ranks share the work.",
+    ),
+    click.option(
+        "--grid", type=_grid, metavar="ROWSxCOLS", help="How the ranks tile. Default: auto."
+    ),
+    _choice("compiler", "What runs each rank's graph."),
+    click.option(
+        "--compiler-option",
+        "compiler_options",
+        multiple=True,
+        callback=_settings,
+        metavar="KEY=VALUE",
+        help="Passed on to that compiler. Repeat it for more.",
+    ),
+    _choice("strided_conv", "How a strided convolution is split."),
+    click.option("--optimize/--no-optimize", default=None, help="Algebraic rewrites. Default: on."),
+    _choice("on_unsupported", "What to do about an op that has no rule."),
+    _choice("exchange", "The collective that moves halos."),
+    click.option(
+        "--split-dims", type=_dims, metavar="DIM[,DIM]", help="The dims to cut. Default: -2,-1."
+    ),
+    _choice("inputs", "What to do about ranks whose inputs differ."),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help="The longest wait for another rank."
+    ),
+)
+
+run_flags = _bundle(
+    "run",
+    RunFlags,
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "cpu", "cuda", "npu"]),
+        default="auto",
+        help="Auto takes the accelerators if there is one for each rank, and else the CPU.",
+    ),
+    click.option(
+        "--check", is_flag=True, help="Also run one device, and print the error and both times."
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**63 - 1),
+        default=0,
+        metavar="N",
+        help="Of a made-up input, and of any noise that the model draws.",
+    ),
+)

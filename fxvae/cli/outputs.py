@@ -1,0 +1,50 @@
+"""Output files: checked before the work starts, and in place only once they are whole."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from fxvae.errors import InputError
+
+
+def check_suffix(path: Path, known: Collection[str]) -> None:
+    if path.suffix.lower() not in known:
+        raise InputError(f"Cannot tell a format from {path}. End it in one of {' '.join(known)}.")
+
+
+def check_writable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it exists, and is not a file.")
+    if not path.resolve().parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+    with _scratch_beside(path):
+        pass
+
+
+def numbered(path: Path, count: int) -> list[Path]:
+    """Return ``path`` for one file, and out-0000.png, out-0001.png, ... for more."""
+    if count == 1:
+        return [path]
+    return [path.with_stem(f"{path.stem}-{index:04}") for index in range(count)]
+
+
+@contextlib.contextmanager
+def staged(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yield a temporary name for each of the paths, and rename them all if nothing fails."""
+    with _scratch_beside(paths[0]) as scratch:
+        yield [scratch / path.name for path in paths]
+        for path in paths:
+            (scratch / path.name).replace(path.resolve())
+
+
+@contextlib.contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """A rename is atomic only within one file system."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".fxvae-", dir=path.resolve().parent) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -1,0 +1,116 @@
+"""The commands from end to end, on one rank in this process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from fxvae.cli import media_in, media_out
+from fxvae.cli.flags import SizeFlags
+from tests.zoo import ZOO
+
+EAGER = "--compiler eager --device cpu"
+
+
+def levels(path):
+    return torch.from_numpy(np.array(Image.open(path))).movedim(-1, 0).float()
+
+
+@pytest.mark.parametrize(("flag", "factor"), [("", 0.18215), ("--unscaled", 1.0)])
+def test_decode_gives_the_picture_of_a_pipeline(flag, factor, fxvae, saved):
+    case = ZOO["tiny" if flag else "sd"]
+    z = case.latent(5, 6)
+    np.save("z.npy", z[0].numpy() * factor)
+    result = fxvae(f"decode z.npy -m {saved('tiny' if flag else 'sd')} -o a.png {flag} {EAGER}")
+    expected = (case.decode(case.build(), z)[0].detach() / 2 + 0.5).clamp(0, 1) * 255
+    torch.testing.assert_close(levels("a.png"), expected, rtol=0, atol=0.51)
+    assert f"taken as {'unscaled' if flag else 'scaled'}" in result.stdout
+    assert "tracing ..." in result.stderr
+
+
+def test_photo_of_an_odd_size_comes_back(fxvae, saved):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (13, 18, 3), np.uint8)).save("a.png")
+    model = f"-m {saved('tiny')} {EAGER}"
+    assert "padded to 20x16" in fxvae(f"encode a.png -o z.safetensors --unscaled {model}").stdout
+    assert "taken as unscaled" in fxvae(f"decode z.safetensors -o b.npy {model}").stdout
+
+    vae = ZOO["tiny"].build().requires_grad_(False)
+    pixels = torch.nn.functional.pad(levels("a.png")[None] / 127.5 - 1, (0, 2, 0, 3), "replicate")
+    latents = vae.encode(pixels).latents
+    torch.testing.assert_close(load_file("z.safetensors")["latents"], latents)
+    expected = vae.decode(latents).sample[..., :13, :18] / 2 + 0.5
+    torch.testing.assert_close(torch.from_numpy(np.load("b.npy")), expected)
+
+
+def test_clip_comes_back_with_its_size_length_and_rate(fxvae, saved):
+    media_out.write(Path("a.mp4"), torch.rand(1, 3, 4, 10, 14), fps=12)
+    fxvae(f"encode a.mp4 -o z.safetensors -m {saved('ltx')} {EAGER}")
+    fxvae(f"decode z.safetensors -o b.mp4 -m {saved('ltx')} {EAGER}")
+    clip = media_in.read(Path("b.mp4"), SizeFlags(None, None), 3)
+    assert (clip.frames.shape, clip.fps) == ((4, 3, 10, 14), 12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_check_refuses_a_wrong_result(dtype, refused, saved, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda z: fn(z).roll(1, -1))
+    line = refused(f"decode -m {saved('sd')} --size 16x16 --dtype {dtype} --check -o a.png")
+    assert "more than rounding" in line
+
+
+def test_overflow_is_an_error(refused, saved, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
+    save_file({"z": torch.full((1, 4, 4, 4), 6e4)}, "z.safetensors")
+    line = refused(f"decode z.safetensors -m {saved('sd')} --dtype fp16 -o a.png")
+    assert "try --dtype bfloat16" in line
+
+
+def test_plan_reads_no_weights(fxvae, saved):
+    Path("config.json").write_bytes(Path(saved("tiny"), "config.json").read_bytes())
+    summary = fxvae("plan -m . --size 64x32 --grid 1x3 --json plan.json").stdout
+    assert "[1, 4, 8, 16]" in summary
+    assert json.loads(Path("plan.json").read_text())
+    listing = fxvae("plan -m . --size 64x32 --encode --nodes").stdout
+    assert "[1, 3, 32, 64]" in listing
+    assert listing.count("conv") > summary.count("conv")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("decode -m wan21 -o a.png", "Did you mean wan2.1?"),
+        ("decode -m ./gone/vae -o a.png", "no such file or folder"),
+        ("decode -m . -o a.png", "config.json"),
+        ("decode -m {sd} -o a.png --ranks 4 --grid 3x1", "4"),
+        ("decode -m {sd} -o a.png --compiler inducter", "inductor"),
+        ("decode -m {sd} -o a.png --strided-con halo", "--strided-conv"),
+        ("decode -m {sd} -o a.png --size 512", "--size"),
+        ("decode -m {sd} -o a.png --size 31x16 --ranks 2", "32x16"),
+        ("decode -m {sd} -o a.png --frames 5", "still images"),
+        ("decode -m {ltx} -o a.mp4 --frames 4", "3 or 5"),
+        ("decode -m {sd} -o a.png --device cuda --ranks 999", "a device for each rank"),
+        ("decode -m {sd} -o a.xyz", "Cannot tell a format"),
+        ("decode -m {sd} -o gone/a.png", "no folder gone"),
+        ("decode gone.pt -m {sd} -o a.png", "No such file"),
+        ("decode -m {sd}", "--output"),
+        ("encode {sd}/config.json -m {sd} -o z.pt", "as an image or a video"),
+        ("encode -m {sd} -o z.png", ".safetensors"),
+        ("plan -m {sd} --json gone/plan.json", "no folder gone"),
+    ],
+)
+def test_bad_input_gets_one_line(line, cause, refused, saved):
+    assert cause in refused(line.format(sd=saved("sd"), ltx=saved("ltx")))
+
+
+@pytest.mark.parametrize("line", ["--help", "decode --help", "decode -m sdd -o a.png"])
+def test_help_and_typos_do_not_wait_for_torch(line):
+    command = [sys.executable, "-X", "importtime", "-m", "fxvae", *line.split()]
+    log = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    imported = {row.rpartition("|")[2].strip() for row in log.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "diffusers"}

@@ -1,0 +1,114 @@
+"""Latent files in the forms that people have them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from fxvae.cli import latents
+from fxvae.cli.flags import SizeFlags
+from fxvae.errors import InputError
+
+IMAGE = torch.arange(4 * 6 * 10.0).reshape(1, 4, 6, 10)
+VIDEO = torch.arange(4 * 3 * 6 * 10.0).reshape(1, 4, 3, 6, 10)
+
+
+@pytest.fixture
+def read(shapes):
+    def read(model="sd", area=None, frames=None, key=None):
+        return latents.read(Path("z.npy"), shapes(model), SizeFlags(area, frames), key)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: save_file({"anything": IMAGE}, path),
+        lambda path: save_file({"latents": IMAGE, "noise": -IMAGE}, path),
+        lambda path: torch.save(IMAGE.half(), path),
+        lambda path: torch.save(IMAGE[0].clone().requires_grad_(), path),
+        lambda path: torch.save({"samples": IMAGE, "steps": 20}, path),
+        lambda path: torch.save([IMAGE], path, _use_new_zipfile_serialization=False),
+        lambda path: np.save(path, IMAGE.numpy().astype(">f8")),
+        lambda path: np.save(path, np.asfortranarray(IMAGE[0].numpy())),
+    ],
+)
+def test_files_are_read_by_content(save, read):
+    save("z.npy")
+    torch.testing.assert_close(read(), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("stored", "frames", "expected"),
+    [
+        (VIDEO[0], None, VIDEO),
+        (VIDEO.transpose(1, 2), None, VIDEO),
+        (IMAGE, None, IMAGE[:, :, None]),
+        (IMAGE[0], None, IMAGE[:, :, None]),
+        (VIDEO[0].transpose(0, 1), 9, VIDEO),
+        (VIDEO[0].transpose(0, 1), 1, VIDEO.transpose(0, 2)),
+    ],
+)
+def test_axes_of_video_latents(stored, frames, expected, read):
+    torch.save(stored, "z.npy")
+    torch.testing.assert_close(read("wan21", frames=frames), expected)
+
+
+def test_packed_tokens_are_laid_out(read):
+    torch.save(torch.pixel_unshuffle(IMAGE, 2).flatten(2).mT, "z.npy")
+    torch.testing.assert_close(read(area=(40, 24)), IMAGE)
+    with pytest.raises(InputError, match="pass --size"):
+        read()
+    torch.save(VIDEO.flatten(2).mT, "z.npy")
+    torch.testing.assert_close(read("wan21", area=(40, 24), frames=9), VIDEO)
+
+
+def test_key_picks_among_tensors(read):
+    torch.save({"a": -IMAGE, "b": {"c": IMAGE}}, "z.npy")
+    torch.testing.assert_close(read(key="b.c"), IMAGE)
+    with pytest.raises(InputError, match=r"a, b\.c\. Pick one with --key"):
+        read()
+
+
+@pytest.mark.parametrize(
+    ("stored", "flags", "message"),
+    [
+        (torch.zeros(1, 16, 6, 10), {}, "4 channels"),
+        (IMAGE / 0, {}, "NaN or infinite"),
+        (IMAGE.long(), {}, "floating-point"),
+        (IMAGE[:0], {}, "not empty"),
+        ({"steps": 20}, {}, "no tensor"),
+        (IMAGE, {"area": (64, 64)}, "decodes to 40x24"),
+        (torch.zeros(4, 4, 6, 10), {"model": "wan21"}, "Pass --frames"),
+    ],
+)
+def test_unusable_latents(stored, flags, message, read):
+    torch.save(stored, "z.npy")
+    with pytest.raises(InputError, match=message):
+        read(**flags)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt", ".npy"])
+def test_truncated_files(suffix, read):
+    latents.write(whole := Path(f"whole{suffix}"), IMAGE, latents.Record())
+    Path("z.npy").write_bytes(whole.read_bytes())
+    torch.testing.assert_close(read(), IMAGE)
+    Path("z.npy").write_bytes(whole.read_bytes()[:-300])
+    with pytest.raises(InputError, match="truncated"):
+        read()
+
+
+class Touch:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda value, path: np.save(path, np.array([value]))])
+def test_pickled_code_never_runs(save, read):
+    save(Touch(), "z.npy")
+    with pytest.raises(InputError, match="pickled"):
+        read()
+    assert not Path("ran").exists()

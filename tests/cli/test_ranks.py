@@ -1,0 +1,87 @@
+"""Real processes. Each costs an import of torch and diffusers, so there are few."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from fxvae.cli import devices
+from tests.zoo import ZOO
+
+
+def test_started_ranks_match_one_device(fxvae, saved):
+    case = ZOO["tiny"]
+    torch.save(z := case.latent(7, 5), "z.pt")
+    result = fxvae(
+        f"decode z.pt -m {saved('tiny')} -o a.npy --ranks 2 --check --compiler eager --device cpu"
+    )
+    expected = case.decode(case.build(), z).detach() / 2 + 0.5
+    torch.testing.assert_close(torch.from_numpy(np.load("a.npy")), expected)
+    for label in ("2 on cpu", "compile", "split", "one device", "error"):
+        assert label in result.stdout
+
+
+def test_failure_in_a_started_rank_is_one_line(refused, saved, capfd):
+    shutil.copytree(saved("tiny"), "vae")
+    os.truncate("vae/diffusion_pytorch_model.safetensors", 1000)
+    line = refused("decode -m vae --size 16x16 --ranks 2 --device cpu -o a.png")
+    assert "Cannot load the weights of vae" in line
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_one_ranks_bad_input_is_reported_on_all_under_torchrun(saved):
+    """Only the first rank checks the output, as the others may be on another machine."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
+    )
+    torchrun = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": "2",
+    }
+    arguments = ["decode", "-m", saved("tiny"), "-o", "gone/a.png", "--timeout", "120"]
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "fxvae", *arguments],
+            env=os.environ | torchrun | {"RANK": rank, "LOCAL_RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    for rank in ranks:
+        (line,) = rank.communicate(timeout=180)[1].splitlines()
+        assert "Cannot write gone/a.png" in line
+        assert rank.returncode == 1
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("npu", "hccl")])
+def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
+    """Checks the order of calls only: no accelerator takes part."""
+    calls = mock.Mock()
+    monkeypatch.setattr("fxvae.targets.require_device", calls.require_device)
+    monkeypatch.setattr(devices, "dist", calls)
+    monkeypatch.setattr(
+        devices, "torch", SimpleNamespace(get_device_module=lambda _: calls, device=lambda *a: a)
+    )
+    for name, value in {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}.items():
+        monkeypatch.setenv(name, value)
+    with devices.joined(kind, timeout=None) as device:
+        assert device == (kind, 1)
+    assert calls.mock_calls[-3:-1] == [
+        mock.call.set_device(1),
+        mock.call.init_process_group(backend, store=None, rank=5, world_size=8, timeout=None),
+    ]
+    assert calls.require_device.called == (kind == "npu")
