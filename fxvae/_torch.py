@@ -1,0 +1,97 @@
+"""Every use of a private torch name, so that a new torch release breaks one file."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+
+functional_collectives = torch.ops._c10d_functional
+
+
+def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:
+    """Torch's own definitions of these ops in terms of simpler ones."""
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(ops)
+
+
+def is_weight(placeholder: fx.Node, example: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(static) or isinstance(example, torch.nn.Parameter)
+
+
+def graph_break_reason(module: fx.GraphModule) -> str | None:
+    """Why the graph that Dynamo is compiling now is not all of the compiled function, if so."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason and reason.graph_break:
+        return str(reason.reason).strip().splitlines()[0].rstrip(".")
+    # A graph that runs to the end of its frame is still only a part if the frame was called by
+    # user code that Dynamo could not trace, which then lies between us and torch.compile.
+    caller = None
+    for frame, _ in traceback.walk_stack(None):
+        package, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if (package, name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
+            return caller and f"part of {caller}() runs outside the graph"
+        if package == "torch._dynamo.convert_frame":
+            caller = None  # All so far was Dynamo calling the backend.
+        elif not package.startswith("torch."):
+            caller = caller or name
+    return None
+
+
+def spare_a_recompile() -> None:
+    """Let Dynamo compile one more frame before it gives up and runs functions as they are."""
+    config: Any = torch._dynamo.config
+    for name in ("recompile_limit", "accumulated_recompile_limit"):
+        # An assignment holds for this thread alone; the default reaches a server's other threads.
+        limit = getattr(config, name) + 1
+        config._config[name].default += 1
+        if getattr(config, name) < limit:
+            setattr(config, name, limit)
+
+
+def without_autocast() -> Any:
+    """A context in which autocast is off on every device."""
+    return torch._C._DisableAutocast()
+
+
+def inductor_compile(module: fx.GraphModule, inputs: list[Any], config: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=config)
+
+
+def inductor_options() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True

@@ -1,0 +1,42 @@
+"""The ``vae_pp`` backend of ``torch.compile``, which finds it as an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxvae._torch import spare_a_recompile
+from fxvae.capture.trace import Source
+from fxvae.errors import OptionError
+from fxvae.options import Options
+from fxvae.runtime.driver import Driver
+
+
+def vae_pp(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Split Dynamo's graph across the ranks of the process group."""
+    # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
+    spare_a_recompile()
+    source = Source(module, example_inputs)
+    driver: Driver | None = None
+
+    # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
+    def run(*args: Any) -> Any:
+        nonlocal driver
+        if driver is None:
+            if mode is not None:
+                raise OptionError(
+                    f"mode={mode!r} is Inductor's. Pass its settings as "
+                    'options={"compiler_options": {...}}.'
+                )
+            driver = Driver(source, Options.parse(options))
+        return driver(*args)
+
+    return run

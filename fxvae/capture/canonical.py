@@ -1,0 +1,150 @@
+"""Fewer spellings: many ATen ops are recorded as one of a few that the rules know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxvae._torch import OpOverload, decompositions
+
+aten = torch.ops.aten
+
+
+class Spelling(NamedTuple):
+    """A call to record."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _reshape(out: Tensor, x: Tensor, *_: Any) -> Spelling:
+    # A tile need not have the strides that made a view of the whole tensor legal.
+    return Spelling(aten.reshape.default, (x, list(out.shape)), {})
+
+
+def _permute(out: Tensor, x: Tensor, dims: Sequence[int]) -> Spelling:
+    return Spelling(aten.permute.default, (x, [dim % x.ndim for dim in dims]), {})
+
+
+def _transpose(out: Tensor, x: Tensor, a: int = 0, b: int = -1) -> Spelling:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[a], dims[b] = dims[b], dims[a]
+    return _permute(out, x, dims)
+
+
+def _slice(
+    out: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Spelling:
+    kept = range(x.shape[dim])[start:end:step]
+    stop = kept[-1] + 1 if kept else kept.start
+    return Spelling(aten.slice.Tensor, (x, dim % x.ndim, kept.start, stop, step), {})
+
+
+def _select(out: Tensor, x: Tensor, dim: int, index: int) -> Spelling:
+    return Spelling(aten.select.int, (x, dim % x.ndim, index % x.shape[dim]), {})
+
+
+def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Spelling:
+    kept = [x for x in tensors if x.numel()] or list(tensors)
+    return Spelling(aten.cat.default, (kept, dim % out.ndim), {})
+
+
+def _full(value: Callable[[tuple[Any, ...]], Any]) -> Callable[..., Spelling]:
+    def spell(out: Tensor, *args: Any, **_: Any) -> Spelling:
+        kwargs = {"dtype": out.dtype, "device": out.device}
+        return Spelling(aten.full.default, (list(out.shape), value(args)), kwargs)
+
+    return spell
+
+
+def _pad(mode: str) -> Callable[..., Spelling]:
+    def spell(out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None) -> Spelling:
+        return Spelling(aten.pad.default, (x, list(pad), mode, value), {})
+
+    return spell
+
+
+def _each(names: str, how: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    return {getattr(aten, name): how for name in names.split()}
+
+
+_SPELLINGS: dict[Any, Callable[..., Spelling]] = {
+    aten.view.default: _reshape,
+    aten.permute: _permute,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.cat.default: _cat,
+    aten.constant_pad_nd: _pad("constant"),
+    aten.fill.Scalar: _full(lambda args: args[1]),
+    **_each("_unsafe_view _reshape_alias squeeze unsqueeze alias", _reshape),
+    **_each("transpose t", _transpose),
+    **_each("zeros zeros_like new_zeros zero empty empty_like new_empty", _full(lambda _: 0)),
+    **_each("ones ones_like new_ones", _full(lambda _: 1)),
+    **_each("full full_like new_full", _full(lambda args: args[-1])),
+    **_each("reflection_pad1d reflection_pad2d reflection_pad3d", _pad("reflect")),
+    **_each("replication_pad1d replication_pad2d replication_pad3d", _pad("replicate")),
+}
+
+
+def spell(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Spelling:
+    """How to record a functional call that gave ``out``."""
+    how = _SPELLINGS.get(op) or _SPELLINGS.get(getattr(op, "overloadpacket", None))
+    return how(out, *args, **kwargs) if how else Spelling(op, args, kwargs)
+
+
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    starts = accumulate(sizes, initial=0)
+    return [aten.slice.Tensor(x, dim, a, a + n) for a, n in zip(starts, sizes, strict=False)]
+
+
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    starts = range(0, max(x.shape[dim], 1), max(size, 1))
+    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
+
+
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _batch_norm(*args: Any) -> Tensor:
+    # The composite picks a vendor's kernel, which would make the graph depend on the device.
+    result: Tensor = aten.native_batch_norm.default(*args[:8])[0]
+    return result
+
+
+_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.unbind.int: _unbind,
+    aten.stack.default: _stack,
+    aten.batch_norm.default: _batch_norm,
+    **decompositions(
+        aten.native_batch_norm,
+        aten._native_batch_norm_legit,
+        aten._native_batch_norm_legit_no_training,
+        aten.cudnn_batch_norm,
+        aten.native_group_norm,
+        aten.native_layer_norm,
+        aten._euclidean_dist,
+        aten.channel_shuffle,
+        aten.glu,
+        aten.rot90,
+    ),
+}
+
+
+def expand(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run ``op`` as simpler ops, or return ``NotImplemented`` if it is a primitive."""
+    expansion = _EXPANSIONS.get(op)
+    return expansion(*args, **kwargs) if expansion else op.decompose(*args, **kwargs)

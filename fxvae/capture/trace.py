@@ -1,0 +1,139 @@
+"""Runs Dynamo's graph at one concrete shape under the recorder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensorMode,
+    OpOverload,
+    graph_break_reason,
+    is_weight,
+)
+from fxvae.capture.recorder import Recorder, dim_order
+from fxvae.errors import CaptureError
+from fxvae.program import SOURCE_KEYS, Program, describe
+
+#: Higher-order ops that only mark a subgraph, which is their first argument.
+_WRAPPERS = frozenset(("tag_activation_checkpoint", "wrap"))
+
+
+class Source:
+    """One graph from Dynamo, which may be symbolic, and how its arguments reach a program."""
+
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+        self.module = module
+        #: Why this graph is only part of the compiled function, if it is.
+        self.graph_break = graph_break_reason(module)
+        nodes = module.graph.find_nodes(op="placeholder")
+        self._names = [re.sub(r"_(modules|parameters|buffers)_", "_", node.name) for node in nodes]
+        self._weights = list(map(is_weight, nodes, example_inputs))
+        # Dynamo passes a Python float that has varied as a tensor, and calls .item() on it.
+        self._numbers = [
+            bool(node.users) and all(user.target == "item" for user in node.users) for node in nodes
+        ]
+        self._is_input = [
+            isinstance(example, Tensor) and not is_number
+            for example, is_number in zip(example_inputs, self._numbers, strict=True)
+        ]
+
+    def tensors(self, args: Sequence[Any]) -> list[Tensor]:
+        """The arguments that are the program's inputs. All others are baked into it."""
+        return list(compress(args, self._is_input))
+
+    def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
+        """Equal for two calls that may share a program."""
+        return tuple(
+            (arg.shape, arg.stride(), arg.dtype, arg.device)
+            if is_input
+            else (arg.item() if is_number else arg)
+            for arg, is_input, is_number in zip(args, self._is_input, self._numbers, strict=True)
+        )
+
+    def capture(
+        self, args: Sequence[Any], keeps: Callable[[OpOverload], bool]
+    ) -> tuple[Program, Callable[[Sequence[Tensor]], list[Any]]]:
+        """Return the program for ``args``, and a function from its results to Dynamo's.
+
+        ``keeps`` says which composite ops to leave whole.
+        """
+        recorder = Recorder(keeps)
+        values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
+        with _restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
+            for index, is_input in enumerate(self._is_input):
+                if is_input:
+                    values[index] = _fake_like(args[index])
+                    recorder.add_input(self._names[index], values[index])
+            inputs = self.tensors(values)
+            with recorder:
+                returned = list(_Tracer(self.module, recorder).run(*values))
+            mutated = [i for i, x in enumerate(inputs) if recorder.read(x).op != "placeholder"]
+            outputs = [inputs[i] for i in mutated] + [x for x in returned if isinstance(x, Tensor)]
+            recorder.graph.output(tuple(map(recorder.read, outputs)))
+        recorder.graph.eliminate_dead_code()
+        program = Program(
+            recorder.graph,
+            recorder.constants,
+            activations=tuple(not weight for weight in compress(self._weights, self._is_input)),
+            mutated=tuple(mutated),
+            dim_orders=tuple(map(dim_order, outputs)),
+        )
+        others = {i: x for i, x in enumerate(returned) if not isinstance(x, Tensor)}
+
+        def restore(results: Sequence[Tensor]) -> list[Any]:
+            restored: list[Any] = list(results)
+            for index, value in others.items():
+                restored.insert(index, value)
+            return restored
+
+        return program, restore
+
+
+class _Tracer(fx.Interpreter):
+    """Interprets the graph: the Python that FX generates prints ``(-1) ** x`` as ``-1 ** x``."""
+
+    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._recorder = recorder
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._recorder.source = {key: n.meta[key] for key in SOURCE_KEYS if key in n.meta}
+        try:
+            return super().run_node(n)
+        except DATA_DEPENDENT_ERRORS:
+            raise CaptureError(
+                f"Cannot plan {describe(n)}: a size or a Python number depends on a tensor's "
+                "values. Without fullgraph=True, torch.compile breaks the graph there instead."
+            ) from None
+
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target == "item" and not isinstance(args[0], Tensor):
+            return args[0]
+        return super().call_method(target, args, kwargs)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(target, "namespace", "") == "higher_order" and target.name() in _WRAPPERS:
+            return _Tracer(args[0], self._recorder).run(*args[1:])
+        return super().call_function(target, args, kwargs)
+
+
+def _fake_like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def _restoring_modes() -> ExitStack:
+    """A graph may leave autocast or grad mode changed; tracing it must not."""
+    stack = ExitStack()
+    stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
+    return stack

@@ -1,0 +1,1 @@
+"""Integer geometry: grids, index sets, layouts, windows and routes. Imports no torch."""

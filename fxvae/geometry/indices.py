@@ -1,0 +1,181 @@
+"""Sequences of indices along one dim, and the regions that they span together."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Indices:
+    """Indices along one dim, in order, as half-open runs.
+
+    They may repeat or go backwards, as under a reflecting pad. An index outside the tensor
+    stands for constant padding.
+    """
+
+    runs: tuple[range, ...] = ()
+
+    @staticmethod
+    def span(start: int, stop: int) -> Indices:
+        """The interval ``[start, stop)``."""
+        return Indices((range(start, stop),) if start < stop else ())
+
+    @staticmethod
+    def join(runs: Iterable[range]) -> Indices:
+        """One run after another."""
+        merged: list[range] = []
+        for run in filter(None, runs):
+            if merged and merged[-1].stop == run.start:
+                merged[-1] = range(merged[-1].start, run.stop)
+            else:
+                merged.append(run)
+        return Indices(tuple(merged))
+
+    @staticmethod
+    def of(indices: Iterable[int]) -> Indices:
+        """Exactly these indices."""
+        return Indices.join(range(i, i + 1) for i in indices)
+
+    @property
+    def start(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1].stop
+
+    @cached_property
+    def _offsets(self) -> tuple[int, ...]:
+        return tuple(accumulate(map(len, self.runs), initial=0))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.runs)
+
+    @cached_property
+    def distinct(self) -> Indices:
+        """Each index once, ascending."""
+        runs, reached = [], None
+        for run in sorted(self.runs, key=lambda run: run.start):
+            start = run.start if reached is None else max(run.start, reached)
+            runs.append(range(start, run.stop))
+            reached = max(start, run.stop)
+        return Indices.join(runs)
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.runs)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __str__(self) -> str:
+        shown = ",".join(f"{run.start}:{run.stop}" for run in self.runs[:3])
+        return shown + ",…" * (len(self.runs) > 3) or "none"
+
+    def __and__(self, other: Indices) -> Indices:
+        """The indices in both, once and ascending."""
+        mine, theirs = self.distinct.runs, other.distinct.runs
+        common, i, j = [], 0, 0
+        while i < len(mine) and j < len(theirs):
+            a, b = mine[i], theirs[j]
+            common.append(range(max(a.start, b.start), min(a.stop, b.stop)))
+            i, j = (i + 1, j) if a.stop < b.stop else (i, j + 1)
+        return Indices.join(common)
+
+    def shifted(self, offset: int) -> Indices:
+        return Indices(tuple(range(run.start + offset, run.stop + offset) for run in self.runs))
+
+    def within(self, size: int) -> bool:
+        """Whether no index stands for padding, on a dim of this size."""
+        return not self or (self.distinct.start >= 0 and self.distinct.stop <= size)
+
+    def at(self, positions: Indices) -> Indices:
+        """``self[positions]``, where a position outside ``self`` gives padding."""
+        runs = []
+        for wanted in positions.runs:
+            position = wanted.start
+            while position < wanted.stop:
+                if 0 <= position < len(self):
+                    k = bisect_right(self._offsets, position) - 1
+                    run = self.runs[k][position - self._offsets[k] : wanted.stop - self._offsets[k]]
+                else:
+                    stop = min(wanted.stop, 0) if position < 0 else wanted.stop
+                    run = range(position - stop, 0)
+                runs.append(run)
+                position += len(run)
+        return Indices.join(runs)
+
+
+#: A part of a tensor: the outer product of some indices along each dim.
+Region = tuple[Indices, ...]
+#: The region of one tensor that each rank holds or wants.
+Placement = tuple[Region, ...]
+
+
+def everything(shape: Shape) -> Region:
+    return tuple(Indices.span(0, size) for size in shape)
+
+
+def extents(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def volume(region: Region) -> int:
+    return math.prod(extents(region))
+
+
+def overlap(a: Region, b: Region) -> Region:
+    return tuple(i & j for i, j in zip(a, b, strict=True))
+
+
+def along(region: Region, dim: int, indices: Indices) -> Region:
+    """``region`` with other indices along one dim."""
+    return (*region[:dim], indices, *region[dim + 1 :])
+
+
+class Segment(NamedTuple):
+    """Consecutive positions of one block, or padding if ``block`` is None."""
+
+    block: int | None
+    positions: range
+
+
+def locate(wanted: Indices, blocks: Sequence[Indices]) -> list[Segment]:
+    """Find each wanted index in ``blocks``, which are ascending and do not overlap."""
+    table = sorted(
+        (run.start, run.stop, number, offset)
+        for number, block in enumerate(blocks)
+        for run, offset in zip(block.runs, block._offsets, strict=False)
+    )
+    starts = [start for start, *_ in table]
+    segments: list[Segment] = []
+    for run in wanted.runs:
+        index = run.start
+        while index < run.stop:
+            row = bisect_right(starts, index) - 1
+            block: int | None
+            if row >= 0 and index < table[row][1]:
+                start, stop, block, offset = table[row]
+                first = offset + index - start
+            else:
+                block, first = None, 0
+                stop = starts[row + 1] if row + 1 < len(starts) else run.stop
+            count = min(stop, run.stop) - index
+            index += count
+            last = segments[-1] if segments else None
+            if last and last.block == block and (block is None or last.positions.stop == first):
+                segments[-1] = Segment(block, range(last.positions[0], last.positions.stop + count))
+            else:
+                segments.append(Segment(block, range(first, first + count)))
+    return segments

@@ -1,0 +1,64 @@
+"""Who sends what to whom, so that every rank gets the region that it wants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from fxvae.geometry.indices import Placement, Region, locate, overlap, volume
+
+
+class Piece(NamedTuple):
+    """Elements that rank ``target`` takes from the tile of rank ``source``, which may be itself."""
+
+    source: int
+    target: int
+    region: Region
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The pieces that turn one placement of a tensor into another."""
+
+    have: Placement
+    want: Placement
+    pieces: tuple[Piece, ...]
+
+    def arriving(self, rank: int) -> list[Piece]:
+        return self._by_target[rank]
+
+    def is_slice(self, rank: int) -> bool:
+        """Whether all that ``rank`` wants is a box within its own tile."""
+        return all(
+            len(segments := locate(wanted, [held])) == 1 and segments[0].block is not None
+            for wanted, held in zip(self.want[rank], self.have[rank], strict=True)
+        )
+
+    @cached_property
+    def _by_target(self) -> list[list[Piece]]:
+        groups: list[list[Piece]] = [[] for _ in self.want]
+        for piece in self.pieces:
+            groups[piece.target].append(piece)
+        return groups
+
+
+@lru_cache(maxsize=4096)
+def route(have: Placement, want: Placement) -> Route:
+    """Route between two placements. Any two regions of ``have`` are equal or disjoint.
+
+    Corners, and halos wider than a neighbour's tile, are pieces like any other. What no rank has
+    is padding.
+    """
+    holders: dict[Region, list[int]] = {}
+    for rank, region in enumerate(have):
+        holders.setdefault(region, []).append(rank)
+    pieces = []
+    for target, wanted in enumerate(want):
+        # Copies of a tile take turns, so that a replica serves its own row or column of the grid.
+        turn = holders[have[target]].index(target)
+        for region, ranks in holders.items():
+            common = overlap(region, wanted)
+            if volume(common):
+                pieces.append(Piece(ranks[turn % len(ranks)], target, common))
+    return Route(have, want, tuple(pieces))

@@ -1,0 +1,114 @@
+"""Plans and simulated runs for any number of ranks, from one process with no process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import spare_a_recompile
+from fxvae.capture.trace import Source
+from fxvae.errors import CaptureError, InputError
+from fxvae.options import Options
+from fxvae.pipeline import Partition, partition
+from fxvae.program import type_of
+from fxvae.report import Explanation
+from fxvae.runtime.driver import check_unbroken, warn_of_gathers
+from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
+
+#: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
+Visitor = Callable[[Source, Sequence[Any]], list[Any]]
+
+
+def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
+    """Plan ``fn(*args)`` for ``world_size`` ranks, and say what each would do.
+
+    The tensors may be on the meta device. Nothing is computed, except that on real tensors the part
+    of ``fn`` before a graph break runs, as what follows may depend on its values.
+    """
+    parsed = parse_options(options, world_size)
+    plans = []
+
+    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
+        check_unbroken(source, parsed)
+        planned = partition(source, values, world_size, parsed)
+        plans.append(planned.plan)
+        return skip(planned, source, values)
+
+    visit_graphs(fn, args, visit)
+    return Explanation(tuple(plans))
+
+
+def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Any:
+    """Run ``fn(*args)`` on ``world_size`` simulated ranks, and return what the first one gets.
+
+    Here ``compiler="auto"`` means eager, since every rank's graph would be compiled in turn.
+    """
+    parsed = parse_options(options, world_size)
+    if parsed.compiler == "auto":
+        parsed = replace(parsed, compiler="eager")
+    warned: set[str] = set()
+
+    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
+        check_unbroken(source, parsed)
+        planned, inputs = partition(source, values, world_size, parsed), source.tensors(values)
+        warn_of_gathers(planned, source, warned)
+        return planned.finish(inputs, run_simulated(planned, inputs)[0])
+
+    return visit_graphs(fn, args, visit)
+
+
+def run_simulated(planned: Partition, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """What the graph of each rank returns."""
+    plan = planned.plan
+    modules = (with_simulated_collectives(planned.emit(r, "")) for r in range(plan.grid.size))
+    ranks = [partial(planned.compile(module, inputs), *inputs) for module in modules]
+    return run_in_lockstep(ranks, plan.program.device, planned.options.timeout)
+
+
+def parse_options(options: dict[str, Any], world_size: int) -> Options:
+    parsed = Options.parse(options)
+    parsed.check_grid(world_size)
+    return parsed
+
+
+def visit_graphs(fn: Callable[..., Any], args: Sequence[Any], visit: Visitor) -> Any:
+    """Call ``fn(*args)`` under ``no_grad``, with ``visit`` in place of each graph of Dynamo's."""
+    if not callable(fn):
+        raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
+    visits = 0
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        spare_a_recompile()
+        source = Source(module, example_inputs)
+
+        def run(*values: Any) -> list[Any]:
+            nonlocal visits
+            visits += 1
+            return visit(source, values)
+
+        return run
+
+    spare_a_recompile()
+    with torch.no_grad():
+        result = torch.compile(fn, backend=backend, dynamic=False)(*args)
+    if not visits:
+        raise CaptureError(
+            f"torch.compile found no graph in {getattr(fn, '__qualname__', fn)}. It runs no tensor "
+            "op, or compilation is switched off."
+        )
+    return result
+
+
+def skip(planned: Partition, source: Source, values: Sequence[Any]) -> list[Any]:
+    """Results that let the function go on, at the least cost."""
+    program = planned.captured
+    if source.graph_break and program.device.type != "meta":
+        return list(fx.Interpreter(source.module).run(*values))
+    types = map(type_of, program.outputs[len(program.mutated) :])
+    zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
+    return planned.restore(zeros)

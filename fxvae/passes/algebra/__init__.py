@@ -1,0 +1,37 @@
+"""Rewrites that are exact in real arithmetic and save work on any device.
+
+Folded weights are computed inside the graph, so that loading or merging other weights can never
+leave them stale.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import fx
+
+from fxvae.passes.algebra.editor import Editor
+from fxvae.passes.algebra.padding import drop_idle_taps, flatten_single_frame
+from fxvae.passes.algebra.upsampling import fold_upsampling
+from fxvae.program import Program
+
+#: In order. Each is offered every convolution, and returns what replaces it, or None.
+_REWRITES = (drop_idle_taps, flatten_single_frame, fold_upsampling)
+
+
+def simplify(program: Program) -> Program:
+    """A copy of ``program`` with the rewrites applied.
+
+    ``node.meta["captured"]`` names the node of the original that a node stands for, and
+    ``node.meta["algebra"]`` says what was done to it, if anything was.
+    """
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(program.graph, copies))
+    for original, copy in copies.items():
+        copy.meta["captured"] = original.name
+    editor = Editor(graph)
+    for rewrite in _REWRITES:
+        editor.apply(rewrite)
+    graph.eliminate_dead_code()
+    return replace(program, graph=graph)

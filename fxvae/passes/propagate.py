@@ -1,0 +1,98 @@
+"""Planning: walk the program once, and let each node's rule carry the cuts forward."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from fxvae.geometry.indices import Indices, Placement
+from fxvae.geometry.layout import Layout
+from fxvae.options import Options
+from fxvae.passes.entry import Entry, plan_entry
+from fxvae.plan.steps import Buffer, Fetch, Plan, Rewrite, Step, leaves
+from fxvae.program import Program
+from fxvae.rules.draft import Draft, Need, Value
+from fxvae.rules.fallback import gather_and_run
+from fxvae.rules.op import Op, Unsplittable
+from fxvae.rules.registry import find_rule
+
+
+def propagate(program: Program, world_size: int, options: Options) -> Plan:
+    """Plan ``program`` for all ranks."""
+    entry = plan_entry(program, world_size, options)
+    draft = Draft(entry.grid, options)
+    values: dict[fx.Node, Any] = {}
+    given: dict[fx.Node, Buffer] = {}
+    steps = []
+    for node in program.graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            values[node] = _given(node, entry, given)
+        elif node.target is operator.getitem:
+            values[node] = values[node.args[0]][node.args[1]]
+        elif node.op == "call_function":
+            op = Op(node, values, draft)
+            values[node] = _apply_rule(op)
+            steps.append(_step(op, leaves(values[node], Value)))
+
+    results: list[Value] = [values[node] for node in program.outputs]
+    needs = [
+        Need(
+            value, _destination(value, entry, "all" if i < len(program.mutated) else options.output)
+        )
+        for i, value in enumerate(results)
+    ]
+    outputs = tuple(draft.fetch(*needs))
+    layouts = tuple(value.layout for value in results)
+    reason = f'output="{options.output}"'
+    last = program.graph.output_node()
+    steps.append(Step(last, layouts, Rewrite.OUTPUT, reason, draft.take_instructions()))
+    return Plan(program, entry.grid, given, tuple(steps), outputs)
+
+
+def _given(node: fx.Node, entry: Entry, given: dict[fx.Node, Buffer]) -> Any:
+    """Every rank is handed all of an input, so any region of it is free."""
+    type_ = node.meta["type"]
+    if type_ is None:
+        return node  # A subgraph or a generator, which is passed on as it is.
+    whole = Layout(type_.shape, entry.grid)
+    given[node] = Buffer.holding(whole.tiles, type_)
+    layout = entry.layout(type_) if node in entry.activations else whole
+    return Value(type_, layout, held={(whole.tiles, None): given[node]})
+
+
+def _apply_rule(op: Op) -> Any:
+    rule = find_rule(op.node.target)
+    if all(value.layout.is_whole for value in op.operands) and not (rule and rule.always):
+        return op.run()
+    if rule is None:
+        return gather_and_run(op, "it has no rule")
+    try:
+        return rule.split(op)
+    except Unsplittable as reason:
+        return gather_and_run(op, str(reason))
+
+
+def _step(op: Op, results: list[Value]) -> Step:
+    layouts = tuple(value.layout for value in results)
+    for layout in layouts:
+        op.draft.remember(layout)
+    instructions = op.draft.take_instructions()
+    if op.rewrite is None:
+        if any(isinstance(each, Fetch) and each.collective for each in instructions):
+            op.note(Rewrite.RECUT, "the tiles that it needs are not where its operands left them")
+        elif not all(layout.is_whole for layout in layouts):
+            op.note(Rewrite.TILED, "")
+    return Step(op.node, layouts, op.rewrite or Rewrite.WHOLE, op.reason, instructions)
+
+
+def _destination(value: Value, entry: Entry, output: str) -> Placement:
+    whole = value.layout.whole().tiles
+    if output == "local":
+        cut_now = value.layout.is_whole and value.ndim >= 4
+        return (entry.layout(value.type) if cut_now else value.layout).tiles
+    if output == "first" and value.ndim:
+        nothing = (Indices(), *whole[0][1:])
+        return (whole[0], *[nothing] * (len(whole) - 1))
+    return whole

@@ -1,0 +1,111 @@
+"""The one collective that carries the pieces of a fetch, on flat buffers with static sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
+
+import torch
+
+from fxvae.geometry.indices import Region, volume
+from fxvae.geometry.routing import Route
+
+#: Elements that each rank sends to itself, taken from the collective before. They chain the
+#: collectives by data flow, so no compiler can drop or reorder one on a rank that has no use for
+#: its result. They also keep every send buffer from being empty, which Ascend miscompiles.
+#: Eight of them leave what follows aligned to 16 bytes.
+TOKEN = 8
+
+
+class Parcel(NamedTuple):
+    """A region of the ``operand``-th tensor of a fetch, from the tile of rank ``source``."""
+
+    operand: int
+    source: int
+    region: Region
+
+
+#: The content of part of a flat buffer. None stands for the token.
+Content = Parcel | None
+
+
+def length(content: Content) -> int:
+    return volume(content.region) if content else TOKEN
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """``messages[s][t]`` is what rank ``t`` receives from rank ``s``."""
+
+    kind: Literal["all_to_all", "all_gather"]
+    dtype: torch.dtype
+    messages: tuple[tuple[tuple[Content, ...], ...], ...]
+
+    @cached_property
+    def counts(self) -> tuple[tuple[int, ...], ...]:
+        """``counts[s][t]`` elements go from ``s`` to ``t``. A gather pads all to the longest."""
+        exact = tuple(tuple(sum(map(length, m)) for m in row) for row in self.messages)
+        if self.kind == "all_to_all":
+            return exact
+        return ((max(row[0] for row in exact),) * len(exact),) * len(exact)
+
+    def send_counts(self, rank: int) -> list[int]:
+        return list(self.counts[rank])
+
+    def receive_counts(self, rank: int) -> list[int]:
+        return [row[rank] for row in self.counts]
+
+    def sent(self, rank: int) -> list[Content]:
+        """The content of the send buffer of ``rank``, in order, less any padding."""
+        messages = self.messages[rank]
+        return [c for m in (messages if self.kind == "all_to_all" else messages[:1]) for c in m]
+
+    def received(self, rank: int) -> Iterator[tuple[Content, int]]:
+        """The content of the receive buffer of ``rank``, each with its offset."""
+        start = 0
+        for row, count in zip(self.messages, self.receive_counts(rank), strict=True):
+            offset = start
+            for content in row[rank]:
+                yield content, offset
+                offset += length(content)
+            start += count
+
+    def bytes_received(self, rank: int) -> int:
+        """From other ranks."""
+        return (sum(self.receive_counts(rank)) - self.counts[rank][rank]) * self.dtype.itemsize
+
+
+@lru_cache(maxsize=4096)
+def carry(routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool) -> Collective | None:
+    """The collective for the pieces of ``routes`` that change rank, if any do."""
+    ranks = range(len(routes[0].have))
+    parcels: list[list[list[Content]]] = [[[] for _ in ranks] for _ in ranks]
+    for operand, route in enumerate(routes):
+        for source, target, region in route.pieces:
+            if source != target:
+                parcels[source][target].append(Parcel(operand, source, region))
+    if not any(message for row in parcels for message in row):
+        return None
+
+    outboxes = [tuple(dict.fromkeys(p for message in row for p in message)) for row in parcels]
+    if gather_only or _is_a_gather(routes, parcels, outboxes):
+        messages = tuple(((None, *outbox),) * len(ranks) for outbox in outboxes)
+        return Collective("all_gather", dtype, messages)
+    for rank in ranks:
+        parcels[rank][rank].append(None)
+    return Collective("all_to_all", dtype, tuple(tuple(map(tuple, row)) for row in parcels))
+
+
+def _is_a_gather(
+    routes: tuple[Route, ...],
+    parcels: list[list[list[Content]]],
+    outboxes: list[tuple[Content, ...]],
+) -> bool:
+    """Whether all want the same, and padding every message to the longest would waste little."""
+    if any(len(set(route.want)) > 1 for route in routes):
+        return False
+    sizes = [sum(map(length, outbox)) for outbox in outboxes]
+    needed = sum(length(parcel) for row in parcels for message in row for parcel in message)
+    return max(sizes) * len(sizes) * (len(sizes) - 1) <= 1.5 * needed

@@ -1,0 +1,172 @@
+"""The plan and its two instructions: a local call, and a fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.geometry.grid import Grid
+from fxvae.geometry.indices import Placement, Shape, extents
+from fxvae.geometry.layout import Layout
+from fxvae.geometry.routing import Route
+from fxvae.plan.collective import Collective
+from fxvae.program import Program, TensorType
+
+
+class Rewrite(StrEnum):
+    """What became of a node."""
+
+    WHOLE = "whole"
+    TILED = "tiled"
+    HALO = "halo exchange"
+    PAD = "boundary pad"
+    SLICE_AND_TRIM = "slice-and-trim"
+    GATHER_KV = "all-gather KV"
+    CHANNEL_SPLIT = "channel-split all-to-all"
+    STATISTICS = "statistics"
+    RECUT = "recut"
+    FALLBACK = "fallback"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that exists on every rank, with a shape of its own on each. It may be empty."""
+
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def holding(placement: Placement, type_: TensorType | Buffer) -> Buffer:
+        return Buffer(tuple(map(extents, placement)), type_.dtype, type_.device)
+
+    def on(self, rank: int) -> TensorType:
+        return TensorType(self.shapes[rank], self.dtype, self.device)
+
+
+class PerRank:
+    """An argument that differs between ranks."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Each rank calls ``function``: an op, or a Python function made of ops.
+
+    A rank whose results are all empty skips the call.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: A buffer, or a tuple with a buffer or None for each thing that the function returns.
+    returns: Any
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+    def runs_on(self, rank: int) -> bool:
+        return not self.results or any(0 not in result.shapes[rank] for result in self.results)
+
+    def arguments(
+        self, rank: int, lookup: Callable[[Buffer], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments on one rank, with ``lookup`` of each buffer."""
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, PerRank):
+                return argument.values[rank]
+            return lookup(argument) if isinstance(argument, Buffer) else argument
+
+        return map_leaves(resolve, self.args), map_leaves(resolve, self.kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """``result`` is ``route.want`` of the tensor that ``source`` holds as ``route.have``."""
+
+    source: Buffer
+    result: Buffer
+    route: Route
+    #: The value of indices outside the tensor.
+    fill: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch:
+    """Transfers that share one collective, or need none."""
+
+    transfers: tuple[Transfer, ...]
+    collective: Collective | None
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return tuple(transfer.source for transfer in self.transfers)
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return tuple(transfer.result for transfer in self.transfers)
+
+
+Instruction = Call | Fetch
+
+
+@dataclass(frozen=True)
+class Step:
+    """What replaces one node of the program, and why."""
+
+    node: fx.Node
+    #: One for each tensor that the node gives.
+    layouts: tuple[Layout, ...]
+    rewrite: Rewrite
+    reason: str
+    instructions: tuple[Instruction, ...]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [i.collective for i in self.instructions if isinstance(i, Fetch) and i.collective]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The work of all ranks. Every rank derives the same plan, and emits its own part of it."""
+
+    program: Program
+    grid: Grid
+    #: The buffers of the program's inputs and constants, which every rank holds whole.
+    given: dict[fx.Node, Buffer]
+    steps: tuple[Step, ...]
+    outputs: tuple[Buffer, ...]
+
+    @property
+    def instructions(self) -> Iterator[Instruction]:
+        return (instruction for step in self.steps for instruction in step.instructions)
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [collective for step in self.steps for collective in step.collectives]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply ``function`` inside plain lists, tuples and dicts; named tuples are leaves."""
+    if isinstance(tree, list):
+        return [map_leaves(function, item) for item in tree]
+    if type(tree) is tuple:
+        return tuple(map_leaves(function, item) for item in tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    return function(tree)
+
+
+def leaves(tree: Any, kind: type[Any]) -> list[Any]:
+    """The leaves of ``tree`` of one kind, in order."""
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return [leaf for leaf in found if isinstance(leaf, kind)]

@@ -1,0 +1,136 @@
+"""The captured program: a functional ATen graph at fixed, global shapes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.geometry.indices import Shape
+
+#: The keys of ``node.meta`` that say where in the user's model a node comes from.
+SOURCE_KEYS = ("nn_module_stack", "stack_trace")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """All that planning knows of a tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph with no mutation, whose inputs and outputs are flat tuples of tensors.
+
+    ``node.meta["type"]`` is a :class:`TensorType`, or a tuple with one per result, or None for
+    what is no tensor. Constants are ``get_attr`` nodes.
+    """
+
+    graph: fx.Graph
+    constants: Mapping[str, Any]
+    #: For each input, whether it is data to be cut, as opposed to a weight or a buffer.
+    activations: tuple[bool, ...]
+    #: The inputs that the original changed in place. The first outputs are their new values.
+    mutated: tuple[int, ...]
+    #: For each output, its dims from outermost to innermost in the original's memory.
+    dim_orders: tuple[tuple[int, ...], ...]
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the work happens: the device of the largest output."""
+        types = map(type_of, self.outputs)
+        largest = max(types, key=lambda type_: type_.numel, default=None)
+        return largest.device if largest else torch.device("cpu")
+
+    @property
+    def is_random(self) -> bool:
+        return any(map(is_random, self.graph.nodes))
+
+
+def type_of(node: fx.Node) -> TensorType:
+    """The type of a node that has one tensor as its result."""
+    found: TensorType = node.meta["type"]
+    return found
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of a call to an op by name, with defaults filled in."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    named = {argument.name: argument.default_value for argument in declared}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether a node draws from the random number generator."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    return bool(arguments(node).get("dropout_p", True))
+
+
+def op_name(node: fx.Node) -> str:
+    """Such as ``aten.sort``."""
+    packet = getattr(node.target, "overloadpacket", None)
+    return str(packet or getattr(node.target, "__name__", node.target))
+
+
+def module_path(node: fx.Node) -> str:
+    """Such as ``decoder.up_blocks.0.resnets.1``; empty outside any module."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    # Dynamo gives a Python expression that starts at a local: L['args'][0]._modules['decoder'].
+    source, _ = next(reversed(stack.values()))
+    root, *names = re.findall(r"\w+", re.sub(r"getattr\(|\._modules\b|\b[LG]\[", " ", source))
+    if root in ("args", "fn") and names and not names[0].isidentifier():
+        names = names[1:]
+    names = [name for name in names if not name.startswith("__")]
+    return ".".join(names) or root
+
+
+def source_line(node: fx.Node) -> str:
+    """Such as ``resnet.py:326``: the innermost line outside torch; empty if there is none."""
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
+    return "".join(f"{PurePath(file).name}:{line}" for file, line in (outside or frames)[-1:])
+
+
+def describe(node: fx.Node) -> str:
+    """Such as ``aten.sort in decoder.mid_block (model.py:88)``."""
+    path, line = module_path(node), source_line(node)
+    return op_name(node) + f" in {path}" * bool(path) + f" ({line})" * bool(line)

@@ -1,0 +1,120 @@
+"""Ops that put tensors side by side, or one inside another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from fxvae.geometry.indices import Indices, Placement, along
+from fxvae.geometry.layout import Layout, Split
+from fxvae.plan.steps import PerRank
+from fxvae.rules.alignment import Operand, common_layout, keep_tiles, keep_tiles_except
+from fxvae.rules.draft import Need, Value
+from fxvae.rules.op import Op, cut_error
+from fxvae.rules.registry import rule
+
+aten = torch.ops.aten
+
+#: A tensor, and the index at which it starts in the result.
+Part = tuple[Value, int]
+
+
+def _share(layout: Layout, dim: int, part: Part) -> Placement:
+    """The region of a part that lies in each rank's tile of the result."""
+    value, start = part
+    span = Indices.span(start, start + value.shape[dim])
+    return tuple(along(tile, dim, (tile[dim] & span).shifted(-start)) for tile in layout.tiles)
+
+
+def _joined_layout(op: Op, dim: int, parts: Sequence[Part]) -> Layout:
+    """Cut the result so that few elements of the parts change rank."""
+    size = op.shape[dim]
+    others = [None if own == dim else own for own in range(op.type.ndim)]
+    splits = list(common_layout(op.shape, [Operand(x, others) for x, _ in parts]).splits)
+    for axis, count in enumerate(op.draft.grid):
+        cut = [(s, x.shape[dim], at) for x, at in parts if (s := x.layout.splits[axis])]
+        cut = [part for part in cut if part[0].dim == dim]
+        if not cut:
+            continue
+
+        def staying(joined: Split, cut: Any = cut, count: int = count) -> int:
+            owned = [joined.owned(r, size) for r in range(count)]
+            return sum(
+                len(split.owned(r, length).shifted(start) & owned[r])
+                for split, length, start in cut
+                for r in range(count)
+            )
+
+        # One part's cuts carry on through the others if it is most of the result, as an image is
+        # among its padding, or if they are periodic, as those of flattened pixels are.
+        extended = [
+            split.shifted(start, length, size)
+            for split, length, start in cut
+            if 2 * length > size or not split.is_plain(length)
+        ]
+        fresh = op.draft.earlier_split(axis, dim, size) or Split.even(dim, size, count)
+        splits[axis] = max(filter(None, (*dict.fromkeys(extended), fresh)), key=staying)
+    return Layout(op.shape, op.draft.grid, tuple(splits))
+
+
+@rule(aten.cat.default)
+def cat(op: Op) -> Any:
+    tensors, dim = op["tensors"], op["dim"]
+    if not any(dim in x.layout.cut_dims for x in tensors):
+        return keep_tiles_except(op, [dim])
+    parts = list(zip(tensors, accumulate((x.shape[dim] for x in tensors), initial=0), strict=False))
+    layout = _joined_layout(op, dim, parts)
+    shares = op.draft.fetch(*(Need(part[0], _share(layout, dim, part)) for part in parts))
+    return op.compute(layout, _cat_nonempty, shares, dim, _nonempty(shares, op), op.type.dtype)
+
+
+def _nonempty(shares: Sequence[Any], op: Op) -> PerRank:
+    ranks = range(op.draft.grid.size)
+    return PerRank([i for i, s in enumerate(shares) if 0 not in s.shapes[r]] for r in ranks)
+
+
+def _cat_nonempty(shares: Sequence[Any], dim: int, kept: Sequence[int], dtype: torch.dtype) -> Any:
+    return aten.to.dtype(aten.cat.default([shares[i] for i in kept], dim), dtype)
+
+
+@rule(aten.slice_scatter.default)
+def slice_scatter(op: Op) -> Any:
+    """Each rank writes the share of the source that lies in its own tile."""
+    base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
+    if dim not in (*base.layout.cut_dims, *source.layout.cut_dims):
+        return keep_tiles_except(op, [dim])
+    if op["step"] != 1:
+        raise cut_error(base if dim in base.layout.cut_dims else source, dim, "interleaves")
+    start = range(base.shape[dim])[op["start"] : op["end"]].start
+    layout = _joined_layout(op, dim, [(base, 0), (source, start)])
+    shares = _share(layout, dim, (source, start))
+    tile, share = op.draft.fetch(Need(base, layout.tiles), Need(source, shares))
+    starts = [len(own[dim] & Indices.span(0, start)) for own in layout.tiles]
+    stops = [first + len(own[dim]) for first, own in zip(starts, shares, strict=True)]
+    return op.run(layout, self=tile, src=share, start=PerRank(starts), end=PerRank(stops))
+
+
+@rule(aten.select_scatter.default)
+def select_scatter(op: Op) -> Any:
+    base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
+    rest = [own for own in range(base.ndim) if own != dim]
+    if dim not in base.layout.cut_dims:
+        all_ = [own if own in rest else None for own in range(base.ndim)]
+        return keep_tiles(op, lambda name, _: all_ if name == "self" else rest)
+    if base.gathered:
+        return op.run()
+    row = op.fetch(source, base.layout.carried(source.shape, {d: i for i, d in enumerate(rest)}))
+    index = op["index"] % base.shape[dim]
+    places = PerRank(
+        len(own[dim] & Indices.span(0, index)) if own[dim] & Indices.of([index]) else None
+        for own in base.layout.tiles
+    )
+    return op.compute(replace(base.layout), _write_row, op.fetch(base), row, dim, places)
+
+
+def _write_row(tile: Any, row: Any, dim: int, index: int | None) -> Any:
+    return tile if index is None else aten.select_scatter.default(tile, row, dim, index)

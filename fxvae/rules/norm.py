@@ -1,0 +1,100 @@
+"""Group, layer and RMS norm. Instance and batch norm arrive as moments and pointwise ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxvae.plan.steps import PerRank
+from fxvae.rules.alignment import Operand, broadcast, keep_tiles, keep_tiles_except
+from fxvae.rules.formulas import accumulation_dtype
+from fxvae.rules.op import Op, cut_error
+from fxvae.rules.registry import rule
+from fxvae.rules.statistics import moments
+
+aten = torch.ops.aten
+
+
+@rule(aten.group_norm.default)
+def group_norm(op: Op) -> Any:
+    """Moments are taken per channel, so the tile is never reshaped, whatever its memory format."""
+    x = op.input
+    if x.layout.cut_dims == (0,):
+        rest = [None] * (x.ndim - 1)
+        return keep_tiles(op, lambda name, _: [0, *rest] if name == "input" else [None])
+    if 1 in x.layout.cut_dims:
+        raise cut_error(x, 1, "groups")
+    variance, mean = moments(op, x, range(2, x.ndim))
+    channels, groups = x.shape[1], op["num_groups"]
+    grouped = PerRank([shape[0], groups, channels // groups] for shape in mean.shapes)
+    affine = [op[name] and op.fetch(op[name], op[name].layout.whole()) for name in _AFFINE]
+    shapes = grouped, PerRank(map(list, mean.shapes))
+    tile = op.fetch(x)
+    return op.compute(
+        x.layout, _group_norm, tile, variance, mean, *affine, op["eps"], *shapes, op.type.dtype
+    )
+
+
+_AFFINE = ("weight", "bias")
+
+
+def _group_norm(
+    x: Any,
+    variance: Any,
+    mean: Any,
+    weight: Any,
+    bias: Any,
+    eps: float,
+    grouped: list[int],
+    shape: list[int],
+    dtype: torch.dtype,
+) -> Any:
+    variance, mean = aten.reshape.default(variance, grouped), aten.reshape.default(mean, grouped)
+    centre = aten.mean.dim(mean, [2], True)
+    spread = aten.add.Tensor(variance, aten.square.default(aten.sub.Tensor(mean, centre)))
+    scale = aten.rsqrt.default(aten.add.Tensor(aten.mean.dim(spread, [2], True), eps))
+    scale = aten.expand.default(scale, grouped)
+    if weight is not None:
+        scale = aten.mul.Tensor(scale, aten.reshape.default(weight, grouped[1:]))
+    shift = aten.neg.default(aten.mul.Tensor(centre, scale))
+    if bias is not None:
+        shift = aten.add.Tensor(shift, aten.reshape.default(bias, grouped[1:]))
+    shift, scale = aten.reshape.default(shift, shape), aten.reshape.default(scale, shape)
+    return aten.to.dtype(aten.addcmul.default(shift, x, scale), dtype)
+
+
+@rule(aten.layer_norm.default, aten.rms_norm.default)
+def trailing_norm(op: Op) -> Any:
+    x = op.input
+    dims = range(x.ndim - len(op["normalized_shape"]), x.ndim)
+    if not set(dims) & set(x.layout.cut_dims):
+        return keep_tiles_except(op, dims)
+    variance, mean = moments(op, x, dims)
+    weight, bias = (
+        value and op.draft.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
+        for value in map(op.args.get, _AFFINE)
+    )
+    eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
+    centred = op.node.target is aten.layer_norm.default
+    statistics = variance, mean, eps, centred
+    return op.compute(x.layout, _norm, op.fetch(x), *statistics, weight, bias, op.type.dtype)
+
+
+def _norm(
+    x: Any,
+    variance: Any,
+    mean: Any,
+    eps: float,
+    centred: bool,
+    weight: Any,
+    bias: Any,
+    dtype: torch.dtype,
+) -> Any:
+    if centred:
+        x = aten.sub.Tensor(x, mean)
+    else:
+        variance = aten.addcmul.default(variance, mean, mean)
+    x = aten.mul.Tensor(x, aten.rsqrt.default(aten.add.Tensor(variance, eps)))
+    x = x if weight is None else aten.mul.Tensor(x, weight)
+    return aten.to.dtype(x if bias is None else aten.add.Tensor(x, bias), dtype)

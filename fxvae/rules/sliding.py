@@ -1,0 +1,106 @@
+"""What convolutions and pools share: the choice of cuts, and the halo under a rank's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from fxvae.geometry.grid import widest
+from fxvae.geometry.indices import Indices, Placement, Shape
+from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.window import Window
+from fxvae.rules.draft import Value
+from fxvae.rules.op import Op
+
+#: Tiles this much wider than an even cut would make them are worth moving. Slices, and upsampling
+#: from a handful of rows, leave such tiles.
+_IMBALANCE = 1.25
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """ATen lets one number stand for all dims."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * count if len(listed) == 1 else listed
+
+
+def windows_over(x: Value, count: int, *parameters: int | Sequence[int]) -> dict[int, Window]:
+    """A window for each of the last ``count`` dims, from kernel, stride, padding and dilation."""
+    rows = zip(*(per_dim(parameter, count) for parameter in parameters), strict=True)
+    return {dim: Window(*row) for dim, row in enumerate(rows, x.ndim - count)}
+
+
+def spatial_layout(op: Op, windows: Mapping[int, Window], batch: Sequence[int]) -> Layout:
+    """Cut the input so that windows can slide over it. Its present cuts stay if they will do.
+
+    This is also where a tensor that had to be gathered is cut again.
+    """
+    x = op.input
+    splits = [
+        split and _kept(x, split, windows, batch, parts)
+        for split, parts in zip(x.layout.splits, op.draft.grid, strict=True)
+    ]
+    for axis, parts in enumerate(op.draft.grid):
+        if splits[axis] or (len(windows) == 1 and x.layout.is_whole):
+            continue
+        taken = {split.dim for split in splits if split}
+        preferred = (x.ndim - 2 + axis, x.ndim - 1 - axis)
+        dim = next((dim for dim in preferred if dim in windows and dim not in taken), None)
+        if dim is not None and (even := Split.even(dim, x.shape[dim], parts)):
+            earlier = op.draft.earlier_split(axis, dim, x.shape[dim])
+            usable = earlier and earlier.is_plain(x.shape[dim])
+            splits[axis] = _balanced(earlier, even) if earlier and usable else even
+    return Layout(x.shape, op.draft.grid, tuple(splits))
+
+
+def _kept(
+    x: Value, split: Split, windows: Mapping[int, Window], batch: Sequence[int], parts: int
+) -> Split | None:
+    window = windows.get(split.dim)
+    if window and x.layout.is_plain(split.dim):
+        even = Split.even(split.dim, x.shape[split.dim], parts)
+        return even and _balanced(split, even)
+    return split if split.dim in batch or (window and window.is_pointwise) else None
+
+
+def _balanced(split: Split, even: Split) -> Split:
+    return split if widest(split.cuts) <= _IMBALANCE * widest(even.cuts) else even
+
+
+def output_layout(
+    layout: Layout, shape: Shape, windows: Mapping[int, Window], cut: Callable[[Window, int], int]
+) -> Layout:
+    """Carry the cuts of the input through the windows."""
+
+    def through(split: Split) -> Split | None:
+        window = windows.get(split.dim)
+        if window is None or (window.is_pointwise and shape[split.dim] == layout.shape[split.dim]):
+            return split
+        return split.moved(lambda at: cut(window, at), shape[split.dim])
+
+    return layout.mapped(shape, through)
+
+
+def sources(
+    x: Value,
+    out: Layout,
+    windows: Mapping[int, Window],
+    under: Callable[[Window, Indices], Indices] = Window.sources,
+) -> Placement:
+    """The region of ``x`` under each rank's outputs: their tile, grown along the cut dims."""
+
+    def source(dim: int, outputs: Indices) -> Indices:
+        if dim not in out.cut_dims:
+            return Indices.span(0, x.shape[dim])
+        return under(windows[dim], outputs) if dim in windows else outputs
+
+    return tuple(tuple(source(*each) for each in enumerate(tile)) for tile in out.tiles)
+
+
+def inner_padding(out: Layout, windows: Mapping[int, Window]) -> list[int]:
+    """The padding left to the op. Along a cut dim, the fetch has brought it."""
+    return [0 if dim in out.cut_dims else window.padding for dim, window in windows.items()]
+
+
+def describe_halo(out: Layout, windows: Mapping[int, Window]) -> str:
+    cut = {dim: window for dim, window in windows.items() if dim in out.cut_dims and window.reach}
+    spans = [f"{window.reach + 1} along dim {dim}" for dim, window in cut.items()]
+    return f"its window spans {' and '.join(spans)}, across the cuts" if spans else ""

@@ -1,0 +1,76 @@
+"""What runs a rank's graph: eager, Inductor, an Ascend compiler, or the user's own.
+
+Imports ``errors`` and ``options``. Each compiler is imported only once it is chosen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import has_cpp_compiler
+from fxvae.errors import CompilerError, FxvaeError, OptionError
+from fxvae.options import Options
+
+Runner = Callable[..., Sequence[Tensor]]
+
+
+def require_device(device_type: str) -> None:
+    """Load the support for a kind of device that torch does not bring along."""
+    if device_type == "npu":
+        from fxvae.targets.ascend.vendor import require_npu
+
+        require_npu()
+
+
+def choose_compiler(options: Options, device: torch.device) -> str | Callable[..., Runner]:
+    """The compiler option, with ``"auto"`` resolved for ``device``."""
+    if options.compiler != "auto":
+        return options.compiler
+    if device.type == "npu":
+        from fxvae.targets import ascend
+
+        return ascend.DEFAULT
+    has_inductor = device.type in ("cuda", "xpu") or (device.type == "cpu" and has_cpp_compiler())
+    return "inductor" if has_inductor else "eager"
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Tensor], options: Options, device: torch.device
+) -> Runner:
+    """Hand one rank's graph to the chosen compiler, which may change it."""
+    compiler = choose_compiler(options, device)
+    try:
+        return _compile(compiler, module, list(inputs), dict(options.compiler_options))
+    except FxvaeError:
+        raise
+    except Exception as error:
+        name = getattr(compiler, "__name__", compiler)
+        raise CompilerError(
+            f"The compiler {name!r} failed on this rank's graph: {type(error).__name__}: {error}\n"
+            'With compiler="eager" the graph runs split, and uncompiled.'
+        ) from error
+
+
+def _compile(
+    compiler: str | Callable[..., Runner],
+    module: fx.GraphModule,
+    inputs: list[Tensor],
+    settings: dict[str, object],
+) -> Runner:
+    if callable(compiler):
+        return compiler(module, inputs, **settings)
+    if compiler == "eager":
+        if settings:
+            raise OptionError(f'compiler="eager" takes no compiler_options, but got {settings}.')
+        return module.forward
+    if compiler == "inductor":
+        from fxvae.targets.inductor import compile_inductor
+
+        return compile_inductor(module, inputs, settings)
+    from fxvae.targets import ascend
+
+    compile_ = ascend.compile_ge if compiler == "ascend_ge" else ascend.compile_aclgraph
+    return compile_(module, inputs, settings)

@@ -1,0 +1,37 @@
+"""Inductor, for CPU and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxvae._torch import inductor_compile, inductor_options
+from fxvae.errors import OptionError
+from fxvae.options import spelling_hint
+
+_SETTINGS: Mapping[str, Any] = {
+    # Draw the numbers that one eager device would.
+    "fallback_random": True,
+    # Inductor's passes over collectives assume that all ranks run the same graph.
+    "reorder_for_compute_comm_overlap": False,
+}
+
+
+def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our settings, overridden by the user's."""
+    known = inductor_options()
+    settings = {name.replace("-", "_"): value for name, value in given.items()}
+    for name in settings:
+        if name not in known:
+            raise OptionError(f"Inductor has no option {name!r}.{spelling_hint(name, known)}")
+    return {**_SETTINGS, **settings}
+
+
+def compile_inductor(
+    module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
+) -> Callable[..., Sequence[Tensor]]:
+    compiled: Callable[..., Sequence[Tensor]]
+    compiled = inductor_compile(module, list(inputs), inductor_settings(settings))
+    return compiled
