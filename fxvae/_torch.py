@@ -12,7 +12,9 @@ from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -32,6 +34,23 @@ def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
     return get_decompositions(ops)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether an op has no kernel of its own, and is defined by other ops."""
+    return bool(op._can_decompose())
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Torch's definition of any op in terms of simpler ones, if it has one."""
+    from torch._decomp import decomposition_table
+
+    return op.decompose if is_composite(op) else decomposition_table.get(op)
+
+
+def as_compiler_of(fake_mode: FakeTensorMode) -> Any:
+    """The context in which torch calls a compiler, and from which that takes its fake mode."""
+    return torch._guards.tracing(torch._guards.TracingContext(fake_mode))
 
 
 def is_weight(placeholder: fx.Node, example: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from fxvae.plan.steps import PerRank
 from fxvae.rules.alignment import Operand, broadcast, keep_tiles, keep_tiles_except
+from fxvae.rules.draft import Value
 from fxvae.rules.formulas import accumulation_dtype
 from fxvae.rules.op import Op, cut_error
 from fxvae.rules.registry import rule
@@ -18,15 +19,20 @@ aten = torch.ops.aten
 
 @rule(aten.group_norm.default)
 def group_norm(op: Op) -> Any:
-    """Moments are taken per channel, so the tile is never reshaped, whatever its memory format."""
     x = op.input
     if x.layout.cut_dims == (0,):
         rest = [None] * (x.ndim - 1)
         return keep_tiles(op, lambda name, _: [0, *rest] if name == "input" else [None])
+    return normalise_groups(op, op["num_groups"])
+
+
+def normalise_groups(op: Op, groups: int) -> Value:
+    """Moments are taken per channel, so the tile is never reshaped, whatever its memory format."""
+    x = op.input
     if 1 in x.layout.cut_dims:
         raise cut_error(x, 1, "groups")
     variance, mean = moments(op, x, range(2, x.ndim))
-    channels, groups = x.shape[1], op["num_groups"]
+    channels = x.shape[1]
     grouped = PerRank([shape[0], groups, channels // groups] for shape in mean.shapes)
     affine = [op[name] and op.fetch(op[name], op[name].layout.whole()) for name in _AFFINE]
     shapes = grouped, PerRank(map(list, mean.shapes))
@@ -70,13 +76,20 @@ def trailing_norm(op: Op) -> Any:
     dims = range(x.ndim - len(op["normalized_shape"]), x.ndim)
     if not set(dims) & set(x.layout.cut_dims):
         return keep_tiles_except(op, dims)
+    eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
+    centred = op.node.target is aten.layer_norm.default
+    return normalise_trailing(op, dims, op["weight"], op.args.get("bias"), eps, centred=centred)
+
+
+def normalise_trailing(
+    op: Op, dims: range, gain: Value | None, shift: Value | None, eps: float, *, centred: bool
+) -> Value:
+    x = op.input
     variance, mean = moments(op, x, dims)
     weight, bias = (
         value and op.draft.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
-        for value in map(op.args.get, _AFFINE)
+        for value in (gain, shift)
     )
-    eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
-    centred = op.node.target is aten.layer_norm.default
     statistics = variance, mean, eps, centred
     return op.compute(x.layout, _norm, op.fetch(x), *statistics, weight, bias, op.type.dtype)
 
