@@ -13,6 +13,7 @@ from fxvae.rules import (  # noqa: F401  Importing a family registers its rules.
     interpolation,
     matmul,
     norm,
+    npu,
     pointwise,
     pooling,
     reduction,

@@ -1,0 +1,124 @@
+"""Attention without the full matrix of scores, which at video sizes is larger than the device.
+
+Left alone, torch_npu picks an op that GE cannot convert, or plain matmuls for a wide head.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+#: Queries per chunk. Memory then grows with the keys alone, and the matmuls still fill a device.
+CHUNK = 512
+
+# The documented limits of npu_fused_infer_attention_score.
+_MAX_HEAD_SIZE, _HEAD_ALIGNMENT, _MAX_HEADS, _MAX_BATCH = 512, 16, 256, 65535
+_HIGH_PRECISION, _HIGH_PRECISION_WITH_EMPTY_ROWS = 0, 2
+
+#: Takes queries, keys and values as [batch, heads, tokens, size], a 4-D mask and the scale.
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """``scaled_dot_product_attention`` as a fused NPU op where one fits, else as matmuls."""
+    if dropout_p:
+        raise NotImplementedError("it applies dropout. Call eval() on the model")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    shape = (*batch, query.size(-2), value.size(-1))
+    if 0 in (*shape, key.size(-2)):
+        return query.new_zeros(shape)
+    scale = query.size(-1) ** -0.5 if scale is None else scale
+    q, k, v = (_four_dims(x.expand(*batch, -1, -1), batch) for x in (query, key, value))
+    mask = None if attn_mask is None else _four_dims(attn_mask, batch)
+
+    kernel: Kernel = fused
+    if not (q.device.type == "npu" and fits_fused(q, v, mask)):
+        kernel = matmuls
+        q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+    elif mask is None and not is_causal:
+        return fused(q, k, v, None, scale).reshape(shape)
+
+    # A mask is as large as the scores, so the fused op too is then given a chunk at a time.
+    chunks = []
+    for start in range(0, q.size(2), CHUNK):
+        rows = slice(start, min(start + CHUNK, q.size(2)))
+        part = mask if mask is None or mask.size(2) == 1 else mask[:, :, rows]
+        if is_causal:
+            positions = torch.arange(rows.start, rows.stop, device=q.device).view(1, 1, -1, 1)
+            part = torch.arange(k.size(2), device=q.device) <= positions
+        chunks.append(kernel(q[:, :, rows], k, v, part, scale).to(query.dtype))
+    return torch.cat(chunks, dim=2).reshape(shape)
+
+
+def fits_fused(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Whether the fused op is documented to take these. It has one boolean mask for all heads."""
+    return (
+        q.dtype in (torch.float16, torch.bfloat16)
+        and max(q.size(3), v.size(3)) <= _MAX_HEAD_SIZE
+        and q.size(0) <= _MAX_BATCH
+        and q.size(1) <= _MAX_HEADS
+        and (mask is None or (mask.dtype == torch.bool and mask.size(1) == 1))
+    )
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """The one fused op that is documented for both graph modes and for every current chip."""
+    if q.size(2) == 1:  # One query selects a kernel for decoding, which has other limits.
+        return matmuls(q.float(), k.float(), v.float(), mask, scale).to(q.dtype)
+    # It wants one aligned head size. Zero channels add nothing to a score or to a value.
+    size = _HEAD_ALIGNMENT * math.ceil(max(q.size(3), v.size(3)) / _HEAD_ALIGNMENT)
+    padded = (x if x.size(3) == size else F.pad(x, (0, size - x.size(3))) for x in (q, k, v))
+    out: Tensor = torch.ops.npu.npu_fused_infer_attention_score(
+        *(x.contiguous() for x in padded),
+        # True means "hide" here, and "attend" in torch.
+        atten_mask=None if mask is None else ~mask.expand(-1, 1, q.size(2), k.size(2)),
+        num_heads=q.size(1),
+        scale=scale,
+        input_layout="BNSD",
+        inner_precise=_HIGH_PRECISION if mask is None else _HIGH_PRECISION_WITH_EMPTY_ROWS,
+    )[0]
+    return out[..., : v.size(3)]
+
+
+def matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """The definition. As in torch, a query that may see no key yields zeros."""
+    scores = (q * scale) @ k.mT
+    if mask is None:
+        return scores.softmax(-1) @ v
+    scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return (scores.softmax(-1) @ v).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+
+
+def fusion_attention(
+    query: Tensor, key: Tensor, value: Tensor, head_num: int, layout: str, *args: Any, **kwargs: Any
+) -> Any:
+    """``npu_fusion_attention``, whose GE converter takes BNSD but not BSND."""
+    op = torch.ops.npu.npu_fusion_attention.default
+    if layout != "BSND":
+        return op(query, key, value, head_num, layout, *args, **kwargs)
+    tensors = (x.transpose(1, 2) for x in (query, key, value))
+    out, *statistics = op(*tensors, head_num, "BNSD", *args, **kwargs)
+    return out.transpose(1, 2), *statistics
+
+
+def _four_dims(x: Tensor, batch: torch.Size) -> Tensor:
+    """Fold all but the last of the ``batch`` dims into one, and keep broadcast dims at 1."""
+    x = x.reshape((1,) * (max(len(batch) + 2, 4) - x.dim()) + x.shape)
+    if x.dim() > 4 and math.prod(x.shape[:-3]) > 1:
+        x = x.expand(*batch[:-1], -1, -1, -1)
+    return x.flatten(0, -4)

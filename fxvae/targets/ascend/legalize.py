@@ -1,0 +1,220 @@
+"""Rewrite a rank's graph into the ops that one compiler takes.
+
+The graph is run once on fake tensors. Each call is either kept, and so recorded in the new graph,
+or replaced by plain torch code whose own calls are treated in the same way.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    decomposition_of,
+    unset_fake_temporarily,
+)
+from fxvae.errors import CompilerError
+from fxvae.program import SOURCE_KEYS, describe
+
+aten = torch.ops.aten
+Rewrite = Callable[..., Any]
+
+
+class Rewrites(dict[OpOverload, Rewrite]):
+    """For each op, a function with the same signature that computes the same from other ops."""
+
+    def of(self, *ops: OpOverload) -> Callable[[Rewrite], Rewrite]:
+        def register(rewrite: Rewrite) -> Rewrite:
+            self.update(dict.fromkeys(ops, rewrite))
+            return rewrite
+
+        return register
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What one compiler takes."""
+
+    name: str
+    #: Tried first. Inside a rewrite, a call to the op that it replaces is not rewritten again.
+    rewrites: Mapping[OpOverload, Rewrite]
+    #: Whether a call may stay. If it may not, torch's decomposition takes its place.
+    keeps: Callable[[OpOverload], bool]
+    #: The reasons to refuse a node of the original graph, given its arguments by name.
+    faults: Callable[[fx.Node, Mapping[str, Any]], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Legal:
+    """A legal graph, with a fake tensor as ``meta["val"]`` of every node."""
+
+    #: Takes the original inputs and then ``constants``.
+    gm: fx.GraphModule
+    inputs: Sequence[Tensor]
+    constants: Sequence[Tensor]
+    device: torch.device
+    fake_mode: FakeTensorMode
+
+    def bind(self, run: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        """Give ``gm``, or its compiled form, the signature of the original graph."""
+        constants: list[Tensor] = []
+
+        def call(*inputs: Tensor) -> Sequence[Tensor]:
+            if not constants:
+                constants.extend(constant.to(self.device) for constant in self.constants)
+            return tuple(run(*inputs, *constants))
+
+        return call
+
+
+def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> Legal:
+    """Return ``gm`` in the ops of ``dialect``, or raise an error that names the node at fault."""
+    fakes = [x.fake_mode for x in inputs if isinstance(x, FakeTensor)]
+    fake_mode = fakes[0] if fakes else FakeTensorMode(allow_non_fake_inputs=True)
+    device = next((x.device for x in inputs if x.device.type != "cpu"), torch.device("cpu"))
+    recorder = _Recorder(dialect, device)
+    # Without autograd's dispatch keys, composite ops reach the recorder whole, on every device.
+    with torch.inference_mode(), fake_mode:
+        values = [recorder.add_input(x) for x in inputs]
+        with recorder:
+            outputs = _Replay(gm, recorder).run(*values)
+        recorder.finish(outputs)
+    legal = fx.GraphModule(torch.nn.Module(), recorder.graph)
+    return Legal(legal, recorder.inputs, recorder.constants, device, fake_mode)
+
+
+class _Replay(fx.Interpreter):
+    def __init__(self, gm: fx.GraphModule, recorder: "_Recorder") -> None:
+        super().__init__(gm)
+        self.extra_traceback = False
+        self.recorder = recorder
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op != "call_function" or n.target is operator.getitem:
+            return super().run_node(n)
+        dialect = self.recorder.dialect
+        self.recorder.origin = n
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        try:
+            if not isinstance(n.target, OpOverload):
+                raise NotImplementedError("it is not an operator. Write it with torch ops")
+            names = (argument.name for argument in n.target._schema.arguments)
+            for fault in dialect.faults(n, dict(zip(names, args, strict=False), **kwargs)):
+                raise NotImplementedError(fault)
+            return n.target(*args, **kwargs)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise CompilerError(
+                f"{dialect.name} cannot take node {n.name}, {describe(n)}: {error}."
+            ) from error
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, dialect: Dialect, device: torch.device) -> None:
+        super().__init__()
+        self.dialect, self.device = dialect, device
+        self.graph = fx.Graph()
+        self.inputs: list[Tensor] = []
+        self.constants: list[Tensor] = []
+        self.origin: fx.Node | None = None
+        self._nodes: dict[Tensor, fx.Node] = {}
+        self._last_input: fx.Node | None = None
+        self._rewriting: OpOverload | None = None
+
+    def add_input(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        fake = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
+        )
+        # To the vendor, a parameter is an input that stays at one address and needs no copy.
+        if isinstance(tensor, torch.nn.Parameter) or device is not None:
+            fake = torch.nn.Parameter(fake, requires_grad=False)
+        with self.graph.inserting_after(self._last_input):
+            self._last_input = self.graph.placeholder(f"input_{len(self.inputs)}")
+        self._name(fake, self._last_input)
+        self.inputs.append(fake)
+        return fake
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        self.graph.output(tuple(self._nodes[self._lift(x)] for x in outputs))
+        self.graph.eliminate_dead_code()
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if op.namespace == "prim":  # Questions about metadata.
+            return op(*args, **kwargs)
+        if op in (aten.lift_fresh.default, aten.detach_.default):  # Left by torch.tensor().
+            return args[0]
+        if self._is_host_constant(op, args, kwargs):
+            with unset_fake_temporarily():
+                return op(*args, **kwargs)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self._lift)
+        if op in self.dialect.rewrites and op is not self._rewriting:
+            return self._expand(op, self.dialect.rewrites[op], args, kwargs)
+        if self.dialect.keeps(op):
+            return self._record(op, args, kwargs)
+        decomposition = decomposition_of(op)
+        if decomposition is not None:
+            result = self._expand(op, decomposition, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        raise NotImplementedError(
+            f'it needs {op}, which has no converter. Pass compiler="ascend_aclgraph"'
+        )
+
+    def _is_host_constant(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
+        """Tables that a model computes on the CPU are computed once, here, and then lifted."""
+        leaves: list[Any] = []
+        fx.node.map_aggregate((args, kwargs), leaves.append)
+        if self.device.type == "cpu" or any(isinstance(x, FakeTensor) for x in leaves):
+            return False
+        if any(isinstance(x, torch.device) and x.type != "cpu" for x in leaves):
+            return False
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise NotImplementedError("it draws random numbers on the CPU. Draw them on the NPU")
+        return True
+
+    def _lift(self, value: Any) -> Any:
+        """A constant becomes an input, since a captured graph cannot copy from the host."""
+        if isinstance(value, torch.Generator):
+            raise NotImplementedError("it draws from a generator. Draw outside, and pass the noise")
+        if not isinstance(value, Tensor) or value in self._nodes:
+            return value
+        self.constants.append(value)
+        return self.add_input(value, self.device)
+
+    def _expand(self, op: OpOverload, rewrite: Rewrite, args: Any, kwargs: Any) -> Any:
+        outer, self._rewriting = self._rewriting, op
+        try:
+            with self:
+                return rewrite(*args, **kwargs)
+        finally:
+            self._rewriting = outer
+
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op._schema.is_mutable:
+            raise NotImplementedError(f"it needs {op}, which works in place")
+        result = op(*args, **kwargs)
+        args, kwargs = fx.node.map_aggregate(
+            (args, kwargs), lambda x: self._nodes[x] if isinstance(x, Tensor) else x
+        )
+        self._name(result, self.graph.call_function(op, args, kwargs))
+        return result
+
+    def _name(self, value: Any, node: fx.Node) -> None:
+        node.meta["val"] = value
+        if self.origin is not None:
+            node.meta.update((k, v) for k, v in self.origin.meta.items() if k in SOURCE_KEYS)
+        if isinstance(value, Tensor):
+            self._nodes[value] = node
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if isinstance(item, Tensor):
+                    self._name(item, self.graph.call_function(operator.getitem, (node, index)))
