@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import PurePath
 from typing import Any
 
@@ -116,11 +117,10 @@ def module_path(node: fx.Node) -> str:
         return ""
     # Dynamo gives a Python expression that starts at a local: L['args'][0]._modules['decoder'].
     source, _ = next(reversed(stack.values()))
-    root, *names = re.findall(r"\w+", re.sub(r"getattr\(|\._modules\b|\b[LG]\[", " ", source))
-    if root in ("args", "fn") and names and not names[0].isidentifier():
-        names = names[1:]
-    names = [name for name in names if not name.startswith("__")]
-    return ".".join(names) or root
+    root, *names = re.findall(r"\w+", re.sub(r"getattr\(|\b_modules\b|\b[LG]\[", " ", source))
+    bound = [index + 1 for index, name in enumerate(names) if name == "__self__"]
+    path = names[max(bound, default=0) :]
+    return ".".join(dropwhile(str.isdigit, path) if root == "args" else path) or root
 
 
 def source_line(node: fx.Node) -> str:

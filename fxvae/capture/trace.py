@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
@@ -123,7 +124,23 @@ class _Tracer(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if getattr(target, "namespace", "") == "higher_order" and target.name() in _WRAPPERS:
             return _Tracer(args[0], self._recorder).run(*args[1:])
+        if target is operator.getitem and isinstance(args[0], Tensor):
+            args = _without_scalar_tensors(*args)
         return super().call_function(target, args, kwargs)
+
+
+def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """``x[key]`` reads the value of an index with no dims. Looking it up first does not."""
+    if not isinstance(key, tuple | Tensor):
+        return x, key
+    items = list(key) if isinstance(key, tuple) else [key]
+    for place, item in enumerate(items):
+        if isinstance(item, Tensor) and item.ndim == 0 and item.dtype != torch.bool:
+            from_end = any(other is ... for other in items[:place])
+            passed = items[place:] if from_end else items[:place]
+            dim = sum(other is not None for other in passed) * (-1 if from_end else 1)
+            x, items[place] = x.index_select(dim, item.view(1) % x.shape[dim]), 0
+    return x, tuple(items)
 
 
 def _fake_like(x: Tensor) -> Tensor:

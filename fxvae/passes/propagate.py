@@ -47,7 +47,7 @@ def propagate(program: Program, world_size: int, options: Options) -> Plan:
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
-    steps.append(Step(last, layouts, Rewrite.OUTPUT, reason, draft.take_instructions()))
+    steps.append(Step(last, layouts, _tiles(results), Rewrite.OUTPUT, reason, draft.take_instructions()))
     return Plan(program, entry.grid, given, tuple(steps), outputs)
 
 
@@ -84,7 +84,12 @@ def _step(op: Op, results: list[Value]) -> Step:
             op.note(Rewrite.RECUT, "the tiles that it needs are not where its operands left them")
         elif not all(layout.is_whole for layout in layouts):
             op.note(Rewrite.TILED, "")
-    return Step(op.node, layouts, op.rewrite or Rewrite.WHOLE, op.reason, instructions)
+    rewrite = op.rewrite or Rewrite.WHOLE
+    return Step(op.node, layouts, _tiles(results), rewrite, op.reason, instructions)
+
+
+def _tiles(values: list[Value]) -> tuple[Buffer | None, ...]:
+    return tuple(value.held.get((value.layout.tiles, None)) for value in values)
 
 
 def _destination(value: Value, entry: Entry, output: str) -> Placement:

@@ -125,6 +125,8 @@ class Step:
     node: fx.Node
     #: One for each tensor that the node gives.
     layouts: tuple[Layout, ...]
+    #: For each layout, the buffer with its tiles. None if the node did not make them itself.
+    tiles: tuple[Buffer | None, ...]
     rewrite: Rewrite
     reason: str
     instructions: tuple[Instruction, ...]

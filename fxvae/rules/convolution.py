@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _channel_split(op: Op, out: Layout, halos: Placement) -> Value:
 
     def shares(shape: tuple[int, ...], dim: int) -> Placement:
         width = shape[dim] // units
-        spans = (Indices.span(a * width, b * width) for a, b in zip(cuts, cuts[1:], strict=False))
+        spans = (Indices.span(a * width, b * width) for a, b in pairwise(cuts))
         return tuple(along(everything(shape), dim, span) for span in spans)
 
     inputs = shares(x.shape, 1) if groups > 1 else x.layout.whole().tiles
@@ -62,7 +63,7 @@ def _channel_split(op: Op, out: Layout, halos: Placement) -> Value:
         input=op.fetch(x, inputs),
         weight=op.fetch(weight, shares(weight.shape, 0)),
         bias=bias and op.fetch(bias, shares(bias.shape, 0)),
-        groups=PerRank(b - a for a, b in zip(cuts, cuts[1:], strict=False)) if groups > 1 else 1,
+        groups=PerRank(b - a for a, b in pairwise(cuts)) if groups > 1 else 1,
     )
     moved = _foreign(x.layout.tiles, inputs) + _foreign(channels, out.tiles)
     everywhere = everything(x.shape)

@@ -93,7 +93,7 @@ def _local_moments(x: Any, dims: list[int], dtype: torch.dtype) -> tuple[Any, An
 def _merge_moments(
     variances: Any, means: Any, shares: list[float], ndim: int, dtype: torch.dtype
 ) -> tuple[Any, Any]:
-    # The law of total variance. Unlike a mean of squares, it does not cancel when the mean is large.
+    # The law of total variance. Unlike a mean of squares, it does not cancel at a large mean.
     weights = along_dim(shares, 0, ndim, dtype)
     mean = aten.sum.dim_IntList(aten.mul.Tensor(means, weights), [0])
     spread = aten.add.Tensor(variances, aten.square.default(aten.sub.Tensor(means, mean)))

@@ -1,0 +1,11 @@
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    """No test sees the compiled frames or the random state that another left."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
