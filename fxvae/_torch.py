@@ -53,6 +53,22 @@ def as_compiler_of(fake_mode: FakeTensorMode) -> Any:
     return torch._guards.tracing(torch._guards.TracingContext(fake_mode))
 
 
+def trace_npu_tensors_as_contiguous() -> None:
+    """Let Dynamo trace what an NPU runs. Eager calls and other devices are not affected.
+
+    Attention leaves a fake tensor channels-last. Torch's definition of ``interpolate`` then asks
+    for that format, which torch_npu refuses. Its real kernels return contiguous tensors.
+    """
+    op, key = torch.ops.aten.contiguous.default, torch._C.DispatchKey.AutogradPrivateUse1
+
+    def contiguous(x: torch.Tensor, memory_format: Any = torch.contiguous_format) -> torch.Tensor:
+        wanted = torch.contiguous_format if x.device.type == "npu" else memory_format
+        return x if x.is_contiguous(memory_format=wanted) else x.clone(memory_format=wanted)
+
+    if key not in op.py_kernels:
+        op.py_impl(key)(contiguous)
+
+
 def is_weight(placeholder: fx.Node, example: Any) -> bool:
     """Whether an input of Dynamo's graph is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")

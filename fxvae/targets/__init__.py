@@ -10,11 +10,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import has_cpp_compiler
+from fxvae._torch import has_cpp_compiler, trace_npu_tensors_as_contiguous
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.options import Options
 
 Runner = Callable[..., Sequence[Tensor]]
+
+# Dynamo traces a model before it calls the backend, so this cannot wait for a choice of compiler.
+trace_npu_tensors_as_contiguous()
 
 
 def require_device(device_type: str) -> None:
