@@ -23,7 +23,7 @@ def emit(
 
     It takes the program's inputs whole, and returns its outputs. If it has collectives, it also
     returns the last one's token, which keeps all of them alive. ``node.meta["origin"]`` names the
-    node of the program that a node stands for, and ``node.meta["buffer"]`` what it holds.
+    node of the program that a node stands for, and ``node.meta["buffers"]`` what it holds.
     """
     program = plan.program
     writer = Writer(device or program.device)
@@ -39,7 +39,7 @@ def emit(
     def bind(returns: Any, returned: Any) -> None:
         if isinstance(returns, Buffer):
             proxies[returns] = returned
-            returned.node.meta.setdefault("buffer", returns)
+            returned.node.meta.setdefault("buffers", []).append(returns)
         elif returns is not None:
             for index, item in enumerate(returns):
                 bind(item, returned[index] if item else None)
