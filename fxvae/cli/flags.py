@@ -249,7 +249,7 @@ run_flags = _bundle(
     ),
     click.option(
         "--seed",
-        type=click.IntRange(0, 2**63 - 1),
+        type=click.IntRange(0, 2**32 - 1),
         default=0,
         metavar="N",
         help="Of a made-up input, and of any noise that the model draws.",

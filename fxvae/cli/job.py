@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from torch import Tensor
 from fxvae import progress
 from fxvae.cli import console
 from fxvae.cli.flags import RunFlags
-from fxvae.errors import FxvaeError, InputError
+from fxvae.errors import FxvaeError, FxvaeWarning, InputError
 from fxvae.integrations import conventions
 from fxvae.integrations.loading import Source
 
@@ -81,7 +82,7 @@ class Job:
             argument = self._argument(vae).to(device, self.dtype)
             split = torch.compile(self._function(vae), backend="vae_pp", options=self.options)
             result, first_seconds = self._timed(split, argument, together=True)
-            self._check_finite(result)
+            self._check_values(result)
             if self.flags.check:
                 stage("timing the split")
                 result, split_seconds = self._timed(split, argument, together=True)
@@ -111,12 +112,19 @@ class Job:
             return conventions.to_picture(vae, result)
         return conventions.scale_latents(vae, result) if self.scaled else result.float()
 
-    def _check_finite(self, result: Tensor) -> None:
+    def _check_values(self, result: Tensor) -> None:
         if not result.isfinite().all():
             advice = "Check the weights, and whether the input is --scaled or --unscaled."
             if self.dtype == torch.float16:
                 advice = "Many VAEs overflow in float16: try --dtype bfloat16."
             raise InputError(f"The model gave NaN or infinite values. {advice}")
+        if not all(result.select(dim, -1).any() for dim in range(2, result.ndim)):
+            warnings.warn(
+                "The model left the last row, column or frame all zeros. "
+                "If it works in tiles of a fixed size, they do not cover this input.",
+                FxvaeWarning,
+                stacklevel=1,
+            )
 
     def _timed(
         self, function: Function, argument: Tensor, *, together: bool = False

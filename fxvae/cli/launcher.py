@@ -20,6 +20,7 @@ from pathlib import Path
 import click
 import torch
 import torch.distributed as dist
+from accelerate.utils import patch_environment
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -111,9 +112,12 @@ def _contained() -> Iterator[None]:
     """Silence the launcher's logs, and undo its signal handlers afterwards."""
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
     handlers = {number: signal.getsignal(number) for number in numbers}
+    # Multiprocessing frees the locks of a rank that was killed, and then warns that it did.
+    filters = os.environ.get("PYTHONWARNINGS", "") + ",ignore:resource_tracker"
     logging.disable(logging.CRITICAL)
     try:
-        yield
+        with patch_environment(PYTHONWARNINGS=filters.lstrip(",")):
+            yield
     finally:
         logging.disable(logging.NOTSET)
         for number, handler in handlers.items():

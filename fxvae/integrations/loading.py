@@ -42,7 +42,11 @@ class Source(ABC):
         """Return the model on the meta device."""
         try:
             model = self.architecture.empty()
-        except (TypeError, ValueError, LookupError, AttributeError, ImportError) as error:
+        except (ImportError, NameError) as error:  # diffusers skips imports that it cannot make.
+            raise InputError(
+                f"{self} needs a package that is not installed, perhaps transformers: {error}"
+            ) from error
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
             raise InputError(f"Cannot build {self} from its config: {error}") from error
         return _ready(cast(model.to("meta"), dtype))
 

@@ -70,6 +70,11 @@ def test_overflow_is_an_error(refused, saved, monkeypatch):
     assert "try --dtype bfloat16" in line
 
 
+def test_picture_that_the_model_leaves_empty_is_not_silent(fxvae, saved):
+    result = fxvae(f"decode -m {saved('allegro')} --size 16x16 -o a.gif {EAGER}")
+    assert "fxvae: warning: The model left" in result.stderr
+
+
 def test_plan_reads_no_weights(fxvae, saved):
     Path("config.json").write_bytes(Path(saved("tiny"), "config.json").read_bytes())
     summary = fxvae("plan -m . --size 64x32 --grid 1x3 --json plan.json").stdout
