@@ -46,6 +46,12 @@ class Source:
             for example, is_number in zip(example_inputs, self._numbers, strict=True)
         ]
 
+    @property
+    def weights(self) -> dict[int, str]:
+        """The names of the parameters and buffers, by their place among the program's inputs."""
+        inputs = compress(zip(self._names, self._weights, strict=True), self._is_input)
+        return {place: name for place, (name, is_weight) in enumerate(inputs) if is_weight}
+
     def tensors(self, args: Sequence[Any]) -> list[Tensor]:
         """The arguments that are the program's inputs. All others are baked into it."""
         return list(compress(args, self._is_input))
