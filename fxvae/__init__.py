@@ -11,22 +11,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import (
+    ArtifactError,
     CaptureError,
     CompilerError,
     FxvaeError,
     FxvaeWarning,
     GroupError,
     InputError,
+    MismatchError,
+    MissingRankError,
     OptionError,
     PlanError,
+    RankFailedError,
     UnsupportedOpError,
 )
 
 if TYPE_CHECKING:
+    from fxvae.aot.export import export
+    from fxvae.aot.load import load
     from fxvae.inspection import explain, simulate
     from fxvae.report import Explanation
 
 __all__ = [
+    "ArtifactError",
     "CaptureError",
     "CompilerError",
     "Explanation",
@@ -34,10 +41,15 @@ __all__ = [
     "FxvaeWarning",
     "GroupError",
     "InputError",
+    "MismatchError",
+    "MissingRankError",
     "OptionError",
     "PlanError",
+    "RankFailedError",
     "UnsupportedOpError",
     "explain",
+    "export",
+    "load",
     "simulate",
 ]
 
@@ -45,6 +57,8 @@ __all__ = [
 _HOMES = {
     "Explanation": "fxvae.report",
     "explain": "fxvae.inspection",
+    "export": "fxvae.aot.export",
+    "load": "fxvae.aot.load",
     "simulate": "fxvae.inspection",
 }
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_structure as tree_structure
 
 DATA_DEPENDENT_ERRORS = (
     fake_tensor.DataDependentOutputException,
@@ -130,3 +132,97 @@ def has_cpp_compiler() -> bool:
     except exc.InvalidCxxCompiler:
         return False
     return True
+
+
+def dynamo_is_compiling() -> bool:
+    """Whether another thread is inside Dynamo, tracing or in a backend."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    if is_free := compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    return not is_free
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often a tensor was written in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    """What carries a group's collectives on ``device``, if anything does."""
+    has_one = device.type in (each.type for each in group._device_types)
+    return group._get_backend(device) if has_one else None
+
+
+def collectives_started(backend: Any) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
+def timeout_of(backend: Any) -> Any:
+    return backend.options._timeout
+
+
+def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises for a graph break under ``fullgraph``, and for any failure to trace."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.TorchDynamoException
+
+
+def export_verifier() -> Any:
+    """The dialect of ``torch.export.export``, which keeps composite ops whole."""
+    from torch._export.verifier import TrainingIRVerifier
+
+    return TrainingIRVerifier
+
+
+def export_enums() -> dict[str, dict[Any, Any]]:
+    """What the numbers in a saved ``torch.export`` program stand for."""
+    from torch._export.serde import serialize
+
+    return {
+        "scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
+        "memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
+        "layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
+    }
+
+
+def aoti_compile(
+    module: fx.GraphModule, inputs: tuple[Any, ...], config: dict[str, Any], path: str
+) -> None:
+    from torch._inductor import aot_compile
+    from torch._inductor.package import package_aoti
+
+    files: Any = aot_compile(module, inputs, options={**config, "aot_inductor.package": True})
+    package_aoti(path, files)
+
+
+def aoti_loader(path: str, device: torch.device) -> Any:
+    """Unlike ``aoti_load_package``, this does not start a C++ compiler to probe the CPU."""
+    index = -1 if device.index is None else device.index
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
+
+
+@contextmanager
+def stand_in_group(name: Any, rank: int, size: int) -> Iterator[None]:
+    """Let ``name`` resolve to a group that knows its rank and size, and cannot communicate."""
+    c10d: Any = torch._C._distributed_c10d
+    c10d._register_process_group(name, group := c10d.ProcessGroup(rank, size))
+    try:
+        yield
+    finally:
+        c10d._unregister_process_group(name)
+        del group  # The registry's reference is weak.
+
+
+@contextmanager
+def as_only_rank(rank: int, size: int) -> Iterator[str]:
+    """Be one rank of a default group whose other ranks do not exist. Yields the group's name."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist = torch.distributed
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        yield dist.distributed_c10d._get_default_group().group_name
+    finally:
+        dist.destroy_process_group()

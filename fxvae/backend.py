@@ -11,7 +11,10 @@ from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import OptionError
 from fxvae.options import Options
+from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
+
+pulse.start()  # torch.compile imports this module before its first trace, which may be long.
 
 
 def vae_pp(

@@ -13,6 +13,10 @@ class InputError(FxvaeError, ValueError):
     """A model, a file or a tensor is missing, damaged or of the wrong kind."""
 
 
+class ArtifactError(InputError):
+    """An exported folder is damaged, cannot be written, or holds no program for this use."""
+
+
 class CaptureError(FxvaeError):
     """The function cannot be turned into a graph with fixed shapes."""
 
@@ -31,6 +35,18 @@ class CompilerError(FxvaeError):
 
 class GroupError(FxvaeError):
     """The process group is missing, or its ranks do not act together."""
+
+
+class MismatchError(GroupError):
+    """The ranks differ in their inputs, options, weights or plans."""
+
+
+class MissingRankError(GroupError):
+    """A rank did not come within ``timeout``, or died."""
+
+
+class RankFailedError(GroupError):
+    """Another rank raised an error, which the message repeats."""
 
 
 class FxvaeWarning(UserWarning):

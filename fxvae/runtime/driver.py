@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxvae._torch import spare_a_recompile, without_autocast
+from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import FxvaeWarning, OptionError
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
+from fxvae.plan.digest import digest, plan_digest, program_digest
 from fxvae.plan.steps import Rewrite
 from fxvae.program import op_name
+from fxvae.runtime.agreement import Facts
+from fxvae.runtime.caller import Caller, Executable
+from fxvae.runtime.fingerprint import fingerprints
 from fxvae.runtime.groups import Team, find_team
-from fxvae.targets import Runner
+from fxvae.runtime.randomness import Generators
+from fxvae.runtime.wire import schedule_of
+
+#: The subjects that this process has warned of.
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class _Planned(Executable):
+    partition: Partition
 
 
 class Driver:
@@ -26,27 +41,38 @@ class Driver:
     def __init__(self, source: Source, options: Options) -> None:
         self._source = source
         self._options = options
-        self._programs: dict[Hashable, tuple[Partition, Runner]] = {}
-        self._warned: set[str] = set()
+        self._caller = Caller[_Planned](options, source.weights, is_part=bool(source.graph_break))
 
     def __call__(self, *args: Any) -> list[Any]:
         team = find_team(self._options.group)
-        key = team, self._source.signature(args)
-        if key not in self._programs:
-            self._programs[key] = self._prepare(args, team)
-        planned, run = self._programs[key]
-        inputs = self._source.tensors(args)
-        with torch.no_grad(), without_autocast():
-            returned: Sequence[Tensor] = run(*inputs)
-        return planned.finish(inputs, returned)
+        key, inputs = self._source.signature(args), self._source.tensors(args)
+        planned, _, returned = self._caller(team, key, inputs, partial(self._build, args, team))
+        return planned.partition.finish(inputs, returned)
 
-    def _prepare(self, args: Sequence[Any], team: Team) -> tuple[Partition, Runner]:
+    def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
         check_unbroken(self._source, self._options)
         planned = partition(self._source, args, team.size, self._options)
-        warn_of_gathers(planned, self._source, self._warned)
-        module = planned.emit(team.rank, team.name)
-        return planned, planned.compile(module, self._source.tensors(args))
+        warn_of_gathers(planned, self._source, _warned)
+        plan, program = planned.plan, planned.plan.program
+        generators = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+        return _Planned(
+            run=planned.compile(planned.emit(team.rank, team.name), inputs),
+            device=program.device,
+            facts=_facts(planned) if team.size > 1 else {},
+            schedule=schedule_of(plan, team.rank),
+            generators=Generators(program.device, generators) if program.is_random else None,
+            partition=planned,
+        )
+
+
+def _facts(planned: Partition) -> Facts:
+    program = planned.captured
+    constants = fingerprints([c for c in program.constants.values() if isinstance(c, Tensor)])
+    return {
+        "the traced ops and their arguments": digest([program_digest(program), constants]),
+        "the plan": plan_digest(planned.plan),
+    }
 
 
 def check_unbroken(source: Source, options: Options) -> None:

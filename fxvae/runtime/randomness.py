@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -16,3 +20,37 @@ def set_random_state(device: torch.device, state: tuple[Tensor, ...]) -> None:
     torch.set_rng_state(state[0])
     if len(state) > 1:
         torch.get_device_module(device).set_rng_state(state[1], device)
+
+
+class Generators:
+    """The default generators for a device, and any others that a graph holds."""
+
+    def __init__(self, device: torch.device, others: Sequence[torch.Generator] = ()) -> None:
+        self._device = device
+        self._others = others
+
+    def state(self) -> list[str]:
+        """As text, for another rank."""
+        states = (*(other.get_state() for other in self._others), *random_state(self._device))
+        return [b64encode(state.numpy().tobytes()).decode() for state in states]
+
+    @contextmanager
+    def drawing_from(self, state: list[str]) -> Iterator[None]:
+        """Draw what the rank with ``state`` draws.
+
+        A rank that was seeded alike moves on with it. Any other gets its own state back, so that
+        ranks stay as equal, or as independent, as the user made them.
+        """
+        own = self.state()
+        self._set(state)
+        try:
+            yield
+        finally:
+            moved = zip(own, state, self.state(), strict=True)
+            self._set([after if mine == first else mine for mine, first, after in moved])
+
+    def _set(self, state: list[str]) -> None:
+        states = [torch.frombuffer(bytearray(b64decode(s)), dtype=torch.uint8) for s in state]
+        for other, own in zip(self._others, states, strict=False):
+            other.set_state(own)
+        set_random_state(self._device, tuple(states[len(self._others) :]))

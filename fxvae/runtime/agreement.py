@@ -1,0 +1,188 @@
+"""How the ranks of a call stay together: all of them return, or all of them raise.
+
+    with meet(team, timeout) as meeting:    # What one rank raises in here is raised on all.
+        meeting.agree({"the shape of the input": "float32[1, 4, 64, 64]"})
+        run = compile_it()
+        meeting.agree({"the plan": plan_digest(plan)})
+        with meeting.collectives(device, schedule):
+            return run(x)
+
+All ranks must take the same steps, and ``collectives`` must directly follow one of the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxvae.errors import GroupError, MismatchError, MissingRankError, RankFailedError
+from fxvae.plan.digest import digest
+from fxvae.runtime import wire
+from fxvae.runtime.board import Board, Round
+from fxvae.runtime.groups import Team
+
+#: What ranks must have in common, as ``{"the option grid": "2×2"}``.
+Facts = Mapping[str, str]
+
+#: Seconds to wait, once a connection is lost, to learn which ranks are still there.
+_ROLL_CALL = 1.0
+_MOST_DIFFERENCES = 4
+_LONGEST_FAILURE = 2000
+_NEW_GROUP = "The process group has lost its connections: make a new one, or restart the job."
+
+
+@contextmanager
+def meet(team: Team, timeout: float) -> Iterator[Meeting]:
+    """Leave this block together with the other ranks. A rank alone never waits."""
+    if team.group is None or team.size == 1:
+        yield Meeting(None, None, timeout)
+        return
+    with _reaching_the_store():
+        board = Board.of(team.group)
+    meeting = Meeting(team.group, board, timeout)
+    with board.lock:
+        try:
+            yield meeting
+        except Exception as error:
+            meeting.report(error)
+            raise
+        else:
+            meeting.share(None)
+        finally:
+            if meeting.last:
+                board.leave(meeting.last)
+
+
+class Meeting:
+    """The steps that the ranks of one call take together."""
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, board: Board | None, timeout: float
+    ) -> None:
+        self._group = group
+        self._board = board
+        self._timeout = timeout
+        #: Whether all ranks know that the call has failed.
+        self._is_over = False
+        self._steps = 0
+        self.last: Round | None = None
+
+    def share(self, value: Any) -> list[Any]:
+        """Give a value that JSON can hold, and get that of each rank."""
+        if self._board is None:
+            return [value]
+        self._is_over = True
+        self._steps += 1
+        ended = self._exchange({"step": self._steps, "value": value}, self._timeout)
+        if failures := _failures(ended):
+            raise RankFailedError(f"{failures}\nSo this call has no result on any rank.")
+        if ended.missing:
+            raise MissingRankError(self._absence(ended))
+        if any(note["step"] != self._steps for note in ended.notes.values()):
+            raise MismatchError("A rank was interrupted in one call and has begun another.")
+        self._is_over = False
+        return [note["value"] for note in ended.notes.values()]
+
+    def agree(self, facts: Facts, advice: str = "", aside: Any = None) -> list[Any]:
+        """Raise ``MismatchError`` unless all ranks have these facts. Return every ``aside``."""
+        shared = self.share([digest(sorted(facts.items())), aside])
+        if len({summary for summary, _ in shared}) == 1:
+            return [aside for _, aside in shared]
+        everyone = self.share(dict(facts))
+        self._is_over = True
+        assert self._board is not None
+        differences = _differences(dict(zip(self._board.ranks, everyone, strict=True)))
+        raise MismatchError(f"The ranks disagree on this call.\n{differences}\n{advice}".strip())
+
+    def collectives(
+        self, device: torch.device, schedule: Sequence[wire.Exchange] = ()
+    ) -> AbstractContextManager[None]:
+        """The block that runs collectives. With their schedule, the group survives an error."""
+        if self._group is None:
+            return nullcontext()
+        return wire.guarded(self._group, device, schedule, self._timeout)
+
+    def report(self, error: Exception) -> None:
+        """Tell the others what this rank raised. If the fault is another rank's, raise that."""
+        if self._is_over:
+            return
+        if not wire.is_lost_connection(error):
+            failure = f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE]
+            with suppress(GroupError):
+                self._exchange({"failure": failure}, self._timeout)
+            return
+        ended = self._exchange({"lost": True}, min(_ROLL_CALL, self._timeout))
+        if failures := _failures(ended, lost=False):
+            raise RankFailedError(f"{failures}\n{_NEW_GROUP}") from error
+        raise MissingRankError(
+            f"{_names(ended.missing).capitalize() or 'A rank'} died in the middle of this call, or "
+            f"kept another waiting for more than timeout={self._timeout:g} s. {_NEW_GROUP}"
+        ) from error
+
+    def _exchange(self, note: dict[str, Any], timeout: float) -> Round:
+        assert self._board is not None
+        with _reaching_the_store():
+            self.last = self._board.exchange(note, self.last, timeout)
+        return self.last
+
+    def _absence(self, ended: Round) -> str:
+        assert self._board is not None
+        if self._board.rank in ended.missing:
+            return (
+                f"Rank {self._board.rank} came after the others had given up on this call. If "
+                "ranks may be that far apart, raise the option timeout."
+            )
+        return (
+            f"{_names(ended.missing).capitalize()} did not join this call within "
+            f"timeout={self._timeout:g} s. All ranks of the group ({_names(self._board.ranks)}) "
+            "must call the function, in the same order: do not put it under `if rank == 0`. To "
+            'get the result on one rank only, pass output="first". If all do call, a rank has '
+            "died or raised, or needs a longer timeout."
+        )
+
+
+@contextmanager
+def _reaching_the_store() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise MissingRankError(
+            "The process group's store does not answer, so the process that hosts it has ended: "
+            "rank 0, or torchrun. It must outlive the last call of every rank."
+        ) from error
+
+
+def _failures(ended: Round, lost: bool = True) -> str:
+    """A line for each thing that went wrong on some ranks."""
+    said = {rank: note["failure"] for rank, note in ended.notes.items() if "failure" in note}
+    if lost and not said:
+        said = {rank: _NEW_GROUP for rank, note in ended.notes.items() if "lost" in note}
+    return "\n".join(f"{_names(ranks).capitalize()} failed: {text}" for text, ranks in _by(said))
+
+
+def _differences(facts: Mapping[int, Facts]) -> str:
+    lines = []
+    for name in dict.fromkeys(name for own in facts.values() for name in own):
+        sides = _by({rank: own.get(name, "none") for rank, own in facts.items()})
+        if len(sides) > 1:
+            found = "; ".join(f"{value} on {_names(ranks)}" for value, ranks in sides)
+            lines.append(f"  {name}: {found}")
+    if len(lines) > _MOST_DIFFERENCES:
+        lines[_MOST_DIFFERENCES:] = [f"  and {len(lines) - _MOST_DIFFERENCES} more"]
+    return "\n".join(lines)
+
+
+def _by(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
+    """Each value, with the ranks that have it."""
+    distinct = dict.fromkeys(values.values())
+    return [(value, [rank for rank in values if values[rank] == value]) for value in distinct]
+
+
+def _names(ranks: Iterable[int]) -> str:
+    """Such as ``ranks 1, 3``; empty if there are none."""
+    numbers = list(map(str, ranks))
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else ""

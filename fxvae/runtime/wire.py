@@ -1,0 +1,80 @@
+"""The collectives of a call, and what becomes of them when a rank stops halfway."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fxvae._torch import backend_of, collectives_started, functional_collectives, timeout_of
+from fxvae.plan.steps import Plan
+
+
+class Exchange(NamedTuple):
+    """One rank's side of a collective, in elements to and from each rank."""
+
+    kind: str
+    dtype: torch.dtype
+    sends: Sequence[int]
+    receives: Sequence[int]
+
+
+def schedule_of(plan: Plan, rank: int) -> tuple[Exchange, ...]:
+    return tuple(
+        Exchange(each.kind, each.dtype, each.send_counts(rank), each.receive_counts(rank))
+        for each in plan.collectives
+    )
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether the transport raised. Gloo's errors have no class of their own."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+@contextmanager
+def guarded(
+    group: dist.ProcessGroup, device: torch.device, schedule: Sequence[Exchange], timeout: float
+) -> Iterator[None]:
+    """Run collectives so that an error on this rank leaves no other rank waiting in one.
+
+    A rank that raises goes through the rest of ``schedule`` with zeros. The others thus reach the
+    end of their graphs, learn there that their results are void, and keep a working group.
+    """
+    backend = backend_of(group, device)
+    if backend is None or backend.name() not in ("gloo", "nccl"):
+        yield  # Elsewhere a compiler may start collectives that torch does not count.
+        return
+    before, own_timeout = collectives_started(backend), timeout_of(backend)
+    if backend.name() == "gloo":  # When NCCL times out it ends the process.
+        backend.set_timeout(min(own_timeout, timedelta(seconds=timeout)))
+    try:
+        yield
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        if not is_lost_connection(error):
+            with suppress(RuntimeError):  # The first error is the one to report.
+                for exchange in schedule[collectives_started(backend) - before :]:
+                    _stand_in(exchange, group, device)
+        raise
+    finally:
+        backend.set_timeout(own_timeout)
+
+
+def _stand_in(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:
+    kind, dtype, sends, receives = exchange
+    buffer = torch.zeros(
+        sum(sends) if kind == "all_to_all" else sends[0], dtype=dtype, device=device
+    )
+    if kind == "broadcast":
+        dist.broadcast(buffer, group=group, group_src=0)
+        return
+    ops, name = functional_collectives, group.group_name
+    if kind == "all_to_all":
+        ops.wait_tensor(ops.all_to_all_single(buffer, receives, sends, name))
+    else:
+        ops.wait_tensor(ops.all_gather_into_tensor(buffer, len(sends), name))
