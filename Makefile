@@ -1,0 +1,42 @@
+# Development is on one torch release. The package itself accepts the range in pyproject.toml.
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+PY := $(VENV)/bin/python
+JOBS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --ignore tests/ascend
+
+.PHONY: setup demo test test-slow test-all lint bench
+.DEFAULT_GOAL := test
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+demo: setup
+	$(PY) -m fxvae decode --model sd --size 256x256 --ranks 2 --check -o demo.png
+
+test: setup
+	$(PYTEST) -m "not slow and not exhaustive and not browser"
+
+test-slow: setup
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-all: setup
+	$(PYTEST) -m "not browser"
+
+lint: setup
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+# BENCH selects and configures, as in: make bench BENCH="bench/test_decode.py -k sd --device cuda"
+BENCH ?= bench
+bench: setup
+	$(PY) -m pip install -q "$(TORCH)" -e ".[bench]"
+	$(PY) -m pytest -q $(BENCH)
+
+include $(wildcard tests/*/*.mk)

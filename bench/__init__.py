@@ -1,0 +1,1 @@
+"""Benchmarks, driven by pytest-benchmark. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,33 @@
+import pytest
+
+from fxvae.cli import devices
+
+_LINES = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
+    parser.addoption("--rounds", default=3, type=int, help="timed runs of each contender")
+
+
+@pytest.fixture
+def device_type(request):
+    return devices.choose(request.config.getoption("--device"), 2)
+
+
+@pytest.fixture
+def rounds(request):
+    return request.config.getoption("--rounds")
+
+
+@pytest.fixture
+def report(request):
+    """Adds a line to the summary that ends the run."""
+    return request.config.stash.setdefault(_LINES, []).append
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if lines := config.stash.get(_LINES, None):
+        terminalreporter.section("ratios")
+        for line in lines:
+            terminalreporter.write_line(line)

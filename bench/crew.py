@@ -1,0 +1,68 @@
+"""Rank processes that stay up between timed runs, and sleep while another rank is timed."""
+
+import datetime
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from fxvae.cli import devices
+
+#: The longest wait for one command, compilation included.
+SECONDS = 1800
+
+
+class Crew:
+    """Each rank holds one ``worker(device)`` object, whose methods :meth:`ask` calls."""
+
+    def __init__(self, worker, ranks, device_type):
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            args = worker, rank, ranks, device_type, f"{self._folder.name}/store", theirs
+            self._pipes.append(ours)
+            self._processes.append(context.Process(target=_serve, args=args))
+            self._processes[-1].start()
+            theirs.close()
+
+    def ask(self, method, *args):
+        """Call a method on every rank at once, and return the answers."""
+        for pipe in self._pipes:
+            pipe.send((method, args))
+        answers = []
+        for rank, pipe in enumerate(self._pipes):
+            assert pipe.poll(SECONDS), f"rank {rank} did not answer {method} in {SECONDS} s"
+            failure, answer = pipe.recv()
+            assert not failure, f"rank {rank} failed:\n{failure}"
+            answers.append(answer)
+        return answers
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join(10)
+        self._folder.cleanup()
+
+
+def _serve(worker, rank, ranks, device_type, store, pipe):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    timeout = datetime.timedelta(seconds=SECONDS)
+    with devices.joined(device_type, timeout, dist.FileStore(store, ranks)) as device:
+        state = worker(device)
+        while pipe.poll(SECONDS):
+            method, args = pipe.recv()
+            try:
+                pipe.send((None, getattr(state, method)(*args)))
+            except Exception:
+                pipe.send((traceback.format_exc(), None))
