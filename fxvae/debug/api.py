@@ -1,0 +1,107 @@
+"""``fxvae.diff``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fxvae.capture.trace import Source
+from fxvae.debug.findings import Findings, Variant
+from fxvae.debug.numeric import compare
+from fxvae.debug.origins import Origins
+from fxvae.debug.report import Diff
+from fxvae.errors import InputError, OptionError
+from fxvae.inspection import parse_options, skip, visit_graphs
+from fxvae.pipeline import partition
+from fxvae.progress import announce
+from fxvae.runtime.driver import check_unbroken
+
+
+def diff(
+    fn: Callable[..., Any],
+    *args: Any,
+    world_size: int,
+    against: Mapping[str, Any] | None = None,
+    numeric: bool = False,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Diff:
+    """Show what splitting ``fn(*args)`` over ``world_size`` ranks does to each node of its graph.
+
+    Like :func:`fxvae.explain` it needs no process group, and the tensors may be on the meta device.
+
+    Args:
+        against: Options to change, or another ``world_size``, for a second plan to compare with.
+        numeric: Also run the original beside the simulated ranks, and find the first node that
+            diverges. This needs real tensors.
+        tolerance: The error of one node that counts as rounding, relative to its largest value.
+            By default it goes by the dtype.
+    """
+    variants = parse_variants(world_size, options, against)
+    check_tolerance(tolerance, numeric)
+    return Diff(investigate(_title(fn), fn, args, variants, numeric, tolerance))
+
+
+def parse_variants(
+    world_size: int, options: dict[str, Any], against: Mapping[str, Any] | None
+) -> list[Variant]:
+    variants = [Variant(world_size, parse_options(options, world_size))]
+    if against is not None:
+        if not isinstance(against, Mapping) or not against:
+            raise OptionError(
+                f"against={against!r} is not valid. It must be a dict of the options to change, "
+                'such as {"optimize": False} or {"world_size": 4}.'
+            )
+        changed = options | dict(against)
+        size = changed.pop("world_size", world_size)
+        variants.append(Variant(size, parse_options(changed, size)))
+    return variants
+
+
+def check_tolerance(tolerance: Any, numeric: bool) -> None:
+    if tolerance is None:
+        return
+    if not numeric:
+        raise OptionError("A tolerance is only of use to the numeric check. Switch that on too.")
+    if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
+        raise OptionError(f"tolerance={tolerance!r} is not valid. It must be a number, 0 or more.")
+
+
+def investigate(
+    title: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    variants: Sequence[Variant],
+    numeric: bool,
+    tolerance: float | None,
+) -> Findings:
+    """Plan each graph of the call under each set of options, and run it if asked."""
+
+    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
+        inputs = source.tensors(values)
+        if numeric and any(x.is_meta for x in inputs):
+            raise InputError(
+                "numeric=True compares values, and tensors on the meta device have none. Pass a "
+                "real model and input; a small size will do."
+            )
+        for variant in variants:
+            check_unbroken(source, variant.options)
+            planned = partition(source, values, variant.world_size, variant.options)
+            variant.graphs.append(Origins(planned))
+        if not numeric:
+            return skip(planned, source, values)
+        announce("comparing")
+        for variant in variants:
+            verdict, outputs = compare(variant.graphs[-1], inputs, tolerance)
+            variant.verdicts.append(verdict)
+        return planned.finish(inputs, outputs)
+
+    visit_graphs(fn, args, visit)
+    announce("joining the stages")
+    return Findings(title, variants)
+
+
+def _title(fn: Any) -> str:
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return f"{type(fn.__self__).__name__}.{name}" if hasattr(fn, "__self__") else name

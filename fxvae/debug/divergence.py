@@ -1,0 +1,147 @@
+"""Where in a tensor the ranks went wrong, and whether that is along the cuts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.debug.plane import Axis, Plane
+from fxvae.program import describe, module_path, op_name, source_line
+
+#: The most cells along each side of a heat map.
+_HEAT_CELLS = 96
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A node whose result on some rank is not the original's. ``print`` it for a summary.
+
+    Errors are relative to the largest value of the original's result. Rows and columns are global.
+    """
+
+    node: str
+    op: str
+    module: str
+    source: str
+    #: The rank with the largest error, and all that are wrong.
+    rank: int
+    ranks: tuple[int, ...]
+    #: The smallest box around the wrong values of ``rank``.
+    rows: range
+    columns: range
+    #: Infinite if only one side is NaN or infinite.
+    error: float
+    tolerance: float
+    #: Whether the wrong values hug the cuts, as they do when a halo is missing or misplaced.
+    on_seam: bool
+    #: The rows and the columns at which those cuts are.
+    seams: tuple[tuple[int, ...], tuple[int, ...]]
+    _summary: str = field(repr=False)
+    _heat: dict[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._summary
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for ``json.dump``: ranges as ``[start, stop]``, and None for an infinite error."""
+        fields = {name.lstrip("_"): value for name, value in asdict(self).items()}
+        spans = {name: [fields[name].start, fields[name].stop] for name in ("rows", "columns")}
+        return fields | spans | {"error": finite_or_none(self.error)}
+
+
+def finite_or_none(number: float) -> float | None:
+    return float(f"{number:.3g}") if math.isfinite(number) else None
+
+
+def locate(
+    node: fx.Node, plane: Plane, errors: Mapping[int, Tensor], tolerance: float
+) -> Divergence:
+    """``errors`` has, for each wrong rank, its largest error at each place of the plane."""
+    rank = max(sorted(errors), key=lambda rank: float(errors[rank].max()))
+    rows, columns = (_bounds((errors[rank] > tolerance).any(dim)) for dim in (1, 0))
+    overall = torch.stack(list(errors.values())).amax(0)
+    seams, reach = _seams(plane, overall > tolerance)
+    error = float(overall.max())
+
+    others = ", ".join(str(other) for other in sorted(errors) if other != rank)
+    size = f"{error:.1e} of the largest value, where rounding allows {tolerance:.1e}"
+    cuts = " and ".join(
+        f"{name} {', '.join(map(str, places))}"
+        for name, places in zip(("row", "column"), seams, strict=True)
+        if places
+    )
+    summary = (
+        f"First divergence: node {node.name}, {describe(node)}.\n"
+        f"Rank {rank} is wrong in rows {rows.start}:{rows.stop} and columns {columns.start}:"
+        f"{columns.stop}, {f'by {size}' if math.isfinite(error) else 'with NaN or infinity'}."
+        + f" Also wrong: rank{'s' * (len(errors) > 2)} {others}." * bool(others)
+        + (
+            f"\nThe error lies on a seam, within {reach} of the cuts at {cuts}. Suspect the halo."
+            if reach
+            else "\nThe error does not lie on a seam."
+        )
+    )
+    return Divergence(
+        *(node.name, op_name(node), module_path(node), source_line(node)),
+        *(rank, tuple(sorted(errors)), rows, columns, error, tolerance, reach > 0, seams),
+        *(summary, _heat(plane, overall)),
+    )
+
+
+def _bounds(wrong: Tensor) -> range:
+    places = wrong.nonzero()
+    return range(int(places.min()), int(places.max()) + 1)
+
+
+def _seams(plane: Plane, wrong: Tensor) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], int]:
+    """The cuts that the wrong places hug, and how far those reach from them; 0 if they hug none.
+
+    They do if they touch a cut, and stay in the nearer half of the tiles that they are in. A line
+    along one cut crosses the cuts of the other axis, so each axis is first tried alone.
+    """
+    down, across = _distances(plane.rows)[:, None], _distances(plane.columns)[None, :]
+    tile = _parts(plane.rows)[:, None] * len(plane.columns.cuts) + _parts(plane.columns)
+    affected = torch.isin(tile, tile[wrong])
+    for used in ((True, False), (False, True), (True, True)):
+        distance = torch.minimum(
+            *(
+                d if is_used else d + math.inf
+                for d, is_used in zip((down, across), used, strict=True)
+            )
+        )
+        reach, depth = float(distance[wrong].max()), float(distance[affected].max())
+        if distance[wrong].min() == 1 and reach < depth and 2 * reach <= depth + 1:
+            rows, columns = (
+                tuple(c for c in _inner(axis) if is_used and lines[c - 1 : c + 1].any())
+                for axis, lines, is_used in zip(plane, (wrong, wrong.T), used, strict=True)
+            )
+            return (rows, columns), int(reach)
+    return ((), ()), 0
+
+
+def _inner(axis: Axis) -> list[int]:
+    return sorted(set(axis.cuts) - {0, axis.size})
+
+
+def _distances(axis: Axis) -> Tensor:
+    """From each place to the nearest cut. The places on both sides of a cut are at 1."""
+    cuts = torch.tensor([*_inner(axis), math.inf], device="cpu")
+    return (torch.arange(axis.size, device="cpu")[:, None] + 0.5 - cuts).abs().amin(1) + 0.5
+
+
+def _parts(axis: Axis) -> Tensor:
+    places, cuts = torch.arange(axis.size, device="cpu"), torch.tensor(axis.cuts, device="cpu")
+    return torch.bucketize(places, cuts, right=True)
+
+
+def _heat(plane: Plane, errors: Tensor) -> dict[str, Any]:
+    """Each cell has the largest error of the places that it covers, so no thin line is lost."""
+    cell = [-(-size // _HEAT_CELLS) for size in errors.shape]
+    pooled = torch.nn.functional.max_pool2d(errors[None], cell, ceil_mode=True)[0]
+    values = [list(map(finite_or_none, row)) for row in pooled.tolist()]
+    return {**plane.to_dict(), "cell": cell, "errors": values}

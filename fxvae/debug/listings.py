@@ -1,0 +1,159 @@
+"""What stands for each captured node at each stage of the pipeline, as lines of code.
+
+Values keep their captured names at every stage, and those in between count from ``t1`` within each
+node. So two listings differ only where the work does.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from torch import fx
+
+from fxvae.debug import notation
+from fxvae.debug.origins import Origins, is_computed
+from fxvae.geometry.indices import Indices
+from fxvae.geometry.routing import Route
+from fxvae.plan.collective import Collective
+from fxvae.plan.steps import Buffer, Call, Fetch
+from fxvae.program import module_path
+from fxvae.units import in_bytes
+
+#: In the order of the pipeline. The last two differ from rank to rank.
+STAGES = ("captured", "simplified", "planned", "emitted")
+PER_RANK = STAGES[2:]
+
+Lines = tuple[str, ...]
+
+
+def listing(origins: Origins, stage: str, rank: int) -> list[Lines]:
+    """The code for each of ``origins.captured``."""
+    if stage == "planned":
+        return _planned(origins, rank)
+    if stage == "emitted":
+        return _emitted(origins, rank)
+    if stage == "simplified":
+        known = {origins.result(node): node.name for node in origins.captured}
+        return _graph(origins, origins.simplified, _Names(known), {})
+    groups = {node.name: [node] for node in origins.captured}
+    return _graph(origins, groups, _Names({node: node.name for node in origins.captured}), {})
+
+
+class _Names:
+    """Names nodes or buffers, as the code for one captured node sees them."""
+
+    def __init__(self, known: Mapping[Any, str], inputs: Mapping[Any, fx.Node] | None = None):
+        self._known = known
+        self._inputs = inputs or {}
+        self._temporaries: dict[Hashable, tuple[str, str]] = {}
+        self._counts: Counter[str] = Counter()
+        self._owner = self._module = ""
+
+    def enter(self, captured: fx.Node) -> None:
+        self._owner, self._module = captured.name, module_path(captured)
+
+    def __call__(self, thing: Any) -> str:
+        if thing in self._known:
+            return self._known[thing]
+        node = self._inputs.get(thing, thing)
+        if isinstance(node, fx.Node) and not is_computed(node):
+            return notation.input_name(str(node.target), self._module)
+        if thing not in self._temporaries:
+            self._counts[self._owner] += 1
+            self._temporaries[thing] = self._owner, f"t{self._counts[self._owner]}"
+        owner, name = self._temporaries[thing]
+        return name if owner == self._owner else f"{owner}.{name}"
+
+
+def _graph(
+    origins: Origins, groups: Mapping[str, list[fx.Node]], name: _Names, types: Mapping[Any, Any]
+) -> list[Lines]:
+    def line(node: fx.Node) -> str:
+        if node.op == "output":
+            return f"return {notation.value(node.args[0], name)[1:-1]}"
+        expression = notation.call(node.target, node.args, node.kwargs, name)
+        return notation.assignment(name(node), types.get(node, node.meta.get("type")), expression)
+
+    code = []
+    for captured in origins.captured:
+        name.enter(captured)
+        code.append(tuple(map(line, groups[captured.name])))
+    return code
+
+
+def _emitted(origins: Origins, rank: int) -> list[Lines]:
+    tiles = origins.tile_names()
+    groups: dict[str, list[fx.Node]] = {node.name: [] for node in origins.captured}
+    known, types = {}, {}
+    for node in filter(is_computed, origins.planned.emit(rank, "").graph.nodes):
+        owner = origins.origin[node.meta["origin"]]
+        groups[owner].append(node)
+        buffers = node.meta.get("buffers", ())
+        if buffers:
+            types[node] = buffers[0].on(rank)
+        names = (tiles[buffer] for buffer in buffers if buffer in tiles)
+        if found := next((name for name in names if name.partition("[")[0] == owner), None):
+            known[node] = found
+    return _graph(origins, groups, _Names(known), types)
+
+
+def _planned(origins: Origins, rank: int) -> list[Lines]:
+    plan = origins.planned.plan
+    name = _Names(origins.tile_names(), {buffer: node for node, buffer in plan.given.items()})
+    code = []
+    for captured in origins.captured:
+        name.enter(captured)
+        lines: list[str] = []
+        for step in origins.steps[captured.name]:
+            for each in step.instructions:
+                lines += (
+                    _fetch(each, rank, name) if isinstance(each, Fetch) else _call(each, rank, name)
+                )
+        if captured.op == "output":
+            lines.append(f"return {', '.join(map(name, plan.outputs))}")
+        code.append(tuple(lines))
+    return code
+
+
+def _call(call: Call, rank: int, name: _Names) -> Iterator[str]:
+    args, kwargs = call.arguments(rank, lambda buffer: buffer)
+    runs = call.runs_on(rank)
+    expression = notation.call(call.function, args, kwargs, name) if runs else "empty()"
+    yield _define(call.results, rank, name, expression)
+
+
+def _fetch(fetch: Fetch, rank: int, name: _Names) -> Iterator[str]:
+    for transfer in fetch.transfers:
+        source = name(transfer.source) + _wanted(transfer.route, rank)
+        fill = "" if transfer.fill is None else f", fill={notation.value(transfer.fill, name)}"
+        line = _define([transfer.result], rank, name, f"fetch({source}{fill})")
+        is_last = transfer is fetch.transfers[-1]
+        yield line + (f"  # {_traffic(fetch.collective, rank)}" if is_last else "")
+
+
+def _define(results: Iterable[Buffer], rank: int, name: _Names, expression: str) -> str:
+    typed = [f"{name(buffer)}: {notation.type_text(buffer.on(rank))}" for buffer in results]
+    return f"{', '.join(typed) or '_'} = {expression}"
+
+
+@lru_cache(maxsize=4096)
+def _wanted(route: Route, rank: int) -> str:
+    held = zip(*route.have, strict=True)
+    everything = [Indices.join(run for each in dim for run in each.runs).distinct for dim in held]
+    return notation.subscript(route.want[rank], everything)
+
+
+@lru_cache(maxsize=4096)
+def _traffic(collective: Collective | None, rank: int) -> str:
+    if collective is None:
+        return "local"
+    counts = enumerate(collective.receive_counts(rank))
+    senders = [str(sender) for sender, count in counts if count and sender != rank]
+    if not senders:
+        return f"{collective.kind}: only sends"
+    is_all = len(senders) == len(collective.counts) - 1 > 1
+    who = "all" if is_all else f"rank{'s' * (len(senders) > 1)} {', '.join(senders)}"
+    return f"{collective.kind}: {in_bytes(collective.bytes_received(rank))} from {who}"

@@ -1,0 +1,43 @@
+"""Reports from a running ``torch.compile``, for ``FXVAE_DEBUG_DIR``."""
+
+from __future__ import annotations
+
+import warnings
+from itertools import count
+from pathlib import Path
+
+from fxvae.debug.findings import Findings, Variant
+from fxvae.debug.origins import Origins
+from fxvae.debug.report import Diff
+from fxvae.errors import FxvaeWarning
+from fxvae.pipeline import Partition
+
+
+def write_report(folder: str, planned: Partition) -> None:
+    """Write the text, the JSON and the page of one graph, under a name that no report has yet.
+
+    A folder that cannot be written only warns: an error on one rank would leave the others waiting.
+    """
+    variant = Variant(planned.plan.grid.size, planned.options, [Origins(planned)])
+    try:
+        path = _claim(Path(folder).expanduser())
+        report = Diff(Findings(f"Graph {path.stem}", [variant]))
+        forms = {".txt": f"{report}\n", ".json": report.to_json(), ".html": report.to_html()}
+        for suffix, text in forms.items():
+            path.with_suffix(suffix).write_text(text, "utf-8")
+    except OSError as error:
+        message = f"No report was written to FXVAE_DEBUG_DIR={folder}: {error.strerror or error}."
+        warnings.warn(message, FxvaeWarning, stacklevel=2)
+
+
+def _claim(folder: Path) -> Path:
+    """Several groups, and several runs, may share a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    numbers = count()
+    while True:
+        path = folder / f"diff-{next(numbers):03}.html"
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return path

@@ -1,0 +1,172 @@
+"""Each node of the captured program, and what became of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from fxvae.debug import notation
+from fxvae.debug.listings import listing
+from fxvae.debug.origins import Origins
+from fxvae.debug.plane import Picture
+from fxvae.geometry.layout import Layout
+from fxvae.plan import cost
+from fxvae.plan.steps import Buffer, Fetch, Rewrite, Step, leaves
+from fxvae.program import TensorType, module_path, op_name, source_line
+
+ALGEBRAIC = "algebraic"
+#: Every name that :attr:`Fate.rewrites` may hold.
+REWRITES = (*(rewrite.value for rewrite in Rewrite), ALGEBRAIC)
+#: Under these a node stays the op that it was.
+_PLAIN = (Rewrite.WHOLE.value, Rewrite.TILED.value)
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What one set of options made of a node. Tuples of numbers have one for each rank."""
+
+    rewrites: tuple[str, ...]
+    reasons: tuple[str, ...]
+    layouts: tuple[str, ...]
+    collectives: tuple[str, ...]
+    bytes_received: tuple[int, ...]
+    work: tuple[int, ...]
+    #: The predicted bytes of activations that are alive while the node runs.
+    memory: tuple[int, ...]
+    picture: Picture | None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each rank runs the same op as before, on its tile or on the whole."""
+        return not self.collectives and all(rewrite in _PLAIN for rewrite in self.rewrites)
+
+
+@dataclass(frozen=True)
+class Node:
+    #: Which of the graphs between graph breaks it is in. Names are unique within one.
+    graph: int
+    name: str
+    op: str
+    module: str
+    #: Which call of its module this is, from 1. A video decoder makes one for each frame.
+    call: int
+    source: str
+    shapes: tuple[tuple[int, ...], ...]
+    type: str
+    #: One for each set of options.
+    fates: tuple[Fate, ...]
+    #: The index of an earlier node that this one repeats, on other data.
+    repeats: int | None = None
+
+
+def join(variants: Sequence[Sequence[Origins]]) -> list[Node]:
+    """The nodes of all graphs. ``variants[v][g]`` is graph ``g`` under option set ``v``."""
+    nodes: list[Node] = []
+    first: dict[Hashable, int] = {}
+    for graph, plans in enumerate(zip(*variants, strict=True)):
+        code = listing(plans[0], "captured", 0)
+        for captured, lines, *fates in zip(
+            plans[0].captured, code, *map(_fates, plans), strict=True
+        ):
+            node = _node(graph, captured, tuple(fates))
+            earlier = first.setdefault(_likeness(node, lines[0]), len(nodes))
+            nodes.append(node if earlier == len(nodes) else replace(node, repeats=earlier))
+    return nodes
+
+
+def _node(graph: int, captured: fx.Node, fates: tuple[Fate, ...]) -> Node:
+    is_output = captured.op == "output"
+    types = tuple(n.meta["type"] for n in captured.all_input_nodes) if is_output else ()
+    type_ = (types[0] if len(types) == 1 else types) if is_output else captured.meta["type"]
+    # Dynamo marks each call of a module after the first, as in "conv@2".
+    again = re.search(r"@(\d+)$", next(reversed(captured.meta.get("nn_module_stack") or [""])))
+    return Node(
+        graph,
+        captured.name,
+        op_name(captured),
+        module_path(captured),
+        int(again[1]) + 1 if again else 1,
+        source_line(captured),
+        tuple(each.shape for each in leaves(type_, TensorType)),
+        notation.type_text(type_),
+        fates,
+    )
+
+
+def _likeness(node: Node, line: str) -> Hashable:
+    """Equal for nodes that do the same in the same place, whichever values they read."""
+    fates = tuple((f.rewrites, f.layouts, f.bytes_received, f.work) for f in node.fates)
+    arguments = re.sub(r"\b[A-Za-z_]\w*\b(?![=(])", "", line)
+    return node.op, node.module, node.source, arguments, fates
+
+
+def _fates(origins: Origins) -> Iterator[Fate]:
+    plan = origins.planned.plan
+    ranks = range(plan.grid.size)
+    curves = zip(*(cost.memory_over_time(plan, rank) for rank in ranks), strict=True)
+    memory_in = {step.node: live for step, live in zip(plan.steps, curves, strict=True)}
+    layout_of = {
+        buffer: layout
+        for step in plan.steps
+        for buffer, layout in zip(step.tiles, step.layouts, strict=True)
+        if buffer
+    }
+    memory = (0,) * len(ranks)
+    for captured in origins.captured:
+        steps, result = origins.steps[captured.name], origins.result_step(captured)
+        if steps:
+            memory = tuple(map(max, zip(*(memory_in[step.node] for step in steps), strict=True)))
+        layouts = result.layouts if result else ()
+        yield Fate(
+            *_account(origins, captured),
+            layouts=tuple(map(str, layouts)),
+            collectives=tuple(each.kind for step in steps for each in step.collectives),
+            bytes_received=tuple(sum(cost.traffic(step, r) for step in steps) for r in ranks),
+            work=tuple(sum(cost.work(step, r) for step in steps) for r in ranks),
+            memory=memory,
+            picture=_exchange(steps, layout_of) or (Picture(layouts[0]) if layouts else None),
+        )
+
+
+def _account(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The rewrites that a node went through, and the reasons for them."""
+    simplified, steps = origins.simplified[captured.name], origins.steps[captured.name]
+    if not simplified:
+        return (ALGEBRAIC,), (_absorbed(origins, captured),)
+    notes = dict.fromkeys(note for node in simplified for note in node.meta.get("algebra", ()))
+    found = [(ALGEBRAIC, ", ".join(notes))] if notes else []
+    found += [(s.rewrite.value, s.reason) for s in steps if s.rewrite.value not in _PLAIN]
+    if not found:  # An item of a tuple has no step of its own.
+        last = steps or origins.steps[_producer(origins, captured).name]
+        is_whole = all(layout.is_whole for step in last for layout in step.layouts)
+        found = [(_PLAIN[not is_whole], steps[-1].reason if steps else "")]
+    rewrites, reasons = (
+        tuple(filter(None, dict.fromkeys(each))) for each in zip(*found, strict=True)
+    )
+    return rewrites, reasons
+
+
+def _producer(origins: Origins, item: fx.Node) -> fx.Node:
+    while item.name in origins.steps and not origins.steps[item.name] and item.all_input_nodes:
+        item = item.all_input_nodes[0]
+    return item
+
+
+def _absorbed(origins: Origins, captured: fx.Node) -> str:
+    user = next(iter(captured.users), None)
+    while user and not origins.simplified[user.name]:
+        user = next(iter(user.users), None)
+    return f"taken into {user.name}" if user else "nothing reads it any more"
+
+
+def _exchange(steps: Sequence[Step], layout_of: dict[Buffer, Layout]) -> Picture | None:
+    """The first tensor of the program whose pieces change rank in these steps."""
+    fetches = (i for step in steps for i in step.instructions if isinstance(i, Fetch))
+    for transfer in (t for fetch in fetches if fetch.collective for t in fetch.transfers):
+        moves = any(piece.source != piece.target for piece in transfer.route.pieces)
+        if moves and transfer.source in layout_of:
+            return Picture(layout_of[transfer.source], transfer.route)
+    return None

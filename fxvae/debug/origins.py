@@ -1,0 +1,50 @@
+"""From a node of any stage back to the node of the captured program that it stands for."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from fxvae.pipeline import Partition
+from fxvae.plan.steps import Buffer, Step
+
+
+class Origins:
+    """The recorded origins of one planned graph, indexed by the names of the captured nodes."""
+
+    def __init__(self, planned: Partition) -> None:
+        self.planned = planned
+        #: What the model computes, in order, ending with the output. Inputs are left out.
+        self.captured = [node for node in planned.captured.graph.nodes if is_computed(node)]
+        self.simplified: dict[str, list[fx.Node]] = {node.name: [] for node in self.captured}
+        self.steps: dict[str, list[Step]] = {node.name: [] for node in self.captured}
+        #: For each node of the simplified program, by name, the name of its origin.
+        self.origin: dict[str, str] = {}
+        for node in filter(is_computed, planned.plan.program.graph.nodes):
+            self.origin[node.name] = node.meta.get("captured", node.name)
+            self.simplified[self.origin[node.name]].append(node)
+        for step in planned.plan.steps:
+            self.steps[self.origin[step.node.name]].append(step)
+
+    def result(self, captured: fx.Node) -> fx.Node | None:
+        """The simplified node with the value of ``captured``. Those before it only prepare it."""
+        nodes = self.simplified[captured.name]
+        is_same = nodes and nodes[-1].meta.get("type") == captured.meta.get("type")
+        return nodes[-1] if is_same else None
+
+    def result_step(self, captured: fx.Node) -> Step | None:
+        steps = self.steps[captured.name]
+        return steps[-1] if steps and steps[-1].node is self.result(captured) else None
+
+    def tile_names(self) -> dict[Buffer, str]:
+        """The buffers that hold tiles of captured values, each named after the first such."""
+        names: dict[Buffer, str] = {}
+        for node in self.captured[:-1]:
+            tiles = step.tiles if (step := self.result_step(node)) else ()
+            for index, buffer in enumerate(tiles):
+                if buffer:
+                    names.setdefault(buffer, node.name + f"[{index}]" * (len(tiles) > 1))
+        return names
+
+
+def is_computed(node: fx.Node) -> bool:
+    return node.op in ("call_function", "output")
