@@ -14,7 +14,9 @@ import click
 
 from fxvae.cli import console
 from fxvae.cli.decode import decode
+from fxvae.cli.diff import diff
 from fxvae.cli.encode import encode
+from fxvae.cli.export import export
 from fxvae.cli.plan import plan
 
 __all__ = ["main"]
@@ -46,7 +48,7 @@ class _Commands(click.Group):
 @click.group(
     "fxvae",
     cls=_Commands,
-    commands=[decode, encode, plan],
+    commands=[decode, diff, encode, export, plan],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fxvae")
