@@ -27,38 +27,63 @@ from fxvae.errors import (
 )
 
 if TYPE_CHECKING:
+    from fxvae.debug.api import diff
+    from fxvae.debug.divergence import Divergence
+    from fxvae.debug.report import Diff
     from fxvae.aot.export import export
     from fxvae.aot.load import load
+    from fxvae.extension import register_rule
     from fxvae.inspection import explain, simulate
+    from fxvae.integrations.parallelize import Handle, parallelize
     from fxvae.report import Explanation
+    from fxvae.runtime.observation import Observation, observe
+    from fxvae.rules.local import Local
 
 __all__ = [
     "ArtifactError",
     "CaptureError",
     "CompilerError",
+    "Diff",
+    "Divergence",
     "Explanation",
     "FxvaeError",
     "FxvaeWarning",
     "GroupError",
+    "Handle",
     "InputError",
     "MismatchError",
     "MissingRankError",
+    "Local",
+    "Observation",
     "OptionError",
     "PlanError",
     "RankFailedError",
     "UnsupportedOpError",
+    "diff",
     "explain",
     "export",
     "load",
+    "observe",
+    "parallelize",
+    "register_rule",
     "simulate",
 ]
 
 #: These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    "Local": "fxvae.rules.local",
+    "register_rule": "fxvae.extension",
+    "Diff": "fxvae.debug.report",
+    "Divergence": "fxvae.debug.divergence",
     "Explanation": "fxvae.report",
+    "Handle": "fxvae.integrations.parallelize",
+    "Observation": "fxvae.runtime.observation",
+    "diff": "fxvae.debug.api",
     "explain": "fxvae.inspection",
     "export": "fxvae.aot.export",
     "load": "fxvae.aot.load",
+    "observe": "fxvae.runtime.observation",
+    "parallelize": "fxvae.integrations.parallelize",
     "simulate": "fxvae.inspection",
 }
 
