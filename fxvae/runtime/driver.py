@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
-from fxvae.errors import FxvaeWarning, OptionError
+from fxvae.errors import OptionError
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
 from fxvae.plan.digest import digest, plan_digest, program_digest
@@ -22,12 +21,12 @@ from fxvae.program import op_name
 from fxvae.runtime.agreement import Facts
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.fingerprint import fingerprints
+from fxvae.runtime.gradients import Gradients
 from fxvae.runtime.groups import Team, find_team
+from fxvae.runtime.observation import record
 from fxvae.runtime.randomness import Generators
+from fxvae.runtime.warning import WARNED, warn_once
 from fxvae.runtime.wire import schedule_of
-
-#: The subjects that this process has warned of.
-_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,16 @@ class _Planned(Executable):
 
 
 class Driver:
-    """Specialising here, not through Dynamo's guards, lets one symbolic graph serve all sizes."""
+    """Specialising here, not through Dynamo's guards, lets one symbolic graph serve all sizes.
 
-    def __init__(self, source: Source, options: Options) -> None:
+    ``hints`` are warnings by subject, to give if several ranks run the graph.
+    """
+
+    def __init__(
+        self, source: Source, options: Options, gradients: Gradients, hints: Mapping[str, str]
+    ) -> None:
+        self._gradients = gradients
+        self._hints = hints
         self._source = source
         self._options = options
         self._caller = Caller[_Planned](options, source.weights, is_part=bool(source.graph_break))
@@ -46,22 +52,29 @@ class Driver:
     def __call__(self, *args: Any) -> list[Any]:
         team = find_team(self._options.group)
         key, inputs = self._source.signature(args), self._source.tensors(args)
-        planned, _, returned = self._caller(team, key, inputs, partial(self._build, args, team))
-        return planned.partition.finish(inputs, returned)
+        built, used, returned = self._caller(team, key, inputs, partial(self._build, args, team))
+        record(built.partition.plan)
+        if self._gradients.are_needed:
+            return self._gradients.finish(built.partition, args, used, returned)
+        return built.partition.finish(inputs, returned)
 
     def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
         check_unbroken(self._source, self._options)
         planned = partition(self._source, args, team.size, self._options)
-        warn_of_gathers(planned, self._source, _warned)
+        warn_of_gathers(planned, self._source, WARNED)
+        for subject, hint in self._hints.items() if team.size > 1 else ():
+            warn_once(subject, hint)
         plan, program = planned.plan, planned.plan.program
-        generators = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+        held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+        generators = Generators(program.device, held) if program.is_random else None
+        run = planned.compile(planned.emit(team.rank, team.name), inputs)
         return _Planned(
-            run=planned.compile(planned.emit(team.rank, team.name), inputs),
+            run=self._gradients.remembering(run, generators),
             device=program.device,
             facts=_facts(planned) if team.size > 1 else {},
             schedule=schedule_of(plan, team.rank),
-            generators=Generators(program.device, generators) if program.is_random else None,
+            generators=generators,
             partition=planned,
         )
 
@@ -93,6 +106,5 @@ def warn_of_gathers(planned: Partition, source: Source, warned: set[str]) -> Non
             f"A graph break costs an extra gather of whole tensors on every rank: "
             f"{source.graph_break}. TORCH_LOGS=graph_breaks shows where it is."
         )
-    for subject in messages.keys() - warned:
-        warned.add(subject)
-        warnings.warn(messages[subject], FxvaeWarning, stacklevel=2)
+    for subject, message in messages.items():
+        warn_once(subject, message, warned)
