@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +66,10 @@ class Driver:
         warn_of_gathers(planned, self._source, WARNED)
         for subject, hint in self._hints.items() if team.size > 1 else ():
             warn_once(subject, hint)
+        if team.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
+            from fxvae.debug.live import write_report
+
+            write_report(folder, planned)
         plan, program = planned.plan, planned.plan.program
         held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
         generators = Generators(program.device, held) if program.is_random else None
