@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -76,7 +76,13 @@ def parse_options(options: dict[str, Any], world_size: int) -> Options:
     return parsed
 
 
-def visit_graphs(fn: Callable[..., Any], args: Sequence[Any], visit: Visitor) -> Any:
+def visit_graphs(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    visit: Visitor,
+    kwargs: Mapping[str, Any] | None = None,
+    fullgraph: bool = False,
+) -> Any:
     """Call ``fn(*args)`` under ``no_grad``, with ``visit`` in place of each graph of Dynamo's."""
     if not callable(fn):
         raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
@@ -95,7 +101,8 @@ def visit_graphs(fn: Callable[..., Any], args: Sequence[Any], visit: Visitor) ->
 
     spare_a_recompile()
     with torch.no_grad():
-        result = torch.compile(fn, backend=backend, dynamic=False)(*args)
+        compiled = torch.compile(fn, backend=backend, dynamic=False, fullgraph=fullgraph)
+        result = compiled(*args, **kwargs or {})
     if not visits:
         raise CaptureError(
             f"torch.compile found no graph in {getattr(fn, '__qualname__', fn)}. It runs no tensor "
