@@ -1,0 +1,88 @@
+"""A rank's graph as an ``.air`` file, for Ascend's offline tools. Needs CANN, but no NPU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fxvae._torch import FakeTensorMode, as_compiler_of, as_only_rank, functional_collectives
+from fxvae.aot.reader import Portable
+from fxvae.errors import CompilerError, FxvaeWarning
+from fxvae.targets.ascend import dialects, vendor
+from fxvae.targets.ascend.legalize import Legal, legalize
+
+
+def can_write_air() -> bool:
+    """If not, warn."""
+    try:
+        vendor.load_front_end("torchair")
+    except CompilerError as error:
+        reason = str(error)
+    else:
+        if not dist.is_initialized():
+            return True
+        reason = "The converter must act as each rank in turn: export with no process group."
+    message = f"The artifact will load for Ascend, but gets no .air files. {reason}"
+    warnings.warn(message, FxvaeWarning, stacklevel=3)
+    return False
+
+
+def write_air(
+    path: Path,
+    portable: Portable,
+    inputs: Sequence[Tensor],
+    device_type: str,
+    rank: int,
+    world_size: int,
+) -> None:
+    """The file takes the program's inputs, weights included, and holds its constants."""
+
+    def place(stored: str) -> torch.device:
+        return torch.device("npu", 0) if stored == device_type else torch.device(stored)
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = [torch.empty(x.shape, dtype=x.dtype, device=place(x.device.type)) for x in inputs]
+    theirs = {functional_collectives.all_to_all_single.default: vendor.all_to_all_decomposition()}
+    dialect = dialects.ge()
+    dialect = dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
+    with (
+        as_only_rank(rank, world_size) as group_name,
+        tempfile.TemporaryDirectory(dir=path.parent) as scratch,
+    ):
+        module = portable.module(group_name, place, hold=lambda _: torch.device("cpu"))
+        blanks = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
+        try:
+            _convert(legalize(module, fakes, dialect), blanks, scratch)
+            (written,) = Path(scratch).rglob("*.air")
+        except CompilerError:
+            raise
+        except Exception as error:
+            raise CompilerError(
+                f"torchair could not write the graph of rank {rank} as .air: {error}\n"
+                'Export with compiler="auto" on the CPU, and pass the compiler to fxvae.load.'
+            ) from error
+        written.rename(path)
+
+
+def _convert(legal: Legal, inputs: Sequence[Tensor], folder: str) -> None:
+    torchair = vendor.load_front_end("torchair")
+    converter = vendor.load_front_end("torchair._ge_concrete_graph.fx2ge_converter")
+    constants = [x.cpu().contiguous() for x in legal.constants]
+    config = torchair.CompilerConfig()
+    config.export.export_mode = True
+    config.export.export_path_dir = folder
+    config.export.export_name = "rank"
+    config.export.weight_name = {id(x): f"constant_{i}" for i, x in enumerate(constants)}
+    with torch.inference_mode(), as_compiler_of(legal.fake_mode):
+        compiled = torchair.get_compiler(config)(legal.gm, list(legal.inputs))
+    # In this mode the first call runs nothing: it writes the file, and raises to say so.
+    with torch.no_grad(), contextlib.suppress(converter.ExportSuccess):
+        compiled(*inputs, *constants)

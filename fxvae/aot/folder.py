@@ -1,0 +1,110 @@
+"""An artifact's files: in place only once all are whole, and checked as they are read."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from fxvae.aot.manifest import MANIFEST, Manifest, read_raw
+from fxvae.errors import ArtifactError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def check_replaceable(path: Path) -> None:
+    """Raise unless writing an artifact at ``path`` would destroy nothing but an artifact."""
+    try:
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            return
+        own = {MANIFEST, *read_raw(path)["files"]}
+    except OSError as error:
+        raise ArtifactError(f"Cannot write {path}: {error.strerror}.") from error
+    except (ArtifactError, KeyError, TypeError):
+        raise ArtifactError(
+            f"Will not replace {path}: it exists, and is not an artifact. Choose another path, "
+            "or remove it."
+        ) from None
+    if foreign := sorted(set(_files_in(path)) - own):
+        raise ArtifactError(
+            f"Will not replace {path}: it holds {foreign[0]}, which is no part of the artifact. "
+            "Choose another path, or move that file."
+        )
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, and put it at ``path`` if nothing fails."""
+    check_replaceable(path)
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A rename is atomic only within one file system.
+        with tempfile.TemporaryDirectory(prefix=".fxvae-", dir=target.parent) as scratch:
+            new = Path(scratch, "new")
+            new.mkdir()
+            yield new
+            for name in _files_in(new):
+                with (new / name).open("r+b") as file:
+                    os.fsync(file.fileno())
+            check_replaceable(path)  # An export takes long enough for that to have changed.
+            _move(new, target)
+    except OSError as error:
+        raise ArtifactError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    return {name: _sha256((folder / name).read_bytes()) for name in _files_in(folder)}
+
+
+def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
+    """A file's bytes. Callers use these and not the file, which may be replaced at any time."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ArtifactError(f"{folder / MANIFEST} names {name}, which lies outside the artifact.")
+    try:
+        data = (folder / name).read_bytes()
+    except FileNotFoundError:
+        fault = "is missing"
+    except OSError as error:
+        fault = f"cannot be read ({error.strerror})"
+    else:
+        if _sha256(data) == manifest.files.get(name):
+            return data
+        fault = "is corrupt: it does not match its checksum"
+    raise ArtifactError(
+        f"{folder / name} {fault}. Copy or export the artifact again. {manifest.holdings}"
+    )
+
+
+def _move(new: Path, target: Path) -> None:
+    """Leave what was at ``target`` beside ``new``."""
+    if not target.exists():
+        new.rename(target)
+    elif not _swap(new, target):
+        old = target.rename(new.with_name("old"))
+        try:
+            new.rename(target)
+        except BaseException:
+            old.rename(target)
+            raise
+
+
+def _swap(a: Path, b: Path) -> bool:
+    """Exchange two folders in one step, as Linux can on most local file systems."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if rename is None:
+        return False
+    return not rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)
+
+
+def _files_in(folder: Path) -> list[str]:
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,116 @@
+"""The modules behind a function: they name its weights, and tracing must not change them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from fxvae.aot.arguments import Scalar
+
+#: Enough for a closure over an object that holds a pipeline that holds a model.
+_DEPTH = 4
+#: A larger container is data, or a registry of some library.
+_MOST_ITEMS = 256
+
+
+def find_modules(fn: Callable[..., Any]) -> dict[str, nn.Module]:
+    """The modules that ``fn`` is, is bound to or refers to, by the name of their variable."""
+    found: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+    level: list[tuple[str, Any]] = [("self", fn)]
+    for _ in range(_DEPTH + 1):
+        values, level = level, []
+        for name, value in values:
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, nn.Module):
+                module = getattr(value, "_orig_mod", value)  # Past torch.compile's wrapper.
+                found[f"{name}_{len(found)}" if name in found else name] = module
+            else:
+                level += _references(name, value)
+    return found
+
+
+def _references(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+    if inspect.ismethod(value):
+        return [(name, value.__self__)]
+    if inspect.isfunction(value):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        scope = {key: value.__globals__.get(key) for key in value.__code__.co_names}
+        for key, cell in cells:
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                scope[key] = cell.cell_contents
+        return [*scope.items(), *((name, default) for default in value.__defaults__ or ())]
+    if isinstance(value, functools.partial):
+        return [(name, item) for item in (value.func, *value.args, *value.keywords.values())]
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    if isinstance(value, list | tuple):
+        return [(f"{name}.{i}", item) for i, item in enumerate(value[:_MOST_ITEMS])]
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return [(str(key), item) for key, item in items.items()] if len(items) <= _MOST_ITEMS else []
+
+
+@contextlib.contextmanager
+def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Undo what a traced call assigns to the modules, as its tensors hold no values."""
+    holders: list[Any] = [vars(each) for module in modules for each in module.modules()]
+    holders += [x for own in holders for x in own.values() if isinstance(x, list | dict)]
+    saved = [(x, copy.copy(x)) for x in holders if type(x) in (list, dict)]
+    try:
+        yield
+    finally:
+        for holder, before in saved:
+            if isinstance(holder, list):
+                holder[:] = before
+            else:
+                holder.update(before)
+                for key in holder.keys() - before.keys():
+                    del holder[key]
+
+
+def function_name(fn: Callable[..., Any]) -> str:
+    """Such as ``AutoencoderKL.decode``."""
+    fn = _method_behind(fn)
+    if inspect.ismethod(fn):
+        return f"{type(fn.__self__).__name__}.{fn.__name__}"
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def autoencoder_of(fn: Callable[..., Any]) -> Any:
+    """The model from diffusers whose ``decode`` or ``encode`` this is, or None."""
+    fn = _method_behind(fn)
+    model = getattr(fn, "__self__", None)
+    is_theirs = getattr(sys.modules.get("diffusers"), type(model).__name__, None) is type(model)
+    return model if is_theirs and fn.__name__ in ("decode", "encode") else None
+
+
+def describe_autoencoder(fn: Callable[..., Any]) -> dict[str, Any] | None:
+    """What the command line needs to scale latents for ``fn``, and to run it on one device."""
+    if (model := autoencoder_of(fn)) is None:
+        return None
+    config: Mapping[str, Any] = json.loads(model.to_json_string())
+    return {
+        "class": type(model).__name__,
+        "method": _method_behind(fn).__name__,
+        "config": {key: value for key, value in config.items() if not key.startswith("_")},
+        "attributes": {
+            key: value
+            for key, value in vars(model).items()
+            if isinstance(value, Scalar) and not key.startswith("_")
+        },
+    }
+
+
+def _method_behind(fn: Callable[..., Any]) -> Callable[..., Any]:
+    method: Callable[..., Any] = inspect.unwrap(fn, stop=inspect.ismethod)
+    return method

@@ -1,0 +1,114 @@
+"""A rank's graph as an AOTInductor package: machine code that loads with no compiler."""
+
+from __future__ import annotations
+
+import io
+import json
+import platform
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import aoti_compile, aoti_loader, stand_in_group, without_autocast
+from fxvae.aot.manifest import GROUP_ALIAS, Manifest
+from fxvae.errors import ArtifactError, CompilerError
+from fxvae.targets import Runner
+from fxvae.targets.inductor import inductor_settings
+
+_SETTINGS: Mapping[str, Any] = {
+    # Or the kernels would use as many threads as the exporting process had.
+    "cpp.dynamic_threads": True,
+    # The wrapper only calls kernels, yet optimising it is slow, as it is one huge function.
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
+
+
+def write_package(
+    path: Path,
+    module: fx.GraphModule,
+    inputs: Sequence[Tensor],
+    settings: Mapping[str, Any],
+    rank: int,
+    world_size: int,
+) -> None:
+    config = inductor_settings({**_SETTINGS, **settings})
+    examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)
+    try:
+        with stand_in_group(GROUP_ALIAS, rank, world_size), torch.no_grad(), without_autocast():
+            aoti_compile(module, examples, config, str(path))
+    except Exception as error:
+        raise CompilerError(
+            f"AOTInductor failed on the graph of rank {rank}: {type(error).__name__}: {error}\n"
+            'Without compiler="inductor", the artifact is portable and needs no compiler.'
+        ) from error
+    with zipfile.ZipFile(path) as package:
+        sources = (name for name in package.namelist() if name.endswith(".cpp"))
+        if any(GROUP_ALIAS.encode() in package.read(name) for name in sources):
+            raise CompilerError(
+                "AOTInductor compiled the name of the process group into the package, so it could "
+                'not be bound to another. Export without compiler="inductor".'
+            )
+
+
+def load_package(data: bytes, group_name: str, device: torch.device) -> Runner:
+    """A package keeps its calls to collectives as JSON, so a copy can name the real group.
+
+    An alias in torch's registry would bind all copies in this process to one group.
+    """
+    alias, name = json.dumps(GROUP_ALIAS).encode(), json.dumps(group_name).encode()
+    with tempfile.TemporaryDirectory(prefix="fxvae-") as scratch:
+        path = Path(scratch, "bound.pt2")
+        with zipfile.ZipFile(io.BytesIO(data)) as stored, zipfile.ZipFile(path, "w") as bound:
+            for member in stored.namelist():
+                if member.endswith(".json"):
+                    bound.writestr(member, stored.read(member).replace(alias, name))
+                else:
+                    with bound.open(member, "w", force_zip64=True) as copy:
+                        shutil.copyfileobj(stored.open(member), copy)
+        try:
+            loader = aoti_loader(str(path), device)
+        except RuntimeError as error:
+            raise ArtifactError(
+                f"Cannot load the artifact's AOTInductor package: {error}\n"
+                'With compiler="eager" its portable programs run instead.'
+            ) from error
+    return lambda *inputs: loader.boxed_run(list(inputs))
+
+
+def this_machine(device: torch.device) -> dict[str, Any]:
+    """What compiled code depends on."""
+    features = torch.cpu.get_capabilities()
+    is_cuda = device.type == "cuda"
+    return {
+        "torch": str(torch.__version__),
+        "platform": f"{sys.platform} {platform.machine()}",
+        "device": "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        if is_cuda
+        else device.type,
+        "cpu_features": sorted(name for name, value in features.items() if value is True),
+    }
+
+
+def check_machine(folder: Path, manifest: Manifest, device: torch.device) -> None:
+    """Code for another processor or another torch would crash the process."""
+    built, here = manifest.machine or {}, this_machine(device)
+    differences = [
+        f"{key} {built[key]} (here: {here[key]})"
+        for key in ("torch", "platform", "device")
+        if built[key] != here[key]
+    ]
+    if lacking := set(built["cpu_features"]) - set(here["cpu_features"]):
+        differences.append(f"a CPU with {', '.join(sorted(lacking))}")
+    if differences:
+        raise ArtifactError(
+            f"{folder} was compiled for {' and '.join(differences)}. Export it again on a machine "
+            f'like this one, or pass compiler="eager" to run its portable programs. '
+            f"{manifest.holdings}"
+        )

@@ -1,0 +1,157 @@
+"""Reads a rank's ``torch.export`` program as a graph for one group and one device.
+
+``torch.export.load`` may unpickle parts of the file, refuses files from before its last change of
+schema, and makes a fake tensor for every node. A rank's graph is a flat list of calls to ops, so
+this reads it straight from the JSON inside the archive.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import operator
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch import OpOverload, export_enums
+from fxvae.aot.arguments import dtype_of
+from fxvae.aot.manifest import GROUP_ALIAS
+from fxvae.errors import ArtifactError
+from fxvae.runtime.wire import Exchange
+
+#: An extra file in the archive, with the kind, dtype and counts of each collective.
+SCHEDULE = "collectives.json"
+
+#: Gives the device to use for a type of device that the artifact names.
+Place = Callable[[str], torch.device]
+
+_BY_KEYWORD = 2
+
+
+class Portable:
+    def __init__(self, data: bytes) -> None:
+        self._archive = zipfile.ZipFile(io.BytesIO(data))
+        self._root = self._archive.namelist()[0].partition("/")[0]
+
+    def schedule(self) -> list[Exchange]:
+        return [
+            Exchange(kind, dtype_of({"dtype": dtype}), sends, receives)
+            for kind, dtype, sends, receives in json.loads(self._read(f"extra/{SCHEDULE}"))
+        ]
+
+    def module(self, group_name: str, place: Place, hold: Place | None = None) -> fx.GraphModule:
+        """The graph as the backend emits it. ``hold`` puts its constants elsewhere."""
+        stored = json.loads(self._read("models/model.json"))["graph_module"]
+        payloads = json.loads(self._read("data/weights/model_weights_config.json"))["config"]
+        specs = stored["signature"]["input_specs"]
+        root, parser = torch.nn.Module(), _Parser(group_name, place)
+        graph, nodes = parser.graph, parser.nodes
+        for index, spec in enumerate(s["user_input"] for s in specs if "user_input" in s):
+            nodes[spec["arg"]["as_tensor"]["name"]] = graph.placeholder(f"input_{index}")
+        for index, spec in enumerate(s["buffer"] for s in specs if "buffer" in s):
+            constant = self._constant(payloads[spec["buffer_name"]], hold or place)
+            root.register_buffer(f"constant_{index}", constant)
+            nodes[spec["arg"]["name"]] = graph.get_attr(f"constant_{index}")
+        for call in stored["graph"]["nodes"]:
+            parser.append(call)
+        graph.output(tuple(map(parser.argument, stored["graph"]["outputs"])))
+        return fx.GraphModule(root, graph, "RankGraph")
+
+    def _constant(self, payload: dict[str, Any], place: Place) -> Tensor:
+        type_ = payload["tensor_meta"]
+        shape = [size["as_int"] for size in type_["sizes"]]
+        dtype, device = export_enums()["scalar_type"][type_["dtype"]], type_["device"]["type"]
+        data = bytearray(self._read(f"data/weights/{payload['path_name']}"))
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        return flat.reshape(shape).to(place(device), copy=True)
+
+    def _read(self, name: str) -> bytes:
+        return self._archive.read(f"{self._root}/{name}")
+
+
+class _Parser:
+    def __init__(self, group_name: str, place: Place) -> None:
+        self.graph = fx.Graph()
+        self.nodes: dict[str, fx.Node] = {}
+        self._group_name = group_name
+        self._place = place
+
+    def append(self, call: dict[str, Any]) -> None:
+        op = _op(call["target"])
+        given = {each["name"]: each for each in call["inputs"]}
+        args: list[Any] = []
+        kwargs = {}
+        # Names reach generated code, so they are taken from the op and not from the file.
+        for index, name in enumerate(argument.name for argument in op._schema.arguments):
+            if name in given:
+                value = self.argument(given[name]["arg"])
+                if given[name]["kind"] == _BY_KEYWORD or index > len(args):
+                    kwargs[name] = value
+                else:
+                    args.append(value)
+        name = op.overloadpacket.__name__
+        node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
+        if stack := call["metadata"].get("nn_module_stack"):
+            path = stack.partition(",")[0]
+            node.meta["nn_module_stack"] = {path: (f"L['self'].{path}", "Module")}
+        outputs = call["outputs"]
+        self._bind(node, outputs[0] if len(op._schema.returns) == 1 else {"as_tuple": outputs})
+
+    def argument(self, stored: dict[str, Any]) -> Any:
+        ((tag, value),) = stored.items()
+        match tag.removeprefix("as_"):
+            case "tensor":
+                return self.nodes[value["name"]]
+            case "tensors":
+                return [self.nodes[item["name"]] for item in value]
+            case "optional_tensor" | "sym_int" | "sym_float" | "sym_bool":
+                return self.argument(value)
+            case "optional_tensors" | "sym_ints" | "sym_floats" | "sym_bools":
+                return list(map(self.argument, value))
+            case "none":
+                return None
+            case "int" | "ints" | "int_lists" | "bool" | "bools" | "strings":
+                return value
+            case "float":
+                return float(value)  # Infinities are stored as strings.
+            case "floats":
+                return list(map(float, value))
+            case "complex":
+                return complex(float(value["real"]), float(value["imag"]))
+            case "string":
+                return self._group_name if value == GROUP_ALIAS else value
+            case "device":
+                return self._place(value["type"])
+            case "scalar_type" | "memory_format" | "layout" as kind:
+                return export_enums()[kind][value]
+        raise ArtifactError(
+            f"The graph has an argument of the kind {tag}, which an artifact cannot hold. "
+            'Use torch.compile(..., backend="vae_pp") for this function.'
+        )
+
+    def _bind(self, node: fx.Node, output: dict[str, Any]) -> None:
+        ((tag, value),) = output.items()
+        if tag == "as_tensor":
+            self.nodes[value["name"]] = node
+        elif tag in ("as_tensors", "as_tuple"):
+            for index, item in enumerate(value):
+                part = self.graph.call_function(operator.getitem, (node, index))
+                self._bind(part, item if tag == "as_tuple" else {"as_tensor": item})
+
+
+def _op(target: str) -> OpOverload:
+    """The op with a name such as ``torch.ops.aten.add.Tensor``. Nothing else can be called."""
+    found: Any = None
+    match target.split("."):
+        case ["torch", "ops", namespace, name, overload]:
+            found = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
+    if not isinstance(found, OpOverload):
+        raise ArtifactError(
+            f"The graph calls {target}, which is no registered op. If it is a custom op, import "
+            "the package that defines it before loading."
+        )
+    return found

@@ -1,0 +1,18 @@
+import shutil
+
+import pytest
+
+import fxvae
+from tests.aot.models import Small, latent
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """``Small().decode`` for one rank. Do not change it."""
+    path = tmp_path_factory.mktemp("exported") / "artifact"
+    return fxvae.export(Small().decode, [latent(7, 5), latent(4, 9)], path, world_size=1)
+
+
+@pytest.fixture
+def copy(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "artifact")

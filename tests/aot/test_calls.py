@@ -1,0 +1,241 @@
+"""A loaded artifact takes what the function took, and returns what it returned."""
+
+import dataclasses
+from typing import NamedTuple
+
+import pytest
+import safetensors.torch
+import torch
+from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
+from diffusers.models.modeling_outputs import AutoencoderKLOutput
+from torch import nn
+
+import fxvae
+from fxvae.aot.portable import write_portable
+from fxvae.aot.reader import Portable
+from tests.aot.models import Small, assert_exact, latent
+
+Z = latent(7, 5)
+
+
+@pytest.fixture
+def round_trip(tmp_path):
+    def run(fn, *examples):
+        return fxvae.load(fxvae.export(fn, examples, tmp_path / "artifact", world_size=1))
+
+    return run
+
+
+def test_the_shape_picks_the_program(exported):
+    decode = fxvae.load(exported)
+    for z in (Z, latent(4, 9), Z.contiguous(memory_format=torch.channels_last)):
+        result = decode(z)
+        assert type(result) is DecoderOutput
+        assert_exact(result.sample, Small().decode(z).sample)
+
+
+def test_every_spelling_of_a_call_finds_it(exported):
+    decode, expected = fxvae.load(exported), Small().decode(Z).sample
+    with torch.inference_mode():
+        assert_exact(decode(z=Z, generator=None).sample, expected)
+    assert_exact(decode(Z, True).sample, expected)
+    for result in (decode(Z, False), decode(Z, return_dict=False, generator=torch.Generator())):
+        assert type(result) is tuple
+        assert_exact(*result, expected)
+
+
+@pytest.mark.parametrize("args", [(latent(5, 5),), (Z.double(),), (Z, 1), ()])
+def test_another_call_is_told_what_there_is(exported, args):
+    holds = r"Small.decode for 1 rank, .*z=float32\[1, 2, 7, 5\]; z=float32\[1, 2, 4, 9\]"
+    with pytest.raises(fxvae.ArtifactError, match=f"no program for.*{holds}"):
+        fxvae.load(exported)(*args)
+
+
+def test_another_device_is_refused(exported):
+    with pytest.raises(fxvae.InputError, match="is on meta"):
+        fxvae.load(exported)(Z.to("meta"))
+    with pytest.raises(fxvae.OptionError, match="device 'gpu'"):
+        fxvae.load(exported, device="gpu")
+
+
+def test_a_posterior_comes_back(round_trip):
+    def encode(x):
+        return AutoencoderKLOutput(latent_dist=DiagonalGaussianDistribution(x * 2))
+
+    actual, expected = round_trip(encode, Z)(Z).latent_dist, encode(Z).latent_dist
+    assert type(actual) is DiagonalGaussianDistribution
+    assert_exact(actual.kl(), expected.kl())
+    assert_exact(*(each.sample(torch.Generator().manual_seed(1)) for each in (actual, expected)))
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: object
+
+
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+def test_nested_arguments_and_results(round_trip):
+    table = torch.arange(3.0)
+
+    def fn(pair, unused, *, gain, more):
+        a, b = pair
+        y = (a - 2 * b) * gain + more["bias"]
+        return {"pair": Pair(y, [None, 3, y]), "box": Box((b, table))}
+
+    loaded = round_trip(fn, (((Z, Z), Z), {"more": {"bias": Z}, "gain": 0.5}))
+    a, b, bias = torch.randn(3, *Z.shape)
+    result = loaded([a, b], Z, gain=0.5, more={"bias": bias})
+    assert_exact(result["pair"].first, (a - 2 * b) * 0.5 + bias)
+    assert result["pair"].second[:2] == [None, 3]
+    assert result["box"].content[0] is b
+    assert_exact(result["box"].content[1], table)
+    with pytest.raises(fxvae.ArtifactError, match=r"gain=0\.25.*gain=0\.5"):
+        loaded([a, b], Z, gain=0.25, more={"bias": bias})
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return x.mul_(2) + self.calls
+
+
+@pytest.mark.filterwarnings("error::fxvae.FxvaeWarning")
+def test_writes_in_place_happen_once_a_call(round_trip):
+    model, x = Counter(), Z.clone()
+    loaded = round_trip(model, x)
+    assert model.calls == 0
+    assert_exact(loaded(x), 2 * Z + 1)
+    assert_exact(loaded(x), 4 * Z + 2)
+
+
+def test_noise_is_the_originals(tmp_path):
+    def fn(x, generator=None):
+        return x + torch.randn_like(x)
+
+    path = fxvae.export(fn, [Z], tmp_path / "artifact", world_size=1)
+    torch.manual_seed(3)
+    loaded = fxvae.load(path)
+    actual = loaded(Z)
+    torch.manual_seed(3)
+    assert_exact(actual, fn(Z))
+    with pytest.raises(fxvae.InputError, match="global generator"):
+        loaded(Z, generator=torch.Generator())
+
+
+class Forgetful(nn.Module):
+    cache = None
+
+    def forward(self, x):
+        self.cache = x + 1
+        return x * 2
+
+
+def test_state_that_a_call_leaves_is_warned_of_and_undone(round_trip):
+    model = Forgetful()
+    with pytest.warns(fxvae.FxvaeWarning, match="assigns 1 of the tensors"):
+        round_trip(model, Z)
+    assert model.cache is None
+
+
+@pytest.mark.parametrize("form", ["state dict", "module", "file", "folder"])
+def test_other_weights(exported, tmp_path, form):
+    other, file = Small(seed=1), tmp_path / "diffusion_pytorch_model.safetensors"
+    safetensors.torch.save_file({k: x.double() for k, x in other.state_dict().items()}, file)
+    forms = {"state dict": other.state_dict(), "module": other, "file": file, "folder": tmp_path}
+    assert_exact(fxvae.load(exported, weights=forms[form])(Z).sample, other.decode(Z).sample)
+
+
+def test_weights_of_another_architecture_are_refused(exported):
+    state = Small().state_dict()
+    with pytest.raises(fxvae.InputError, match=r"gain has shape \[5\].*\[4, 1, 1\]"):
+        fxvae.load(exported, weights={**state, "gain": torch.ones(5)})
+    del state["conv.bias"]
+    with pytest.raises(fxvae.InputError, match=r"lack 1 of the 5.*conv\.bias"):
+        fxvae.load(exported, weights=state)
+
+
+def test_weights_are_named_through_a_closure(round_trip, tmp_path):
+    pipeline = Box(Small())
+    round_trip(lambda z: pipeline.content.decode(z / 2).sample, Z)
+    stored = safetensors.torch.load_file(tmp_path / "artifact" / "weights.safetensors")
+    layers = {f"{layer}.{kind}" for layer in ("conv", "norm") for kind in ("weight", "bias")}
+    assert stored.keys() == {*layers, "gain", "shift", "scale"}
+
+
+def test_options_at_load(exported):
+    graphs = []
+
+    def compiler(module, inputs, tag):
+        graphs.append(tag)
+        return module
+
+    fxvae.load(exported, compiler=compiler, compiler_options={"tag": 7}, optimize=True)(Z)
+    assert graphs == [7, 7]
+    with pytest.raises(fxvae.OptionError, match="exported with optimize=True"):
+        fxvae.load(exported, optimize=False)
+    with pytest.raises(fxvae.OptionError, match="Did you mean 'timeout'"):
+        fxvae.load(exported, timeuot=1)
+
+
+def breaks_late(x):
+    y = x + 1
+    return y * 2 if y.sum() > 0 else y
+
+
+def breaks_early(x):
+    return torch.compiler.disable(torch.sin)(x) + 1
+
+
+class Custom:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize(
+    ("fn", "examples", "options", "message"),
+    [
+        (breaks_late, [Z], {}, "graph break"),
+        (breaks_early, [Z], {}, "graph break"),
+        (lambda x: Custom(x + 1), [Z], {}, "returns a Custom"),
+        (lambda x: x @ x, [Z], {}, "fails on an example"),
+        (lambda x: x + 1, [Z.to("meta")], {}, "meta device"),
+        (torch.add, [(Z, object())], {}, "holds a object"),
+        (torch.neg, Z, {}, "must be a list"),
+        (torch.neg, [], {}, "at least one"),
+        (torch.neg, [Z], {"compiler": print}, "Pass it to load"),
+        (None, [Z], {}, "Expected a function"),
+    ],
+)
+def test_what_cannot_be_exported_leaves_nothing(tmp_path, fn, examples, options, message):
+    with pytest.raises(fxvae.FxvaeError, match=message):
+        fxvae.export(fn, examples, tmp_path / "artifact", world_size=2, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_kind_of_argument_survives_the_file(tmp_path):
+    """A user's rule may write plain torch code, as this is, into a rank's graph."""
+    rows = torch.tensor([2, 0])
+
+    def fn(x):
+        top, places = x.topk(2, dim=-1)
+        left, _ = x.split([2, 3], dim=-1)
+        return (
+            top + places,
+            left[:, :, rows].masked_fill(left[:, :, rows] > 0, -torch.inf),
+            x.to(torch.bfloat16).clone(memory_format=torch.channels_last),
+            nn.functional.interpolate(x, scale_factor=1.5) + torch.ones(1, device="cpu"),
+            torch.div(x * 1j, 2).imag + nn.functional.gelu(x, approximate="tanh"),
+        )
+
+    write_portable(tmp_path / "a.pt2", torch.fx.symbolic_trace(fn), [Z], [])
+    ours = Portable((tmp_path / "a.pt2").read_bytes()).module("", torch.device)
+    for module in (ours, torch.export.load(tmp_path / "a.pt2").module()):
+        torch.testing.assert_close(module(Z), fn(Z), rtol=0, atol=0)

@@ -1,0 +1,138 @@
+"""Writing loses nothing, and reading believes nothing."""
+
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import fxvae
+from fxvae.aot import folder
+from fxvae.aot.manifest import Manifest
+from tests.aot.models import Small, assert_exact, latent
+
+Z = latent(7, 5)
+HOLDS = r"It holds Small\.decode for 1 rank, .*\[1, 2, 7, 5\]"
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+def export_negation(path):
+    return fxvae.export(lambda x: -x, [Z], path, world_size=1)
+
+
+@pytest.mark.parametrize("swap", [folder._swap, lambda *_: False], ids=["one step", "two steps"])
+def test_an_artifact_is_replaced_whole(copy, swap):
+    with mock.patch.object(folder, "_swap", swap):
+        export_negation(copy)
+    assert_exact(fxvae.load(copy)(Z), -Z)
+    assert list(copy.parent.iterdir()) == [copy]
+    assert not (copy / "programs" / "1").exists()
+
+
+def test_a_link_and_an_empty_folder_are_filled(tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
+    export_negation(tmp_path / "link")
+    assert_exact(fxvae.load(tmp_path / "empty")(Z), -Z)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")])
+def test_a_failed_export_leaves_the_old_artifact(copy, failure):
+    before = contents(copy.parent)
+    with (
+        mock.patch.object(Manifest, "write", side_effect=failure),
+        pytest.raises((KeyboardInterrupt, fxvae.ArtifactError)),
+    ):
+        export_negation(copy)
+    assert contents(copy.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("file", "target"),
+    [
+        ("file", "file"),
+        ("file", "file/inside"),
+        ("photos/cat.png", "photos"),
+        ("site/manifest.json", "site"),
+        ("artifact/programs/notes.txt", "artifact"),
+    ],
+)
+def test_nothing_else_is_replaced(copy, tmp_path, file, target):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text('{"files": {}}')
+    before = contents(tmp_path)
+    with pytest.raises(fxvae.ArtifactError, match=r"Will not replace|Cannot write"):
+        export_negation(tmp_path / target)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "programs/1/rank0.pt2"])
+def test_a_damaged_file_is_named(copy, name):
+    data = (copy / name).read_bytes()
+    (copy / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(fxvae.ArtifactError, match=f"{name} is corrupt.*{HOLDS}"):
+        fxvae.load(copy)
+    (copy / name).unlink()
+    with pytest.raises(fxvae.ArtifactError, match=f"{name} is missing.*{HOLDS}"):
+        fxvae.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: json.dumps({**m, "format_version": 2}), f"version 2.*Upgrade.*{HOLDS}"),
+        (lambda m: json.dumps({"format": "fxvae", "format_version": 2}), "version 2.*Upgrade"),
+        (lambda m: json.dumps({**m, "device": "cuda"}), f"was edited.*{HOLDS}"),
+        (lambda m: json.dumps(m)[:100], "is corrupt"),
+        (lambda m: "[]", "is no artifact"),
+    ],
+)
+def test_a_manifest_that_cannot_be_used(copy, change, message):
+    path = copy / "manifest.json"
+    path.write_text(change(json.loads(path.read_text())))
+    with pytest.raises(fxvae.ArtifactError, match=message):
+        fxvae.load(copy)
+
+
+def test_a_path_that_is_no_artifact(tmp_path):
+    with pytest.raises(fxvae.ArtifactError, match="no such folder"):
+        fxvae.load(tmp_path / "absent")
+    with pytest.raises(fxvae.ArtifactError, match=r"has no manifest\.json"):
+        fxvae.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"result": {"object": {"class": "pathlib.Path", "fields": {}}}}, "does not know"),
+        ({"ranks": [{"portable": "../outside.pt2"}]}, "outside the artifact"),
+    ],
+)
+def test_a_manifest_names_only_known_classes_and_own_files(copy, change, message):
+    manifest = Manifest.read(copy)
+    entry = dataclasses.replace(manifest.programs[0], **change)
+    dataclasses.replace(manifest, programs=[entry]).write(copy)
+    with pytest.raises(fxvae.ArtifactError, match=message):
+        fxvae.load(copy)
+
+
+def test_loading_unpickles_and_traces_nothing(exported):
+    refuse = mock.Mock(side_effect=AssertionError)
+    with (
+        mock.patch.multiple(pickle, load=refuse, loads=refuse, Unpickler=refuse),
+        mock.patch.multiple(torch, load=refuse, compile=refuse),
+    ):
+        result = fxvae.load(exported)(Z)
+    assert_exact(result.sample, Small().decode(Z).sample)
+
+
+def test_an_artifact_holds_no_path_of_the_exporting_machine(exported):
+    for data in filter(None, contents(exported).values()):
+        assert bytes(exported.parent) not in data
+        assert bytes(Path(__file__).parent) not in data

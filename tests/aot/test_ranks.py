@@ -1,0 +1,124 @@
+"""Artifacts on real ranks: exact on any group, and all ranks fail together."""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+import fxvae
+from tests.aot.models import Small, assert_exact, latent
+from tests.ranks import on_ranks
+
+VERSION_1 = Path(__file__).with_name("version_1")
+SIZES = (7, 5), (4, 9)
+
+
+def refusal(function, *args, **kwargs):
+    with pytest.raises(fxvae.FxvaeError) as caught:
+        function(*args, **kwargs)
+    return str(caught.value)
+
+
+def serve_on_two_groups(path, sizes):
+    """Ranks 1 and 2 hold the artifact twice at once, and in another place of each group."""
+    groups = [dist.new_group(ranks) for ranks in ([0, 1, 2], [1, 2, 3])]
+    groups = [group for group in groups if group != dist.GroupMember.NON_GROUP_MEMBER]
+    with mock.patch("subprocess.Popen", side_effect=AssertionError("It started a compiler.")):
+        decoders = [fxvae.load(path, group, timeout=60) for group in groups]
+        for size in sizes:
+            z = latent(*size)
+            for decode in decoders:
+                assert_exact(decode(z).sample, Small().decode(z).sample)
+        other = fxvae.load(path, groups[0], weights=Small(1)) if dist.get_rank() < 3 else None
+    if other:
+        assert_exact(other(z).sample, Small(1).decode(z).sample)
+    return len(decoders)
+
+
+@pytest.fixture(scope="module")
+def for_three(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ranks") / "artifact"
+    return fxvae.export(Small().decode, [latent(*size) for size in SIZES], path, world_size=3)
+
+
+def test_any_group_of_the_right_size(for_three):
+    assert on_ranks(4, serve_on_two_groups, for_three, SIZES) == [1, 2, 2, 1]
+
+
+@pytest.mark.slow
+def test_packages_on_any_group_with_no_compiler(tmp_path):
+    examples = [latent(*SIZES[0])]
+    path = fxvae.export(Small().decode, examples, tmp_path, world_size=3, compiler="inductor")
+    assert len(list(path.rglob("*.aoti.pt2"))) == 3
+    assert on_ranks(4, serve_on_two_groups, path, SIZES[:1]) == [1, 2, 2, 1]
+    assert on_ranks(3, load_on_an_older_cpu, path) == [True] * 3
+
+
+def load_on_an_older_cpu(path):
+    with mock.patch.object(torch.cpu, "get_capabilities", dict):
+        message = refusal(fxvae.load, path)
+        z, decode = latent(*SIZES[0]), fxvae.load(path, compiler="eager")
+    assert_exact(decode(z).sample, Small().decode(z).sample)
+    return "was compiled for a CPU with" in message
+
+
+def fail_in_every_way(path, damaged, other):
+    is_odd, z = dist.get_rank() == 1, latent(*SIZES[0])
+    pair = dist.new_group([0, 1])
+    said = {
+        "file": refusal(fxvae.load, damaged if is_odd else path),
+        "folder": refusal(fxvae.load, path / "absent" if is_odd else path),
+        "artifact": refusal(fxvae.load, other if is_odd else path),
+        "weights": refusal(fxvae.load, path, weights=Small(int(is_odd))),
+    }
+    if dist.get_rank() < 2:
+        said["size"] = refusal(fxvae.load, path, pair)
+    decode = fxvae.load(path)
+    said["unlisted"] = refusal(decode, latent(3, 3))
+    said["unlisted on one"] = refusal(decode, latent(3, 3) if is_odd else z)
+    said["shapes"] = refusal(decode, latent(*SIZES[is_odd]))
+    said["values"] = refusal(decode, z + is_odd)
+    assert_exact(decode(z).sample, Small().decode(z).sample)
+    following = fxvae.load(path, inputs="broadcast", warm_up=False)
+    assert_exact(following(z + is_odd).sample, Small().decode(z).sample)
+    return said
+
+
+def test_all_ranks_raise_and_the_group_lives_on(for_three, tmp_path):
+    damaged = shutil.copytree(for_three, tmp_path / "damaged")
+    (damaged / "programs/1/rank1.pt2").write_bytes(b"")
+    other = fxvae.export(lambda z: -z, [latent(3, 3)], tmp_path / "other", world_size=3)
+    holds = "It holds Small.decode for 3 ranks, called with: z=float32[1, 2, 7, 5]; z="
+    expected = {
+        "file": ["rank1.pt2 is corrupt", holds],
+        "folder": ["no such folder"],
+        "artifact": ["the artifact's checksum"],
+        "weights": ["the weights conv.weight"],
+        "size": ["needs 3 ranks, but the group has 2", holds],
+        "unlisted": ["no program for z=float32[1, 2, 3, 3]", holds],
+        "unlisted on one": ["no program for z=float32[1, 2, 3, 3]", holds],
+        "shapes": ["[1, 2, 4, 9] (cpu) on rank 1"],
+        "values": ["the values of the input"],
+    }
+    for said in on_ranks(3, fail_in_every_way, for_three, damaged, other, seconds=120):
+        for case, message in said.items():
+            assert all(part in message for part in expected[case]), message
+
+
+def test_no_group_is_not_three_ranks(for_three):
+    assert "needs 3 ranks, but there is no process group" in refusal(fxvae.load, for_three)
+
+
+def decode_version_1():
+    kept = safetensors.torch.load_file(VERSION_1 / "call.safetensors")
+    assert_exact(fxvae.load(VERSION_1 / "artifact")(kept["z"]).sample, kept["sample"])
+    return True
+
+
+def test_version_1_still_runs():
+    """Users hold such artifacts. If this fails, mend the loader, and never export it again."""
+    assert on_ranks(2, decode_version_1) == [True, True]
