@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from fxvae.cli import console, flags, outputs
+from fxvae.cli import artifacts, console, flags, outputs
 from fxvae.cli.flags import ModelFlags, RunFlags, SizeFlags, SplitFlags
 from fxvae.cli.ranks import Ranks
 
@@ -54,6 +54,7 @@ def decode(
     LATENTS is a .safetensors, .pt or .npy file; without it, seeded ones are made up. The command
     starts --ranks processes (default: 1), or joins those that torchrun started.
     """
+    model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
     ranks = Ranks(split)
     with ranks.preparing(), console.progress() as stage:
         if console.is_first_rank():

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fxvae.cli import artifacts
 from fxvae.errors import OptionError
 from fxvae.integrations.loading import Source, locate
 from fxvae.integrations.presets import PRESETS
@@ -42,7 +43,8 @@ class ModelFlags:
     dtype_name: str
 
     def locate(self) -> Source:
-        return locate(self.name, self.config)
+        exported = None if self.config else artifacts.locate(self.name)
+        return exported or locate(self.name, self.config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -112,7 +114,7 @@ def _bundle(keyword: str, cls: Any, *options: Callable[..., Any]) -> Callable[[C
     return decorate
 
 
-def _pair(text: str) -> tuple[int, int]:
+def pair(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*(\d+)\s*[x×,*]\s*(\d+)\s*", text, re.IGNORECASE)
     if not found or not (int(found[1]) and int(found[2])):
         raise OptionError(f"{text!r} is not two positive whole numbers with an x between them.")
@@ -120,7 +122,7 @@ def _pair(text: str) -> tuple[int, int]:
 
 
 def _grid(text: str) -> tuple[int, int] | None:
-    return None if text == "auto" else _pair(text)
+    return None if text == "auto" else pair(text)
 
 
 def _dims(text: str) -> tuple[int, ...]:
@@ -138,10 +140,10 @@ def _dtype(text: str) -> str:
 
 def _settings(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any] | None:
     settings = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
+    for setting in pairs:
+        key, equals, text = setting.partition("=")
         if not (key and equals):
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
+            raise click.BadParameter(f"{setting!r} is not KEY=VALUE.")
         try:
             settings[key] = json.loads({"True": "true", "False": "false"}.get(text, text))
         except ValueError:
@@ -164,8 +166,8 @@ model_flags = _bundle(
         "name",
         required=True,
         metavar="MODEL",
-        help="A Hub id, a folder, a checkpoint file, or a preset with random weights: "
-        f"{', '.join(PRESETS)}.",
+        help="A Hub id, a folder, a checkpoint file, an exported artifact, or a preset with "
+        f"random weights: {', '.join(PRESETS)}.",
     ),
     click.option(
         "--config",
@@ -188,7 +190,7 @@ size_flags = _bundle(
     click.option(
         "--size",
         "area",
-        type=_pair,
+        type=pair,
         metavar="WIDTHxHEIGHT",
         help="In pixels. Default: that of the input, or else 512x512.",
     ),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxvae import progress
 from fxvae.cli import console
+from fxvae.cli.artifacts import Exported
 from fxvae.cli.flags import RunFlags
 from fxvae.errors import FxvaeError, FxvaeWarning, InputError
 from fxvae.integrations import conventions
@@ -80,7 +81,7 @@ class Job:
             stage("loading the model")
             vae = self.source.load(self.dtype, device)
             argument = self._argument(vae).to(device, self.dtype)
-            split = torch.compile(self._function(vae), backend="vae_pp", options=self.options)
+            split = self._split(vae, device)
             result, first_seconds = self._timed(split, argument, together=True)
             self._check_values(result)
             if self.flags.check:
@@ -98,6 +99,11 @@ class Job:
         if device.type == "cpu":
             hardware += f", {console.count(torch.get_num_threads(), 'thread')} each"
         return Outcome(self._finish(vae, result.cpu()), ranks, hardware, first_seconds, comparison)
+
+    def _split(self, vae: Any, device: torch.device) -> Function:
+        if isinstance(self.source, Exported):
+            return self._function(self.source.bind(vae, self.direction, device, self.options))
+        return torch.compile(self._function(vae), backend="vae_pp", options=self.options)
 
     def _function(self, vae: Any) -> Function:
         return conventions.encoder(vae) if self.direction == "encode" else conventions.decoder(vae)

@@ -20,20 +20,30 @@ _PIXEL_RANGES = {
 }
 
 
-def decoder(vae: Any) -> Callable[[Tensor], Tensor]:
-    """Return ``decode`` as a function from latents to pixels of shape [B, C, (T,) H, W]."""
+def decode_keywords(vae: Any) -> Callable[[Tensor], dict[str, Any]]:
+    """Return a function from latents to what else ``decode`` needs."""
     parameters = inspect.signature(vae.decode).parameters
     takes_timestep = "temb" in parameters and vae.config.get("timestep_conditioning", False)
     takes_frame_count = "num_frames" in parameters
-    frames_first = type(vae).__name__ == "AutoencoderKLAllegro"
 
-    def decode(latents: Tensor) -> Tensor:
+    def keywords(latents: Tensor) -> dict[str, Any]:
         extra: dict[str, Any] = {}
         if takes_timestep:  # Zero says that the latents hold no noise.
             extra["temb"] = latents.new_zeros(latents.shape[0])
         if takes_frame_count:  # Such a model keeps its frames on the batch axis.
             extra["num_frames"] = latents.shape[0]
-        pixels = _main_tensor(vae.decode(latents, **extra))
+        return extra
+
+    return keywords
+
+
+def decoder(vae: Any) -> Callable[[Tensor], Tensor]:
+    """Return ``decode`` as a function from latents to pixels of shape [B, C, (T,) H, W]."""
+    keywords = decode_keywords(vae)
+    frames_first = type(vae).__name__ == "AutoencoderKLAllegro"
+
+    def decode(latents: Tensor) -> Tensor:
+        pixels = _main_tensor(vae.decode(latents, **keywords(latents)))
         return pixels.transpose(1, 2) if frames_first else pixels
 
     return decode
