@@ -27,17 +27,17 @@ from fxvae.errors import (
 )
 
 if TYPE_CHECKING:
+    from fxvae.aot.export import export
+    from fxvae.aot.load import load
     from fxvae.debug.api import diff
     from fxvae.debug.divergence import Divergence
     from fxvae.debug.report import Diff
-    from fxvae.aot.export import export
-    from fxvae.aot.load import load
     from fxvae.extension import register_rule
     from fxvae.inspection import explain, simulate
     from fxvae.integrations.parallelize import Handle, parallelize
     from fxvae.report import Explanation
-    from fxvae.runtime.observation import Observation, observe
     from fxvae.rules.local import Local
+    from fxvae.runtime.observation import Observation, observe
 
 __all__ = [
     "ArtifactError",
@@ -51,9 +51,9 @@ __all__ = [
     "GroupError",
     "Handle",
     "InputError",
+    "Local",
     "MismatchError",
     "MissingRankError",
-    "Local",
     "Observation",
     "OptionError",
     "PlanError",

@@ -71,6 +71,11 @@ def trace_npu_tensors_as_contiguous() -> None:
         op.py_impl(key)(contiguous)
 
 
+def custom_op_overload(op: Any) -> Any:
+    """The op behind a function decorated with ``torch.library.custom_op``; else ``op`` itself."""
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
 def is_weight(placeholder: fx.Node, example: Any) -> bool:
     """Whether an input of Dynamo's graph is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
@@ -191,7 +196,7 @@ def aoti_compile(
     module: fx.GraphModule, inputs: tuple[Any, ...], config: dict[str, Any], path: str
 ) -> None:
     from torch._inductor import aot_compile
-    from torch._inductor.package import package_aoti
+    from torch._inductor.package.package import package_aoti
 
     files: Any = aot_compile(module, inputs, options={**config, "aot_inductor.package": True})
     package_aoti(path, files)
@@ -226,3 +231,13 @@ def as_only_rank(rank: int, size: int) -> Iterator[str]:
         yield dist.distributed_c10d._get_default_group().group_name
     finally:
         dist.destroy_process_group()
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside ``torch.compile(module)``, or else ``module``."""
+    return getattr(module, "_orig_mod", module)
+
+
+def existing_groups() -> list[Any]:
+    """The process groups that this rank is in, oldest first."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)

@@ -10,9 +10,11 @@ from torch import fx
 from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import OptionError
+from fxvae.integrations.tiling import tiling_hints
 from fxvae.options import Options
 from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
+from fxvae.runtime.gradients import Gradients
 
 pulse.start()  # torch.compile imports this module before its first trace, which may be long.
 
@@ -28,6 +30,7 @@ def vae_pp(
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
     source = Source(module, example_inputs)
+    gradients, hints = Gradients(source), tiling_hints(module)
     driver: Driver | None = None
 
     # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
@@ -39,7 +42,7 @@ def vae_pp(
                     f"mode={mode!r} is Inductor's. Pass its settings as "
                     'options={"compiler_options": {...}}.'
                 )
-            driver = Driver(source, Options.parse(options))
+            driver = Driver(source, Options.parse(options), gradients, hints)
         return driver(*args)
 
     return run

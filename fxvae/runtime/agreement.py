@@ -120,7 +120,8 @@ class Meeting:
             raise RankFailedError(f"{failures}\n{_NEW_GROUP}") from error
         raise MissingRankError(
             f"{_names(ended.missing).capitalize() or 'A rank'} died in the middle of this call, or "
-            f"kept another waiting for more than timeout={self._timeout:g} s. {_NEW_GROUP}"
+            f"kept another waiting for more than timeout={self._timeout:g} s. {_NEW_GROUP}\n"
+            f"The transport said: {error}"
         ) from error
 
     def _exchange(self, note: dict[str, Any], timeout: float) -> Round:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from fxvae._torch import existing_groups
 from fxvae.errors import GroupError
 
 
@@ -46,7 +47,7 @@ def _group_of(mesh: dist.DeviceMesh) -> dist.ProcessGroup | None:
     if mesh.get_coordinate() is None:
         raise GroupError(f"Rank {dist.get_rank()} is not in {mesh}. Only its members may call.")
     ranks = set(mesh.mesh.flatten().tolist())
-    for group in (*mesh.get_all_groups(), dist.group.WORLD):
+    for group in (*mesh.get_all_groups(), *existing_groups()):
         if set(dist.get_process_group_ranks(group)) == ranks:
             return group
     raise GroupError(

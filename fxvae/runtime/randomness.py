@@ -49,6 +49,16 @@ class Generators:
             moved = zip(own, state, self.state(), strict=True)
             self._set([after if mine == first else mine for mine, first, after in moved])
 
+    @contextmanager
+    def replaying(self, state: list[str]) -> Iterator[None]:
+        """Draw from ``state``, and leave no trace."""
+        own = self.state()
+        self._set(state)
+        try:
+            yield
+        finally:
+            self._set(own)
+
     def _set(self, state: list[str]) -> None:
         states = [torch.frombuffer(bytearray(b64decode(s)), dtype=torch.uint8) for s in state]
         for other, own in zip(self._others, states, strict=False):

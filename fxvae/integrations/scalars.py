@@ -1,0 +1,44 @@
+"""NumPy scalars that a model keeps as settings, as in ``self.upsamples = i < np.log2(ratio)``.
+
+Dynamo takes one for a tensor, and so breaks the graph at each ``if`` on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+
+@contextmanager
+def python_scalars(model: nn.Module) -> Iterator[None]:
+    """Replace them with Python's own numbers, also inside lists and tuples."""
+    changes = [
+        (vars(module), name, value, _plain(value))
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if _has_scalar(value)
+    ]
+    for attributes, name, _, plain in changes:
+        attributes[name] = plain
+    try:
+        yield
+    finally:
+        for attributes, name, value, plain in changes:
+            if attributes.get(name) is plain:  # Or else the user has set it since.
+                attributes[name] = value
+
+
+def _has_scalar(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_has_scalar, value))
+    return isinstance(value, np.bool_ | np.number)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if _has_scalar(value) else value
