@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxvae.capture.trace import Source
+from fxvae.debug.definitions import check_definitions
 from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.numeric import compare
 from fxvae.debug.origins import Origins
@@ -92,9 +93,10 @@ def investigate(
         if not numeric:
             return skip(planned, source, values)
         announce("comparing")
+        definitions = check_definitions(source, values, variants[0].graphs[-1], tolerance)
         for variant in variants:
             verdict, outputs = compare(variant.graphs[-1], inputs, tolerance)
-            variant.verdicts.append(verdict)
+            variant.verdicts.append(definitions.then(verdict))
         return planned.finish(inputs, outputs)
 
     visit_graphs(fn, args, visit)

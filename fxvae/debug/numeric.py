@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae._torch import without_autocast
+from fxvae.debug import measure
 from fxvae.debug.divergence import Divergence, locate
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
@@ -38,6 +39,11 @@ class Verdict:
     #: The names of the nodes whose error is more than rounding.
     wrong: frozenset[str]
     first: Divergence | None
+
+    def then(self, later: Verdict) -> Verdict:
+        """With the verdict on a later stage of the pipeline."""
+        errors = later.errors | {n: max(e, later.errors.get(n, 0)) for n, e in self.errors.items()}
+        return Verdict(errors, self.wrong | later.wrong, self.first or later.first)
 
 
 @dataclass(eq=False)
@@ -146,7 +152,7 @@ class _Original(fx.Interpreter):
             self.env[node] = self.run_node(node)
             for check in self._checks.get(node, ()):
                 if check.waiting:
-                    self._prepare(check, leaves(_plain(self.env[node]), Tensor)[check.index])
+                    self._prepare(check, leaves(self.env[node], Tensor)[check.index])
             for dead in self.user_to_last_uses.get(node, ()):
                 del self.env[dead]
             if node is last:
@@ -154,14 +160,14 @@ class _Original(fx.Interpreter):
         self._state = random_state(self._device)
 
     def _prepare(self, check: _Check, expected: Tensor) -> None:
-        check.expected, check.scale = expected, _peak(expected) or 1.0
-        check.tolerance = _rounding(expected) if self._tolerance is None else self._tolerance
+        check.expected, check.scale = expected, measure.peak(expected) or 1.0
+        check.tolerance = measure.rounding(expected) if self._tolerance is None else self._tolerance
         if check.reduces and check.tolerance and self._tolerance is None:
             # A sum may cancel to nearly nothing, yet it rounds in proportion to its terms.
             terms = self.env[check.node.all_input_nodes[0]]
             epsilon = torch.finfo(torch.promote_types(expected.dtype, torch.float32)).eps
             growth = math.sqrt(terms.numel() / max(expected.numel(), 1))
-            check.tolerance += 4 * epsilon * growth * _peak(terms) / check.scale
+            check.tolerance += 4 * epsilon * growth * measure.peak(terms) / check.scale
 
 
 class _Rank(fx.Interpreter):
@@ -181,6 +187,11 @@ class _Rank(fx.Interpreter):
         }
         for check in (check for some in self._checks.values() for check in some):
             check.waiting += 1
+        # A generator that the model holds must give each rank what it gives the original.
+        copies: dict[int, torch.Generator] = {}
+        for name, held in list(vars(module).items()):
+            if isinstance(held, torch.Generator):
+                setattr(module, name, copies.setdefault(id(held), held.clone_state()))
 
     def run_node(self, n: fx.Node) -> Any:
         actual = super().run_node(n)
@@ -200,44 +211,12 @@ class _Rank(fx.Interpreter):
         if torch.equal(actual, expected):
             check.error = check.error or 0.0
             return actual
-        errors = _errors(actual, expected) / check.scale
+        errors = measure.differences(actual, expected) / check.scale
         worst = float(errors.max())
         check.error = max(worst, check.error or 0.0)
         if worst > check.tolerance:
-            check.wrong[self._rank] = _flatten(errors, region, Plane.of(check.layout))
+            check.wrong[self._rank] = measure.over_plane(errors, region, Plane.of(check.layout))
         return torch.empty_like(actual).copy_(expected)
-
-
-def _plain(result: Any) -> Any:
-    return list(result) if isinstance(result, tuple) else result
-
-
-def _rounding(like: Tensor) -> float:
-    """The relative error that rounding can leave in one op."""
-    if not (like.is_floating_point() or like.is_complex()):
-        return 0.0
-    epsilon = torch.finfo(like.dtype).eps
-    if epsilon < torch.finfo(torch.float32).eps:
-        return 1e-9
-    # Accelerators may multiply float32 with the ten fraction bits of float16.
-    return max(2 * epsilon, 1e-4 if like.device.type == "cpu" else 2 * 2.0**-10)
-
-
-def _wide(x: Tensor) -> Tensor:
-    is_exact = not (x.is_floating_point() or x.is_complex())
-    return x.long() if is_exact else x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _peak(x: Tensor) -> float:
-    """The largest finite magnitude."""
-    return float(_wide(x).abs().nan_to_num(0, 0).max()) if x.numel() else 0.0
-
-
-def _errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Where only one side is NaN or infinite, the error is infinite."""
-    agree = (actual == expected) | (actual.isnan() & expected.isnan())
-    errors = (_wide(actual) - _wide(expected)).abs()
-    return errors.nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
 
 
 def _take(x: Tensor, region: Region) -> Tensor:
@@ -247,17 +226,3 @@ def _take(x: Tensor, region: Region) -> Tensor:
         else:
             x = x.index_select(dim, torch.tensor(list(indices), device=x.device))
     return x
-
-
-def _flatten(errors: Tensor, region: Region, plane: Plane) -> Tensor:
-    """The largest error at each place of the plane, from those of one region."""
-    others = [dim for dim in range(errors.ndim) if dim not in (plane.rows.dim, plane.columns.dim)]
-    errors = (errors.amax(others, keepdim=True) if others else errors).cpu().double()
-    cells = torch.zeros_like(errors, dtype=torch.long)
-    for axis, stride in zip(plane, (plane.columns.size, 1), strict=True):
-        if axis.dim is not None:
-            places = axis.place(torch.tensor(list(region[axis.dim]), device="cpu"))
-            cells += stride * places.view([-1] + [1] * (errors.ndim - 1 - axis.dim))
-    flat = errors.new_zeros(plane.rows.size * plane.columns.size)
-    flat.scatter_reduce_(0, cells.flatten(), errors.flatten(), "amax")
-    return flat.view(plane.rows.size, plane.columns.size)

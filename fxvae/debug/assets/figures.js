@@ -58,7 +58,8 @@ function drawGrid() {
   const node = state.selected;
   const fate = fateOf(node);
   const picture = report.pictures[fate.picture];
-  byId("grid-title").textContent = titleOf(node);
+  const shape = picture ? ` [${picture.shape}]` : "";
+  byId("grid-title").replaceChildren(titleOf(node), html("span", { class: "muted" }, shape));
   if (!picture) {
     byId("grid").replaceChildren();
     byId("grid-note").textContent = "This node has no tensor of its own once the graph is split.";
@@ -92,10 +93,10 @@ function drawGrid() {
   const key = (kind) => html("span", { class: `key ${kind}` });
   byId("grid-note").replaceChildren(
     key("own"),
-    `Rank ${rank} owns ${own ? spanText(own) : "nothing"} of [${picture.shape.join(", ")}].`,
+    `Rank ${rank} owns ${own ? spanText(own) : "nothing"}.`,
     ...(senders.length
-      ? [html("br"), key("halo"), `It takes parts from ${senders.length > 1 ? "ranks" : "rank"} `,
-         `${senders.join(", ")}, and receives ${inBytes(fate.bytes_received[rank])}.`]
+      ? [html("br"), key("halo"), `It reads from ${senders.length > 1 ? "ranks" : "rank"} `,
+         `${senders.join(", ")}: ${inBytes(fate.bytes_received[rank])} in all.`]
       : []),
   );
 }

@@ -5,13 +5,13 @@ function drawVerdicts() {
   byId("verdicts").replaceChildren(...checked.map((variant) => {
     const [first, ...rest] = variant.verdict.split("\n");
     const culprit = report.nodes.find((node) => node.fates[report.variants.indexOf(variant)].wrong);
-    return html("div", { class: `card verdict ${culprit ? "bad" : "good"}` },
+    return html("div", { class: `card verdict ${variant.divergence ? "bad" : "good"}` },
       html("div", {},
         html("h2", {}, "Numeric check ", checked.length > 1 && html("span", { class: "muted" }, variant.label)),
         html("p", {}, html("strong", {}, first)),
         rest.map((line) => html("p", {}, line)),
         culprit && html("button", { type: "button", onclick: () => reveal(culprit) }, "Show the node")),
-      culprit && heatMap(variant.divergence));
+      variant.divergence && heatMap(variant.divergence));
   }));
 }
 

@@ -163,9 +163,9 @@ function drawRewrites(node, side) {
 function drawReasons(node, side) {
   const { reasons, layouts } = fateOf(node, side);
   const why = reasons.join("; ");
-  return html("p", { class: "why" },
-    why && `${why[0].toUpperCase()}${why.slice(1).replace(/\.$/, "")}. `,
-    html("span", { class: "muted" }, [node.type, ...layouts].join(", ")));
+  return html("div", { class: "why" },
+    why && html("p", {}, `${why[0].toUpperCase()}${why.slice(1).replace(/\.$/, "")}.`),
+    layouts.length > 0 && html("p", { class: "muted" }, `${node.type}: ${layouts.join("; ")}`));
 }
 
 function drawCode(lines, others) {

@@ -1,0 +1,116 @@
+"""The numeric check finds wrong rules, and raises no false alarm."""
+
+import math
+
+import pytest
+import torch
+
+import fxvae
+from tests.debug import models
+from tests.debug.models import Faulty, Net, picture
+from tests.zoo import ZOO
+
+
+def check(fn, *args, grid=(2, 2), **keywords):
+    return fxvae.diff(fn, *args, world_size=math.prod(grid), grid=grid, numeric=True, **keywords)
+
+
+def compared(report):
+    return [node for node in report.to_dict()["nodes"] if node["fates"][0]["error"] is not None]
+
+
+def test_a_missing_halo_is_pinned_to_its_node_and_seams(faulty):
+    found = faulty.divergence
+    assert (found.node, found.op, found.module) == ("blur", "diff_test.blur", "suspect")
+    assert found.source.startswith("models.py:")
+    assert found.ranks == (0, 1, 2, 3, 4, 5)
+    assert (found.on_seam, found.seams) == (True, ((12,), (10, 20)))
+    assert "on a seam, within 1 of the cuts at row 12 and column 10, 20" in str(faulty)
+    # Later nodes go on from the original's values, so they are not blamed.
+    assert [node["name"] for node in compared(faulty) if node["fates"][0]["wrong"]] == ["blur"]
+
+    heat = torch.tensor(found.to_dict()["heat"]["errors"])
+    seams = torch.zeros(23, 29, dtype=torch.bool)
+    seams[11:13] = seams[:, 9:11] = seams[:, 19:21] = True
+    assert torch.equal(heat > found.tolerance, seams)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_the_seam_at_fault_is_named(dtype):
+    found = check(Faulty(models.blur_rows).to(dtype), picture(20, 14).to(dtype)).divergence
+    assert (found.on_seam, found.seams) == (True, ((10,), ()))
+    row, column = divmod(found.rank, 2)
+    assert found.rows == (range(8, 10), range(10, 12))[row]
+    assert found.columns == (range(7), range(7, 14))[column]
+
+
+def test_a_halo_that_is_too_narrow():
+    found = check(Faulty(models.short_halo), picture(21, 6), grid=(3, 1)).divergence
+    assert (found.node, found.ranks, found.seams) == ("short_halo", (0, 1, 2), ((7, 14), ()))
+
+
+def test_a_wrong_definition():
+    found = check(Faulty(models.misdefined), picture(8, 10)).divergence
+    assert (found.module, found.op, found.on_seam) == ("suspect", "diff_test.misdefined", False)
+    assert "even on one device" in str(found)
+
+
+def test_right_registered_rules_pass():
+    assert check(lambda x: models.defined(models.with_halo(x)), picture(9, 7)).divergence is None
+
+
+def test_local_statistics_are_no_seam():
+    found = check(Faulty(models.centre), picture(12, 12)).divergence
+    assert (found.node, found.on_seam, found.seams) == ("centre", False, ((), ()))
+
+
+def test_infinite_error_on_one_rank():
+    x = picture(8, 8)
+    x[..., 4, 0] = 0
+    x[..., 0, 4] = x[..., 4, 4] = x[..., 0, 0]
+    report = check(models.Apply(models.over_first), x)
+    assert (report.divergence.ranks, report.divergence.error) == ((2,), math.inf)
+    assert report.to_dict()["variants"][0]["divergence"]["error"] is None
+
+
+def test_tolerance():
+    assert check(Faulty(models.blur), picture(8, 8), tolerance=10).divergence is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_right_rules_pass(dtype):
+    report = check(Net().to(dtype), picture(13, 17).to(dtype), grid=(3, 2))
+    assert report.divergence is None
+    ops = [node["op"] for node in compared(report)]
+    assert (ops.count("aten.convolution"), ops[-1]) == (4, "output")
+    assert "No divergence" in str(report)
+
+
+def test_noise_cancellation_and_integers_raise_no_alarm():
+    def awkward(x):
+        x = models.double(x + torch.randn_like(x))
+        rest = (x - x.mean()).sum()
+        far = torch.nn.functional.group_norm(x + 3000, 2)
+        return rest, far, x.argmax(1), x.log(), torch.rand(x.shape) > x
+
+    report = check(awkward, picture(9, 2), grid=(2, 3))
+    assert report.divergence is None
+    assert {"sum", "group_norm", "argmax", "log", "gt"} <= {
+        node["op"].removeprefix("aten.") for node in compared(report)
+    }
+
+
+@pytest.mark.parametrize("name", ["sd", pytest.param("wan21", marks=pytest.mark.slow)])
+def test_real_architectures_pass(name):
+    case = ZOO[name]
+    report = check(case.build().decode, case.latent(7, 5))
+    assert report.divergence is None
+    nodes = report.to_dict()["nodes"]
+    assert all(n["fates"][0]["error"] is not None for n in nodes if n["op"] == "aten.convolution")
+
+
+def test_it_needs_values(report):
+    with pytest.raises(fxvae.InputError, match="meta device"):
+        check(lambda x: x + 1, torch.empty(1, 1, 4, 4, device="meta"))
+    with pytest.raises(fxvae.OptionError, match="numeric=True"):
+        _ = report.divergence

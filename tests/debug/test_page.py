@@ -1,0 +1,159 @@
+"""The page, in headless Chromium."""
+
+import shutil
+
+import pytest
+
+from fxvae.debug.page import render
+
+pytestmark = pytest.mark.browser
+
+FLAGS = """
+    --disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium")
+    assert path, "No chromium on PATH. `make test-browser` installs Debian's."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS.split())
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open a page from a file. It may log no error, and ask for nothing but itself."""
+    page = browser.new_page(viewport={"width": 1440, "height": 900}, offline=True)
+    page.set_default_timeout(20_000)
+    path, errors, requests = tmp_path / "diff.html", [], []
+    page.on("pageerror", errors.append)
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_page(html):
+        path.write_text(html, "utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert not errors
+    assert requests == [path.as_uri()]
+
+
+def module(page, path):
+    return page.locator(f'.module[data-path="{path}"]')
+
+
+def names(page):
+    return page.locator(".node:visible > .head strong").all_inner_texts()
+
+
+def test_summary_and_tree(show, report):
+    page = show(report.to_html())
+    assert "2 × 2" in page.inner_text("#summary")
+    assert "halo exchange 2" in page.inner_text("#summary")
+    assert not module(page, "down").locator(".node").count()
+    module(page, "down").locator("summary").click()
+    assert "stride=[2, 2]" in module(page, "down").locator(".removed").inner_text()
+    assert "all_to_all" in module(page, "down").locator(".added").inner_text()
+    before, after = (module(page, "down").locator(s).bounding_box() for s in (".removed", ".added"))
+    assert before["y"] == after["y"]
+    assert before["x"] + before["width"] <= after["x"]
+    page.click("#collapse")
+    assert not module(page, "down").locator(".node").count()
+
+
+def test_folding(show, report):
+    page = show(report.to_html())
+    page.click("#expand")
+    assert "silu" not in names(page)
+    page.get_by_text("2 unchanged: silu, mul").click()
+    module(page, "block").locator(".fold .node").first.wait_for()
+    assert "silu" in names(page)
+    page.uncheck("#fold")
+    assert len(names(page)) == len(report.to_dict()["nodes"])
+
+
+def test_search_and_rewrite_filter(show, report):
+    page = show(report.to_html())
+    page.keyboard.press("/")
+    page.keyboard.type("block.c")
+    assert names(page) == ["convolution"]
+    page.fill("#search", "no (such[ thing")
+    assert "No node passes" in page.inner_text("#tree")
+    page.fill("#search", "")
+    page.locator("#summary button", has_text="boundary pad").click()
+    assert (names(page), page.input_value("#rewrite")) == (["pad"], "boundary pad")
+
+
+def test_ranks_and_stages_change_code_and_picture(show, report):
+    page = show(report.select(module="block.conv", rank=1).to_html())
+    assert page.locator("#grid .tile").count() == 4
+    assert page.locator("#grid .halo").count() == 3
+    assert "mul[:, :, -1:11, 13:29]" in page.inner_text(".added")
+    page.select_option("#after-rank", "3")
+    assert "mul[:, :, 9:21, 13:29]" in page.inner_text(".added")
+    assert "Rank 3 owns rows 10:20, columns 14:28" in page.inner_text("#grid-note")
+    page.click('#grid .tile[data-rank="2"]')
+    assert page.input_value("#after-rank") == "2"
+
+    page.select_option("#before-stage", "planned")
+    page.select_option("#before-rank", "0")
+    assert "mul[:, :, -1:11, -1:15]" in page.inner_text(".removed")
+    assert page.locator("#memory .curve").count() == 2
+    page.select_option("#after-stage", "emitted")
+    page.get_by_text("more lines").click()
+    assert "all_to_all_single(" in page.inner_text(".added")
+
+
+def test_memory_leads_to_a_node(show, report):
+    page = show(report.select(module="down").to_html())
+    assert "Rank 0 peaks at" in page.inner_text("#memory-note")
+    sensor = page.locator("#memory .sensor")
+    sensor.click(position={"x": sensor.bounding_box()["width"] - 2, "y": 20})
+    assert page.inner_text(".node.selected strong") == "output"
+
+
+def test_two_sets_of_options(show, two_plans):
+    page = show(two_plans.to_html())
+    assert page.locator("#summary .card").count() == 2
+    assert "channel-split" in module(page, "down").locator(".removed").inner_text()
+    assert "halo exchange" in module(page, "down").locator(".added").inner_text()
+
+
+def test_divergence_has_a_heat_map(show, faulty):
+    page = show(faulty.to_html())
+    assert "lies on a seam" in page.inner_text(".verdict.bad")
+    # Two rows of 29 and four columns of 23, which cross.
+    assert page.locator(".heat .hot").count() == 2 * 29 + 4 * 23 - 8
+    page.click("#collapse")
+    page.get_by_text("Show the node").click()
+    assert page.inner_text(".node.selected strong") == "blur"
+
+
+def test_it_fits_a_narrow_window(show, faulty):
+    page = show(faulty.to_html())
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.click("#expand")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_markup_in_names_stays_text(show, report):
+    text = '</script></title><!--<b id="markup">&amp;"$data'
+    data = report.to_dict() | {"title": text, "inputs": text}
+    data["variants"][0]["warnings"] = [text]
+    for node in data["nodes"]:
+        node.update(module=text, name=text, source=text)
+        node["fates"][0].update(reasons=[text])
+        node["fates"][0]["code"]["captured"] = [[text]]
+    page = show(render(data))
+    page.uncheck("#fold")
+    assert not page.locator("#markup").count()
+    assert page.title().startswith(text)
+    for place in ("h1", ".warning", ".module .name", ".why", ".removed .line", "#grid-title"):
+        assert text in page.inner_text(place)
