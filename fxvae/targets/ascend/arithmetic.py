@@ -156,6 +156,11 @@ def _xor(x: Tensor, other: Tensor) -> Tensor:
     return (x | other) & ~(x & other)
 
 
+# Torch's decompositions end in prims, of which these are ATen ops under another name.
+for _name in "abs add cos eq exp floor ge gt le log lt mul ne neg sin sqrt sub tanh where".split():  # noqa: SIM905
+    REWRITES[getattr(torch.ops.prims, _name).default] = getattr(torch, _name)
+
+
 def _dims(x: Tensor, dim: Ints | None) -> list[int]:
     return sorted(d % x.dim() for d in dim) if dim else list(range(x.dim()))
 

@@ -4,12 +4,12 @@ Left alone, torch_npu picks an op that GE cannot convert, or plain matmuls for a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 #: Queries per chunk. Memory then grows with the keys alone, and the matmuls still fill a device.
 CHUNK = 512
@@ -96,12 +96,41 @@ def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 
 
 def matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """The definition. As in torch, a query that may see no key yields zeros."""
     scores = (q * scale) @ k.mT
-    if mask is None:
-        return scores.softmax(-1) @ v
+    return scores.softmax(-1) @ v if mask is None else _masked_mean(scores, mask, v)
+
+
+def _masked_mean(scores: Tensor, mask: Tensor, v: Tensor) -> Tensor:
+    """As in torch, a query that may see no key yields zeros."""
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return (scores.softmax(-1) @ v).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: fx.GraphModule,
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: dict[str, Any],
+    score_buffers: Sequence[Tensor] = (),
+    mask_buffers: Sequence[Tensor] = (),
+) -> tuple[Tensor, None, None]:
+    """Chunks of matmuls. The two functions of single positions are run on broadcast indices."""
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (query, key, value))
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    batch, head, row, column = (
+        torch.arange(size, device=q.device).view(-1, *[1] * (3 - dim))
+        for dim, size in enumerate((*q.shape[:3], k.size(2)))
+    )
+    chunks = []
+    for rows, positions in zip(q.split(CHUNK, dim=2), row.split(CHUNK), strict=True):
+        where = batch, head, positions, column
+        scores = fx.Interpreter(score_mod).run((rows * scale) @ k.mT, *where, *score_buffers)
+        mask = fx.Interpreter(block_mask[-1]).run(*where, *mask_buffers)
+        chunks.append(_masked_mean(scores, mask, v).to(query.dtype))
+    return torch.cat(chunks, dim=2), None, None
 
 
 def fusion_attention(

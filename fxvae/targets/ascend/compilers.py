@@ -61,6 +61,7 @@ def _compile(
         _vendor_errors(f"{dialect.name} refused the graph"),
         torch.inference_mode(),
         as_compiler_of(legal.fake_mode),
+        legal.fake_mode,
     ):
         compiled = legal.bind(compiler(legal.gm, list(legal.inputs)))
 

@@ -1,5 +1,7 @@
 """Which ops each of the two compilers is given."""
 
+from typing import Any
+
 import torch
 
 from fxvae._torch import OpOverload, is_composite
@@ -47,8 +49,8 @@ CONVERTED = frozenset(
 
 def ge() -> Dialect:
     """GE takes an ATen op only if it has a converter. It is left to judge other libraries' ops."""
-    rewrites: dict[OpOverload, Rewrite] = {
-        aten.scaled_dot_product_attention.default: attention.attention,
+    rewrites = {
+        **_attention(),
         **arithmetic.REWRITES,
         **movement.REWRITES,
         **spatial.REWRITES,
@@ -60,8 +62,14 @@ def ge() -> Dialect:
 
 def aclgraph() -> Dialect:
     """An ACL graph replays eager kernels, so it takes nearly everything."""
-    rewrites = {aten.scaled_dot_product_attention.default: attention.attention}
-    return Dialect("ascend_aclgraph", rewrites, _aliases_predictably, check.faults)
+    return Dialect("ascend_aclgraph", _attention(), _aliases_predictably, check.faults)
+
+
+def _attention() -> dict[Any, Rewrite]:
+    return {
+        aten.scaled_dot_product_attention.default: attention.attention,
+        torch.ops.higher_order.flex_attention: attention.flex_attention,
+    }
 
 
 def _converts(op: OpOverload) -> bool:

@@ -44,7 +44,7 @@ class Dialect:
 
     name: str
     #: Tried first. Inside a rewrite, a call to the op that it replaces is not rewritten again.
-    rewrites: Mapping[OpOverload, Rewrite]
+    rewrites: Mapping[Any, Rewrite]
     #: Whether a call may stay. If it may not, torch's decomposition takes its place.
     keeps: Callable[[OpOverload], bool]
     #: The reasons to refuse a node of the original graph, given its arguments by name.
@@ -90,6 +90,10 @@ def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> 
     return Legal(legal, recorder.inputs, recorder.constants, device, fake_mode)
 
 
+def _refusal(dialect: Dialect, node: fx.Node, why: str) -> CompilerError:
+    return CompilerError(f"{dialect.name} cannot take node {node.name}, {describe(node)}: {why}.")
+
+
 class _Replay(fx.Interpreter):
     def __init__(self, gm: fx.GraphModule, recorder: "_Recorder") -> None:
         super().__init__(gm)
@@ -98,32 +102,37 @@ class _Replay(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function" or n.target is operator.getitem:
-            return super().run_node(n)
+            value = super().run_node(n)
+            if value is None and n.users:
+                why = "its rewrite does not give this result. Do not ask for its statistics"
+                raise _refusal(self.recorder.dialect, n.all_input_nodes[0], why)
+            return value
         dialect = self.recorder.dialect
         self.recorder.origin = n
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         try:
             if not isinstance(n.target, OpOverload):
-                raise NotImplementedError("it is not an operator. Write it with torch ops")
+                if n.target not in dialect.rewrites:
+                    raise NotImplementedError('it is not a plain operator. Pass compiler="eager"')
+                return dialect.rewrites[n.target](*args, **kwargs)
             names = (argument.name for argument in n.target._schema.arguments)
             for fault in dialect.faults(n, dict(zip(names, args, strict=False), **kwargs)):
                 raise NotImplementedError(fault)
             return n.target(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError) as error:
-            raise CompilerError(
-                f"{dialect.name} cannot take node {n.name}, {describe(n)}: {error}."
-            ) from error
+            raise _refusal(dialect, n, str(error)) from error
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, dialect: Dialect, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dialect, self.device = dialect, device
         self.graph = fx.Graph()
         self.inputs: list[Tensor] = []
         self.constants: list[Tensor] = []
         self.origin: fx.Node | None = None
         self._nodes: dict[Tensor, fx.Node] = {}
+        self._origins: dict[fx.Node, fx.Node] = {}
         self._last_input: fx.Node | None = None
         self._rewriting: OpOverload | None = None
 
@@ -143,6 +152,10 @@ class _Recorder(TorchDispatchMode):
     def finish(self, outputs: Sequence[Tensor]) -> None:
         self.graph.output(tuple(self._nodes[self._lift(x)] for x in outputs))
         self.graph.eliminate_dead_code()
+        for node in self.graph.nodes:
+            if isinstance(op := node.target, OpOverload) and not self.dialect.keeps(op):
+                why = f'it needs {op}, which has no converter. Pass compiler="ascend_aclgraph"'
+                raise _refusal(self.dialect, self._origins[node], why)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -165,9 +178,7 @@ class _Recorder(TorchDispatchMode):
             result = self._expand(op, decomposition, args, kwargs)
             if result is not NotImplemented:
                 return result
-        raise NotImplementedError(
-            f'it needs {op}, which has no converter. Pass compiler="ascend_aclgraph"'
-        )
+        return self._record(op, args, kwargs)  # Refused in the end, unless it proves dead.
 
     def _is_host_constant(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
         """Tables that a model computes on the CPU are computed once, here, and then lifted."""
@@ -211,6 +222,7 @@ class _Recorder(TorchDispatchMode):
     def _name(self, value: Any, node: fx.Node) -> None:
         node.meta["val"] = value
         if self.origin is not None:
+            self._origins[node] = self.origin
             node.meta.update((k, v) for k, v in self.origin.meta.items() if k in SOURCE_KEYS)
         if isinstance(value, Tensor):
             self._nodes[value] = node

@@ -1,0 +1,64 @@
+"""Models lower to GE in half precision, with exactly the collectives of their plans."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from fxvae.integrations import conventions
+from fxvae.integrations.loading import locate
+from tests.ascend.lowering import as_rank
+from tests.ascend.models import NAMED, lower_ranks, partitions, to_npu, zoo_call
+
+STRICT = {"on_unsupported": "error"}
+
+
+@pytest.mark.parametrize("direction", ["decode", "encode"])
+@pytest.mark.parametrize("name", NAMED)
+def test_every_rank_lowers(name, direction):
+    variants = [
+        {"grid": (2, 2), "strided_conv": how, **STRICT} for how in ("channel_split", "halo")
+    ]
+    planned = partitions(*zoo_call(name, direction, (7, 9), to_npu), 4, *variants)
+    graphs = lower_ranks(planned, range(4))
+    assert len(graphs) >= 4
+    assert all(graph.types["HcomAllToAllV"] for graph in graphs)
+
+
+@pytest.mark.parametrize(
+    ("preset", "latents"),
+    [("flux", (1, 16, 128, 128)), ("wan2.1", (1, 16, 3, 90, 160))],
+    ids=["flux 1024x1024", "wan2.1 1280x720x9"],
+)
+def test_an_interior_rank_lowers_at_full_size(preset, latents):
+    vae = locate(preset).skeleton(torch.float32)
+    args = to_npu(vae, torch.empty(latents, device="meta"), dtype=torch.bfloat16)
+    planned = partitions(conventions.decoder(vae), args, 8, {"grid": (2, 4), **STRICT})
+    (graph,) = lower_ranks(planned, [1])
+    assert graph.types["FusedInferAttentionScore"] > 0
+    assert not graph.types["SoftmaxV2"]
+
+
+def test_exchanges_by_all_gather_alone():
+    options = {"grid": (2, 2), "exchange": "all_gather", **STRICT}
+    planned = partitions(*zoo_call("sd", "encode", (7, 9), to_npu), 4, options)
+    (graph,) = lower_ranks(planned, [2])
+    assert {kind for kind, _, _ in graph.collectives()} == {"all_gather"}
+
+
+def test_a_rank_that_owns_nothing_joins_every_collective():
+    options = {"grid": (4, 1), "output": "first", **STRICT}
+    planned = partitions(*zoo_call("qwenimage", "decode", (1, 3), to_npu), 4, options)
+    assert all(graph.collectives() for graph in lower_ranks(planned, [0, 3]))
+
+
+def test_aclgraph_takes_npu_tensors():
+    seen = []
+    watch = {"post_grad_custom_post_pass": lambda gm, *_: seen.extend(gm.graph.nodes)}
+    options = {"grid": (2, 2), "compiler": "ascend_aclgraph", "compiler_options": watch}
+    ((planned, inputs),) = partitions(*zoo_call("qwenimage", "decode", (7, 9), to_npu), 4, options)
+    with as_rank(1, 4) as group:
+        planned.compile(planned.emit(1, group, torch.device("cpu")), inputs)
+    ops = Counter(str(node.target) for node in seen)
+    assert ops["npu.npu_fused_infer_attention_score.default"] == 1
+    assert ops["_c10d_functional.wait_tensor.default"] == len(planned.plan.collectives)

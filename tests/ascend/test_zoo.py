@@ -1,0 +1,39 @@
+"""The whole zoo, for ``make test-ascend-zoo``: each model's legal form converts, and is exact."""
+
+import functools
+
+import pytest
+import torch
+
+import fxvae
+from tests.ascend.models import NAMED, lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
+from tests.ascend.test_exact import legalised, relative_error
+from tests.zoo import ZOO
+
+CALLS = [
+    (name, direction)
+    for name, case in ZOO.items()
+    for direction in ("decode", "encode")[: 1 + case.has_encoder]
+]
+
+
+@pytest.mark.parametrize(("name", "direction"), [call for call in CALLS if call[0] not in NAMED])
+def test_an_interior_rank_lowers(name, direction):
+    # This decoder's scheduler reads values between graphs, and a fake tensor has none.
+    real = (name, direction) == ("consistency", "decode")
+    place = on_cpu if real else functools.partial(to_npu, dtype=torch.bfloat16)
+    planned = partitions(*zoo_call(name, direction, (12, 12), place), 9, {"grid": (3, 3)})
+    graphs = [lower_distinct_calls(each, inputs, rank=4) for each, inputs in planned]
+    assert any(graph.collectives() for graph in graphs)
+    assert max(value.dim() for graph in graphs for value in graph.values) <= 8, "CANN's limit"
+
+
+@pytest.mark.parametrize(("name", "direction"), CALLS)
+def test_legal_form_is_exact(name, direction):
+    fn, args = zoo_call(name, direction, (8, 8), on_cpu)
+    with torch.no_grad():
+        torch.manual_seed(0)
+        expected = fn(*args)
+    torch.manual_seed(0)
+    result = fxvae.simulate(fn, *args, world_size=2, compiler=legalised)
+    assert relative_error(result, expected) < 1e-4
