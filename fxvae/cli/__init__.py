@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from fxvae.cli import console
+from fxvae.cli.check import check
 from fxvae.cli.decode import decode
 from fxvae.cli.diff import diff
 from fxvae.cli.encode import encode
@@ -48,7 +49,7 @@ class _Commands(click.Group):
 @click.group(
     "fxvae",
     cls=_Commands,
-    commands=[decode, diff, encode, export, plan],
+    commands=[check, decode, diff, encode, export, plan],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fxvae")

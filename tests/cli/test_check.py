@@ -1,0 +1,46 @@
+"""``fxvae check``, on the CPU."""
+
+import shlex
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from fxvae.cli import main
+from fxvae.cli.check import _jobs
+from fxvae.cli.flags import SizeFlags
+from fxvae.integrations.loading import locate
+
+
+def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):
+    jobs = list(_jobs(locate(saved("ltx")), torch.bfloat16, SizeFlags((32, 32), None), {}, "npu"))
+    assert [(job.direction, *job.options.values()) for job in jobs] == [
+        ("decode", "eager"),
+        ("decode", "ascend_ge"),
+        ("decode", "ascend_aclgraph"),
+        ("decode", "ascend_ge", "all_gather"),
+        ("encode", "ascend_ge"),
+    ]
+    assert jobs[-1].tensor.shape == (1, 3, 9, 32, 32)
+
+
+@pytest.mark.slow
+def test_report(fxvae, saved):
+    flags = "--size 32x32 --device cpu --compiler eager --exchange all_gather"
+    report = fxvae(f"check -m {saved('tiny')} {flags}").stdout
+    assert f"torch {torch.__version__}" in report
+    assert report.count("| exact |") == 2
+
+
+@pytest.mark.slow
+def test_a_failed_trial_is_reported_and_the_rest_still_run(saved):
+    flags = "--size 32x32 -n 1 --compiler eager --exchange all_gather --compiler-option bad=1"
+    result = CliRunner().invoke(main, shlex.split(f"check -m {saved('tiny')} {flags}"))
+    assert result.exit_code == 1
+    assert result.stdout.count("| FAILED |") == 2
+    assert "takes no compiler_options" in result.stdout
+
+
+def test_torchrun_is_refused(refused, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "decode --check" in refused("check")
