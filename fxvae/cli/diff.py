@@ -138,11 +138,11 @@ def diff(
             findings = api.investigate(title, function, [argument], variants, numeric, tolerance)
         report = Diff(findings).select(**selection)
         text = report.to_text(color=True)
-        for path, form in ((html_path, report.to_html), (json_path, report.to_json)):
-            if path:
-                stage(f"writing {path}")
-                with outputs.staged([path]) as (temporary,):
-                    temporary.write_text(form(), "utf-8")
+        for path in paths:
+            stage(f"writing {path}")
+            form = report.to_html() if path == html_path else report.to_json()
+            with outputs.staged([path]) as (temporary,):
+                temporary.write_text(form, "utf-8")
 
     click.echo(text + "\n" * bool(paths), color=color)
     for path in paths:

@@ -49,7 +49,7 @@ class _Twice(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, checker: _Checker) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._checker = checker
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -68,29 +68,38 @@ def locate(
     seams, reach = _seams(plane, overall > tolerance)
     error = float(overall.max())
 
-    others = ", ".join(str(other) for other in sorted(errors) if other != rank)
-    size = f"{error:.1e} of the largest value, where rounding allows {tolerance:.1e}"
-    cuts = " and ".join(
-        f"{name} {', '.join(map(str, places))}"
-        for name, places in zip(("row", "column"), seams, strict=True)
-        if places
-    )
-    summary = (
-        f"First divergence: node {node.name}, {describe(node)}.\n"
-        f"Rank {rank} is wrong in rows {rows.start}:{rows.stop} and columns {columns.start}:"
-        f"{columns.stop}, {f'by {size}' if math.isfinite(error) else 'with NaN or infinity'}."
-        + f" Also wrong: rank{'s' * (len(errors) > 2)} {others}." * bool(others)
-        + (
-            f"\nThe error lies on a seam, within {reach} of the cuts at {cuts}. Suspect the halo."
-            if reach
-            else "\nThe error does not lie on a seam."
-        )
-    )
+    size = f"by {error:.1e} of the largest value, where rounding allows {tolerance:.1e}"
+    cuts = " and ".join(filter(None, map(_listed, ("row", "column"), seams)))
+    sentences = [
+        f"First divergence: node {node.name}, {describe(node)}.",
+        f"Rank {rank} is wrong within rows {rows.start}:{rows.stop} and columns {columns.start}:"
+        f"{columns.stop}, {size if math.isfinite(error) else 'with NaN or infinity'}.",
+        f"The error lies on a seam, within {reach} of the cuts at {cuts}. Suspect the halo."
+        if reach
+        else "The error does not lie on a seam.",
+    ]
+    if others := sorted(errors.keys() - {rank}):
+        sentences.append(f"It also shows on {_listed('rank', others)}.")
     return Divergence(
-        *(node.name, op_name(node), module_path(node), source_line(node)),
-        *(rank, tuple(sorted(errors)), rows, columns, error, tolerance, reach > 0, seams),
-        *(summary, _heat(plane, overall)),
+        node=node.name,
+        op=op_name(node),
+        module=module_path(node),
+        source=source_line(node),
+        rank=rank,
+        ranks=tuple(sorted(errors)),
+        rows=rows,
+        columns=columns,
+        error=error,
+        tolerance=tolerance,
+        on_seam=reach > 0,
+        seams=seams,
+        _summary="\n".join(sentences),
+        _heat=_heat(plane, overall),
     )
+
+
+def _listed(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}" if numbers else ""
 
 
 def _bounds(wrong: Tensor) -> range:

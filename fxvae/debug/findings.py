@@ -71,7 +71,7 @@ class Variant:
             wrong = sum(len(verdict.wrong) for verdict in self.verdicts)
             return f"{self.divergence}\nWrong: {wrong} of the {len(errors)} nodes compared."
         return (
-            f"No divergence in {len(errors)} nodes, run op by op with no compiler. The largest "
+            f"No divergence in {len(errors)} nodes, run op by op with no compiler.\nThe largest "
             f"error is {max(errors, default=0):.1e} of a node's largest value."
         )
 

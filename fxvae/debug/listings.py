@@ -130,8 +130,9 @@ def _fetch(fetch: Fetch, rank: int, name: _Names) -> Iterator[str]:
         source = name(transfer.source) + _wanted(transfer.route, rank)
         fill = "" if transfer.fill is None else f", fill={notation.value(transfer.fill, name)}"
         line = _define([transfer.result], rank, name, f"fetch({source}{fill})")
-        is_last = transfer is fetch.transfers[-1]
-        yield line + (f"  # {_traffic(fetch.collective, rank)}" if is_last else "")
+        if fetch.collective and transfer is fetch.transfers[-1]:
+            line += f"  # {_traffic(fetch.collective, rank)}"
+        yield line
 
 
 def _define(results: Iterable[Buffer], rank: int, name: _Names, expression: str) -> str:
@@ -147,9 +148,7 @@ def _wanted(route: Route, rank: int) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _traffic(collective: Collective | None, rank: int) -> str:
-    if collective is None:
-        return "local"
+def _traffic(collective: Collective, rank: int) -> str:
     counts = enumerate(collective.receive_counts(rank))
     senders = [str(sender) for sender, count in counts if count and sender != rank]
     if not senders:

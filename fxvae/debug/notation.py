@@ -97,7 +97,7 @@ def input_name(placeholder: str, module: str) -> str:
 @cache
 def _signature(op: OpOverload) -> tuple[str, dict[str, tuple[bool, Any]]]:
     """The op's name, and for each parameter whether to name it, and its default."""
-    parameters = {}
+    parameters: dict[str, tuple[bool, Any]] = {}
     for place, each in enumerate(op._schema.arguments):
         if op is aten.convolution.default and place > 2:
             parameters[each.name] = True, _NEUTRAL.get(each.name, 0)

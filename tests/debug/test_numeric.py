@@ -25,7 +25,7 @@ def test_a_missing_halo_is_pinned_to_its_node_and_seams(faulty):
     assert found.source.startswith("models.py:")
     assert found.ranks == (0, 1, 2, 3, 4, 5)
     assert (found.on_seam, found.seams) == (True, ((12,), (10, 20)))
-    assert "on a seam, within 1 of the cuts at row 12 and column 10, 20" in str(faulty)
+    assert "on a seam, within 1 of the cuts at row 12 and columns 10, 20" in str(faulty)
     # Later nodes go on from the original's values, so they are not blamed.
     assert [node["name"] for node in compared(faulty) if node["fates"][0]["wrong"]] == ["blur"]
 
@@ -100,7 +100,23 @@ def test_noise_cancellation_and_integers_raise_no_alarm():
     }
 
 
-@pytest.mark.parametrize("name", ["sd", pytest.param("wan21", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("output", ["first", "local"])
+def test_other_outputs_and_dims(output):
+    def channels_last(x):
+        return torch.nn.functional.max_pool2d(x.movedim(-1, 1), 2).movedim(1, -1)
+
+    report = check(channels_last, picture(10, 3), split_dims=(1, 2), output=output)
+    assert (report.divergence, compared(report)[-1]["op"]) == (None, "output")
+
+
+def test_an_input_changed_in_place_is_changed_once():
+    x = picture(6, 6)
+    assert check(lambda x: models.defined(x.add_(1)), x).divergence is None
+    assert torch.equal(x, picture(6, 6) + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sd", "wan21"])
 def test_real_architectures_pass(name):
     case = ZOO[name]
     report = check(case.build().decode, case.latent(7, 5))

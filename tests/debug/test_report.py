@@ -52,8 +52,7 @@ def test_a_halo_exchange_in_full(report):
         ["convolution: f32[1,4,20,28] = convolution(mul, weight, bias, padding=[1, 1])"]
     ]
     assert fate["code"]["planned"][3] == [
-        "t1: f32[1,4,12,16] = fetch(mul[:, :, 9:21, 13:29], fill=0)"
-        "  # all_to_all: 400 B from all",
+        "t1: f32[1,4,12,16] = fetch(mul[:, :, 9:21, 13:29], fill=0)  # all_to_all: 400 B from all",
         "convolution: f32[1,4,10,14] = convolution(t1, weight, bias)",
     ]
     assert all(sum("all_to_all_single(" in x for x in c) == 1 for c in fate["code"]["emitted"])

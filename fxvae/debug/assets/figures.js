@@ -26,17 +26,27 @@ function frame(plane, label) {
     "svg",
     { viewBox, role: "img", "aria-label": label },
     legible(plane.cuts[0], y, 11).map((cut) =>
-      svg("text", { class: "tick end", x: left - 5, y: y(cut) + 3 }, cut)),
+      svg("text", { class: "tick end", x: left - 5, y: y(cut) + 3 }, cut),
+    ),
     legible(plane.cuts[1], x, 26).map((cut) =>
-      svg("text", { class: "tick middle", x: x(cut), y: MARGIN.top - 6 }, cut)),
+      svg("text", { class: "tick middle", x: x(cut), y: MARGIN.top - 6 }, cut),
+    ),
   );
-  const box = ([top, bottom, first, last]) =>
-    ({ x: x(first), y: y(top), width: x(last) - x(first), height: y(bottom) - y(top) });
+  const box = ([top, bottom, first, last]) => ({
+    x: x(first),
+    y: y(top),
+    width: x(last) - x(first),
+    height: y(bottom) - y(top),
+  });
   const cutLines = () => [
-    ...plane.cuts[0].slice(1, -1).map((cut) =>
-      svg("line", { class: "cut", x1: x(0), x2: x(columns), y1: y(cut), y2: y(cut) })),
-    ...plane.cuts[1].slice(1, -1).map((cut) =>
-      svg("line", { class: "cut", x1: x(cut), x2: x(cut), y1: y(0), y2: y(rows) })),
+    ...plane.cuts[0]
+      .slice(1, -1)
+      .map((cut) =>
+        svg("line", { class: "cut", x1: x(0), x2: x(columns), y1: y(cut), y2: y(cut) }),
+      ),
+    ...plane.cuts[1]
+      .slice(1, -1)
+      .map((cut) => svg("line", { class: "cut", x1: x(cut), x2: x(cut), y1: y(0), y2: y(rows) })),
   ];
   return { figure, box, cutLines, rows, columns };
 }
@@ -46,7 +56,10 @@ const spanText = ([top, bottom, left, right]) => `rows ${top}:${bottom}, columns
 /** One row of a thousand would be invisible, so a thin halo grows away from the rank's tile. */
 function thickened(halo, tile) {
   const shape = { ...halo };
-  for (const [start, size] of [["x", "width"], ["y", "height"]]) {
+  for (const [start, size] of [
+    ["x", "width"],
+    ["y", "height"],
+  ]) {
     const missing = Math.max(7 - shape[size], 0);
     if (tile && shape[start] < tile[start]) shape[start] -= missing;
     shape[size] += missing;
@@ -84,9 +97,20 @@ function drawGrid() {
     }
   }
   const own = picture.tiles[rank];
-  const halos = picture.halos[rank].map((halo) =>
-    svg("rect", { class: "halo", ...thickened(box(halo.box), own && box(own)) }));
-  figure.append(...halos, ...cutLines(), ...labels);
+  const halosOf = (each, attributes) =>
+    picture.halos[each].map((halo) => {
+      const tile = picture.tiles[each];
+      return svg("rect", { ...attributes, ...thickened(box(halo.box), tile && box(tile)) });
+    });
+  // Those of the other ranks are drawn faintly, unless they would cover this rank's tile.
+  const isGather = picture.halos.flat().some((halo) => String(halo.box) === String(own));
+  const elsewhere = isGather ? [] : picture.tiles.map((_, each) => halosOf(each, {}));
+  figure.append(
+    svg("g", { class: "elsewhere" }, elsewhere),
+    ...halosOf(rank, { class: "halo" }),
+    ...cutLines(),
+    ...labels,
+  );
   byId("grid").replaceChildren(figure);
 
   const senders = [...new Set(picture.halos[rank].map((halo) => halo.from))];
@@ -95,8 +119,12 @@ function drawGrid() {
     key("own"),
     `Rank ${rank} owns ${own ? spanText(own) : "nothing"}.`,
     ...(senders.length
-      ? [html("br"), key("halo"), `It reads from ${senders.length > 1 ? "ranks" : "rank"} `,
-         `${senders.join(", ")}: ${inBytes(fate.bytes_received[rank])} in all.`]
+      ? [
+          html("br"),
+          key("halo"),
+          `It reads from ${senders.length > 1 ? "ranks" : "rank"} `,
+          `${senders.join(", ")}: ${inBytes(fate.bytes_received[rank])} in all.`,
+        ]
       : []),
   );
 }
@@ -106,7 +134,8 @@ function drawMemory() {
   const { before, after } = state;
   const isPair = before.variant !== after.variant || before.rank !== after.rank;
   const curves = (isPair ? [before, after] : [after]).map((side) =>
-    report.nodes.map((node) => fateOf(node, side).memory[side.rank]));
+    report.nodes.map((node) => fateOf(node, side).memory[side.rank]),
+  );
   const peak = largest(curves.flat()) || 1;
   const x = (index) => left + (index / report.nodes.length) * width;
   const y = (bytes) => top + height - (bytes / peak) * height;
@@ -124,25 +153,31 @@ function drawMemory() {
   };
   const sayPeak = () => say(`Rank ${after.rank} peaks at`, report.nodes[own.indexOf(largest(own))]);
   const marker = x(state.selected.index + 0.5);
-  byId("memory").replaceChildren(svg(
-    "svg",
-    { viewBox: `0 0 378 ${top + height + 18}`, role: "img", "aria-label": "Memory over time" },
-    [0, peak / 2, peak].map((bytes) => [
-      svg("line", { class: "rule", x1: left, x2: left + width, y1: y(bytes), y2: y(bytes) }),
-      svg("text", { class: "tick end", x: left - 5, y: y(bytes) + 3 }, inBytes(bytes)),
-    ]),
-    isPair && svg("path", { class: "curve before", d: outline(curves[0]) }),
-    svg("path", { class: "curve", d: outline(own) }),
-    svg("line", { class: "marker", x1: marker, x2: marker, y1: top, y2: y(0) }),
-    svg("text", { class: "tick", x: left, y: y(0) + 14 }, "first node"),
-    svg("text", { class: "tick end", x: left + width, y: y(0) + 14 }, "last node"),
-    svg("rect", {
-      class: "sensor", x: left, y: top, width, height,
-      onmousemove: (event) => say(`Rank ${after.rank} holds`, nodeAt(event)),
-      onmouseleave: sayPeak,
-      onclick: (event) => reveal(nodeAt(event)),
-    }),
-  ));
+  byId("memory").replaceChildren(
+    svg(
+      "svg",
+      { viewBox: `0 0 378 ${top + height + 18}`, role: "img", "aria-label": "Memory over time" },
+      [0, peak / 2, peak].map((bytes) => [
+        svg("line", { class: "rule", x1: left, x2: left + width, y1: y(bytes), y2: y(bytes) }),
+        svg("text", { class: "tick end", x: left - 5, y: y(bytes) + 3 }, inBytes(bytes)),
+      ]),
+      isPair && svg("path", { class: "curve before", d: outline(curves[0]) }),
+      svg("path", { class: "curve", d: outline(own) }),
+      svg("line", { class: "marker", x1: marker, x2: marker, y1: top, y2: y(0) }),
+      svg("text", { class: "tick", x: left, y: y(0) + 14 }, "first node"),
+      svg("text", { class: "tick end", x: left + width, y: y(0) + 14 }, "last node"),
+      svg("rect", {
+        class: "sensor",
+        x: left,
+        y: top,
+        width,
+        height,
+        onmousemove: (event) => say(`Rank ${after.rank} holds`, nodeAt(event)),
+        onmouseleave: sayPeak,
+        onclick: (event) => reveal(nodeAt(event)),
+      }),
+    ),
+  );
   sayPeak();
 }
 
@@ -158,15 +193,31 @@ function heatMap({ heat, tolerance }) {
   };
   figure.append(svg("rect", { class: "clean", ...box([0, rows, 0, columns]) }));
   const [tall, wide] = heat.cell;
-  heat.errors.forEach((line, i) => line.forEach((error, j) => {
-    if (error !== null && error <= tolerance) return;
-    const span = [i * tall, Math.min((i + 1) * tall, rows), j * wide, Math.min((j + 1) * wide, columns)];
-    const tip = svg("title", {}, `${spanText(span)}: ${error ?? "NaN or infinite"}`);
-    figure.append(svg("rect", { class: "hot", fill: colour(error), ...box(span) }, tip));
-  }));
+  heat.errors.forEach((line, i) =>
+    line.forEach((error, j) => {
+      if (error !== null && error <= tolerance) return;
+      const span = [
+        i * tall,
+        Math.min((i + 1) * tall, rows),
+        j * wide,
+        Math.min((j + 1) * wide, columns),
+      ];
+      const tip = svg("title", {}, `${spanText(span)}: ${error ?? "NaN or infinite"}`);
+      figure.append(svg("rect", { class: "hot", fill: colour(error), ...box(span) }, tip));
+    }),
+  );
   figure.append(...cutLines());
   const scale = [floor.toExponential(0), html("span", { class: "scale" }), worst.toExponential(1)];
   const hasInfinite = heat.errors.flat().includes(null);
-  return html("figure", { class: "heat" }, figure,
-    html("figcaption", { class: "muted" }, worst > 0 && scale, hasInfinite && " Purple is NaN or infinite."));
+  return html(
+    "figure",
+    { class: "heat" },
+    figure,
+    html(
+      "figcaption",
+      { class: "muted" },
+      worst > 0 && scale,
+      hasInfinite && " Purple is NaN or infinite.",
+    ),
+  );
 }

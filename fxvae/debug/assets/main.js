@@ -2,66 +2,116 @@
 
 function drawVerdicts() {
   const checked = report.variants.filter((variant) => variant.verdict);
-  byId("verdicts").replaceChildren(...checked.map((variant) => {
-    const [first, ...rest] = variant.verdict.split("\n");
-    const culprit = report.nodes.find((node) => node.fates[report.variants.indexOf(variant)].wrong);
-    return html("div", { class: `card verdict ${variant.divergence ? "bad" : "good"}` },
-      html("div", {},
-        html("h2", {}, "Numeric check ", checked.length > 1 && html("span", { class: "muted" }, variant.label)),
-        html("p", {}, html("strong", {}, first)),
-        rest.map((line) => html("p", {}, line)),
-        culprit && html("button", { type: "button", onclick: () => reveal(culprit) }, "Show the node")),
-      variant.divergence && heatMap(variant.divergence));
-  }));
+  byId("verdicts").replaceChildren(
+    ...checked.map((variant) => {
+      const [first, ...rest] = variant.verdict.split("\n");
+      const culprit = report.nodes.find(
+        (node) => node.fates[report.variants.indexOf(variant)].wrong,
+      );
+      return html(
+        "div",
+        { class: `card verdict ${variant.divergence ? "bad" : "good"}` },
+        html(
+          "div",
+          {},
+          html(
+            "h2",
+            {},
+            "Numeric check ",
+            checked.length > 1 && html("span", { class: "muted" }, variant.label),
+          ),
+          html("p", {}, html("strong", {}, first)),
+          rest.map((line) => html("p", {}, line)),
+          culprit &&
+            html("button", { type: "button", onclick: () => reveal(culprit) }, "Show the node"),
+        ),
+        variant.divergence && heatMap(variant.divergence),
+      );
+    }),
+  );
 }
 
 function drawSummary() {
-  byId("summary").replaceChildren(...report.variants.map((variant) => {
-    const figure = (value, meaning) =>
-      html("div", { class: "total" }, html("b", {}, value), html("span", { class: "muted" }, meaning));
-    const chip = ([name, counts]) => html(
-      "button",
-      {
-        type: "button", class: `badge ${kindOf(name)}`, "aria-pressed": String(state.rewrite === name),
-        title: `${plural(counts.collectives, "collective")}. Click to filter.`,
-        onclick: () => update({ rewrite: state.rewrite === name ? "" : name }),
-      },
-      `${name} `, html("b", {}, counts.nodes),
-      counts.collectives > 0 && ` · ${inBytes(largest(counts.bytes_received))}`,
-    );
-    return html("div", { class: "card" },
-      report.variants.length > 1 && html("h2", {}, variant.label),
-      html("div", { class: "totals" },
-        figure(variant.grid.join(" × "), `grid of ${plural(variant.world_size, "rank")}`),
-        figure(variant.work_share.toFixed(3), "of an even share of the work, at most"),
-        figure(variant.collectives.toLocaleString("en"), "collectives"),
-        figure(inBytes(largest(variant.bytes_received)), "received by the busiest rank"),
-        figure(inBytes(largest(variant.peak_memory)),
-          `predicted peak; ${inBytes(variant.unsplit_peak_memory)} unsplit`)),
-      html("div", { class: "chips" }, Object.entries(variant.rewrites).map(chip)),
-      variant.warnings.map((warning) => html("p", { class: "warning" }, warning)));
-  }));
+  byId("summary").replaceChildren(
+    ...report.variants.map((variant) => {
+      const figure = (value, meaning) =>
+        html(
+          "div",
+          { class: "total" },
+          html("b", {}, value),
+          html("span", { class: "muted" }, meaning),
+        );
+      const chip = ([name, counts]) =>
+        html(
+          "button",
+          {
+            type: "button",
+            class: `badge ${kindOf(name)}`,
+            "aria-pressed": String(state.rewrite === name),
+            title: `${plural(counts.collectives, "collective")}. Click to filter.`,
+            onclick: () => update({ rewrite: state.rewrite === name ? "" : name }),
+          },
+          `${name} `,
+          html("b", {}, counts.nodes),
+          counts.collectives > 0 && ` · ${inBytes(largest(counts.bytes_received))}`,
+        );
+      return html(
+        "div",
+        { class: "card" },
+        report.variants.length > 1 && html("h2", {}, variant.label),
+        html(
+          "div",
+          { class: "totals" },
+          figure(variant.grid.join(" × "), `grid of ${plural(variant.world_size, "rank")}`),
+          figure(variant.work_share.toFixed(3), "of an even share of work"),
+          figure(variant.collectives.toLocaleString("en"), "collectives"),
+          figure(inBytes(largest(variant.bytes_received)), "most received"),
+          figure(
+            inBytes(largest(variant.peak_memory)),
+            `predicted peak (unsplit: ${inBytes(variant.unsplit_peak_memory)})`,
+          ),
+        ),
+        html("div", { class: "chips" }, Object.entries(variant.rewrites).map(chip)),
+        variant.warnings.map((warning) => html("p", { class: "warning" }, warning)),
+      );
+    }),
+  );
 }
 
 function drawSide(name) {
   const side = state[name];
-  const picker = (key, choices, disabled = false) => html(
-    "select",
-    {
-      id: `${name}-${key}`, "aria-label": `${key} ${name}`, disabled,
-      onchange: (event) => {
-        changeSide(name, { [key]: choices[event.target.selectedIndex][0] });
-        byId(`${name}-${key}`).focus();
+  const picker = (key, choices, disabled = false) =>
+    html(
+      "select",
+      {
+        id: `${name}-${key}`,
+        "aria-label": `${key} ${name}`,
+        disabled,
+        onchange: (event) => {
+          changeSide(name, { [key]: choices[event.target.selectedIndex][0] });
+          byId(`${name}-${key}`).focus();
+        },
       },
-    },
-    choices.map(([value, label]) => html("option", { value, selected: value === side[key] }, label)),
-  );
+      choices.map(([value, label]) =>
+        html("option", { value, selected: value === side[key] }, label),
+      ),
+    );
   const ranks = [...Array(report.variants[side.variant].world_size).keys()];
   const variants = report.variants.map((variant, number) => [number, variant.label]);
   byId(name).replaceChildren(
     html("b", {}, name),
-    picker("stage", STAGES.map((stage) => [stage, stage])),
-    ...(name === "after" || isPerRank(side) ? [picker("rank", ranks.map((r) => [r, `rank ${r}`]))] : []),
+    picker(
+      "stage",
+      STAGES.map((stage) => [stage, stage]),
+    ),
+    ...(name === "after" || isPerRank(side)
+      ? [
+          picker(
+            "rank",
+            ranks.map((r) => [r, `rank ${r}`]),
+          ),
+        ]
+      : []),
     ...(variants.length > 1 ? [picker("variant", variants)] : []),
   );
 }
@@ -96,7 +146,10 @@ function select(node) {
 function reveal(node) {
   let path = "";
   for (const name of node.module.split(".")) state.open.set((path += `.${name}`), true);
-  update({ selected: node, ...(matchingNodes().includes(node) ? {} : { search: "", rewrite: "" }) });
+  update({
+    selected: node,
+    ...(matchingNodes().includes(node) ? {} : { search: "", rewrite: "" }),
+  });
   byId(`node-${node.index}`).scrollIntoView({ block: "center" });
 }
 
@@ -124,7 +177,11 @@ function firstOfInterest() {
 function start() {
   const { variants, inputs, nodes } = report;
   const graphs = nodes.at(-1).graph + 1;
-  const facts = [inputs, variants.length === 1 && variants[0].label, graphs > 1 && `${graphs} graphs`];
+  const facts = [
+    inputs,
+    variants.length === 1 && variants[0].label,
+    graphs > 1 && `${graphs} graphs`,
+  ];
   byId("subtitle").textContent = facts.filter(Boolean).join(" · ");
   const rewrites = new Set(variants.flatMap((variant) => Object.keys(variant.rewrites)));
   if (state.rewrite) rewrites.add(state.rewrite);

@@ -16,8 +16,9 @@ function foldedAs(node) {
 
 function matchingNodes() {
   const words = state.search.toLowerCase().split(/\s+/).filter(Boolean);
-  const patterns = words.map((word) =>
-    new RegExp(word.replace(/[.+?^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*"), "i"));
+  const patterns = words.map(
+    (word) => new RegExp(word.replace(/[.+?^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*"), "i"),
+  );
   return report.nodes.filter((node) => {
     const rewrites = node.fates.flatMap((fate) => fate.rewrites);
     if (state.rewrite && !rewrites.includes(state.rewrite)) return false;
@@ -54,7 +55,8 @@ function drawTree() {
   const nothing = html("p", { class: "empty muted" }, "No node passes the filters.");
   byId("tree").replaceChildren(...(items.length ? items : [nothing]));
   const all = plural(report.nodes.length, "node");
-  byId("count").textContent = nodes.length < report.nodes.length ? `${nodes.length} of ${all}` : all;
+  byId("count").textContent =
+    nodes.length < report.nodes.length ? `${nodes.length} of ${all}` : all;
 }
 
 function drawItems(items, isNarrow) {
@@ -116,7 +118,12 @@ function drawModule(module, isNarrow) {
 function drawFold(run) {
   const counts = [...Map.groupBy(run, foldedAs)].map(([why, nodes]) => `${nodes.length} ${why}`);
   const ops = [...new Set(run.map((node) => node.op.replace(/^aten\./, "")))];
-  const summary = html("span", {}, `${counts.join(", ")}: `, html("span", { class: "code" }, ops.join(", ")));
+  const summary = html(
+    "span",
+    {},
+    `${counts.join(", ")}: `,
+    html("span", { class: "code" }, ops.join(", ")),
+  );
   const open = Boolean(state.search) && run.length <= 3;
   return collapsible({ class: "fold", open }, summary, () => run.map(drawNode));
 }
@@ -126,56 +133,94 @@ function drawNode(node) {
   const [old, now] = [before, after].map((side) => codeOf(node, side));
   const isPair = before.variant !== after.variant || before.rank !== after.rank;
   const copies = state.fold ? repeatCounts.get(node.index)?.length : 0;
-  const notes = [node.source, node.call > 1 && `call ${node.call}`, copies && `runs ${copies + 1}×`];
+  const notes = [
+    node.source,
+    node.call > 1 && `call ${node.call}`,
+    copies && `runs ${copies + 1}×`,
+  ];
   const choose = () => select(node);
   return html(
     "article",
     {
       class: `node${node === state.selected ? " selected" : ""}`,
-      id: `node-${node.index}`, tabindex: 0, onclick: choose, onfocus: choose,
+      id: `node-${node.index}`,
+      tabindex: 0,
+      onclick: choose,
+      onfocus: choose,
     },
-    html("div", { class: "head" },
+    html(
+      "div",
+      { class: "head" },
       html("strong", { class: "code" }, node.name),
       html("span", { class: "muted" }, notes.filter(Boolean).join(" · ")),
-      !isPair && drawRewrites(node, after)),
+      !isPair && drawRewrites(node, after),
+    ),
     !isPair && drawReasons(node, after),
-    html("div", { class: "sides" },
-      [[before, old, now, "removed"], [after, now, old, "added"]].map(([side, lines, others, kind]) =>
-        html("div", { class: kind },
-          isPair && [html("div", { class: "head" }, drawRewrites(node, side)), drawReasons(node, side)],
-          drawCode(lines, new Set(others))))),
+    html(
+      "div",
+      { class: "sides" },
+      [
+        [before, old, now, "removed"],
+        [after, now, old, "added"],
+      ].map(([side, lines, others, kind]) =>
+        html(
+          "div",
+          { class: kind },
+          html(
+            "div",
+            {},
+            isPair && [
+              html("div", { class: "head" }, drawRewrites(node, side)),
+              drawReasons(node, side),
+            ],
+          ),
+          drawCode(lines, new Set(others)),
+        ),
+      ),
+    ),
   );
 }
 
 function drawRewrites(node, side) {
   const fate = fateOf(node, side);
   const received = `receives ${inBytes(fate.bytes_received[side.rank])}`;
-  const error = fate.error === null ? "NaN or infinite" : `error ${fate.error.toExponential(1)}`;
+  const error = `error ${fate.error === null ? "infinite" : fate.error && fate.error.toExponential(1)}`;
   return [
     fate.wrong && badge("wrong"),
     fate.rewrites.map(badge),
-    html("span", { class: "figure" },
+    html(
+      "span",
+      { class: "figure" },
       [(fate.wrong || fate.error !== null) && error, fate.collectives.length && received]
-        .filter(Boolean).join(" · ")),
+        .filter(Boolean)
+        .join(" · "),
+    ),
   ];
 }
 
 function drawReasons(node, side) {
   const { reasons, layouts } = fateOf(node, side);
   const why = reasons.join("; ");
-  return html("div", { class: "why" },
-    why && html("p", {}, `${why[0].toUpperCase()}${why.slice(1).replace(/\.$/, "")}.`),
-    layouts.length > 0 && html("p", { class: "muted" }, `${node.type}: ${layouts.join("; ")}`));
+  return html(
+    "div",
+    { class: "why" },
+    why &&
+      html("p", {}, why.replace(/^[a-z](?=[a-z]* )/, (c) => c.toUpperCase()).replace(/\.?$/, ".")),
+    layouts.length > 0 && html("p", { class: "muted" }, `${node.type}: ${layouts.join("; ")}`),
+  );
 }
 
 function drawCode(lines, others) {
   const drawLine = (line) => {
     const [, name, type, body, comment] = line.match(/^(?:(\S+?)(: .*?)?(?= = ))?(.*?)(  # .*)?$/s);
-    return html("div", { class: `line${others.has(line) ? "" : " changed"}` },
+    return html(
+      "div",
+      { class: `line${others.has(line) ? "" : " changed"}` },
       name && html("b", {}, name),
       type && html("span", { class: "type" }, type),
       body,
-      comment && html("span", { class: "comment" }, comment));
+      comment && html("span", { class: "comment" }, comment),
+    );
   };
   if (!lines.length) return html("div", { class: "listing none muted" }, "no code of its own");
   const listing = html("div", { class: "listing code" });
@@ -183,7 +228,11 @@ function drawCode(lines, others) {
   if (lines.length <= LONGEST_LISTING) {
     showAll();
   } else {
-    const more = html("button", { type: "button", onclick: showAll }, `⋯ ${lines.length - 10} more lines`);
+    const more = html(
+      "button",
+      { type: "button", onclick: showAll },
+      `⋯ ${lines.length - 10} more lines`,
+    );
     listing.append(...lines.slice(0, 5).map(drawLine), more, ...lines.slice(-5).map(drawLine));
   }
   return listing;
