@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from fxvae._torch import uncompiled
 from fxvae.aot.arguments import Scalar
 
 #: Enough for a closure over an object that holds a pipeline that holds a model.
@@ -33,8 +34,7 @@ def find_modules(fn: Callable[..., Any]) -> dict[str, nn.Module]:
                 continue
             seen.add(id(value))
             if isinstance(value, nn.Module):
-                module = getattr(value, "_orig_mod", value)  # Past torch.compile's wrapper.
-                found[f"{name}_{len(found)}" if name in found else name] = module
+                found[f"{name}_{len(found)}" if name in found else name] = uncompiled(value)
             else:
                 level += _references(name, value)
     return found

@@ -10,7 +10,7 @@ class Small(nn.Module):
 
     def __init__(self, seed=0):
         super().__init__()
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.conv = nn.Conv2d(2, 4, 3, padding=1)
             self.norm = nn.GroupNorm(2, 4)

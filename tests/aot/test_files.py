@@ -136,3 +136,13 @@ def test_an_artifact_holds_no_path_of_the_exporting_machine(exported):
     for data in filter(None, contents(exported).values()):
         assert bytes(exported.parent) not in data
         assert bytes(Path(__file__).parent) not in data
+
+
+def test_without_ascends_toolkit_the_rest_is_written(tmp_path):
+    missing = fxvae.CompilerError("Ascend needs torch_npu.")
+    with (
+        mock.patch("fxvae.targets.ascend.vendor.load_front_end", side_effect=missing),
+        pytest.warns(fxvae.FxvaeWarning, match=r"no \.air files.*needs torch_npu"),
+    ):
+        fxvae.export(lambda x: -x, [Z], tmp_path, world_size=1, compiler="ascend_ge")
+    assert_exact(fxvae.load(tmp_path, compiler="eager")(Z), -Z)

@@ -1,0 +1,77 @@
+"""A loaded AOTInductor artifact's first call beside its later ones, in fresh processes."""
+
+import statistics
+import time
+
+import pytest
+import torch
+
+import fxvae
+from bench.crew import Crew
+from fxvae.cli import devices
+from fxvae.integrations.presets import build_preset
+
+PRESET, SHAPE, RANKS = "sd", (1, 4, 16, 16), 2
+MOST_SLOWDOWN = 1.5
+TOLERANCE = 1e-4
+
+
+def latent(device):
+    return torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+class Server:
+    def __init__(self, device):
+        self.device, self.latent = device, latent(device)
+        torch.backends.cudnn.allow_tf32 = False
+
+    def load(self, path, warm_up):
+        start = time.perf_counter()
+        self.decode = fxvae.load(path, warm_up=warm_up)
+        return time.perf_counter() - start
+
+    def time(self):
+        start = time.perf_counter()
+        self.result = self.decode(self.latent).sample
+        torch.get_device_module(self.device).synchronize()
+        return time.perf_counter() - start
+
+    def image(self):
+        return self.result.cpu().numpy()
+
+
+@pytest.fixture(scope="module")
+def artifact(request, tmp_path_factory):
+    """Its path, the type of its device, and the image that one eager device gives."""
+    device_type = devices.choose(request.config.getoption("--device"), RANKS)
+    if device_type == "npu":
+        pytest.skip("AOTInductor compiles for CPU and CUDA.")
+    torch.backends.cudnn.allow_tf32 = False
+    vae, z = build_preset(PRESET, device=devices.claim(device_type, 0)), latent(device_type)
+    path = tmp_path_factory.mktemp("artifact")
+    fxvae.export(vae.decode, [z], path, world_size=RANKS, compiler="inductor")
+    with torch.no_grad():
+        return path, device_type, vae.decode(z).sample.cpu().numpy()
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("warm_up", [True, False], ids=["default", "no warm-up"])
+def test_first_call(artifact, warm_up, benchmark, rounds, report):
+    path, device_type, expected = artifact
+    later = []
+    with Crew(Server, RANKS, device_type) as crew:
+        loading = max(crew.ask("load", path, warm_up))
+        first = max(crew.ask("time"))
+        benchmark.pedantic(lambda: later.append(max(crew.ask("time"))), rounds=rounds)
+        images = crew.ask("image")
+
+    error = max(float(abs(image - expected).max() / abs(expected).max()) for image in images)
+    slowdown = first / statistics.median(later)
+    benchmark.extra_info.update(device=device_type, load=loading, first=first, error=error)
+    report(
+        f"{PRESET} artifact, warm_up={warm_up}: load {loading:.2f} s, first call {first:.3f} s, "
+        f"later {statistics.median(later):.3f} s ({slowdown:.2f}×), error {error:.0e}"
+    )
+    assert error <= TOLERANCE
+    if warm_up:
+        assert slowdown <= MOST_SLOWDOWN
