@@ -124,7 +124,8 @@ function drawFold(run) {
     `${counts.join(", ")}: `,
     html("span", { class: "code" }, ops.join(", ")),
   );
-  const open = Boolean(state.search) && run.length <= 3;
+  const isFew = run.length <= 3 && run.every((node) => node.repeats === null);
+  const open = Boolean(state.search) && isFew;
   return collapsible({ class: "fold", open }, summary, () => run.map(drawNode));
 }
 
