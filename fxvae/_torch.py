@@ -167,6 +167,11 @@ def timeout_of(backend: Any) -> Any:
     return backend.options._timeout
 
 
+def set_timeout(backend: Any, timeout: Any) -> None:
+    """For the collectives that start from now on. Older releases have only the private name."""
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
+
+
 def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
     """What Dynamo raises for a graph break under ``fullgraph``, and for any failure to trace."""
     from torch._dynamo import exc

@@ -15,6 +15,7 @@ from fxvae.options import Options
 from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
 from fxvae.runtime.gradients import Gradients
+from fxvae.targets.cache import forget_compiled
 
 pulse.start()  # torch.compile imports this module before its first trace, which may be long.
 
@@ -46,3 +47,6 @@ def vae_pp(
         return driver(*args)
 
     return run
+
+
+vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

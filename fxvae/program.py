@@ -18,6 +18,8 @@ from fxvae.geometry.indices import Shape
 #: The keys of ``node.meta`` that say where in the user's model a node comes from.
 SOURCE_KEYS = ("nn_module_stack", "stack_trace")
 
+_PLUMBING = frozenset(("L", "G", "getattr", "__dict__", "_modules"))
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -115,9 +117,10 @@ def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
-    # Dynamo gives a Python expression that starts at a local: L['args'][0]._modules['decoder'].
+    # Dynamo gives a Python expression, such as L['args'][0].__dict__['_modules']['decoder'].
     source, _ = next(reversed(stack.values()))
-    root, *names = re.findall(r"\w+", re.sub(r"getattr\(|\b_modules\b|\b[LG]\[", " ", source))
+    words = re.findall(r"\w+", source)
+    root, *names = [word for word in words if word not in _PLUMBING] or words
     bound = [index + 1 for index, name in enumerate(names) if name == "__self__"]
     path = names[max(bound, default=0) :]
     return ".".join(dropwhile(str.isdigit, path) if root == "args" else path) or root

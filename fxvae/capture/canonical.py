@@ -82,7 +82,7 @@ _SPELLINGS: dict[Any, Callable[..., Spelling]] = {
     aten.cat.default: _cat,
     aten.constant_pad_nd: _pad("constant"),
     aten.fill.Scalar: _full(lambda args: args[1]),
-    **_each("_unsafe_view _reshape_alias squeeze unsqueeze alias", _reshape),
+    **_each("_unsafe_view _reshape_alias squeeze unsqueeze alias detach", _reshape),
     **_each("transpose t", _transpose),
     **_each("zeros zeros_like new_zeros zero empty empty_like new_empty", _full(lambda _: 0)),
     **_each("ones ones_like new_ones", _full(lambda _: 1)),
@@ -144,7 +144,13 @@ _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-def expand(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run ``op`` as simpler ops, or return ``NotImplemented`` if it is a primitive."""
-    expansion = _EXPANSIONS.get(op)
-    return expansion(*args, **kwargs) if expansion else op.decompose(*args, **kwargs)
+#: Users' definitions of ops, by the name of an overload or of a packet.
+OVERRIDES: dict[str, Callable[..., Any]] = {}
+
+
+def expansion(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
+    """What runs ``op`` as simpler ops. It returns ``NotImplemented`` for a primitive."""
+    override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
+    if override or has_rule:
+        return override or None
+    return _EXPANSIONS.get(op) or op.decompose

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from fxvae._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 from fxvae.capture.aliases import Alias
-from fxvae.capture.canonical import expand, spell
+from fxvae.capture.canonical import expansion, spell
 from fxvae.errors import CaptureError
 from fxvae.program import TensorType, type_of
 
@@ -34,13 +34,13 @@ class Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, keeps: Callable[[OpOverload], bool]) -> None:
+    def __init__(self, has_rule: Callable[[OpOverload], bool]) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.constants: dict[str, Any] = {}
         #: Copied to each new node.
         self.source: Mapping[str, Any] = {}
-        self._keeps = keeps
+        self._has_rule = has_rule
         # Holding the tensor keeps its id from being reused.
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
@@ -67,9 +67,9 @@ class Recorder(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return op(*args)
         if isinstance(op, OpOverload):
-            if not self._keeps(op):
+            if expand := expansion(op, self._has_rule(op)):
                 with self:
-                    expanded = expand(op, args, kwargs)
+                    expanded = expand(*args, **kwargs)
                 if expanded is not NotImplemented:
                     return expanded
             if op._schema.is_mutable:

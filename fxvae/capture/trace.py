@@ -66,13 +66,13 @@ class Source:
         )
 
     def capture(
-        self, args: Sequence[Any], keeps: Callable[[OpOverload], bool]
+        self, args: Sequence[Any], has_rule: Callable[[OpOverload], bool]
     ) -> tuple[Program, Callable[[Sequence[Tensor]], list[Any]]]:
         """Return the program for ``args``, and a function from its results to Dynamo's.
 
-        ``keeps`` says which composite ops to leave whole.
+        A composite op stays whole only if it ``has_rule``.
         """
-        recorder = Recorder(keeps)
+        recorder = Recorder(has_rule)
         values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
         with _restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
             for index, is_input in enumerate(self._is_input):

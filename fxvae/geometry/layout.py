@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import starmap
 
 from fxvae.geometry.grid import Cuts, Grid, even_cuts
 from fxvae.geometry.indices import Indices, Placement, Shape, along, everything, volume
@@ -93,6 +94,10 @@ class Layout:
     @property
     def largest_tile(self) -> int:
         return max(map(volume, self.tiles))
+
+    def each_dim(self, change: Callable[[int, Indices], Indices]) -> Placement:
+        """Each rank's tile, with ``change(dim, indices)`` along every dim."""
+        return tuple(tuple(starmap(change, enumerate(tile))) for tile in self.tiles)
 
     def whole(self) -> Layout:
         return Layout(self.shape, self.grid)

@@ -65,7 +65,7 @@ def emit(
                 bind(instruction.returns, run(instruction))
             else:
                 for result in instruction.results:
-                    bind(result, exchanger.full(result.shapes[rank], 0, result))
+                    bind(result, writer.full(result.shapes[rank], 0, result))
 
     outputs = map(_laid_out, (proxies[buffer] for buffer in plan.outputs), program.dim_orders)
     return writer.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxvae._torch import functional_collectives
-from fxvae.geometry.indices import Indices, Region, extents, locate, volume
+from fxvae.geometry.indices import Indices, along, extents
+from fxvae.passes.assembly import Assembler, Block
 from fxvae.passes.writer import Writer
 from fxvae.plan.collective import TOKEN, Collective, Content, Parcel, length
-from fxvae.plan.steps import Buffer, Fetch
+from fxvae.plan.steps import Fetch, Transfer
 
 aten = torch.ops.aten
-
-#: With more segments than this, one gather by index beats a concatenation of slices.
-_MOST_SEGMENTS = 16
-
-#: A tensor, and the region of the global tensor that it holds.
-Block = tuple[fx.Proxy, Region]
 
 
 class Exchanger:
@@ -36,114 +30,88 @@ class Exchanger:
 
     def fetch(self, fetch: Fetch, sources: Sequence[fx.Proxy]) -> list[fx.Proxy]:
         """The result of each transfer, from the tile of each."""
-        rank = self._rank
-        tiles = [(x, t.route.have[rank]) for x, t in zip(sources, fetch.transfers, strict=True)]
-        received = {}
-        if fetch.collective:
-            received = self._communicate(fetch.collective, tiles, fetch.transfers[0].source)
+        rank, transfers = self._rank, fetch.transfers
+        tiles = [Block(x, t.route.have[rank]) for x, t in zip(sources, transfers, strict=True)]
+        inbox = fetch.collective and self._communicate(fetch, fetch.collective, tiles)
         results = []
-        for operand, (transfer, tile) in enumerate(zip(fetch.transfers, tiles, strict=True)):
-            blocks = [
-                (self._take(tile, region, transfer.source), region)
-                if source == rank
-                else (received[Parcel(operand, source, region)], region)
-                for source, _, region in transfer.route.arriving(rank)
-            ]
-            wanted = transfer.route.want[rank]
-            results.append(self._assemble(blocks, wanted, transfer.result, transfer.fill))
+        for operand, transfer in enumerate(transfers):
+            assembler = Assembler(self._writer, transfer.result, transfer.fill)
+            stacked = inbox and inbox.stacked(operand, transfer)
+            blocks = [stacked] if stacked else []
+            for source, _, region in () if stacked else transfer.route.arriving(rank):
+                if inbox and source != rank:
+                    blocks.append(inbox.parcel(Parcel(operand, source, region)))
+                else:
+                    blocks.append(Block(assembler.build([tiles[operand]], region), region))
+            results.append(assembler.build(blocks, transfer.route.want[rank]))
         return results
 
-    def full(self, shape: Sequence[int], fill: float | None, like: Buffer) -> fx.Proxy:
-        where = {"dtype": like.dtype, "device": like.device}
-        return self._writer.call(aten.full.default, list(shape), fill or 0, **where)
-
-    def _communicate(
-        self, collective: Collective, tiles: Sequence[Block], like: Buffer
-    ) -> dict[Content, fx.Proxy]:
-        rank = self._rank
-        token = self.full([TOKEN], 0, like) if self.token is None else self.token
+    def _communicate(self, fetch: Fetch, collective: Collective, tiles: Sequence[Block]) -> _Inbox:
+        rank, like = self._rank, fetch.transfers[0].source
+        assembler = Assembler(self._writer, like)
+        token = self._writer.full([TOKEN], 0, like) if self.token is None else self.token
 
         def flat(content: Content) -> Any:
             if content is None:
                 return aten.to.dtype(token, collective.dtype)
-            part = self._take(tiles[content.operand], content.region, like)
+            part = assembler.build([tiles[content.operand]], content.region)
             return aten.reshape.default(part, [length(content)])
 
         contents = collective.sent(rank)
         parts = list(map(flat, contents))
         sends, receives = collective.send_counts(rank), collective.receive_counts(rank)
         if collective.kind == "all_to_all":
-            start, how = functional_collectives.all_to_all_single, (receives, sends)
+            started = functional_collectives.all_to_all_single.default(
+                aten.cat.default(parts), receives, sends, self._group_name
+            )
         else:
-            start, how = functional_collectives.all_gather_into_tensor, (len(sends),)  # type: ignore[assignment]
             if missing := sends[0] - sum(map(length, contents)):
-                parts.append(self.full([missing], 0, like))
-        started = start.default(aten.cat.default(parts), *how, self._group_name)
-        buffer = functional_collectives.wait_tensor.default(started)
+                parts.append(self._writer.full([missing], 0, like))
+            started = functional_collectives.all_gather_into_tensor.default(
+                aten.cat.default(parts), len(sends), self._group_name
+            )
+        inbox = _Inbox(collective, rank, functional_collectives.wait_tensor.default(started))
+        self.token = aten.clone.default(inbox.flat(None))  # A view would keep the buffer alive.
+        return inbox
 
-        received = {}
-        for content, offset in collective.received(rank):
-            part = aten.slice.Tensor(buffer, 0, offset, offset + length(content))
-            received[content] = content and aten.reshape.default(part, extents(content.region))
-            if content is None:
-                self.token = aten.clone.default(part)  # A view would keep the buffer alive.
-        return received
 
-    def _take(self, block: Block, wanted: Region, like: Buffer) -> fx.Proxy:
-        return self._assemble([block], wanted, like, None)
+class _Inbox:
+    """The receive buffer of a collective."""
 
-    def _assemble(
-        self, blocks: Sequence[Block], wanted: Region, like: Buffer, fill: float | None
-    ) -> fx.Proxy:
-        """Build ``wanted`` from blocks that form a grid, one dim at a time."""
-        if not blocks or not volume(wanted):
-            return self.full(extents(wanted), fill, like)
-        for dim in reversed(range(len(wanted))):
-            rows: dict[Region, list[Block]] = {}
-            for block in blocks:
-                rows.setdefault(block[1][:dim], []).append(block)
-            blocks = [
-                (self._weave(row, dim, wanted[dim], like, fill), (*outer, *wanted[dim:]))
-                for outer, row in rows.items()
-            ]
-        return blocks[0][0]
+    def __init__(self, collective: Collective, rank: int, buffer: fx.Proxy) -> None:
+        self._collective = collective
+        self._buffer = buffer
+        self._offsets = dict(collective.received(rank))
 
-    def _weave(
-        self, row: Sequence[Block], dim: int, wanted: Indices, like: Buffer, fill: float | None
-    ) -> fx.Proxy:
-        """Build ``wanted`` along ``dim`` from blocks that differ only there."""
-        tensors, held = [x for x, _ in row], [region[dim] for _, region in row]
-        if held == [wanted]:
-            return tensors[0]
-        shape = extents(row[0][1])
+    def flat(self, content: Content) -> Any:
+        start = self._offsets[content]
+        return aten.slice.Tensor(self._buffer, 0, start, start + length(content))
 
-        def padding(count: int) -> fx.Proxy:
-            return self.full((*shape[:dim], count, *shape[dim + 1 :]), fill, like)
+    def parcel(self, parcel: Parcel) -> Block:
+        return Block(aten.reshape.default(self.flat(parcel), extents(parcel.region)), parcel.region)
 
-        def join(parts: list[Any]) -> Any:
-            return parts[0] if len(parts) == 1 else aten.cat.default(parts, dim)
+    def stacked(self, operand: int, transfer: Transfer) -> Block | None:
+        """All tiles as one block, if they were gathered and are equal slabs in order.
 
-        segments = locate(wanted, held)
-        if len(segments) <= max(_MOST_SEGMENTS, len(row) + 2):
-            parts = [
-                padding(len(at))
-                if block is None
-                else tensors[block]
-                if len(at) == len(held[block])
-                else aten.slice.Tensor(tensors[block], dim, at.start, at.stop)
-                for block, at in segments
-            ]
-            return join(parts)  # type: ignore[no-any-return]
-
-        starts = list(accumulate(map(len, held), initial=0))
-        index = torch.cat(
-            [
-                torch.full([len(at)], starts[-1], device="cpu")
-                if block is None
-                else torch.arange(starts[block] + at.start, starts[block] + at.stop, device="cpu")
-                for block, at in segments
-            ]
-        )
-        if any(block is None for block, _ in segments):
-            tensors.append(padding(1))
-        return aten.index_select.default(join(tensors), dim, index)  # type: ignore[no-any-return]
+        That takes the same few nodes on any number of ranks.
+        """
+        tiles, width = transfer.route.have, self._collective.counts[0][0]
+        offsets = [self._offsets.get(Parcel(operand, *each)) for each in enumerate(tiles)]
+        start, shape = offsets[0], extents(tiles[0])
+        if self._collective.kind != "all_gather" or start is None:
+            return None
+        dims = [dim for dim in range(len(shape)) if len({tile[dim] for tile in tiles}) > 1]
+        regular = offsets == [start + rank * width for rank in range(len(tiles))]
+        if not regular or len(dims) != 1 or any(extents(tile) != shape for tile in tiles):
+            return None
+        (dim,) = dims
+        joined = Indices.join(run for tile in tiles for run in tile[dim].runs)
+        if joined != joined.distinct:
+            return None
+        rows = aten.reshape.default(self._buffer, [len(tiles), width])
+        rows = aten.slice.Tensor(rows, 1, start, start + length(Parcel(operand, 0, tiles[0])))
+        slabs = aten.reshape.default(rows, [len(tiles), *shape])
+        order = [*range(1, dim + 1), 0, *range(dim + 1, len(shape) + 1)]
+        region = along(tiles[0], dim, joined)
+        whole = aten.reshape.default(aten.permute.default(slabs, order), extents(region))
+        return Block(whole, region)

@@ -47,7 +47,9 @@ def propagate(program: Program, world_size: int, options: Options) -> Plan:
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
-    steps.append(Step(last, layouts, _tiles(results), Rewrite.OUTPUT, reason, draft.take_instructions()))
+    steps.append(
+        Step(last, layouts, _tiles(results), Rewrite.OUTPUT, reason, draft.take_instructions())
+    )
     return Plan(program, entry.grid, given, tuple(steps), outputs)
 
 

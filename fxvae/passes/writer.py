@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+
+from fxvae.plan.steps import Buffer, leaves, map_leaves
+
+
+class _Proxy(fx.Proxy):
+    """Only ATen ops are called on it, which spares most of what FX does for each call."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> fx.Proxy:
+        writer: Writer = leaves((args, kwargs), fx.Proxy)[0].tracer
+        return writer.call(op, *args, **(kwargs or {}))
 
 
 class Writer(fx.proxy.GraphAppendingTracer):
@@ -20,9 +33,17 @@ class Writer(fx.proxy.GraphAppendingTracer):
         self._root = torch.nn.Module()
         self._constants: dict[Hashable, fx.Node] = {}
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Proxy:
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Proxy:
         """Append a call, even one with no proxy among its arguments."""
-        return self.create_proxy("call_function", target, args, kwargs)
+        args, kwargs = map_leaves(self.create_arg, (args, kwargs))
+        return self.proxy(self.create_node("call_function", target, args, kwargs))
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def full(self, shape: Sequence[int], fill: float, like: Buffer) -> fx.Proxy:
+        where = {"dtype": like.dtype, "device": like.device}
+        return self.call(torch.ops.aten.full.default, list(shape), fill, **where)
 
     def input(self, name: str) -> fx.Proxy:
         return self.create_proxy("placeholder", name, (), {})
@@ -41,6 +62,8 @@ class Writer(fx.proxy.GraphAppendingTracer):
         return fx.GraphModule(self._root, self.graph, "RankGraph")
 
     def create_arg(self, a: Any) -> Any:
+        if isinstance(a, fx.Proxy):
+            return a.node
         if not isinstance(a, Tensor):
             return super().create_arg(a)
         key = a.shape, a.dtype, a.numpy().tobytes()

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import Layout, Split
-from fxvae.plan.steps import Buffer, map_leaves
+from fxvae.plan.steps import leaves, map_leaves
 from fxvae.rules.draft import Need, Value
 from fxvae.rules.op import Op, cut_error
 
 #: For each dim of an operand, the dim of the result that it follows, or None if each element of
 #: the result may read all of it.
 Dims = Sequence[int | None]
+#: The dims of each tensor argument, given its name.
+DimsOf = Callable[[str, Value], Dims]
 
 
 class Operand(NamedTuple):
@@ -48,41 +50,34 @@ def common_layout(shape: Shape, operands: Sequence[Operand]) -> Layout:
     return Layout(shape, layouts[0].grid, splits)
 
 
-def fetch_aligned(
-    op: Op, layout: Layout, dims: Callable[[str, Value], Dims]
-) -> dict[str, Buffer | list[Any]]:
-    """Fetch every tensor argument as ``layout`` needs it, and return them by name."""
-    operands: list[Operand] = []
-    numbered = {}
-    for name, argument in op.args.items():
-
-        def number(leaf: Any, name: str = name) -> Any:
-            if not isinstance(leaf, Value):
-                return leaf
-            operands.append(Operand(leaf, dims(name, leaf)))
-            return len(operands) - 1
-
-        before = len(operands)
-        tree = map_leaves(number, argument)
-        if len(operands) > before:
-            numbered[name] = tree
-    buffers = op.draft.fetch(*(operand.under(layout) for operand in operands))
-    return map_leaves(lambda i: None if i is None else buffers[i], numbered)  # type: ignore[no-any-return]
+def _operands(op: Op, dims: DimsOf) -> list[Operand]:
+    named = ((name, x) for name, argument in op.args.items() for x in leaves(argument, Value))
+    return [Operand(value, dims(name, value)) for name, value in named]
 
 
-def keep_tiles(op: Op, dims: Callable[[str, Value], Dims], verb: str = "works") -> Any:
-    """Run the op on each rank's tiles. ``dims`` is asked for each tensor argument, by name."""
-    operands = [
-        Operand(value, dims(name, value))
-        for name, argument in op.args.items()
-        for value in (argument if isinstance(argument, list) else [argument])
-        if isinstance(value, Value)
-    ]
+def tiled_layout(op: Op, dims: DimsOf, verb: str = "works") -> Layout:
+    """The layout of the result, provided that no operand is cut along a dim that it needs whole."""
+    operands = _operands(op, dims)
     for value, followed in operands:
         for dim in value.layout.cut_dims:
             if followed[dim] is None:
                 raise cut_error(value, dim, verb)
-    layout = common_layout(op.shape, operands)
+    return common_layout(op.shape, operands)
+
+
+def fetch_aligned(op: Op, layout: Layout, dims: DimsOf) -> dict[str, Any]:
+    """Fetch every tensor argument as ``layout`` needs it, and return them by name."""
+    buffers = iter(op.draft.fetch(*(operand.under(layout) for operand in _operands(op, dims))))
+    return {
+        name: map_leaves(lambda leaf: next(buffers) if isinstance(leaf, Value) else leaf, argument)
+        for name, argument in op.args.items()
+        if leaves(argument, Value)
+    }
+
+
+def keep_tiles(op: Op, dims: DimsOf, verb: str = "works") -> Any:
+    """Run the op on each rank's tiles."""
+    layout = tiled_layout(op, dims, verb)
     return op.run(layout, **fetch_aligned(op, layout, dims))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.geometry.indices import Indices, Placement
+from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import Buffer, PerRank, Rewrite
 from fxvae.rules.formulas import accumulation_dtype
@@ -71,15 +71,15 @@ def _taps(
     """Read the op's weights off its response to each input alone, so that they round alike."""
     count, margin = _KINDS[target]
     ones = [1] * (count - 1)
-    args = [[new, *ones]] if scale is None else [None]
+    args = [[*ones, new]] if scale is None else [None]
     args += [] if align is None else [align]
     if target._overloadname == "vec":
-        args += [None if scale is None else [scale, *map(float, ones)]]
+        args += [None if scale is None else [*map(float, ones), scale]]
     if margin == 0:  # Nearest: one tap, which numbered inputs give away.
-        numbers = torch.arange(size, dtype=dtype, device="cpu").view(1, 1, size, *ones)
+        numbers = torch.arange(size, dtype=dtype, device="cpu").view(1, 1, *ones, size)
         indices = target(numbers, *args).view(1, new).long()
         return Taps(indices, torch.ones_like(indices, dtype=dtype))
-    impulses = torch.eye(size, dtype=dtype, device="cpu").view(size, 1, size, *ones)
+    impulses = torch.eye(size, dtype=dtype, device="cpu").view(size, 1, *ones, size)
     response = target(impulses, *args)
     matrix = (response[0] if target in _MAXIMA else response).view(size, new)
     touched = (matrix != 0).int()
@@ -116,7 +116,7 @@ def interpolate(op: Op) -> Any:
         factor, read = op.shape[dim] // x.shape[dim], sources(dim, outputs)
         return Indices.span(read.start * factor, read.stop * factor)
 
-    inputs, boxes = _each_dim(out, sources), _each_dim(out, made)
+    inputs, boxes = out.each_dim(sources), out.each_dim(made)
     tile = op.fetch(x, inputs)
     for dim, found in taps.items():
         if found:
@@ -131,10 +131,6 @@ def interpolate(op: Op) -> Any:
     op.call((result, None) if is_maximum else result, **changed)
     value = op.trim(out, result, boxes)
     return (value, None) if is_maximum else value
-
-
-def _each_dim(layout: Layout, function: Any) -> Placement:
-    return tuple(tuple(function(*each) for each in enumerate(tile)) for tile in layout.tiles)
 
 
 def _is_same(op: Op, dim: int, scale: float | None) -> bool:

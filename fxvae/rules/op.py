@@ -41,6 +41,11 @@ class Op:
         return self._with_values(arguments(self.node))  # type: ignore[no-any-return]
 
     @property
+    def given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, as the program passes them."""
+        return self._with_values(self.node.args), self._with_values(self.node.kwargs)
+
+    @property
     def input(self) -> Value:
         """The first tensor argument."""
         return self.operands[0]
@@ -73,7 +78,7 @@ class Op:
 
     def call(self, returns: Any, /, **changed: Any) -> Any:
         """Run the op itself with some arguments changed. Tensors left unchanged come whole."""
-        args, kwargs = self._with_values((self.node.args, self.node.kwargs))
+        args, kwargs = self.given
         if changed:
             args, kwargs = self._substitute(args, kwargs, changed)
         rest = list(dict.fromkeys(leaves((args, kwargs), Value)))

@@ -21,7 +21,6 @@ aten = torch.ops.aten
     aten._prelu_kernel,
     aten.complex,
     aten.copy,
-    aten.detach,
     aten.fill.Tensor,
     aten.floor_divide,
     aten.gelu,

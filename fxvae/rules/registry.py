@@ -27,13 +27,16 @@ _RULES: dict[str | torch.Tag, Rule] = {}
 Key = OpOverload | OpOverloadPacket | str | torch.Tag
 
 
+def op_key(op: OpOverload | OpOverloadPacket | str) -> str:
+    return str(op).replace("::", ".")
+
+
 def rule(*ops: Key, always: bool = False) -> Callable[[F], F]:
     """Register a rule for overloads, whole packets, names such as ``"npu::op"``, or a tag."""
 
     def register(split: F) -> F:
         for op in ops:
-            key = op if isinstance(op, torch.Tag) else str(op).replace("::", ".")
-            _RULES[key] = Rule(split, always)
+            _RULES[op if isinstance(op, torch.Tag) else op_key(op)] = Rule(split, always)
         return split
 
     return register

@@ -29,9 +29,13 @@ def full(op: Op) -> Value:
     return Value(op.type, Layout(op.shape, op.draft.grid), Filled(op["fill_value"]))
 
 
-@rule(aten.reshape.default)
+@rule(aten.reshape.default, always=True)
 def reshape(op: Op) -> Any:
     x = op.input
+    if x.shape == op.shape:
+        return x
+    if x.layout.is_whole:
+        return op.run()
     layouts = geometry.reshape(x.layout, op.shape)
     if layouts is None:
         raise Unsplittable(

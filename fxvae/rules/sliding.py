@@ -92,7 +92,7 @@ def sources(
             return Indices.span(0, x.shape[dim])
         return under(windows[dim], outputs) if dim in windows else outputs
 
-    return tuple(tuple(source(*each) for each in enumerate(tile)) for tile in out.tiles)
+    return out.each_dim(source)
 
 
 def inner_padding(out: Layout, windows: Mapping[int, Window]) -> list[int]:

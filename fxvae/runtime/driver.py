@@ -28,6 +28,7 @@ from fxvae.runtime.observation import record
 from fxvae.runtime.randomness import Generators
 from fxvae.runtime.warning import WARNED, warn_once
 from fxvae.runtime.wire import schedule_of
+from fxvae.targets.cache import compile_once
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Driver:
         plan, program = planned.plan, planned.plan.program
         held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
         generators = Generators(program.device, held) if program.is_random else None
-        run = planned.compile(planned.emit(team.rank, team.name), inputs)
+        module = planned.emit(team.rank, team.name)
+        run = compile_once(module, inputs, self._options, planned.compile)
         return _Planned(
             run=self._gradients.remembering(run, generators),
             device=program.device,

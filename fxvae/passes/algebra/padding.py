@@ -24,25 +24,24 @@ def drop_idle_taps(editor: Editor, node: fx.Node) -> Replacement | None:
         low = before[dim] + conv["padding"][i]
         # Over all outputs, tap k visits k*d - low and what follows, up to (count - 1)*s further.
         travel = (count - 1) * stride
-        live = [k for k in range(kernel) if -travel <= k * dilation - low < size] or [0]
+        live = [k for k in range(kernel) if -travel <= k * dilation - low < size]
+        if not live:
+            return None
         if len(live) < kernel:
             weight = editor.call(aten.slice.Tensor, weight, dim, live[0], live[-1] + 1, 1)
         low -= live[0] * dilation
         high = travel + (len(live) - 1) * dilation + 1 - size - low
-        # Up to s - 1 more inputs at the end change nothing.
-        both = low if low >= 0 and high <= low < high + stride else max(min(low, high), 0)
-        padding.append(both)
-        explicit[:0] = [low - both, 0 if both == low >= high > low - stride else high - both]
+        if high <= low < high + stride:  # Up to s - 1 more inputs at the end add no output.
+            high = low
+        padding.append(both := max(min(low, high), 0))
+        explicit[:0] = [low - both, high - both]
 
-    if weight is conv["weight"] and padding == conv["padding"] and any(explicit):
-        return None
-    if weight is conv["weight"] and x is conv["input"]:
+    has_dropped = weight is not conv["weight"]
+    if not has_dropped and (x is conv["input"] or (padding == conv["padding"] and any(explicit))):
         return None
     if any(explicit):
         x = editor.call(aten.pad.default, x, explicit)
-    note = (
-        "dropped taps that meet only padding" if weight is not conv["weight"] else "took in a pad"
-    )
+    note = "dropped taps that meet only padding" if has_dropped else "took in a pad"
     return editor.convolution(conv, input=x, weight=weight, padding=padding), note
 
 

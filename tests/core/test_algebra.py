@@ -1,0 +1,63 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.splitting import GRIDS, check_split, ramp, run_split, weight
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_nearest_upsampling_folds_into_its_convolution(seed):
+    rng = random.Random(seed)
+    count, groups = rng.choice([2, 2, 3]), rng.choice([1, 2])
+    factors, kernel = ([rng.randint(low, 3) for _ in range(count)] for low in (1, 2))
+    factors[-1] = max(factors[-1], 2)
+    padding, mode = [rng.randrange(k) for k in kernel], rng.choice(["nearest", "nearest-exact"])
+    w, b, conv = weight(6, 4 // groups, *kernel), weight(6), getattr(F, f"conv{count}d")
+
+    def fn(x):
+        return conv(F.interpolate(x, scale_factor=factors, mode=mode), w, b, 1, padding, 1, groups)
+
+    outcome = check_split(fn, ramp(1, 4, *[3, 7, 5][-count:]), grid=GRIDS[seed % len(GRIDS)])
+    assert not outcome.nodes("upsample")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_zero_padding_folds_into_its_convolution(seed):
+    rng = random.Random(seed)
+    kernel, stride, dilation = ([rng.randint(1, top) for _ in range(3)] for top in (3, 2, 2))
+    size = [rng.choice([1, 1, 2, 6]) for _ in range(3)]
+    padding, amounts = [rng.randint(0, 2) for _ in range(3)], []
+    for n, k, d, p in zip(size, kernel, dilation, padding, strict=True):
+        low = rng.randint(0, 3)
+        amounts[:0] = [low, max(d * (k - 1) + 1 - n - low - 2 * p, rng.randint(0, 1))]
+    w, b = weight(2, 2, *kernel), weight(2)
+    check_split(
+        lambda x: F.conv3d(F.pad(x, amounts), w, b, stride, padding, dilation),
+        ramp(1, 2, *size),
+        grid=rng.choice([1, 2]),
+    )
+
+
+def saving(fn, x):
+    plain, folded = (run_split(fn, x, grid=1, optimize=flag).plan for flag in (False, True))
+    return plain.work[0] / folded.work[0]
+
+
+def test_the_savings():
+    flat, deep = weight(2, 2, 3, 3), weight(2, 2, 3, 3, 3)
+    image, frame = ramp(1, 2, 8, 8), ramp(1, 2, 1, 8, 8)
+    assert saving(lambda x: F.conv2d(F.interpolate(x, None, 2), flat, padding=1), image) == 2.25
+    assert saving(lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0]), deep), frame) == 3
+    assert saving(lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0], "replicate"), deep), frame) == 1
+
+
+def test_folded_weights_follow_the_parameters():
+    model = torch.nn.Sequential(torch.nn.Upsample(None, 2), torch.nn.Conv2d(2, 2, 3, padding=1))
+    compiled = torch.compile(model.forward, backend="vae_pp", options={"compiler": "eager"})
+    x = torch.randn(1, 2, 4, 4)
+    with torch.no_grad():
+        compiled(x)
+        model[1].weight.normal_()
+        torch.testing.assert_close(compiled(x), model(x))

@@ -1,0 +1,18 @@
+import torch
+import torch.nn.functional as F
+
+from tests.splitting import check_split, ramp, weight
+
+
+def test_lookups_follow_their_indices(grid):
+    book, order = weight(30, 4), torch.tensor([2, 0, 3])
+
+    def fn(x):
+        x = x.sin()
+        codes = torch.cdist(x.permute(0, 2, 3, 1).flatten(0, 2), book).argmin(1).view(2, 7, 5)
+        best = x.argmax(1, keepdim=True)
+        by_channel = x[:, order], x.index_select(1, order), x.gather(1, best), x.scatter(1, best, 0)
+        return F.embedding(codes, book), book[codes], book.T[:, codes], *by_channel
+
+    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)

@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.splitting import check_split, ramp, weight
+
+
+def test_products_over_channels_keep_their_tiles(grid):
+    w, b = weight(6, 4), weight(6)
+
+    def fn(x):
+        tokens = x.sin().flatten(2).mT
+        return (
+            F.linear(tokens, w, b),
+            w @ tokens.mT,
+            tokens @ w[0],
+            torch.addmm(b, tokens.flatten(0, 1), w.T, beta=2, alpha=3),
+            torch.einsum("bchw,oc->bohw", x.cos(), w),
+        )
+
+    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_attention_by_hand_keeps_the_queries(grid, transposed):
+    def attend(x):
+        q, k, v = (each.flatten(2) for each in (x.sin(), x.cos(), x.tanh()))
+        scores = torch.bmm(q.mT, k).softmax(-1)
+        return torch.bmm(v, scores.mT) if transposed else scores @ v.mT
+
+    outcome = check_split(attend, ramp(2, 4, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (2, True)
+    assert sum(outcome.plan.work) == 2 * (2 * 4 * 35 * 35)
+
+
+def test_a_sum_over_the_cut_dim_exchanges_only_partial_products(grid):
+    w, b = weight(3, 35), weight(3)
+
+    def fn(x):
+        x = x.sin().flatten(2)
+        return (x @ x.cos().mT) @ x, F.linear(x, w, b)
+
+    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    assert outcome.exchanges == outcome.plan.rewrites["statistics"] == 2
+
+
+def test_a_product_along_rows_or_columns(grid):
+    rows, cols = weight(4, 7), weight(5, 6)
+    check_split(
+        lambda x: (rows @ x.sin() @ cols, x.sin() @ x.cos().mT), ramp(1, 2, 7, 5), grid=grid
+    )

@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.splitting import check_split, ramp, weight
+
+
+def test_any_chain_of_merges_and_permutes_keeps_the_tiles(rng, grid):
+    x = ramp(2, 3, 2, 7, 5)
+    order, merged = rng.sample(range(5), 5), sorted(rng.sample(range(5), 2))
+
+    def fn(x):
+        turned = x.sin().permute(order)
+        flat = turned.flatten(*merged).cos().unsqueeze(1)
+        return flat, flat.view(turned.shape).permute([order.index(dim) for dim in range(5)]) + x
+
+    outcome = check_split(fn, x, grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+
+
+def test_patches_recut_at_most_once(rng, grid):
+    size = rng.choice([2, 3])
+    x = ramp(1, 2, 7 * size, 5 * size)
+    outcome = check_split(
+        lambda x: (x.sin().view(1, 2, 7, size, 5, size).mean((3, 5)), x.sum()), x, grid=grid
+    )
+    assert outcome.nodes("mean")[0]["layouts"] != ["whole"]
+    assert outcome.nodes("mean")[0]["collectives"] == []
+
+
+def test_pixel_shuffle_both_ways(rng, grid):
+    size = rng.choice([2, 3])
+
+    def fn(x):
+        return F.pixel_shuffle(F.pixel_unshuffle(x.sin(), size).cos(), size)
+
+    outcome = check_split(fn, ramp(1, 2, 7 * size, 5 * size), grid=grid)
+    assert outcome.exchanges <= 1
+    assert outcome.stays_cut
+
+
+def test_repeats_keep_the_tiles(grid):
+    def fn(x):
+        x = x.sin()
+        stretched = x.repeat_interleave(2, 2).repeat_interleave(3, -1)
+        return stretched, x.repeat(2, 1, 2, 2, 3), x[:, :1].expand(3, -1, 4, -1, -1) + 1
+
+    outcome = check_split(fn, ramp(1, 2, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+
+
+@pytest.mark.parametrize("rows", [2, 7])
+def test_a_tile_of_one_row_is_not_broadcast_or_squeezed(grid, rows):
+    column = weight(rows, 1)
+    outcome = check_split(lambda x: (x.sin() * column).squeeze(), ramp(1, 1, rows, 3), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+
+
+def test_rotary_embedding_by_complex_numbers(grid):
+    angles = weight(35, 2)
+
+    def fn(x):
+        pairs = torch.view_as_complex(x.sin().flatten(2).mT.contiguous().view(1, 35, 2, 2))
+        return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles))
+
+    outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)

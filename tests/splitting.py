@@ -1,0 +1,80 @@
+"""Checks a function on simulated ranks against the same function unsplit."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fxvae.inspection import parse_options, run_simulated, visit_graphs
+from fxvae.pipeline import partition
+from fxvae.report import Explanation
+
+GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
+
+
+def ramp(*shape, dtype=torch.float64):
+    """Noise on a slope, so that each tile has statistics of its own."""
+    x = torch.randn(shape, dtype=dtype)
+    return x + torch.linspace(-2, 2, shape[-2])[:, None] + torch.linspace(-1, 1, shape[-1])
+
+
+def weight(*shape, dtype=torch.float64):
+    return torch.nn.Parameter(torch.randn(shape, dtype=dtype), requires_grad=False)
+
+
+@dataclass
+class Outcome:
+    result: object
+    plan: Explanation
+    #: For each graph, what each rank returned.
+    returned: list
+
+    def nodes(self, op):
+        return [node for node in self.plan.to_dict()["nodes"] if op in node["op"]]
+
+    @property
+    def exchanges(self):
+        """The collectives before the one that gathers the result."""
+        nodes = self.plan.to_dict()["nodes"]
+        return sum(len(node["collectives"]) for node in nodes if node["rewrite"] != "output")
+
+    @property
+    def stays_cut(self):
+        """Whether the ranks still hold different tiles when the graph ends."""
+        return "whole" not in self.plan.to_dict()["nodes"][-1]["layouts"]
+
+
+def run_split(fn, *args, grid, **options):
+    """Simulate and explain in one trace. Nothing may fall back unless the options say so."""
+    ranks = grid if isinstance(grid, int) else grid[0] * grid[1]
+    options = {"compiler": "eager", "on_unsupported": "error", **options}
+    parsed = parse_options(options | ({} if ranks is grid else {"grid": grid}), ranks)
+    plans, returned = [], []
+
+    def visit(source, values):
+        planned, inputs = partition(source, values, ranks, parsed), source.tensors(values)
+        plans.append(planned.plan)
+        returned.append([r[: len(planned.plan.outputs)] for r in run_simulated(planned, inputs)])
+        return planned.finish(inputs, returned[-1][0])
+
+    return Outcome(visit_graphs(fn, args, visit), Explanation(plans), returned)
+
+
+def check_split(fn, *args, grid, tolerance=1e-11, **options):
+    """Every rank gets what one device does."""
+    state = torch.get_rng_state()
+    with torch.no_grad():
+        expected = fn(*(x.clone() if type(x) is torch.Tensor else x for x in args))
+    torch.set_rng_state(state)
+    outcome = run_split(fn, *args, grid=grid, **options)
+    for actual, wanted in zip(tree_leaves(outcome.result), tree_leaves(expected), strict=True):
+        torch.testing.assert_close(actual, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    for first, *others in outcome.returned:
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)
+    return outcome
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).abs().max() / expected.abs().max()).item()
