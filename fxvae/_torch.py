@@ -5,10 +5,11 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -73,7 +74,7 @@ def trace_npu_tensors_as_contiguous() -> None:
 
 def custom_op_overload(op: Any) -> Any:
     """The op behind a function decorated with ``torch.library.custom_op``; else ``op`` itself."""
-    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
 def is_weight(placeholder: fx.Node, example: Any) -> bool:
@@ -117,10 +118,13 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-def inductor_compile(module: fx.GraphModule, inputs: list[Any], config: dict[str, Any]) -> Any:
+def inductor_compile(
+    module: fx.GraphModule, inputs: list[Any], config: dict[str, Any]
+) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, inputs, config_patches=config)
+    compiled: Any = compile_fx(module, inputs, config_patches=config)
+    return cast(Callable[..., Any], compiled)
 
 
 def inductor_options() -> list[str]:

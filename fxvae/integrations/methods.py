@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import nn
+from torch import Tensor, nn
 
+from fxvae._torch import tree_map
 from fxvae.backend import vae_pp
 from fxvae.integrations.offloading import weights_in_place
 from fxvae.runtime.observation import Observation, observe
@@ -18,7 +19,11 @@ from fxvae.runtime.warning import warn_once
 
 
 class SplitMethod:
-    """Calls a method of ``vae`` compiled, and hands what it observed to ``report``."""
+    """Calls a method of ``vae`` compiled, and hands what it observed to ``report``.
+
+    With ``fills_blanks``, a rank that gets no picture gets one black pixel for each sample:
+    pipelines cannot post-process an empty batch.
+    """
 
     def __init__(
         self,
@@ -26,11 +31,13 @@ class SplitMethod:
         name: str,
         options: Mapping[str, Any],
         report: Callable[[Observation], None],
+        fills_blanks: bool,
     ) -> None:
         #: The method as it was. ``explain`` and its like trace this one.
         self.unsplit: Callable[..., Any] = getattr(vae, name)
         functools.update_wrapper(self, self.unsplit, updated=())
         self._vae, self._name, self._report = vae, name, report
+        self._fills_blanks = fills_blanks
         self._signature = inspect.signature(self.unsplit)
         self._compiled = torch.compile(
             _with_own_code(self.unsplit, name), backend=vae_pp, dynamic=False, options=dict(options)
@@ -53,11 +60,17 @@ class SplitMethod:
                 f"{type(self._vae).__name__}.{self._name} ran unsplit, as torch.compile made no "
                 "graph of it. Is compilation switched off, as by TORCHDYNAMO_DISABLE?",
             )
-        return result
+        return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the VAE gets its own plain method, and not one that runs on our weights."""
         return getattr, (self._vae, self._name)
+
+
+def _filled(args: Sequence[Any], x: Any) -> Any:
+    if isinstance(x, Tensor) and x.ndim >= 4 and not len(x):
+        return x.new_zeros(len(args[0]), *x.shape[1:-2], 1, 1)
+    return x
 
 
 def _with_own_code(method: Callable[..., Any], name: str) -> Callable[..., Any]:

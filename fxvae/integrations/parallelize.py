@@ -61,9 +61,10 @@ class Handle:
         with ExitStack() as changes:
             changes.enter_context(python_scalars(vae))
             for name in filter(lambda name: hasattr(vae, name), _METHODS):
-                whole = {"output": "all"} if in_pipeline and name == "encode" else {}
+                own = {**options, "output": "all"} if in_pipeline and name == "encode" else options
+                fills_blanks = in_pipeline and own.get("output") == "first"
                 changes.callback(self._put_back, name, vars(vae).get(name))
-                self._methods[name] = SplitMethod(vae, name, {**options, **whole}, self._note)
+                self._methods[name] = SplitMethod(vae, name, own, self._note, fills_blanks)
                 setattr(vae, name, self._methods[name])
             self._changes = changes.pop_all()
 

@@ -137,6 +137,11 @@ class Meeting:
                 f"Rank {self._board.rank} came after the others had given up on this call. If "
                 "ranks may be that far apart, raise the option timeout."
             )
+        if self._steps > 1:
+            return (
+                f"{_names(ended.missing).capitalize()} began this call, then gave no sign of life "
+                f"for timeout={self._timeout:g} s. Look for the cause in the log there."
+            )
         return (
             f"{_names(ended.missing).capitalize()} did not join this call within "
             f"timeout={self._timeout:g} s. All ranks of the group ({_names(self._board.ranks)}) "

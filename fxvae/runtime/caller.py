@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
@@ -32,8 +32,9 @@ _SAME_CALL = (
 )
 _SAME_CALL_IN_PARTS = (
     "Every rank must pass the same options, and the same whole input. This function has a graph "
-    "break, and the code around it runs on each rank's own tensors and generators. So these are "
-    "checked whatever the option inputs says: seed all ranks alike."
+    "break, and the code around it runs on each rank's own tensors and generators, which no "
+    "broadcast reaches: seed all ranks alike. If the values then differ only by rounding, pass "
+    'inputs="trust".'
 )
 _SAME_MODEL = (
     "Every rank must hold the same weights and settings, run the same versions of the code, and "
@@ -67,13 +68,14 @@ class Caller(Generic[E]):
 
     def __init__(self, options: Options, weights: Mapping[int, str], is_part: bool = False) -> None:
         self._timeout = options.timeout
-        self._inputs = "check" if is_part else options.inputs
+        self._inputs = "check" if is_part and options.inputs == "broadcast" else options.inputs
+        self._may_hide_noise = is_part and options.inputs == "trust"
         self._advice = _SAME_CALL_IN_PARTS if is_part else _SAME_CALL
         self._options = {
             f"the option {field.name}": repr(getattr(options, field.name))
             for field in fields(options)
             if field.name not in _OWN_OPTIONS
-        } | {"the option grid": str(options.grid or "auto")}
+        } | {"the option grid": str(options.grid or "auto"), "a graph break": str(is_part)}
         self._weights = weights
         self._executables: dict[Hashable, E] = {}
         #: Where the weights lay and how often they were written, and their digest at that time.
@@ -96,8 +98,9 @@ class Caller(Generic[E]):
 
         with meet(team, self._timeout) as meeting:
             places = [i for i in range(len(inputs)) if i not in self._weights]
-            facts = self._options | self._describe([inputs[i] for i in places])
-            seals = meeting.agree(facts, self._advice, aside=self._seal(key, inputs))
+            seals = self._agree_on_call(
+                meeting, [inputs[i] for i in places], self._seal(key, inputs)
+            )
             sent = [i for i in places if self._inputs == "broadcast" and inputs[i].numel()]
             if None in seals or len(set(seals)) > 1:
                 with pulse.compiling():
@@ -117,16 +120,25 @@ class Caller(Generic[E]):
                     used[i].copy_(_first_ranks(inputs[i], team, executable.device))
                 return executable, used, executable.run(*used)
 
-    def _describe(self, data: Sequence[Tensor]) -> dict[str, str]:
+    def _agree_on_call(
+        self, meeting: Meeting, data: Sequence[Tensor], seal: str | None
+    ) -> list[str | None]:
+        """Compare the options and the data, and return the seal of each rank."""
         names = ["the input"] if len(data) == 1 else [f"input {i}" for i in range(len(data))]
-        facts = {
+        facts = self._options | {
             f"the dtype and shape of {name}": f"{TensorType.of(x)} ({x.device.type})"
             for name, x in zip(names, data, strict=True)
         }
         if self._inputs == "check":
-            for name, fingerprint in zip(names, fingerprints(data), strict=True):
-                facts[f"the values of {name}"] = f"fingerprint {fingerprint}"
-        return facts
+            facts |= _named("the values of", names, fingerprints(data))
+        seals = meeting.agree(facts, self._advice, aside=seal)
+        if self._may_hide_noise:  # The user can vouch for the arguments, but not for such draws.
+            states = digest(
+                Generators(device).state() for device in dict.fromkeys(x.device for x in data)
+            )
+            if len(set(meeting.share(states))) > 1:
+                meeting.agree(_named("the values of", names, fingerprints(data)), self._advice)
+        return seals
 
     def _checked_weights(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         if self._inputs == "trust":
@@ -149,11 +161,13 @@ class Caller(Generic[E]):
         self._known_weights = self._stamp(inputs), digest(found)
         # Names depend on how a rank reached the model, so they only serve to word the error.
         if len(set(meeting.share(self._seal(key, inputs)))) > 1:
-            named = {
-                f"the weights {name}": f"fingerprint {fingerprint}"
-                for name, fingerprint in zip(weights, found, strict=True)
-            }
+            named = _named("the weights", weights, found)
             meeting.agree({**self._executables[key].facts, **named}, _SAME_MODEL)
+
+
+def _named(subject: str, names: Iterable[str], found: Sequence[str]) -> dict[str, str]:
+    pairs = zip(names, found, strict=True)
+    return {f"{subject} {name}": f"fingerprint {fingerprint}" for name, fingerprint in pairs}
 
 
 def _with_blanks(inputs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:

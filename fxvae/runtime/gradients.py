@@ -66,7 +66,9 @@ class Gradients:
         saved = [x.detach().clone() if i in mutated else x for i, x in enumerate(used)]
         wanted = [*(self._inputs[i] for i in mutated), *self._outputs]
         with torch.enable_grad():
-            results = _Recomputed.apply(replay, saved, returned[: len(wanted)], wanted, *inputs)
+            results = _Recomputed.apply(  # type: ignore[no-untyped-call]
+                replay, saved, returned[: len(wanted)], wanted, *inputs
+            )
         for index, value in zip(mutated, results, strict=False):
             # A leaf that requires grad can only have been written under no_grad.
             with torch.set_grad_enabled(

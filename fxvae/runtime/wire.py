@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fxvae._torch import backend_of, collectives_started, functional_collectives, timeout_of
+from fxvae._torch import (
+    backend_of,
+    collectives_started,
+    functional_collectives,
+    set_timeout,
+    timeout_of,
+)
 from fxvae.plan.steps import Plan
 
 
@@ -49,20 +55,28 @@ def guarded(
     if backend is None or backend.name() not in ("gloo", "nccl"):
         yield  # Elsewhere a compiler may start collectives that torch does not count.
         return
-    before, own_timeout = collectives_started(backend), timeout_of(backend)
-    if backend.name() == "gloo":  # When NCCL times out it ends the process.
-        backend.set_timeout(min(own_timeout, timedelta(seconds=timeout)))
+    before = collectives_started(backend)
+    # NCCL keeps its own timeout, since it answers one by ending the process.
+    with _waiting_at_most(timeout, backend) if backend.name() == "gloo" else nullcontext():
+        try:
+            yield
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            if not is_lost_connection(error):
+                with suppress(RuntimeError):  # The first error is the one to report.
+                    for exchange in schedule[collectives_started(backend) - before :]:
+                        _stand_in(exchange, group, device)
+            raise
+
+
+@contextmanager
+def _waiting_at_most(seconds: float, backend: object) -> Iterator[None]:
+    own = timeout_of(backend)
+    set_timeout(backend, timedelta(seconds=min(own.total_seconds(), seconds)))
     try:
         yield
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # They hold the activations.
-        if not is_lost_connection(error):
-            with suppress(RuntimeError):  # The first error is the one to report.
-                for exchange in schedule[collectives_started(backend) - before :]:
-                    _stand_in(exchange, group, device)
-        raise
     finally:
-        backend.set_timeout(own_timeout)
+        set_timeout(backend, own)
 
 
 def _stand_in(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:

@@ -47,7 +47,8 @@ def _raise_in_the_graph():
     decode = split(model.decode, compiler=trap, inputs="broadcast")
     decode(z)
     gc.disable()
-    for trap.after in range(1, trap.collectives + 1):
+    for after in range(1, trap.collectives + 1):
+        trap.after = after
         trap.action = run_out_of_memory if dist.get_rank() == 1 else None
         expected = torch.OutOfMemoryError if trap.action else fxvae.RankFailedError
         with within(SLACK), pytest.raises(expected, match="no room") as caught:

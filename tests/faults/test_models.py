@@ -70,7 +70,13 @@ def _with_an_unknown_op():
     assert "faults.channel_norm" in said[0]
     with pytest.raises(fxvae.UnsupportedOpError, match=r"faults\.channel_norm"):
         split(model.decode, on_unsupported="error")(z)
-    return gathered
+
+    fxvae.register_rule(channel_norm)(lambda x: x / x.norm(dim=1, keepdim=True))
+    torch.compiler.reset()
+    ruled = assert_split_and_exact(split(model.decode, on_unsupported="error"), model.decode(z), z)
+    assert "fallback" in gathered.rewrites
+    assert "fallback" not in ruled.rewrites
+    assert max(ruled.bytes_received) < max(gathered.bytes_received)
 
 
 def _in_parts():
