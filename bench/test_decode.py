@@ -56,8 +56,29 @@ class Decoders:
     def time(self, name):
         if name not in self.decoders:
             return 0.0
+        return self._seconds(lambda: self.decoders[name](self.latent))
+
+    def time_control(self, ranks):
+        """Fixed work that divides perfectly, with a barrier after each piece.
+
+        How well it scales is how well anything in lockstep can on this machine, right now.
+        """
+        x, kernel = (
+            torch.ones(n, device=self.device) for n in ((1, 256, 34, 128), (256, 256, 3, 3))
+        )
+
+        def work():
+            for _ in range(20):
+                for _ in range(2 // ranks):
+                    torch.conv2d(x, kernel)
+                if ranks > 1:
+                    dist.all_reduce(x.new_zeros(1))
+
+        return self._seconds(work) if dist.get_rank() < ranks else 0.0
+
+    def _seconds(self, work):
         start = time.perf_counter()
-        self.decoders[name](self.latent)
+        work()
         torch.get_device_module(self.device).synchronize()
         return time.perf_counter() - start
 
@@ -67,6 +88,7 @@ class Decoders:
 def test_decode(preset, benchmark, device_type, rounds, report):
     shape, least_speed_up = DECODERS[preset]
     seconds = {name: [] for name in CONTENDERS}
+    controls = []
     with Crew(Decoders, 2, device_type) as crew:
         first, second = crew.ask("prepare", preset, shape)
         images = second | first
@@ -75,11 +97,16 @@ def test_decode(preset, benchmark, device_type, rounds, report):
             for name in names:
                 seconds[name].append(max(crew.ask("time", name)))
 
+        def close_round():
+            run(DISTVAE)
+            alone, together = (max(crew.ask("time_control", ranks)) for ranks in (1, 2))
+            controls.append(alone / together)
+
         # Each round runs every contender once, with the closest rivals of ours next to it.
         benchmark.pedantic(
             lambda: run(OURS),
             setup=lambda: run(EAGER, INDUCTOR, OURS_ALONE),
-            teardown=lambda: run(DISTVAE),
+            teardown=close_round,
             rounds=rounds,
         )
 
@@ -87,12 +114,15 @@ def test_decode(preset, benchmark, device_type, rounds, report):
         return statistics.median(a / b for a, b in zip(seconds[slow], seconds[fast], strict=True))
 
     errors = {n: float(abs(x - images[EAGER]).max() / abs(x).max()) for n, x in images.items()}
-    benchmark.extra_info.update(device=device_type, seconds=seconds, errors=errors)
+    benchmark.extra_info.update(
+        device=device_type, seconds=seconds, errors=errors, controls=controls
+    )
     report(f"{preset}, latent {'×'.join(map(str, shape[2:]))}, on {device_type}")
     for name in CONTENDERS:
         times = " ".join(f"{each:6.3f}" for each in seconds[name])
         report(f"  {name:17} {ratio(name, OURS):5.2f}×  error {errors[name]:.0e}  seconds {times}")
     report(f"  on one rank, fxvae is {ratio(INDUCTOR, OURS_ALONE):.2f}× as fast as Inductor")
+    report(f"  perfectly divisible work scales by {' '.join(f'{each:.2f}×' for each in controls)}")
 
     assert max(errors[OURS], errors[OURS_ALONE]) <= TOLERANCE
     assert ratio(DISTVAE, OURS) >= least_speed_up

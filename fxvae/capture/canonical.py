@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from fxvae._torch import OpOverload, decompositions
 
 aten = torch.ops.aten
 
@@ -96,61 +93,3 @@ def spell(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> S
     """How to record a functional call that gave ``out``."""
     how = _SPELLINGS.get(op) or _SPELLINGS.get(getattr(op, "overloadpacket", None))
     return how(out, *args, **kwargs) if how else Spelling(op, args, kwargs)
-
-
-def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    starts = accumulate(sizes, initial=0)
-    return [aten.slice.Tensor(x, dim, a, a + n) for a, n in zip(starts, sizes, strict=False)]
-
-
-def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
-    starts = range(0, max(x.shape[dim], 1), max(size, 1))
-    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
-
-
-def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [x.select(dim, index) for index in range(x.shape[dim])]
-
-
-def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
-
-
-def _batch_norm(*args: Any) -> Tensor:
-    # The composite picks a vendor's kernel, which would make the graph depend on the device.
-    result: Tensor = aten.native_batch_norm.default(*args[:8])[0]
-    return result
-
-
-_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
-    aten.split.Tensor: _split,
-    aten.unsafe_split.Tensor: _split,
-    aten.split_with_sizes.default: _split_with_sizes,
-    aten.unbind.int: _unbind,
-    aten.stack.default: _stack,
-    aten.batch_norm.default: _batch_norm,
-    **decompositions(
-        aten.native_batch_norm,
-        aten._native_batch_norm_legit,
-        aten._native_batch_norm_legit_no_training,
-        aten.cudnn_batch_norm,
-        aten.native_group_norm,
-        aten.native_layer_norm,
-        aten._euclidean_dist,
-        aten.channel_shuffle,
-        aten.glu,
-        aten.rot90,
-    ),
-}
-
-
-#: Users' definitions of ops, by the name of an overload or of a packet.
-OVERRIDES: dict[str, Callable[..., Any]] = {}
-
-
-def expansion(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
-    """What runs ``op`` as simpler ops. It returns ``NotImplemented`` for a primitive."""
-    override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
-    if override or has_rule:
-        return override or None
-    return _EXPANSIONS.get(op) or op.decompose

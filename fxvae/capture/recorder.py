@@ -17,7 +17,8 @@ from torch import Tensor, fx
 
 from fxvae._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 from fxvae.capture.aliases import Alias
-from fxvae.capture.canonical import expansion, spell
+from fxvae.capture.canonical import spell
+from fxvae.capture.expansions import expansion
 from fxvae.errors import CaptureError
 from fxvae.program import TensorType, type_of
 
@@ -35,7 +36,7 @@ class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, has_rule: Callable[[OpOverload], bool]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.constants: dict[str, Any] = {}
         #: Copied to each new node.
@@ -51,14 +52,10 @@ class Recorder(TorchDispatchMode):
 
     def read(self, value: Any) -> Any:
         """What stands for ``value`` in the graph now."""
-        if isinstance(value, Tensor) and id(value) in self._aliases:
+        if isinstance(value, Tensor):
             return self._alias(value).read(self._append)
-        if isinstance(value, Tensor | torch.nn.Module | torch.Generator):
-            node = self.graph.get_attr(f"constant_{len(self.constants)}")
-            node.meta["type"] = _types(value)
-            self.constants[str(node.target)] = value
-            return node
-        return value
+        is_object = isinstance(value, torch.nn.Module | torch.Generator)
+        return self._constant(value) if is_object else value
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -86,7 +83,15 @@ class Recorder(TorchDispatchMode):
             self._bind_results(out, node, self._alias(args[0]) if is_view else None)
         return out
 
+    def _constant(self, value: Any) -> fx.Node:
+        node = self.graph.get_attr(f"constant_{len(self.constants)}")
+        node.meta["type"] = _types(value)
+        self.constants[str(node.target)] = value
+        return node
+
     def _alias(self, tensor: Tensor) -> Alias:
+        if id(tensor) not in self._aliases:
+            self._bind(tensor, Alias(self._constant(tensor)))
         return self._aliases[id(tensor)][1]
 
     def _bind(self, tensor: Tensor, alias: Alias) -> None:
@@ -196,7 +201,8 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
     """The dims from outermost to innermost in memory."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return tuple(range(tensor.ndim))
-    return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
 
 
 def _types(out: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae._torch import OpOverload, TorchDispatchMode, tree_leaves
-from fxvae.capture.canonical import OVERRIDES, expansion
+from fxvae.capture.expansions import OVERRIDES, expansion
 from fxvae.capture.trace import Source
 from fxvae.debug import measure
 from fxvae.debug.divergence import locate

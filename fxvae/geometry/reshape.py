@@ -9,7 +9,7 @@ from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import Layout, Split
 
 
-def reshape(layout: Layout, shape: Shape) -> tuple[Layout, Layout] | None:
+def reshaped(layout: Layout, shape: Shape) -> tuple[Layout, Layout] | None:
     """The layouts before and after reshaping to ``shape``, or None if the tiles cannot survive.
 
     The layout before is ``layout`` itself, unless its cuts fall inside what becomes one index.

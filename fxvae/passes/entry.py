@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from fxvae.errors import OptionError
@@ -46,7 +47,9 @@ def plan_entry(program: Program, world_size: int, options: Options) -> Entry:
     # By default only images and videos are cut, which leaves embeddings and masks alone.
     needed = 4 if is_default else max(dim + 1 if dim >= 0 else -dim for dim in dims)
     inputs = zip(program.inputs, program.activations, strict=True)
-    activations = [n for n, is_data in inputs if is_data and type_of(n).ndim >= needed]
+    kernels = _kernel_sources(program)
+    data = (node for node, is_data in inputs if is_data and node not in kernels)
+    activations = [node for node in data if type_of(node).ndim >= needed]
     types = [type_of(node) for node in activations]
     main = max(types, key=lambda type_: type_.numel, default=None)
     if main is None:
@@ -64,6 +67,17 @@ def plan_entry(program: Program, world_size: int, options: Options) -> Entry:
         cells = (-(-size // grain) for size in sizes)
         grid = options.grid or choose_grid(world_size, *cells)
     return Entry(grid, dims, sizes, grain, frozenset(activations))
+
+
+def _kernel_sources(program: Program) -> set[fx.Node]:
+    """What the kernels of convolutions are made from. A kernel need not be a parameter."""
+    sources: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        if node.target is torch.ops.aten.convolution.default:
+            sources.add(node.args[1])
+        elif node in sources:
+            sources.update(node.all_input_nodes)
+    return sources
 
 
 def _grain(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int) -> int:

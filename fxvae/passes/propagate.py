@@ -65,7 +65,7 @@ def _given(node: fx.Node, entry: Entry, given: dict[fx.Node, Buffer]) -> Any:
 
 
 def _apply_rule(op: Op) -> Any:
-    rule = find_rule(op.node.target)
+    rule = find_rule(op.target)
     if all(value.layout.is_whole for value in op.operands) and not (rule and rule.always):
         return op.run()
     if rule is None:

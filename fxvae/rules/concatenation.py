@@ -31,34 +31,40 @@ def _share(layout: Layout, dim: int, part: Part) -> Placement:
 
 
 def _joined_layout(op: Op, dim: int, parts: Sequence[Part]) -> Layout:
-    """Cut the result so that few elements of the parts change rank."""
-    size = op.shape[dim]
     others = [None if own == dim else own for own in range(op.type.ndim)]
-    splits = list(common_layout(op.shape, [Operand(x, others) for x, _ in parts]).splits)
-    for axis, count in enumerate(op.draft.grid):
-        cut = [(s, x.shape[dim], at) for x, at in parts if (s := x.layout.splits[axis])]
-        cut = [part for part in cut if part[0].dim == dim]
-        if not cut:
-            continue
+    layout = common_layout(op.shape, [Operand(x, others) for x, _ in parts])
+    splits = (_joined_split(op, axis, dim, parts) or s for axis, s in enumerate(layout.splits))
+    return replace(layout, splits=tuple(splits))
 
-        def staying(joined: Split, cut: Any = cut, count: int = count) -> int:
-            owned = [joined.owned(r, size) for r in range(count)]
-            return sum(
-                len(split.owned(r, length).shifted(start) & owned[r])
-                for split, length, start in cut
-                for r in range(count)
-            )
 
-        # One part's cuts carry on through the others if it is most of the result, as an image is
-        # among its padding, or if they are periodic, as those of flattened pixels are.
-        extended = [
-            split.shifted(start, length, size)
+def _joined_split(op: Op, axis: int, dim: int, parts: Sequence[Part]) -> Split | None:
+    """Cut ``dim`` so that few elements change rank; None if ``axis`` cuts no part along it."""
+    size, count = op.shape[dim], op.draft.grid[axis]
+    cut = [
+        (split, x.shape[dim], start)
+        for x, start in parts
+        if (split := x.layout.splits[axis]) and split.dim == dim
+    ]
+    if not cut:
+        return None
+
+    def staying(joined: Split) -> int:
+        owned = [joined.owned(r, size) for r in range(count)]
+        return sum(
+            len(split.owned(r, length).shifted(start) & owned[r])
             for split, length, start in cut
-            if 2 * length > size or not split.is_plain(length)
-        ]
-        fresh = op.draft.earlier_split(axis, dim, size) or Split.even(dim, size, count)
-        splits[axis] = max(filter(None, (*dict.fromkeys(extended), fresh)), key=staying)
-    return Layout(op.shape, op.draft.grid, tuple(splits))
+            for r in range(count)
+        )
+
+    # One part's cuts carry on through the others if it is most of the result, as an image is among
+    # its padding, or if they are periodic, as those of flattened pixels are.
+    extended = dict.fromkeys(
+        split.shifted(start, length, size)
+        for split, length, start in cut
+        if 2 * length > size or not split.is_plain(length)
+    )
+    fresh = op.draft.earlier_split(axis, dim, size) or Split.even(dim, size, count)
+    return max(filter(None, (*extended, fresh)), key=staying)
 
 
 @rule(aten.cat.default)
@@ -69,15 +75,12 @@ def cat(op: Op) -> Any:
     parts = list(zip(tensors, accumulate((x.shape[dim] for x in tensors), initial=0), strict=False))
     layout = _joined_layout(op, dim, parts)
     shares = op.draft.fetch(*(Need(part[0], _share(layout, dim, part)) for part in parts))
-    return op.compute(layout, _cat_nonempty, shares, dim, _nonempty(shares, op), op.type.dtype)
-
-
-def _nonempty(shares: Sequence[Any], op: Op) -> PerRank:
     ranks = range(op.draft.grid.size)
-    return PerRank([i for i, s in enumerate(shares) if 0 not in s.shapes[r]] for r in ranks)
+    nonempty = PerRank([i for i, s in enumerate(shares) if s.on(rank).numel] for rank in ranks)
+    return op.compute(layout, _cat_some, shares, nonempty, dim, op.type.dtype)
 
 
-def _cat_nonempty(shares: Sequence[Any], dim: int, kept: Sequence[int], dtype: torch.dtype) -> Any:
+def _cat_some(shares: Sequence[Any], kept: Sequence[int], dim: int, dtype: torch.dtype) -> Any:
     return aten.to.dtype(aten.cat.default([shares[i] for i in kept], dim), dtype)
 
 
@@ -113,7 +116,7 @@ def select_scatter(op: Op) -> Any:
         len(own[dim] & Indices.span(0, index)) if own[dim] & Indices.of([index]) else None
         for own in base.layout.tiles
     )
-    return op.compute(replace(base.layout), _write_row, op.fetch(base), row, dim, places)
+    return op.compute(base.layout, _write_row, op.fetch(base), row, dim, places)
 
 
 def _write_row(tile: Any, row: Any, dim: int, index: int | None) -> Any:

@@ -106,9 +106,11 @@ class Draft:
 
     def fetch(self, *needs: Need) -> list[Buffer]:
         """Serve each need from own data, other ranks and padding, in one collective per dtype."""
-        transfers: list[Transfer] = []
-        buffers = [self._serve(need, transfers) for need in needs]
-        self._exchange(transfers)
+        pending: dict[Need, Transfer] = {}
+        buffers = [self._serve(need, pending) for need in needs]
+        self._exchange(list(pending.values()))
+        for (value, regions, fill), transfer in pending.items():
+            value.held[regions, fill] = transfer.result
         return buffers
 
     def move(self, buffers: Sequence[Buffer], have: Placement, want: Placement) -> list[Buffer]:
@@ -118,7 +120,7 @@ class Draft:
         self._exchange(transfers)
         return [transfer.result for transfer in transfers]
 
-    def _serve(self, need: Need, transfers: list[Transfer]) -> Buffer:
+    def _serve(self, need: Need, pending: dict[Need, Transfer]) -> Buffer:
         value, regions, fill = need
         if fill is not None and all(_is_inside(region, value.shape) for region in regions):
             fill = None
@@ -130,18 +132,20 @@ class Draft:
             if isinstance(deferred, Reindexed):
                 fill = deferred.fill if fill is None else fill
                 sources = tuple(_through(deferred.indices, region) for region in regions)
-                return self._serve(Need(deferred.source, sources, fill), transfers)
+                return self._serve(Need(deferred.source, sources, fill), pending)
             result = Buffer.holding(regions, value.type)
             shapes = PerRank(map(list, result.shapes))
             where = {"dtype": result.dtype, "device": result.device}
             self.append(torch.ops.aten.full.default, (shapes, deferred.fill), where, result)
             return result
 
-        have = (value.layout.whole() if value.gathered else value.layout).tiles
-        (source,) = self.fetch(Need(value, have))
-        result = value.held[regions, fill] = Buffer.holding(regions, value.type)
-        transfers.append(Transfer(source, result, route(have, regions), fill))
-        return result
+        need = Need(value, regions, fill)
+        if need not in pending:
+            have = (value.layout.whole() if value.gathered else value.layout).tiles
+            (source,) = self.fetch(Need(value, have))
+            result = Buffer.holding(regions, value.type)
+            pending[need] = Transfer(source, result, route(have, regions), fill)
+        return pending[need].result
 
     def _exchange(self, transfers: list[Transfer]) -> None:
         for dtype in dict.fromkeys(transfer.source.dtype for transfer in transfers):

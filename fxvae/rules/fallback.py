@@ -32,7 +32,7 @@ def gather_and_run(op: Op, why: str) -> Any:
 
 def _like(layout: Layout, result: Value) -> Layout:
     """Cut the dims of ``result`` that have the size and the place, from either end, of cut ones."""
-    dims = {}
+    dims: dict[int, int] = {}
     for dim in layout.cut_dims:
         for place in (dim + result.ndim - len(layout.shape), dim):
             if 0 <= place < result.ndim and result.shape[place] == layout.shape[dim]:

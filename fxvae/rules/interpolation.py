@@ -71,7 +71,7 @@ def _taps(
     """Read the op's weights off its response to each input alone, so that they round alike."""
     count, margin = _KINDS[target]
     ones = [1] * (count - 1)
-    args = [[*ones, new]] if scale is None else [None]
+    args: list[Any] = [[*ones, new]] if scale is None else [None]
     args += [] if align is None else [align]
     if target._overloadname == "vec":
         args += [None if scale is None else [*map(float, ones), scale]]
@@ -91,8 +91,8 @@ def _taps(
 
 @rule(*_KINDS)
 def interpolate(op: Op) -> Any:
-    x, (count, margin) = op.input, _KINDS[op.node.target]
-    is_maximum = op.node.target in _MAXIMA
+    x, (count, margin) = op.input, _KINDS[op.target]
+    is_maximum = op.target in _MAXIMA
     if is_maximum and op.uses_result(1):
         raise Unsplittable("it returns indices into the whole tensor")
     spatial = range(x.ndim - count, x.ndim)
@@ -149,12 +149,12 @@ def _scaled(op: Op, split: Split, scale: float | None) -> Split | None:
 def _taps_unless_whole(op: Op, dim: int, scale: float | None) -> Taps | None:
     """None if the op upsamples ``dim`` by a whole factor, in a way that a slice reproduces."""
     size, new, align = op.input.shape[dim], op.shape[dim], op.args.get("align_corners")
-    margin, factor = _KINDS[op.node.target][1], new // size
+    margin, factor = _KINDS[op.target][1], new // size
     is_whole = margin is not None and not align and new % size == 0 and scale in (None, factor)
     if is_whole and margin:
         return None
     dtype = torch.promote_types(op.type.dtype, torch.float32)
-    taps = _taps(op.node.target, size, new, scale, align, dtype)
+    taps = _taps(op.target, size, new, scale, align, dtype)
     # Nearest rounds its source index in floating point, which for a few factors falls one short.
     exact = is_whole and taps.indices[0].tolist() == [o // factor for o in range(new)]
     return None if exact else taps

@@ -35,14 +35,14 @@ def _factor_dims(op: Op, left: Value, right: Value) -> tuple[Dims, Dims]:
     batch = summed - rows - columns
     left_dims = [*range(batch - left.ndim + 2, batch), *[batch] * rows, summed]
     matrix = [summed, *[summed - 1] * columns]
-    if op.node.target is aten.linear.default:
+    if op.target is aten.linear.default:
         matrix.reverse()
     return left_dims, [*range(batch - right.ndim + 2, batch), *matrix]
 
 
 @rule(*_ARGUMENTS)
 def matmul(op: Op) -> Any:
-    left, right, term = _ARGUMENTS[op.node.target]  # type: ignore[index]
+    left, right, term = _ARGUMENTS[op.target]
     dims = dict(zip((left, right), _factor_dims(op, op[left], op[right]), strict=True))
     factors = [Operand(op[name], followed) for name, followed in dims.items()]
     summed = op.type.ndim
@@ -58,7 +58,7 @@ def matmul(op: Op) -> Any:
     parts = Summaries(space, [summed], out)
     dtype = accumulation_dtype(op.type.dtype)
     wide = [_widened(op, operands[name], dtype) for name in (left, right)]
-    product = aten.linear.default if op.node.target is aten.linear.default else aten.matmul.default
+    product = aten.linear.default if op.target is aten.linear.default else aten.matmul.default
     share = op.draft.call(product, *wide, returns=parts.buffer(dtype, op.type.device))
     scales = op.args.get("alpha", 1), op.args.get("beta", 1)
     shares = parts.collect(op, share)

@@ -77,7 +77,7 @@ def trailing_norm(op: Op) -> Any:
     if not set(dims) & set(x.layout.cut_dims):
         return keep_tiles_except(op, dims)
     eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
-    centred = op.node.target is aten.layer_norm.default
+    centred = op.target is aten.layer_norm.default
     return normalise_trailing(op, dims, op["weight"], op.args.get("bias"), eps, centred=centred)
 
 

@@ -25,6 +25,7 @@ class Op:
 
     def __init__(self, node: fx.Node, values: Mapping[fx.Node, Any], draft: Draft) -> None:
         self.node = node
+        self.target: Any = node.target
         self.draft = draft
         self.rewrite: Rewrite | None = None
         self.reason = ""
@@ -85,7 +86,7 @@ class Op:
         fetched = self.draft.fetch(*(Need(value, value.layout.whole().tiles) for value in rest))
         whole = dict(zip(rest, fetched, strict=True))
         args, kwargs = map_leaves(lambda a: whole[a] if isinstance(a, Value) else a, (args, kwargs))
-        self.draft.append(self.node.target, args, kwargs, returns)  # type: ignore[arg-type]
+        self.draft.append(self.target, args, kwargs, returns)
         return returns
 
     def run(self, layout: Layout | None = None, /, **changed: Any) -> Any:
@@ -134,7 +135,7 @@ class Op:
     def _substitute(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], changed: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        declared = self.node.target._schema.arguments  # type: ignore[union-attr]
+        declared = self.target._schema.arguments
         names = [argument.name for argument in declared if not argument.kwarg_only]
         given = dict(zip(names, args, strict=False)) | kwargs | changed
         count = max((i + 1 for i, name in enumerate(names) if name in given), default=0)

@@ -43,9 +43,9 @@ def _halo_arguments(op: Op, windows: Mapping[int, Window], out: Layout, fill: fl
 @rule(*_MAX_POOLS, *_INDEXED)
 def max_pool(op: Op) -> Any:
     """Each rank pools the window under its own outputs."""
-    if op.node.target in _INDEXED and op.uses_result(1):
+    if op.target in _INDEXED and op.uses_result(1):
         raise Unsplittable("it returns indices into the whole tensor")
-    windows, out = _windows(op, {**_MAX_POOLS, **_INDEXED}[op.node.target])
+    windows, out = _windows(op, {**_MAX_POOLS, **_INDEXED}[op.target])
     dtype = op.type.dtype
     lowest = -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
     return op.run(out, **_halo_arguments(op, windows, out, lowest))
@@ -54,7 +54,7 @@ def max_pool(op: Op) -> Any:
 @rule(*_AVERAGE_POOLS)
 def average_pool(op: Op) -> Any:
     """The tile's pool divides by the whole kernel, so outputs that count less are scaled up."""
-    windows, out = _windows(op, _AVERAGE_POOLS[op.node.target])
+    windows, out = _windows(op, _AVERAGE_POOLS[op.target])
     arguments = _halo_arguments(op, windows, out, 0)
     cut = {dim: windows[dim] for dim in out.cut_dims if dim in windows}
 

@@ -14,7 +14,7 @@ from fxvae.plan.steps import Buffer
 from fxvae.rules.alignment import Dims, keep_tiles, keep_tiles_except
 from fxvae.rules.draft import Value
 from fxvae.rules.formulas import accumulation_dtype
-from fxvae.rules.op import Op
+from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
 from fxvae.rules.shape import tile_shapes
 from fxvae.rules.statistics import moments, reduce_over
@@ -37,6 +37,11 @@ def _surviving(op: Op) -> Dims:
 
 def _is_local(op: Op) -> bool:
     return not set(_reduced_dims(op)) & set(op.input.layout.cut_dims)
+
+
+def _require_real(op: Op) -> None:
+    if op.input.type.dtype.is_complex:
+        raise Unsplittable("it reduces complex numbers over a cut dim")
 
 
 def _finish(op: Op, merged: Buffer, scale: float = 1, root: bool = False) -> Value:
@@ -95,10 +100,11 @@ def local_reduction(op: Op) -> Any:
 @rule(*(packet for packet in _ASSOCIATIVE if packet not in (aten.max, aten.min)))
 @rule(aten.max.default, aten.min.default, aten.max.dim, aten.min.dim, aten.linalg_vector_norm)
 def associative(op: Op) -> Any:
-    packet = op.node.target.overloadpacket  # type: ignore[union-attr]
-    has_indices = op.node.target in (aten.max.dim, aten.min.dim)
+    packet = op.target.overloadpacket
+    has_indices = op.target in (aten.max.dim, aten.min.dim)
     if _is_local(op) or (has_indices and op.uses_result(1)):
         return local_reduction(op)
+    _require_real(op)
     summarise = _ASSOCIATIVE.get(packet) or _Norm(op["ord"])
     merge = aten.sum.dim_IntList if summarise == _Norm(0) else summarise
     dtype = accumulation_dtype(op.type.dtype)
@@ -111,7 +117,8 @@ def associative(op: Op) -> Any:
 def spread(op: Op) -> Any:
     if _is_local(op):
         return local_reduction(op)
-    packet = op.node.target.overloadpacket  # type: ignore[union-attr]
+    _require_real(op)
+    packet = op.target.overloadpacket
     variance, mean = moments(op, op.input, _reduced_dims(op))
     freedom = _count(op) - (1 if op["correction"] is None else op["correction"])
     scale = _count(op) / freedom if freedom > 0 else math.inf
@@ -121,7 +128,7 @@ def spread(op: Op) -> Any:
 
 @rule(aten._softmax, aten._log_softmax, aten._safe_softmax)
 def softmax(op: Op) -> Any:
-    x, target = op.input, op.node.target
+    x, target = op.input, op.target
     if _is_local(op) or target is aten._safe_softmax.default:
         return keep_tiles_except(op, [op["dim"]], "normalises")
     dtype, total = accumulation_dtype(x.type.dtype), aten.logsumexp.default

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry import reshape as geometry
 from fxvae.geometry.indices import extents
 from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.reshape import reshaped
 from fxvae.plan.steps import PerRank
 from fxvae.rules.alignment import Operand, broadcast, keep_tiles
 from fxvae.rules.draft import Filled, Value
@@ -36,7 +36,7 @@ def reshape(op: Op) -> Any:
         return x
     if x.layout.is_whole:
         return op.run()
-    layouts = geometry.reshape(x.layout, op.shape)
+    layouts = reshaped(x.layout, op.shape)
     if layouts is None:
         raise Unsplittable(
             f"the tiles of {x.type} ({x.layout}) are no tiles of a {list(op.shape)} tensor"
@@ -48,6 +48,12 @@ def reshape(op: Op) -> Any:
 @rule(aten.permute.default)
 def permute(op: Op) -> Any:
     return keep_tiles(op, lambda _, x: [op["dims"].index(dim) for dim in range(x.ndim)])
+
+
+@rule(aten.unfold.default)
+def unfold(op: Op) -> Any:
+    along = op["dimension"] % op.input.ndim
+    return keep_tiles(op, lambda _, x: [None if d == along else d for d in range(x.ndim)], "slides")
 
 
 @rule(aten.view_as_real, aten.view_as_complex, aten.view.dtype)

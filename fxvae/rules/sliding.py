@@ -102,5 +102,5 @@ def inner_padding(out: Layout, windows: Mapping[int, Window]) -> list[int]:
 
 def describe_halo(out: Layout, windows: Mapping[int, Window]) -> str:
     cut = {dim: window for dim, window in windows.items() if dim in out.cut_dims and window.reach}
-    spans = [f"{window.reach + 1} along dim {dim}" for dim, window in cut.items()]
-    return f"its window spans {' and '.join(spans)}, across the cuts" if spans else ""
+    spans = "×".join(str(window.reach + 1) for window in cut.values())
+    return spans and f"its window reaches across the cuts, where it spans {spans}"

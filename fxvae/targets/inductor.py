@@ -32,6 +32,4 @@ def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
-    compiled: Callable[..., Sequence[Tensor]]
-    compiled = inductor_compile(module, list(inputs), inductor_settings(settings))
-    return compiled
+    return inductor_compile(module, list(inputs), inductor_settings(settings))

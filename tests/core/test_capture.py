@@ -123,6 +123,12 @@ def test_buffers_are_not_cut():
     assert outcome.exchanges == 0
 
 
+def test_a_kernel_that_is_a_plain_tensor_is_not_cut():
+    x, kernel = ramp(1, 16, 6, 4), ramp(16, 16, 3, 3)
+    outcome = check_split(lambda x, k: F.conv2d(x, k.flip(2) * 2, padding=1), x, kernel, grid=2)
+    assert (outcome.exchanges, outcome.plan.work_share) == (0, 1)
+
+
 def test_a_size_that_depends_on_data_is_a_clear_error():
     compiled = torch.compile(lambda x: x[x > 0].sin(), backend="vae_pp", fullgraph=True)
     with pytest.raises(fxvae.CaptureError, match="depends on a tensor's values"):

@@ -31,7 +31,7 @@ def test_a_short_golden_plan():
     assert [" ".join(line.split()) for line in table.splitlines()[1:]] == [
         "relu 0 1×2×7×4 rows cut dim 2 at 0|4|7 tiled",
         "convolution 1 1×2×7×4 rows cut dim 2 at 0|4|7 halo exchange 32 B "
-        "its window spans 3 along dim 2, across the cuts",
+        "its window reaches across the cuts, where it spans 3",
         'output 1×2×7×4 rows cut dim 2 at 0|4|7 output 160 B output="all"',
     ]
 

@@ -9,7 +9,7 @@ import torch
 from fxvae.geometry.grid import Grid, choose_grid
 from fxvae.geometry.indices import Indices, locate
 from fxvae.geometry.layout import Layout, Split
-from fxvae.geometry.reshape import reshape
+from fxvae.geometry.reshape import reshaped
 from fxvae.geometry.routing import route
 from fxvae.geometry.window import Window
 
@@ -68,7 +68,7 @@ def test_a_reshape_leaves_each_element_with_its_rank(rng):
             while left > 1:
                 shape.append(rng.choice([n for n in range(1, left + 1) if left % n == 0]))
                 left //= shape[-1]
-            if pair := reshape(layout, tuple(shape)):
+            if pair := reshaped(layout, tuple(shape)):
                 before, layout = pair
                 survived += 1
                 for old, new in zip(before.tiles, layout.tiles, strict=True):

@@ -40,6 +40,20 @@ def test_attention_within_each_pixel_needs_no_exchange(grid):
     assert (outcome.exchanges, outcome.stays_cut) == (0, True)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_torchs_own_attention_module(batch_first, need_weights):
+    module = torch.nn.MultiheadAttention(4, 2, batch_first=batch_first).double().eval()
+
+    def attend(x):
+        tokens = x.sin().flatten(2).permute((0, 2, 1) if batch_first else (2, 0, 1))
+        return module(tokens, tokens, tokens, need_weights=need_weights)[0]
+
+    outcome = check_split(attend, ramp(2, 4, 7, 5), grid=(2, 2))
+    assert outcome.stays_cut
+    assert outcome.exchanges <= 2
+
+
 def test_extra_tokens_before_and_after_the_pixels(rng, grid):
     before, after = weight(1, rng.randint(1, 7), 4), weight(1, rng.randint(1, 7), 4)
 

@@ -45,6 +45,10 @@ def test_a_sum_over_the_cut_dim_exchanges_only_partial_products(grid):
     assert outcome.exchanges == outcome.plan.rewrites["statistics"] == 2
 
 
+def test_a_tensor_times_itself(grid):
+    check_split(lambda x: (y := x.sin()) @ y, ramp(1, 2, 7, 7), grid=grid)
+
+
 def test_a_product_along_rows_or_columns(grid):
     rows, cols = weight(4, 7), weight(5, 6)
     check_split(

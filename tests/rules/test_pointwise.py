@@ -10,9 +10,10 @@ def test_pointwise_ops_keep_their_tiles(grid):
 
     def fn(x):
         x = torch.where(x > 0, x * channels, 1 - position).clamp(-2, 2).masked_fill(x < -2, 0)
+        x[x > 1.5] = 0.5
         x = sum(f(x) for f in (*activations, F.leaky_relu, F.hardsigmoid, F.selu, F.softsign))
         x = F.glu(F.prelu(x, slope), 1).cumsum(1).sort(1).values
-        return x, x.float() // 2, (-1) ** x.long()
+        return x.unfold(1, 2, 1) + 1, x.float() // 2, (-1) ** x.long()
 
     outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_cut) == (0, True)

@@ -17,7 +17,8 @@ def drop_idle_taps(editor: Editor, node: fx.Node) -> Replacement | None:
     if conv["transposed"]:
         return None
     x, before = _unpadded(conv["input"])
-    weight, padding, explicit = conv["weight"], [], []
+    weight, padding = conv["weight"], []
+    explicit: list[int] = []
     for i, dim in enumerate(range(2, type_of(x).ndim)):
         size, count, kernel = (type_of(each).shape[dim] for each in (x, node, weight))
         stride, dilation = conv["stride"][i], conv["dilation"][i]
