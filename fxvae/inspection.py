@@ -86,6 +86,7 @@ def visit_graphs(
     """Call ``fn(*args)`` under ``no_grad``, with ``visit`` in place of each graph of Dynamo's."""
     if not callable(fn):
         raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
+    fn = getattr(fn, "unsplit", fn)  # A method of a parallelized VAE would start a real call.
     visits = 0
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
