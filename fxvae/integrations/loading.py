@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import InputError
 from fxvae.integrations.presets import PRESETS, Architecture, build_preset, cast, spelling_hint
+from fxvae.integrations.scalars import use_python_scalars
 
 if TYPE_CHECKING:
     import torch
@@ -206,4 +207,5 @@ def _ready(model: Any) -> Any:
     # A model with a fixed `kernel` of tiles has no untiled path, yet starts with tiling off.
     if hasattr(model, "kernel") and hasattr(model, "enable_tiling"):
         model.enable_tiling()
+    use_python_scalars(model)
     return model.eval().requires_grad_(False)

@@ -15,7 +15,7 @@ from fxvae._torch import uncompiled
 from fxvae.errors import InputError
 from fxvae.integrations.methods import SplitMethod
 from fxvae.integrations.offloading import weights_in_place
-from fxvae.integrations.scalars import python_scalars
+from fxvae.integrations.scalars import use_python_scalars
 from fxvae.integrations.torchrun import ensure_group
 from fxvae.options import Options
 from fxvae.report import Explanation
@@ -59,7 +59,7 @@ class Handle:
         self._last = Observation()
         self._methods: dict[str, SplitMethod] = {}
         with ExitStack() as changes:
-            changes.enter_context(python_scalars(vae))
+            changes.callback(use_python_scalars(vae))
             for name in filter(lambda name: hasattr(vae, name), _METHODS):
                 own = {**options, "output": "all"} if in_pipeline and name == "encode" else options
                 fills_blanks = in_pipeline and own.get("output") == "first"

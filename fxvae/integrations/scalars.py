@@ -5,17 +5,17 @@ Dynamo takes one for a tensor, and so breaks the graph at each ``if`` on it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import nn
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
-@contextmanager
-def python_scalars(model: nn.Module) -> Iterator[None]:
-    """Replace them with Python's own numbers, also inside lists and tuples."""
+def use_python_scalars(model: nn.Module) -> Callable[[], None]:
+    """Replace them with Python's own numbers, also inside lists and tuples. Returns the undo."""
     changes = [
         (vars(module), name, value, _plain(value))
         for module in model.modules()
@@ -24,12 +24,13 @@ def python_scalars(model: nn.Module) -> Iterator[None]:
     ]
     for attributes, name, _, plain in changes:
         attributes[name] = plain
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for attributes, name, value, plain in changes:
             if attributes.get(name) is plain:  # Or else the user has set it since.
                 attributes[name] = value
+
+    return undo
 
 
 def _has_scalar(value: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 import fxvae
 from fxvae.integrations.presets import PRESETS
-from fxvae.integrations.scalars import python_scalars
+from fxvae.integrations.scalars import use_python_scalars
 from tests.splitting import relative_error, run_split
 from tests.zoo import ZOO, unwrap
 
@@ -29,7 +29,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("name", "method"), CALLS)
-def test_model(name, method):
+def test_model(name, method, record_property):
     case = ZOO[name]
     # Allegro's number of tiles, and so of nodes, grows with the size.
     rows, cols = (10, 8) if name == "allegro" else (13, 11)
@@ -40,17 +40,25 @@ def test_model(name, method):
     vae, serial = case.build(), case.build()
     with torch.no_grad(), torch.random.fork_rng():
         expected = unwrap(getattr(serial, method)(x, **kwargs))
-    with python_scalars(vae):
-        outcome = run_split(
-            partial(getattr(vae, method), **kwargs),
-            x,
-            grid=(2, 2) if name in QUICK else 2,
-            on_unsupported="gather" if name in MAY_GATHER else "error",
-        )
-    assert relative_error(unwrap(outcome.result), expected) <= 1e-4
+    use_python_scalars(vae)
+    outcome = run_split(
+        partial(getattr(vae, method), **kwargs),
+        x,
+        grid=(2, 2) if name in QUICK else 2,
+        on_unsupported="gather" if name in MAY_GATHER else "error",
+    )
+    error, plan = relative_error(unwrap(outcome.result), expected), outcome.plan
+    unsplit = {f"`{node['op']}`" for node in outcome.nodes("") if node["rewrite"] == "fallback"}
+    unsplit |= {f"code between its {plan.graphs} graphs"} if plan.graphs > 1 else set()
+    row = {"model": name, "method": method, "ranks": plan.world_size, "error": error}
+    row |= {"work": plan.work_share, "collectives": plan.collectives}
+    for item in (*row.items(), ("unsplit", ", ".join(sorted(unsplit)))):
+        record_property(*item)
+
+    assert error <= 1e-4
     if name not in MAY_GATHER:
-        assert outcome.plan.graphs == 1
-        assert outcome.plan.work_share <= 1.35
+        assert plan.graphs == 1
+        assert plan.work_share <= 1.35
     if name not in {*MAY_GATHER, "allegro"}:
         for node in outcome.nodes(""):
             assert len(node["collectives"]) <= BUDGETS.get(node["rewrite"], 0), node
