@@ -6,7 +6,7 @@ PY := $(VENV)/bin/python
 JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --ignore tests/ascend
 
-.PHONY: setup demo test test-slow test-all lint bench
+.PHONY: setup demo test test-slow test-all models lint bench
 .DEFAULT_GOAL := test
 
 setup: $(VENV)/.ready
@@ -27,6 +27,9 @@ test-slow: setup
 
 test-all: setup
 	$(PYTEST) -m "not browser"
+
+models: setup
+	$(PYTEST) -p tests.model_table tests/core/test_zoo.py::test_model
 
 lint: setup
 	$(PY) -m ruff check .

@@ -217,6 +217,11 @@ def aoti_loader(path: str, device: torch.device) -> Any:
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
 
 
+def below_autograd() -> Any:
+    """A context in which ops skip their autograd kernels, and still make ordinary tensors."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 @contextmanager
 def stand_in_group(name: Any, rank: int, size: int) -> Iterator[None]:
     """Let ``name`` resolve to a group that knows its rank and size, and cannot communicate."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import aoti_compile, aoti_loader, stand_in_group, without_autocast
+from fxvae._torch import aoti_compile, aoti_loader, below_autograd, stand_in_group, without_autocast
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
 from fxvae.targets import Runner
@@ -79,7 +79,16 @@ def load_package(data: bytes, group_name: str, device: torch.device) -> Runner:
                 f"Cannot load the artifact's AOTInductor package: {error}\n"
                 'With compiler="eager" its portable programs run instead.'
             ) from error
-    return lambda *inputs: loader.boxed_run(list(inputs))
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        # The package holds the GIL while it waits for a collective. Autograd's kernels for those
+        # are Python, and would give the buffers Python objects, which gloo's threads need the GIL
+        # to release: now and then, a deadlock that no timeout ends.
+        with below_autograd():
+            outputs: Sequence[Tensor] = loader.boxed_run(list(inputs))
+        return outputs
+
+    return run
 
 
 def this_machine(device: torch.device) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxvae._torch import FakeTensorMode, OpOverload, export_verifier, tree_structure
 from fxvae.aot.reader import SCHEDULE
+from fxvae.errors import ArtifactError
 from fxvae.program import module_path
 from fxvae.runtime.wire import Exchange
 
@@ -45,7 +46,10 @@ def write_portable(
         _Annotator(torch.nn.Module(), graph=graph).run(*map(_fake, constants.values()), *fakes)
     exchanges = [(kind, str(dtype).removeprefix("torch."), *n) for kind, dtype, *n in schedule]
     extra = {SCHEDULE: json.dumps(exchanges)}
-    torch.export.save(_program(graph, constants), path, extra_files=extra)
+    try:
+        torch.export.save(_program(graph, constants), path, extra_files=extra)
+    except RuntimeError as error:
+        raise ArtifactError(f"torch.export cannot save a rank's graph: {error}") from error
 
 
 def _is_plain(node: fx.Node) -> bool:

@@ -138,8 +138,8 @@ def trace(
     traced = Traced(example, *found, result)
     if traced.stashed:
         warnings.warn(
-            f"{name} assigns {traced.stashed} of the tensors that it computes to something outside. "
-            "The artifact does not: each of its calls starts from the state of now.",
+            f"{name} assigns {traced.stashed} of the tensors that it computes to attributes or "
+            "globals. The artifact does not: each of its calls starts from their present values.",
             FxvaeWarning,
             stacklevel=2,
         )

@@ -56,6 +56,14 @@ def test_packages_on_any_group_with_no_compiler(tmp_path):
     assert len(list(path.rglob("*.aoti.pt2"))) == 3
     assert on_ranks(4, serve_on_two_groups, path, SIZES[:1]) == [1, 2, 2, 1]
     assert on_ranks(3, load_on_an_older_cpu, path) == [True] * 3
+    assert on_ranks(3, call_often, path, seconds=120) == [True] * 3
+
+
+def call_often(path):
+    """A package that lets gloo's threads wait for the GIL hangs in one call of some hundred."""
+    z, decode = latent(*SIZES[0]), fxvae.load(path, timeout=30)
+    first = decode(z).sample
+    return all(decode(z).sample.equal(first) for _ in range(300))
 
 
 def load_on_an_older_cpu(path):

@@ -16,15 +16,11 @@ from fxvae.targets.ascend.legalize import legalize
 from tests.ascend.lowering import as_rank, ge_graphs, lower, on_npu
 from tests.zoo import ZOO, unwrap
 
-NAMED = ["sd", "flux2", "qwenimage", "wan21", "wan22", "hunyuanvideo", "cogvideox", "ltx2"]
 
-
-def zoo_call(name, direction, size, place):
+def zoo_call(name, direction, size, place, frames=None):
     """A zoo model's decode or encode, and its arguments. ``place`` moves the model and those."""
     case = ZOO[name]
     vae, size = case.build(), case.fixed_size or size
-    # The second latent frame of Wan is the first that reads the cache, as do all later ones.
-    frames = 2 if name.startswith("wan") else None
     if direction == "encode":
         return lambda x: unwrap(vae.encode(x)), place(vae, case.sample(*size, frames))
     latent = case.latent(*size, frames)
@@ -85,9 +81,10 @@ def lower_ranks(planned_graphs, ranks):
         with as_rank(rank, planned.plan.grid.size) as group, ge_graphs() as lowered:
             # No real constant can be put on the stand-in device.
             module = planned.emit(rank, group, torch.device("cpu"))
-            if (rank, module.code) in seen:  # Such as a decoder under either strided_conv.
+            key = rank, module.code, tuple(x.shape for x in inputs)
+            if key in seen:  # Such as a decoder under either strided_conv.
                 continue
-            seen.add((rank, module.code))
+            seen.add(key)
             planned.compile(module, inputs)
         (graph,) = lowered
         assert graph.collectives() == _collectives(planned.plan, rank)

@@ -41,7 +41,7 @@ def _errors(name, direction, compilers):
     library = torch.library.Library("npu_define", "IMPL")
     library.impl("all_to_all_single_npu", hcom_alltoall.npu_all_to_all_single_npu, "CPU")
 
-    fn, (x,) = zoo_call(name, direction, (5, 7), in_double)
+    fn, (x,) = zoo_call(name, direction, (5, 7), in_double, None if name == "sd" else 2)
     errors = {}
     for label in compilers:
         options = COMPILERS[label] | {"on_unsupported": "error"}

@@ -6,7 +6,7 @@ from torch import fx
 
 from fxvae.errors import CompilerError, OptionError
 from fxvae.targets.ascend import compile_aclgraph, compile_ge
-from tests.ascend.lowering import as_rank, lower, on_npu
+from tests.ascend.lowering import as_rank, lower, on_npu, trace
 from tests.ascend.standin import NO_DEVICE
 
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
@@ -56,6 +56,12 @@ def test_a_bias_that_ge_would_drop_is_refused():
     call.args = (x, x, x, 2, "BNSD", x)
     with pytest.raises(CompilerError, match=r"culprit.*drops its pse"):
         compile_ge(gm, npu(1, 2, 16, 16), {})
+
+
+def test_indices_that_ge_would_get_wrong_are_refused():
+    gm = trace(lambda x: aten.max_pool2d_with_indices(x, [2, 2])[1], torch.ones(1, 1, 4, 4))
+    with pytest.raises(CompilerError, match="maxima in place of their indices"):
+        compile_ge(gm, npu(1, 1, 4, 4), {})
 
 
 def test_an_op_with_no_converter_is_named():

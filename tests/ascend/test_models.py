@@ -7,19 +7,30 @@ import torch
 
 from fxvae.integrations import conventions
 from fxvae.integrations.loading import locate
+from fxvae.options import CHOICES
 from tests.ascend.lowering import as_rank
-from tests.ascend.models import NAMED, lower_ranks, partitions, to_npu, zoo_call
+from tests.ascend.models import lower_ranks, partitions, to_npu, zoo_call
 
 STRICT = {"on_unsupported": "error"}
 
 
 @pytest.mark.parametrize("direction", ["decode", "encode"])
-@pytest.mark.parametrize("name", NAMED)
-def test_every_rank_lowers(name, direction):
-    variants = [
-        {"grid": (2, 2), "strided_conv": how, **STRICT} for how in ("channel_split", "halo")
-    ]
-    planned = partitions(*zoo_call(name, direction, (7, 9), to_npu), 4, *variants)
+@pytest.mark.parametrize(
+    ("names", "frames"),
+    [
+        ("wan21", 2),  # The second latent frame reads the cache, as do all later ones.
+        ("wan22", 2),
+        ("hunyuanvideo", 3),
+        ("cogvideox", 3),
+        ("sd flux2", None),  # Together, so that a graph which they share is lowered once.
+        ("qwenimage", 1),
+        ("ltx2", 3),
+    ],
+)
+def test_every_rank_lowers(names, frames, direction):
+    variants = [{"grid": (2, 2), "strided_conv": way, **STRICT} for way in CHOICES["strided_conv"]]
+    calls = (zoo_call(name, direction, (7, 8), to_npu, frames) for name in names.split())
+    planned = [each for call in calls for each in partitions(*call, 4, *variants)]
     graphs = lower_ranks(planned, range(4))
     assert len(graphs) >= 4
     assert all(graph.types["HcomAllToAllV"] for graph in graphs)

@@ -1,4 +1,4 @@
-"""The whole zoo, for ``make test-ascend-zoo``: each model's legal form converts, and is exact."""
+"""The whole zoo, for ``make test-ascend-zoo``, which takes too long for every change."""
 
 import functools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxvae
-from tests.ascend.models import NAMED, lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
+from tests.ascend.models import lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
 from tests.ascend.test_exact import legalised, relative_error
 from tests.zoo import ZOO
 
@@ -17,7 +17,7 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "direction"), [call for call in CALLS if call[0] not in NAMED])
+@pytest.mark.parametrize(("name", "direction"), CALLS)
 def test_an_interior_rank_lowers(name, direction):
     # This decoder's scheduler reads values between graphs, and a fake tensor has none.
     real = (name, direction) == ("consistency", "decode")
@@ -28,9 +28,12 @@ def test_an_interior_rank_lowers(name, direction):
     assert max(value.dim() for graph in graphs for value in graph.values) <= 8, "CANN's limit"
 
 
-@pytest.mark.parametrize(("name", "direction"), CALLS)
-def test_legal_form_is_exact(name, direction):
-    fn, args = zoo_call(name, direction, (8, 8), on_cpu)
+# The models with the rarest ops.
+@pytest.mark.parametrize(
+    "name", ["cogvideox", "cosmos", "dc", "h3image", "hunyuanvideo", "ltx2_diffusion", "vq"]
+)
+def test_legal_decoder_is_exact(name):
+    fn, args = zoo_call(name, "decode", (8, 8), on_cpu)
     with torch.no_grad():
         torch.manual_seed(0)
         expected = fn(*args)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae._torch import as_compiler_of, functional_collectives
-from fxvae.errors import CompilerError, OptionError
+from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.targets.ascend import dialects, vendor
 from fxvae.targets.ascend.legalize import Dialect, legalize
 
@@ -76,7 +76,7 @@ def _compile(
 def _vendor_errors(what: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (FxvaeError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise CompilerError(

@@ -182,9 +182,11 @@ class _Recorder(TorchDispatchMode):
 
     def _is_host_constant(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
         """Tables that a model computes on the CPU are computed once, here, and then lifted."""
+        if self.device.type == "cpu" or op.namespace != "aten":
+            return False
         leaves: list[Any] = []
         fx.node.map_aggregate((args, kwargs), leaves.append)
-        if self.device.type == "cpu" or any(isinstance(x, FakeTensor) for x in leaves):
+        if any(isinstance(x, FakeTensor) for x in leaves):
             return False
         if any(isinstance(x, torch.device) and x.type != "cpu" for x in leaves):
             return False

@@ -1,0 +1,62 @@
+"""What the agreement between ranks adds to a full-size decode."""
+
+import statistics
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bench.crew import Crew
+from fxvae.integrations.presets import build_preset
+
+#: The smallest picture in common use, on which the agreement weighs the most: 512 px.
+PRESET, SHAPE = "sd", (1, 4, 64, 64)
+LARGEST_SHARE = 0.01
+CALLS = 100
+
+
+class Decoder:
+    """A decoder whose graph can be switched off, which leaves all else that a call does."""
+
+    def __init__(self, device):
+        self.device, self.results, self.computes = device, None, True
+        self.latent = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).to(device)
+        self.vae = build_preset(PRESET, device=device)
+        options = {"compiler": self.compile}
+        self.decode = torch.compile(self.vae.decode, backend="vae_pp", options=options)
+
+    def compile(self, module, inputs):
+        def run(*args):
+            if self.computes:
+                self.results = module.forward(*args)
+            return self.results
+
+        return run
+
+    def time(self, computes, calls, new_weights=False):
+        self.computes, seconds = computes, []
+        for _ in range(calls):
+            if new_weights:
+                self.vae.decoder.conv_in.bias.add_(0)
+            dist.barrier()
+            start = time.perf_counter()
+            self.decode(self.latent)
+            torch.get_device_module(self.device).synchronize()
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds)
+
+
+@pytest.mark.timeout(3600)
+def test_agreement(benchmark, device_type, rounds, report):
+    with Crew(Decoder, 2, device_type) as crew:
+        crew.ask("time", True, 1)
+        decode = max(crew.ask("time", True, rounds))
+        agreement = max(benchmark.pedantic(crew.ask, ("time", False, CALLS), rounds=1))
+        with_weights = max(crew.ask("time", False, 5, True))
+    report(
+        f"{PRESET} {SHAPE} on 2 ranks, eager: decode {decode:.3f} s; all but its graph "
+        f"{agreement * 1e3:.2f} ms ({agreement / decode:.3%}), or {with_weights * 1e3:.0f} ms "
+        f"({with_weights / decode:.2%}) just after the weights changed"
+    )
+    assert agreement < LARGEST_SHARE * decode
