@@ -18,6 +18,7 @@ from fxvae.errors import (
     FxvaeWarning,
     GroupError,
     InputError,
+    MemoryLimitError,
     MismatchError,
     MissingRankError,
     OptionError,
@@ -27,6 +28,7 @@ from fxvae.errors import (
 )
 
 if TYPE_CHECKING:
+    from fxvae import compat
     from fxvae.aot.export import export
     from fxvae.aot.load import load
     from fxvae.debug.api import diff
@@ -52,6 +54,7 @@ __all__ = [
     "Handle",
     "InputError",
     "Local",
+    "MemoryLimitError",
     "MismatchError",
     "MissingRankError",
     "Observation",
@@ -59,6 +62,7 @@ __all__ = [
     "PlanError",
     "RankFailedError",
     "UnsupportedOpError",
+    "compat",
     "diff",
     "explain",
     "export",
@@ -89,6 +93,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return import_module("fxvae.compat")
     if name not in _HOMES:
         raise AttributeError(f"module 'fxvae' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -29,6 +29,9 @@ DATA_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
 )
 
+#: Ends the user's own list of dynamic sources while ours follows it. It matches no source.
+_RETRACING = ",fxvae_retracing"
+
 functional_collectives = torch.ops._c10d_functional
 
 
@@ -111,6 +114,34 @@ def spare_a_recompile() -> None:
         config._config[name].default += 1
         if getattr(config, name) < limit:
             setattr(config, name, limit)
+
+
+def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
+    """From inside a backend, have Dynamo start over with these inputs' sizes left symbolic.
+
+    Returns when it is called for the second trace.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    config: Any = torch.compiler.config
+    if _RETRACING in config.dynamic_sources:
+        config.dynamic_sources = config.dynamic_sources.partition(_RETRACING)[0]
+        return
+    names = (node.meta["grapharg"].source.name for node in placeholders)
+    config.dynamic_sources += ",".join((_RETRACING, *(n() if callable(n) else n for n in names)))
+    raise TensorifyScalarRestartAnalysis  # The one restart that Dynamo takes from a backend.
+
+
+def size_expression(size: Any) -> Any:
+    """The sympy expression of a symbolic size, or a plain size as it is."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def size_conditions(size: torch.SymInt) -> list[Any]:
+    """All that the trace in which ``size`` arose has assumed of sizes, as sympy expressions."""
+    environment = size.node.shape_env
+    least = (symbol >= known.lower for symbol, known in environment.var_to_range.items())
+    return [*(environment.replace(guard.expr) for guard in environment.guards), *least]
 
 
 def without_autocast() -> Any:

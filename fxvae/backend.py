@@ -14,7 +14,6 @@ from fxvae.integrations.tiling import tiling_hints
 from fxvae.options import Options
 from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
-from fxvae.runtime.gradients import Gradients
 from fxvae.targets.cache import forget_compiled
 
 pulse.start()  # torch.compile imports this module before its first trace, which may be long.
@@ -30,8 +29,9 @@ def vae_pp(
     """Split Dynamo's graph across the ranks of the process group."""
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
-    source = Source(module, example_inputs)
-    gradients, hints = Gradients(source), tiling_hints(module)
+    is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
+    source = Source(module, example_inputs, resizable=is_overlap)
+    hints = tiling_hints(module)
     driver: Driver | None = None
 
     # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
@@ -43,7 +43,7 @@ def vae_pp(
                     f"mode={mode!r} is Inductor's. Pass its settings as "
                     'options={"compiler_options": {...}}.'
                 )
-            driver = Driver(source, Options.parse(options), gradients, hints)
+            driver = Driver(source, Options.parse(options), hints)
         return driver(*args)
 
     return run

@@ -9,6 +9,14 @@ class OptionError(FxvaeError, ValueError):
     """An option has an unknown name, or a value that cannot be used."""
 
 
+class MemoryLimitError(OptionError):
+    """``memory_limit`` cannot be met. ``smallest`` is the least that can, in bytes."""
+
+    def __init__(self, message: str, smallest: int = 0) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+
 class InputError(FxvaeError, ValueError):
     """A model, a file or a tensor is missing, damaged or of the wrong kind."""
 

@@ -11,10 +11,10 @@ from fxvae._torch import OpOverload, OpOverloadPacket, custom_op_overload
 from fxvae.capture.expansions import OVERRIDES
 from fxvae.errors import InputError
 from fxvae.plan.steps import map_leaves
-from fxvae.rules.draft import Value
 from fxvae.rules.local import Local, run_locally
 from fxvae.rules.op import Op
 from fxvae.rules.registry import op_key, rule
+from fxvae.rules.value import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 

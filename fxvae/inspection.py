@@ -14,10 +14,13 @@ from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, InputError
 from fxvae.options import Options
+from fxvae.passes.adjoint import Seat
 from fxvae.pipeline import Partition, partition
 from fxvae.program import type_of
 from fxvae.report import Explanation
-from fxvae.runtime.driver import check_unbroken, warn_of_gathers
+from fxvae.runtime.driver import warn_of_gathers
+from fxvae.runtime.gradients import adjoint_of, attach
+from fxvae.runtime.randomness import Generators
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 
 #: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
@@ -31,22 +34,21 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
     of ``fn`` before a graph break runs, as what follows may depend on its values.
     """
     parsed = parse_options(options, world_size)
-    plans = []
+    partitions = []
 
     def visit(source: Source, values: Sequence[Any]) -> list[Any]:
-        check_unbroken(source, parsed)
-        planned = partition(source, values, world_size, parsed)
-        plans.append(planned.plan)
+        partitions.append(planned := partition(source, values, world_size, parsed))
         return skip(planned, source, values)
 
-    visit_graphs(fn, args, visit)
-    return Explanation(tuple(plans))
+    visit_graphs(fn, args, visit, options=parsed)
+    return Explanation(tuple(partitions))
 
 
 def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Any:
     """Run ``fn(*args)`` on ``world_size`` simulated ranks, and return what the first one gets.
 
     Here ``compiler="auto"`` means eager, since every rank's graph would be compiled in turn.
+    Outside ``no_grad`` the result has a history, whose backward runs on those ranks too.
     """
     parsed = parse_options(options, world_size)
     if parsed.compiler == "auto":
@@ -54,20 +56,51 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
     warned: set[str] = set()
 
     def visit(source: Source, values: Sequence[Any]) -> list[Any]:
-        check_unbroken(source, parsed)
         planned, inputs = partition(source, values, world_size, parsed), source.tensors(values)
         warn_of_gathers(planned, source, warned)
-        return planned.finish(inputs, run_simulated(planned, inputs)[0])
+        if not source.trains:
+            return planned.finish(inputs, run_simulated(planned, inputs)[0])
+        backward = partial(
+            _simulate_backward, source, planned, Generators(planned.plan.program.device).state()
+        )
+        results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
+        return attach(source, planned, inputs, results, inputs, backward)
 
-    return visit_graphs(fn, args, visit)
+    trains = torch.is_grad_enabled() and not parsed.memory_limit and parsed.output == "all"
+    return visit_graphs(fn, args, visit, options=parsed, grad=trains)
 
 
 def run_simulated(planned: Partition, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     """What the graph of each rank returns."""
-    plan = planned.plan
-    modules = (with_simulated_collectives(planned.emit(r, "")) for r in range(plan.grid.size))
-    ranks = [partial(planned.compile(module, inputs), *inputs) for module in modules]
-    return run_in_lockstep(ranks, plan.program.device, planned.options.timeout)
+    ranks = range(planned.plan.grid.size)
+    return _run(planned, [planned.lower(rank, "") for rank in ranks], [inputs] * len(ranks))
+
+
+def _run(
+    planned: Partition, modules: Sequence[fx.GraphModule], inputs: Sequence[Sequence[Tensor]]
+) -> list[Sequence[Tensor]]:
+    ranks = [
+        partial(planned.compile(with_simulated_collectives(module), own), *own)
+        for module, own in zip(modules, inputs, strict=True)
+    ]
+    return run_in_lockstep(ranks, planned.plan.program.device, planned.options.timeout)
+
+
+def _simulate_backward(
+    source: Source,
+    planned: Partition,
+    random_state: list[str],
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    """Forward runs again here, so that a caller who only forgot ``no_grad`` pays nothing."""
+    plan, size = planned.plan, planned.plan.grid.size
+    adjoints = [adjoint_of(source, planned, Seat(rank, size, "")) for rank in range(size)]
+    with Generators(plan.program.device).replaying(random_state):
+        returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
+    first_saved = len(plan.outputs) + bool(plan.collectives)
+    given = [[*own[first_saved:], *(seed.contiguous() for seed in seeds)] for own in returned]
+    return _run(planned, [each.backward for each in adjoints], given)[0]
 
 
 def parse_options(options: dict[str, Any], world_size: int) -> Options:
@@ -81,9 +114,12 @@ def visit_graphs(
     args: Sequence[Any],
     visit: Visitor,
     kwargs: Mapping[str, Any] | None = None,
+    options: Options | None = None,
+    *,
     fullgraph: bool = False,
+    grad: bool = False,
 ) -> Any:
-    """Call ``fn(*args)`` under ``no_grad``, with ``visit`` in place of each graph of Dynamo's."""
+    """Call ``fn(*args)``, with ``visit`` in place of each graph of Dynamo's."""
     if not callable(fn):
         raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
     fn = getattr(fn, "unsplit", fn)  # A method of a parallelized VAE would start a real call.
@@ -91,7 +127,7 @@ def visit_graphs(
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         spare_a_recompile()
-        source = Source(module, example_inputs)
+        source = Source(module, example_inputs, bool(options and options.strategy == "overlap"))
 
         def run(*values: Any) -> list[Any]:
             nonlocal visits
@@ -101,7 +137,7 @@ def visit_graphs(
         return run
 
     spare_a_recompile()
-    with torch.no_grad():
+    with torch.set_grad_enabled(grad):
         compiled = torch.compile(fn, backend=backend, dynamic=False, fullgraph=fullgraph)
         result = compiled(*args, **kwargs or {})
     if not visits:

@@ -6,11 +6,13 @@ import difflib
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
+from fxvae.hardware import HARDWARE, Hardware
+from fxvae.units import parse_bytes
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -23,6 +25,8 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "exchange": ("all_to_all", "all_gather"),
     "output": ("all", "first", "local"),
     "inputs": ("check", "broadcast", "trust"),
+    "strategy": ("exact", "overlap"),
+    "tiles": ("auto", "share", "cut"),
 }
 
 
@@ -43,6 +47,16 @@ class Options:
     output: str = "all"
     inputs: str = "check"
     timeout: float = 600.0
+    #: In bytes.
+    memory_limit: int | None = None
+    strategy: str = "exact"
+    margin: int = 8
+    tiles: str = "auto"
+    max_ranks: int | None = None
+    #: None stands for ``"auto"``.
+    hide_exchanges: bool | None = None
+    #: The name of a kind, or figures that replace those of the device's kind.
+    hardware: str | Mapping[str, float] = "auto"
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> Options:
@@ -54,6 +68,15 @@ class Options:
                 raise OptionError(f"Unknown option {name!r}.{_hint(name, known)}")
         return Options(**{name: _parse(name, value) for name, value in given.items()})
 
+    def hardware_for(self, device_type: str) -> Hardware:
+        usual = HARDWARE["cpu" if device_type == "cpu" else "accelerator"]
+        if isinstance(self.hardware, str):
+            return HARDWARE.get(self.hardware, usual)
+        return replace(usual, **self.hardware)
+
+    def working_ranks(self, world_size: int) -> int:
+        return min(self.max_ranks or world_size, world_size)
+
     def check_grid(self, world_size: int) -> None:
         """Raise unless the options fit this many ranks."""
         if type(world_size) is not int or world_size < 1:
@@ -63,6 +86,10 @@ class Options:
             raise OptionError(
                 f"grid={tuple(self.grid)} needs {self.grid.size} ranks, but the group has "
                 f'{world_size}. Use "auto" or one of {fitting}.'
+            )
+        if self.grid and self.working_ranks(world_size) % self.grid.cols:
+            raise OptionError(
+                f"max_ranks={self.max_ranks} is no whole number of rows of grid={tuple(self.grid)}."
             )
         if self.grid and len(self.split_dims) == 1 and min(self.grid) > 1:
             raise OptionError(
@@ -91,6 +118,8 @@ def _parse(name: str, value: Any) -> Any:
     parser, expected = _PARSERS[name]
     try:
         return parser(value)
+    except OptionError:
+        raise
     except (TypeError, ValueError):
         raise OptionError(f"{name}={value!r} is not valid. It must be {expected}.") from None
 
@@ -138,10 +167,34 @@ def _split_dims(value: Any) -> tuple[int, ...]:
     return dims
 
 
-def _seconds(value: Any) -> float:
+def _positive(value: Any) -> float:
     _require(not isinstance(value, bool) and 0 < value < math.inf)
     return float(value)
 
+
+def _count(value: Any, least: int = 0) -> int:
+    (count,) = _integers([value])
+    _require(count >= least)
+    return count
+
+
+def _bytes(value: Any) -> int | None:
+    if isinstance(value, str | float):
+        value = parse_bytes(str(value))
+    return None if value is None else _count(value, 1)
+
+
+def _hardware(value: Any) -> str | dict[str, float]:
+    if isinstance(value, str):
+        _require(value in ("auto", *HARDWARE))
+        return value
+    figures = _mapping(value)
+    for name in figures.keys() - set(_FIGURES):
+        raise OptionError(f"hardware has no figure {name!r}.{_hint(name, _FIGURES)}")
+    return {name: _positive(figures[name]) for name in sorted(figures)}
+
+
+_FIGURES = [figure.name for figure in fields(Hardware)]
 
 _PARSERS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
     "grid": (_grid, '"auto", or two positive integers (rows, cols)'),
@@ -149,5 +202,13 @@ _PARSERS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
     "compiler_options": (_mapping, "a dict"),
     "optimize": (_flag, "True or False"),
     "split_dims": (_split_dims, "one dim or two different ones, such as (1, 2)"),
-    "timeout": (_seconds, "a positive number of seconds"),
+    "timeout": (_positive, "a positive number of seconds"),
+    "memory_limit": (_bytes, 'None, a positive number of bytes, or a size such as "8GiB"'),
+    "margin": (_count, "a number of latent pixels, 0 or more"),
+    "max_ranks": (lambda n: n if n is None else _count(n, 1), "None or a positive integer"),
+    "hide_exchanges": (
+        lambda x: None if x in ("auto", None) else _flag(x),
+        '"auto", True or False',
+    ),
+    "hardware": (_hardware, '"auto", "cpu", "accelerator", or a dict of positive figures'),
 }

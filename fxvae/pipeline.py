@@ -1,12 +1,13 @@
 """The one pipeline behind every entry point.
 
-capture → simplify → plan → verify → emit one rank → compile
+capture → simplify → plan → verify → emit one rank → fit in memory → outline → compile
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,16 +15,29 @@ from torch import Tensor, fx
 
 from fxvae._torch import without_autocast
 from fxvae.capture.trace import Source
+from fxvae.errors import OptionError, UnsupportedOpError
 from fxvae.options import Options
 from fxvae.passes.algebra import simplify
+from fxvae.passes.bands import fit
+from fxvae.passes.compaction import compact
 from fxvae.passes.emit import emit
+from fxvae.passes.entry import plan_entries
+from fxvae.passes.margins import with_margins
+from fxvae.passes.merging import merge_exchanges
+from fxvae.passes.outline import outline
 from fxvae.passes.propagate import propagate
+from fxvae.passes.rounds import mark_rounds
+from fxvae.passes.tiles import share_out
 from fxvae.passes.verify import verify
-from fxvae.plan.steps import Plan
+from fxvae.plan import cost
+from fxvae.plan.memory import memory_at_nodes, memory_over_time
+from fxvae.plan.steps import Plan, Rewrite
 from fxvae.program import Program
 from fxvae.progress import announce
 from fxvae.rules.registry import has_rule
-from fxvae.targets import Runner, compile_graph
+from fxvae.targets import Runner, choose_compiler, compile_graph
+from fxvae.targets.bodies import compile_bodies
+from fxvae.targets.cache import compile_once
 
 
 @dataclass(frozen=True)
@@ -36,17 +50,52 @@ class Partition:
     options: Options
     #: Puts what Dynamo's graph returns besides tensors back among them.
     restore: Callable[[Sequence[Tensor]], list[Any]]
+    _peaks: dict[int, int] = field(default_factory=dict)
 
     def emit(
         self, rank: int, group_name: str, device: torch.device | None = None
     ) -> fx.GraphModule:
+        """The rank's part of the plan, step by step."""
         return emit(self.plan, rank, group_name, device)
+
+    def lower(
+        self, rank: int, group_name: str, device: torch.device | None = None
+    ) -> fx.GraphModule:
+        """The graph that the rank runs: within the memory limit, and with its bodies marked."""
+        module = self.emit(rank, group_name, device)
+        mark_rounds(module.graph)
+        if limit := self.options.memory_limit:
+            announce("fitting into the memory limit")
+            module = fit(module, limit, self.options.split_dims)
+        return module
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         """Compile a rank's graph, whose casts are already explicit."""
-        announce("compiling")
+        device = self.plan.program.device
+
+        def compile_(body: fx.GraphModule, examples: Sequence[Tensor]) -> Runner:
+            return compile_graph(body, examples, self.options, device)
+
+        compiler = choose_compiler(self.options, device)
         with torch.no_grad(), without_autocast():
-            return compile_graph(module, inputs, self.options, self.plan.program.device)
+            if compiler == "eager":
+                return compile_(module, inputs)
+            channels_last = compiler == "inductor"
+            return compile_bodies(
+                outline(module, channels_last),
+                inputs,
+                channels_last,
+                lambda body, examples: compile_once(body, examples, self.options, compile_),
+            )
+
+    def peak_memory(self, rank: int) -> int:
+        """The predicted peak of the rank's activations, in bytes."""
+        if rank not in self._peaks:
+            if self.options.memory_limit:
+                self._peaks[rank] = max(memory_at_nodes(self.lower(rank, "").graph))
+            else:
+                self._peaks[rank] = max(memory_over_time(self.plan, rank))
+        return self._peaks[rank]
 
     def finish(self, inputs: Sequence[Tensor], returned: Sequence[Tensor]) -> list[Any]:
         """From what a rank's graph returned to what Dynamo's would have, side effects included."""
@@ -60,10 +109,68 @@ class Partition:
 def partition(source: Source, args: Sequence[Any], world_size: int, options: Options) -> Partition:
     """Plan a call of ``source`` with ``args``. It needs no process group, and reads no data."""
     options.check_grid(world_size)
+    _check_source(source, options)
     announce("tracing")
     captured, restore = source.capture(args, has_rule)
+    if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
+        entry, *_ = plan_entries(captured, world_size, options)
+        captured = with_margins(
+            captured,
+            entry,
+            options.margin,
+            lambda shapes: source.capture(source.resized(args, shapes), has_rule)[0],
+        )
     announce("planning")
     with torch.no_grad(), without_autocast():
-        plan = propagate(simplify(captured) if options.optimize else captured, world_size, options)
+        program = simplify(captured) if options.optimize else captured
+        plan = _plan(program, world_size, options)
+        if options.memory_limit and _gathers_too_much(plan, options.memory_limit):
+            plan = _plan(program, world_size, replace(options, strided_conv="halo"))
         verify(plan)
-    return Partition(captured, plan, options, restore)
+    planned = Partition(captured, plan, options, restore)
+    if options.memory_limit:  # Every rank tries the fullest one, so that all refuse alike.
+        planned.peak_memory(max(range(world_size), key=lambda r: max(memory_over_time(plan, r))))
+    return planned
+
+
+def _check_source(source: Source, options: Options) -> None:
+    whole_only = f'output="{options.output}"' if options.output != "all" else ""
+    whole_only = 'strategy="overlap"' if options.strategy == "overlap" else whole_only
+    if source.graph_break and whole_only:  # Code between two graphs expects whole tensors.
+        raise OptionError(
+            f"{whole_only} needs an unbroken graph, but torch.compile broke it: "
+            f"{source.graph_break}. Remove the break, or leave that option out."
+        )
+    if source.trains and options.memory_limit:
+        raise OptionError(
+            "memory_limit is for inference, and this call records gradients. Make it under "
+            "torch.no_grad(). To train in less memory, use gradient checkpointing."
+        )
+
+
+def _plan(program: Program, world_size: int, options: Options) -> Plan:
+    """Of the ways to cut the inputs, the one that is predicted to be fastest."""
+    first, *others = plan_entries(program, world_size, options)
+    tiled = program if options.strategy == "overlap" else share_out(program, first, options)
+    plans = [propagate(tiled, first, options)]
+    for entry in others if options.strategy == "exact" else ():
+        with suppress(UnsupportedOpError):
+            plans.append(propagate(program, entry, options))
+    plans = list(map(compact, plans))
+    if options.optimize:
+        plans = [merge_exchanges(plan, options.exchange == "all_gather") for plan in plans]
+    if len(plans) == 1:
+        return plans[0]
+    hardware = options.hardware_for(program.device.type)
+    return min(plans, key=lambda plan: (_fallbacks(plan), cost.seconds(plan, hardware)))
+
+
+def _fallbacks(plan: Plan) -> int:
+    return sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
+
+
+def _gathers_too_much(plan: Plan, limit: int) -> bool:
+    """Whether a channel split, which holds its whole input, is over the limit on some rank."""
+    splits = [i for i, step in enumerate(plan.steps) if step.rewrite is Rewrite.CHANNEL_SPLIT]
+    curves = (memory_over_time(plan, rank) for rank in range(plan.grid.size if splits else 0))
+    return any(curve[i] > limit for curve in curves for i in splits)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import PurePath
@@ -15,8 +15,12 @@ from torch import Tensor, fx
 
 from fxvae.geometry.indices import Shape
 
-#: The keys of ``node.meta`` that say where in the user's model a node comes from.
-SOURCE_KEYS = ("nn_module_stack", "stack_trace")
+#: The keys of ``node.meta`` that say where in the user's model a node comes from. The last one
+#: tells apart the regions under gradient checkpointing.
+SOURCE_KEYS = ("nn_module_stack", "stack_trace", "checkpoint")
+
+#: Constants of up to this many elements are compared by value.
+_SMALL = 2**16
 
 _PLUMBING = frozenset(("L", "G", "getattr", "__dict__", "_modules"))
 
@@ -32,6 +36,10 @@ class TensorType:
     @staticmethod
     def of(tensor: Tensor) -> TensorType:
         return TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    def empty(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        where: Any = {"dtype": self.dtype, "device": self.device, "memory_format": memory_format}
+        return torch.empty(self.shape, **where)
 
     @property
     def ndim(self) -> int:
@@ -92,6 +100,18 @@ def type_of(node: fx.Node) -> TensorType:
     return found
 
 
+def attribute_of(node: fx.Node) -> Any:
+    """What a ``get_attr`` node of a module's graph stands for."""
+    return getattr(node.graph.owning_module, str(node.target))
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for two constants that are interchangeable, as long as both are alive."""
+    if type(value) is Tensor and not value.is_meta and value.numel() <= _SMALL:
+        return TensorType.of(value), repr(value.tolist())
+    return repr(value) if isinstance(value, str | int | float) else id(value)
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call to an op by name, with defaults filled in."""
     declared = node.target._schema.arguments  # type: ignore[union-attr]
@@ -104,6 +124,18 @@ def is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return bool(arguments(node).get("dropout_p", True))
+
+
+def is_elementwise(op: Any) -> bool:
+    """Whether each element of the result depends only on the same element of each operand."""
+    tags = getattr(op, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags or op is torch.ops.aten._to_copy.default
+    return is_pointwise and torch.Tag.nondeterministic_seeded not in tags
+
+
+def is_collective(node: fx.Node) -> bool:
+    """Whether a node starts a collective or waits for one, or stands in for that when simulated."""
+    return getattr(node.target, "namespace", None) in ("_c10d_functional", "fxvae")
 
 
 def op_name(node: fx.Node) -> str:

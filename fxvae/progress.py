@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+#: Seconds between two lines in the log.
+_PATIENCE = 30.0
 
 _listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
 
@@ -22,3 +28,25 @@ def listen(callback: Callable[[str], object]) -> Iterator[None]:
 def announce(stage: str) -> None:
     if callback := _listener.get():
         callback(stage)
+
+
+@contextmanager
+def logged() -> Iterator[None]:
+    """Unless someone listens, log now and then what a long block is doing."""
+    if _listener.get():
+        yield
+        return
+    stages, start, ended = ["tracing"], time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_PATIENCE):
+            logging.getLogger("fxvae").warning(
+                "fxvae is %s, %.0f s into this new shape.", stages[-1], time.monotonic() - start
+            )
+
+    threading.Thread(target=watch, name="fxvae-progress", daemon=True).start()
+    try:
+        with listen(stages.append):
+            yield
+    finally:
+        ended.set()

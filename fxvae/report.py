@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from fxvae.pipeline import Partition
 from fxvae.plan import cost
-from fxvae.plan.steps import Plan, Rewrite, Step
+from fxvae.plan.memory import memory_at_nodes
+from fxvae.plan.steps import Rewrite, Step
 from fxvae.program import module_path, op_name, source_line
-from fxvae.units import in_bytes, in_multiply_adds
+from fxvae.units import in_bytes, in_multiply_adds, in_seconds
 
 #: Some kernels index with 32 bits, and go silently wrong on larger tensors.
 _SAFE_ELEMENTS = 2**31
@@ -19,11 +21,13 @@ _SAFE_ELEMENTS = 2**31
 class Explanation:
     """What each rank would do and what it would cost. ``print`` it for a summary.
 
-    Work and traffic are counted from the plan. Memory is a prediction for running op by op.
+    Work and traffic are counted from the plan. Memory and time are predictions, for running op by
+    op.
     """
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._plans = plans
+    def __init__(self, partitions: Sequence[Partition]) -> None:
+        self._partitions = partitions
+        self._plans = [each.plan for each in partitions]
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -64,8 +68,16 @@ class Explanation:
     def peak_memory(self) -> tuple[int, ...]:
         """The predicted peak of each rank's activations, in bytes."""
         return tuple(
-            max(max(cost.memory_over_time(plan, rank)) for plan in self._plans)
+            max(each.peak_memory(rank) for each in self._partitions)
             for rank in range(self.world_size)
+        )
+
+    @cached_property
+    def seconds(self) -> float:
+        """The predicted time of a call, by the option ``hardware``."""
+        return sum(
+            cost.seconds(each.plan, each.options.hardware_for(each.plan.program.device.type))
+            for each in self._partitions
         )
 
     @property
@@ -98,7 +110,10 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Everything, ready for ``json.dump``."""
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
-        totals = {name: getattr(self, name) for name in (*names.split(), "rewrites", "warnings")}
+        totals = {
+            name: getattr(self, name)
+            for name in (*names.split(), "seconds", "rewrites", "warnings")
+        }
         return totals | {"nodes": [self._node(step) for step in self._steps()]}
 
     def table(self) -> str:
@@ -107,7 +122,9 @@ class Explanation:
         for step in self._steps():
             if step.rewrite is not Rewrite.WHOLE:
                 node, layout = self._node(step), step.layouts[0] if step.layouts else None
-                received = in_bytes(max(node["bytes_received"])) if step.collectives else ""
+                received = (
+                    in_bytes(max(node["bytes_received"])) if any(node["bytes_received"]) else ""
+                )
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
                 rows.append((*cells, received, step.reason))
@@ -115,7 +132,7 @@ class Explanation:
 
     def __str__(self) -> str:
         rows, cols = self.grid
-        unsplit = max(cost.unsplit_peak_memory(plan.program) for plan in self._plans)
+        unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
         ranks = [("rank", "work", "received", "peak memory (predicted)")]
         for rank in range(self.world_size):
             sizes = in_bytes(self.bytes_received[rank]), in_bytes(self.peak_memory[rank])
@@ -132,6 +149,7 @@ class Explanation:
             f"{self.world_size} rank{'s' * (self.world_size > 1)} on a {rows}×{cols} grid. The "
             f"busiest does {self.work_share:.3f} of an even share of the work, and each joins "
             f"{self.collectives} collectives.",
+            f"Predicted time: {in_seconds(self.seconds)}, at {self._hardware}.",
             _columns(ranks),
             _columns(rewrites),
             "\n".join(dict.fromkeys(notes)),
@@ -140,6 +158,14 @@ class Explanation:
         return "\n\n".join(filter(None, sections))
 
     __repr__ = __str__
+
+    @property
+    def _hardware(self) -> str:
+        figures = self._partitions[0].options.hardware_for(self._plans[0].program.device.type)
+        return (
+            f"{in_multiply_adds(figures.multiply_adds_per_second)}/s, with links of "
+            f"{in_bytes(figures.link_bytes_per_second)}/s and {in_seconds(figures.latency)}"
+        )
 
     @cached_property
     def _unsplit_work(self) -> int:

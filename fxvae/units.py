@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+import re
+from decimal import Decimal
+
 
 def in_bytes(count: float) -> str:
     """Such as ``212 MiB``."""
     return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def parse_bytes(text: str) -> int:
+    """From such as ``8GiB``, ``1.5 GB`` or ``4096``. A unit with no ``i`` is a power of 1000."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not found:
+        raise ValueError(text)
+    power = " kmgt".index(found[2] or " ")
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def in_seconds(count: float) -> str:
+    """Such as ``12.5 ms``."""
+    return _scaled(count * 1e6, 1000, ("µs", "ms", "s"))
 
 
 def in_multiply_adds(count: float) -> str:

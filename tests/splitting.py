@@ -28,6 +28,7 @@ class Outcome:
     plan: Explanation
     #: For each graph, what each rank returned.
     returned: list
+    partitions: list
 
     def nodes(self, op):
         return [node for node in self.plan.to_dict()["nodes"] if op in node["op"]]
@@ -53,11 +54,13 @@ def run_split(fn, *args, grid, **options):
 
     def visit(source, values):
         planned, inputs = partition(source, values, ranks, parsed), source.tensors(values)
-        plans.append(planned.plan)
+        plans.append(planned)
         returned.append([r[: len(planned.plan.outputs)] for r in run_simulated(planned, inputs)])
         return planned.finish(inputs, returned[-1][0])
 
-    return Outcome(visit_graphs(fn, args, visit), Explanation(plans), returned)
+    return Outcome(
+        visit_graphs(fn, args, visit, options=parsed), Explanation(plans), returned, plans
+    )
 
 
 def check_split(fn, *args, grid, tolerance=1e-11, **options):

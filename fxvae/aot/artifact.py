@@ -89,7 +89,7 @@ class Artifact:
 
     def _run(self, program: Loaded, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [*self._weights.values(), *(x.contiguous() for x in tensors)]
-        *_, returned = self._caller(self._team, id(program), inputs, lambda _: program)
+        _, returned = self._caller(self._team, id(program), inputs, lambda _: program)
         return returned
 
     def _find(self, bound: dict[str, Any]) -> tuple[Loaded, list[Tensor], bool]:

@@ -17,16 +17,14 @@ from torch import Tensor
 
 from fxvae.aot import folder, owners, packages
 from fxvae.aot.arguments import Signature
-from fxvae.aot.manifest import GROUP_ALIAS, WEIGHTS, Manifest, spell_call
-from fxvae.aot.portable import write_portable
-from fxvae.aot.reader import Portable
+from fxvae.aot.manifest import WEIGHTS, Manifest, spell_call
+from fxvae.aot.store import Store
 from fxvae.aot.tracing import Example, Traced, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
 from fxvae.inspection import parse_options
 from fxvae.options import Options
 from fxvae.progress import announce
-from fxvae.runtime.wire import schedule_of
 from fxvae.targets import choose_compiler
 
 _LIBRARIES = ("fxvae", "torch", "diffusers", "safetensors", "torch-npu")
@@ -68,13 +66,13 @@ def write_artifact(
         device = _device_of(traces)
         weights = Weights([*(x for t in traces for x in t.weights), *_statistics(fn)], modules)
         kinds = _compiled_kinds(options, device)
-        programs = []
+        store, programs = Store(root, kinds), []
         for index, traced in enumerate(traces):
-            ranks = []
+            written = []
             for rank in range(world_size):
                 announce(f"writing program {index + 1} of {len(traces)} for rank {rank}")
-                ranks.append(_write_rank(root, f"programs/{index}/rank{rank}", traced, rank, kinds))
-            programs.append(traced.entry(weights.name, ranks))
+                written.append(store.write(f"programs/{index}/rank{rank}", traced, rank))
+            programs.append(traced.entry(weights.name, *map(list, zip(*written, strict=True))))
         weights.write(root / WEIGHTS)
         model = owners.describe_autoencoder(fn)
         Manifest(
@@ -148,31 +146,6 @@ def _compiled_kinds(options: Options, device: torch.device) -> set[str]:
 
         return {"air"} if can_write_air() else set()
     return set()
-
-
-def _write_rank(
-    root: Path, stem: str, traced: Traced, rank: int, kinds: set[str]
-) -> dict[str, str]:
-    planned, inputs = traced.planned, traced.inputs
-    size, device = planned.plan.grid.size, planned.plan.program.device
-    files = {"portable": f"{stem}.pt2"}
-    path = root / files["portable"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_portable(path, planned.emit(rank, GROUP_ALIAS), inputs, schedule_of(planned.plan, rank))
-
-    # Going on from the file also proves that it can be read.
-    portable = Portable(path.read_bytes())
-    module = portable.module(GROUP_ALIAS, lambda t: device if t == device.type else torch.device(t))
-    if "inductor" in kinds:
-        files["inductor"] = f"{stem}.aoti.pt2"
-        settings = planned.options.compiler_options
-        packages.write_package(root / files["inductor"], module, inputs, settings, rank, size)
-    if "air" in kinds:
-        from fxvae.aot.air import write_air
-
-        files["air"] = f"{stem}.air"
-        write_air(root / files["air"], portable, inputs, device.type, rank, size)
-    return files
 
 
 def _versions() -> dict[str, str]:

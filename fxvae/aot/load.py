@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
 from fxvae.aot.artifact import Artifact, Loaded
 from fxvae.aot.folder import read_checked
-from fxvae.aot.manifest import WEIGHTS, Entry, Manifest, spell_call
+from fxvae.aot.manifest import WEIGHTS, Entry, Files, Manifest, spell_call
 from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
@@ -27,7 +27,8 @@ from fxvae.runtime import pulse
 from fxvae.runtime.agreement import meet
 from fxvae.runtime.groups import Team, find_team
 from fxvae.runtime.randomness import Generators
-from fxvae.targets import choose_compiler, compile_graph, require_device
+from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
+from fxvae.targets.bodies import calls_of, example_inputs, with_runners
 
 #: All other options shaped the graphs, so export has fixed them.
 _OPEN_OPTIONS = frozenset(("compiler", "compiler_options", "inputs", "timeout"))
@@ -111,6 +112,7 @@ class _Binder:
     team: Team
     options: Options
     device: torch.device
+    _runners: dict[str, Runner] = field(default_factory=dict)
 
     @property
     def _uses_packages(self) -> bool:
@@ -133,8 +135,7 @@ class _Binder:
         return read_checked(self.folder, self.manifest, name)
 
     def _load(self, entry: Entry, weights: Mapping[str, Tensor]) -> Loaded:
-        files = {kind: self._read(name) for kind, name in entry.ranks[self.team.rank].items()}
-        portable = Portable(files["portable"])
+        portable = Portable(self._read(entry.ranks[self.team.rank]["portable"]))
         devices = list(map(self._place, entry.devices))
         types = list(zip(types_in({"dict": entry.arguments}), devices, strict=True))
 
@@ -147,15 +148,17 @@ class _Binder:
             places[input_["weight"]] if "weight" in input_ else len(weights) + input_["argument"]
             for input_ in entry.inputs
         ]
-        if self._uses_packages:
-            run = packages.load_package(files["inductor"], self.team.name, self.device)
+        given = [*weights.values(), *blanks()]
+        inputs = [given[i] for i in order]
+        if bodies := entry.bodies[self.team.rank] if entry.bodies else ():
+            driver = portable.module(self.team.name, self._place)
+            runners = {
+                name: self._runner(files, example_inputs(calls[0], inputs, channels_last=False))
+                for (name, calls), files in zip(calls_of(driver).items(), bodies, strict=True)
+            }
+            run = with_runners(driver, runners)
         else:
-            module = portable.module(self.team.name, self._place)
-            examples = [*weights.values(), *blanks()]
-            with without_autocast():
-                run = compile_graph(
-                    module, [examples[i] for i in order], self._compiler(), self.device
-                )
+            run = self._runner(entry.ranks[self.team.rank], inputs)
         return Loaded(
             run=lambda *inputs: run(*(inputs[i] for i in order)),
             device=self.device,
@@ -167,6 +170,19 @@ class _Binder:
             blanks=blanks,
             build=results.builder(entry.result),
         )
+
+    def _runner(self, files: Files, inputs: Sequence[Tensor]) -> Runner:
+        """Programs for clips of different lengths share their bodies."""
+        if (path := files["portable"]) not in self._runners:
+            data = {kind: self._read(name) for kind, name in files.items()}
+            if self._uses_packages:
+                run = packages.load_package(data["inductor"], self.team.name, self.device)
+            else:
+                module = Portable(data["portable"]).module(self.team.name, self._place)
+                with without_autocast():
+                    run = compile_graph(module, inputs, self._compiler(), self.device)
+            self._runners[path] = run
+        return self._runners[path]
 
     def _compiler(self) -> Options:
         """Loading starts Inductor only when asked to, as that needs a toolchain and minutes."""

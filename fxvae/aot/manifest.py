@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,8 @@ GROUP_ALIAS = "fxvae_group"
 
 #: A value as JSON holds it: a scalar, or an object whose one key says what it is.
 Tree = Any
+#: The paths of one graph by kind: ``portable``, and perhaps ``inductor`` or ``air``.
+Files = dict[str, str]
 
 T = TypeVar("T")
 
@@ -42,8 +44,10 @@ class Entry:
     outputs: list[dict[str, Any]]
     result: Tree
     random: bool
-    #: For each rank, its files by kind: ``portable``, and perhaps ``inductor`` or ``air``.
-    ranks: list[dict[str, str]]
+    #: For each rank, its program. One that calls bodies is only portable.
+    ranks: list[Files]
+    #: For each rank, the files of each body that its portable program calls.
+    bodies: list[list[Files]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

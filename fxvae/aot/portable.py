@@ -7,7 +7,6 @@ five times as long as annotating it, and would add assertions that Ascend's conv
 from __future__ import annotations
 
 import json
-import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,42 +22,26 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxvae._torch import FakeTensorMode, OpOverload, export_verifier, tree_structure
-from fxvae.aot.reader import SCHEDULE
+from fxvae._torch import FakeTensorMode, export_verifier, tree_structure
+from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
-from fxvae.program import module_path
+from fxvae.program import module_path, type_of
 from fxvae.runtime.wire import Exchange
 
 
-def write_portable(
-    path: Path, module: fx.GraphModule, inputs: Sequence[Tensor], schedule: Sequence[Exchange]
-) -> None:
-    """The program takes ``inputs``, contiguous. Its own constants are its buffers."""
-    faking = FakeTensorMode(allow_non_fake_inputs=True)
-    with torch.no_grad(), faking:
-        fakes = [_fake(x) for x in inputs]
-        if not all(map(_is_plain, module.graph.nodes)):  # A user's rule may call any torch code.
-            module = make_fx(module, pre_dispatch=True)(*fakes)
+def write_portable(path: Path, module: fx.GraphModule, schedule: Sequence[Exchange]) -> None:
+    """The program takes contiguous inputs. Its own constants are its buffers."""
     graph, constants = _lifted(module)
-    with torch.no_grad(), faking:
-        _Annotator(torch.nn.Module(), graph=graph).run(*map(_fake, constants.values()), *fakes)
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = (type_of(node).empty() for node in graph.find_nodes(op="placeholder"))
+        _Annotator(torch.nn.Module(), graph=graph).run(*fakes)
     exchanges = [(kind, str(dtype).removeprefix("torch."), *n) for kind, dtype, *n in schedule]
     extra = {SCHEDULE: json.dumps(exchanges)}
     try:
         torch.export.save(_program(graph, constants), path, extra_files=extra)
     except RuntimeError as error:
         raise ArtifactError(f"torch.export cannot save a rank's graph: {error}") from error
-
-
-def _is_plain(node: fx.Node) -> bool:
-    is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
-    return is_op or not node.op.startswith("call_")
-
-
-def _fake(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
 
 def _lifted(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
@@ -73,16 +56,23 @@ def _lifted(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
     for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
         copies[node] = graph.placeholder(f"input_{place}")
     for node in module.graph.nodes:
-        if node not in copies:
+        if node.op == "call_module":
+            number, inputs = int(node.target.rpartition("_")[2]), [copies[x] for x in node.args]
+            copies[node] = graph.call_function(CALL, (number, inputs))
+        elif node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            path = module_path(node)
-            copies[node].meta = {"nn_module_stack": {path: (path, "Module")} if path else {}}
+        path = module_path(node)
+        stack = {path: (path, "Module")} if path else {}
+        copies[node].meta = {"nn_module_stack": stack, "type": node.meta["type"]}
     return graph, constants
 
 
 class _Annotator(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
-        n.meta["val"] = super().run_node(n)
+        types = n.meta.pop("type")
+        n.meta["val"] = (
+            [each.empty() for each in types] if n.target is CALL else super().run_node(n)
+        )
         return n.meta["val"]
 
 

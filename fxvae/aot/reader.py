@@ -21,6 +21,7 @@ from fxvae._torch import OpOverload, export_enums
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
 from fxvae.errors import ArtifactError
+from fxvae.program import TensorType
 from fxvae.runtime.wire import Exchange
 
 #: An extra file in the archive, with the kind, dtype and counts of each collective.
@@ -30,6 +31,10 @@ SCHEDULE = "collectives.json"
 Place = Callable[[str], torch.device]
 
 _BY_KEYWORD = 2
+
+torch.library.define("fxvae_artifact::call", "(int body, Tensor[] inputs) -> Tensor[]")
+#: How a stored program calls a body, as ``torch.export`` knows only ops. It has no kernel.
+CALL = torch.ops.fxvae_artifact.call.default
 
 
 class Portable:
@@ -58,19 +63,30 @@ class Portable:
             nodes[spec["arg"]["name"]] = graph.get_attr(f"constant_{index}")
         for call in stored["graph"]["nodes"]:
             parser.append(call)
+        for name, node in nodes.items():
+            node.meta["type"] = _type(stored["graph"]["tensor_values"][name], place)
+        for node in graph.nodes:
+            if node.op == "call_module":  # Whoever runs the graph puts the body there.
+                root.add_module(node.target, torch.nn.Module())
         graph.output(tuple(map(parser.argument, stored["graph"]["outputs"])))
         return fx.GraphModule(root, graph, "RankGraph")
 
     def _constant(self, payload: dict[str, Any], place: Place) -> Tensor:
-        type_ = payload["tensor_meta"]
-        shape = [size["as_int"] for size in type_["sizes"]]
-        dtype, device = export_enums()["scalar_type"][type_["dtype"]], type_["device"]["type"]
+        type_ = _type(payload["tensor_meta"], place)
         data = bytearray(self._read(f"data/weights/{payload['path_name']}"))
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-        return flat.reshape(shape).to(place(device), copy=True)
+        flat = (
+            torch.frombuffer(data, dtype=type_.dtype) if data else torch.empty(0, dtype=type_.dtype)
+        )
+        return flat.reshape(type_.shape).to(type_.device, copy=True)
 
     def _read(self, name: str) -> bytes:
         return self._archive.read(f"{self._root}/{name}")
+
+
+def _type(stored: dict[str, Any], place: Place) -> TensorType:
+    shape = tuple(size["as_int"] for size in stored["sizes"])
+    dtype = export_enums()["scalar_type"][stored["dtype"]]
+    return TensorType(shape, dtype, place(stored["device"]["type"]))
 
 
 class _Parser:
@@ -94,7 +110,10 @@ class _Parser:
                 else:
                     args.append(value)
         name = op.overloadpacket.__name__
-        node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
+        if op is CALL:
+            node = self.graph.create_node("call_module", f"body_{int(args[0])}", tuple(args[1]))
+        else:
+            node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
         if stack := call["metadata"].get("nn_module_stack"):
             path = stack.partition(",")[0]
             node.meta["nn_module_stack"] = {path: (f"L['self'].{path}", "Module")}

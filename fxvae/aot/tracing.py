@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from fxvae._torch import dynamo_errors, tree_map
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
-from fxvae.aot.manifest import Entry, Tree
+from fxvae.aot.manifest import Entry, Files, Tree
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
 from fxvae.inspection import skip, visit_graphs
@@ -76,7 +76,9 @@ class Traced:
         pairs = zip(nodes[count:], self.outputs, strict=True)
         return sum(id(x) not in returned and node not in nodes[:count] for node, x in pairs)
 
-    def entry(self, name_of: Callable[[Tensor], str], ranks: list[dict[str, str]]) -> Entry:
+    def entry(
+        self, name_of: Callable[[Tensor], str], ranks: list[Files], bodies: list[list[Files]]
+    ) -> Entry:
         known = {id(x): {"argument": i} for i, x in enumerate(self.example.tensors)}
         known |= {id(x): {"output": i} for i, x in enumerate(self.outputs)}
 
@@ -96,6 +98,7 @@ class Traced:
             result=results.describe(self.result, refer),
             random=plan.program.is_random,
             ranks=ranks,
+            bodies=bodies,
         )
 
 
@@ -124,7 +127,7 @@ def trace(
     graph_break, failure = dynamo_errors()
     try:
         with owners.unchanged(modules.values()):
-            result = visit_graphs(fn, example.args, visit, example.kwargs, fullgraph=True)
+            result = visit_graphs(fn, example.args, visit, example.kwargs, options, fullgraph=True)
     except graph_break as error:
         raise CaptureError(
             f"Cannot export {name}: it has a graph break, and an artifact holds one graph and no "

@@ -57,7 +57,7 @@ class Alias:
             return call(aten.select_scatter.default, base, value, *how)
         if target is aten.permute.default:
             return call(target, value, sorted(range(type_.ndim), key=how[0].__getitem__))
-        if target is aten.reshape.default:
+        if target in (aten.reshape.default, aten.detach.default):
             return call(aten.reshape.default, value, list(type_.shape))
         # Any other view: the same view of the elements' numbers says where each one goes.
         numbers = replace(type_, dtype=torch.int64)

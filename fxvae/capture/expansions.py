@@ -91,6 +91,7 @@ _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
         aten._native_batch_norm_legit_no_training,
         aten.cudnn_batch_norm,
         aten.native_group_norm,
+        aten.native_group_norm_backward,
         aten.native_layer_norm,
         aten._euclidean_dist,
         aten.channel_shuffle,

@@ -57,6 +57,20 @@ class Recorder(TorchDispatchMode):
         is_object = isinstance(value, torch.nn.Module | torch.Generator)
         return self._constant(value) if is_object else value
 
+    def detached(self, tensor: Tensor) -> Tensor:
+        """A view of ``tensor`` through which no gradient flows."""
+        node = self._append(aten.detach.default, (self.read(tensor),), {}, _types(tensor))
+        view = tensor.view(tensor.shape)
+        self._bind(view, Alias(node, self._alias(tensor)))
+        return view
+
+    def keep_whole(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a higher-order op, and record that call in place of the ops inside it."""
+        read, named = tree_map(self.read, (args, kwargs))
+        out = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, op(*args, **kwargs))
+        self._bind_results(out, self._append(op, read, named, _types(out)))
+        return out
+
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

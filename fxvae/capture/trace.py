@@ -18,19 +18,23 @@ from fxvae._torch import (
     OpOverload,
     graph_break_reason,
     is_weight,
+    tree_leaves,
+    tree_map,
 )
 from fxvae.capture.recorder import Recorder, dim_order
+from fxvae.capture.sizes import SymbolicSizes
 from fxvae.errors import CaptureError
+from fxvae.geometry.indices import Shape
 from fxvae.program import SOURCE_KEYS, Program, describe
-
-#: Higher-order ops that only mark a subgraph, which is their first argument.
-_WRAPPERS = frozenset(("tag_activation_checkpoint", "wrap"))
 
 
 class Source:
     """One graph from Dynamo, which may be symbolic, and how its arguments reach a program."""
 
-    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, example_inputs: Sequence[Any], resizable: bool = False
+    ) -> None:
+        """If ``resizable``, this may send Dynamo back to trace with symbolic sizes."""
         self.module = module
         #: Why this graph is only part of the compiled function, if it is.
         self.graph_break = graph_break_reason(module)
@@ -45,6 +49,16 @@ class Source:
             isinstance(example, Tensor) and not is_number
             for example, is_number in zip(example_inputs, self._numbers, strict=True)
         ]
+        returned: Any = module.graph.output_node().args[0]
+        #: Which of the program's inputs require gradients, and which of the returned tensors do.
+        self.wanted_gradients = self.tensors(list(map(_needs_grad, nodes)))
+        self.differentiable = [_needs_grad(x) for x in returned if isinstance(_example(x), Tensor)]
+        written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
+        self.trains = any(self.differentiable) or (torch.is_grad_enabled() and any(written))
+        data = [
+            n for n, w, i in zip(nodes, self._weights, self._is_input, strict=True) if i and not w
+        ]
+        self._sizes = SymbolicSizes(nodes, data) if resizable and not self.graph_break else None
 
     @property
     def weights(self) -> dict[int, str]:
@@ -52,9 +66,25 @@ class Source:
         inputs = compress(zip(self._names, self._weights, strict=True), self._is_input)
         return {place: name for place, (name, is_weight) in enumerate(inputs) if is_weight}
 
-    def tensors(self, args: Sequence[Any]) -> list[Tensor]:
+    def tensors(self, args: Sequence[Any]) -> list[Any]:
         """The arguments that are the program's inputs. All others are baked into it."""
         return list(compress(args, self._is_input))
+
+    def resized(self, args: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+        """``args`` for a call whose inputs have other shapes. The tensors hold no values."""
+        assert self._sizes
+        remaining = iter(shapes)
+        resized = [
+            _blank(arg, shape) if is_input and (shape := next(remaining)) != arg.shape else arg
+            for arg, is_input in zip(args, self._is_input, strict=True)
+        ]
+        if (fitted := self._sizes.fitted(resized)) is None:
+            raise CaptureError(
+                'strategy="overlap" runs the function on parts of its input, but the function '
+                "takes another path at their size. Turn off any tiling of the model's own, or use "
+                'strategy="exact".'
+            )
+        return fitted
 
     def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """Equal for two calls that may share a program."""
@@ -70,7 +100,8 @@ class Source:
     ) -> tuple[Program, Callable[[Sequence[Tensor]], list[Any]]]:
         """Return the program for ``args``, and a function from its results to Dynamo's.
 
-        A composite op stays whole only if it ``has_rule``.
+        A composite op stays whole only if it ``has_rule``. If the call records gradients, the
+        program also has all that stops one or defines one.
         """
         recorder = Recorder(has_rule)
         values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
@@ -81,7 +112,7 @@ class Source:
                     recorder.add_input(self._names[index], values[index])
             inputs = self.tensors(values)
             with recorder:
-                returned = list(_Tracer(self.module, recorder).run(*values))
+                returned = list(_Tracer(self.module, recorder, self.trains).run(*values))
             mutated = [i for i, x in enumerate(inputs) if recorder.read(x).op != "placeholder"]
             outputs = [inputs[i] for i in mutated] + [x for x in returned if isinstance(x, Tensor)]
             recorder.graph.output(tuple(map(recorder.read, outputs)))
@@ -107,20 +138,39 @@ class Source:
 class _Tracer(fx.Interpreter):
     """Interprets the graph: the Python that FX generates prints ``(-1) ** x`` as ``-1 ** x``."""
 
-    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+    def __init__(
+        self, module: fx.GraphModule, recorder: Recorder, trains: bool, region: str | None = None
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._recorder = recorder
+        self._trains = trains
+        self._region = {"checkpoint": region} if region else {}
 
     def run_node(self, n: fx.Node) -> Any:
         self._recorder.source = {key: n.meta[key] for key in SOURCE_KEYS if key in n.meta}
+        self._recorder.source |= self._region
         try:
-            return super().run_node(n)
+            result = super().run_node(n)
         except DATA_DEPENDENT_ERRORS:
             raise CaptureError(
                 f"Cannot plan {describe(n)}: a size or a Python number depends on a tensor's "
                 "values. Without fullgraph=True, torch.compile breaks the graph there instead."
             ) from None
+        # Dynamo has run the graph under autograd, so its tensors tell where gradients stop.
+        is_call = n.op.startswith("call_")
+        if (
+            self._trains
+            and is_call
+            and not _needs_grad(n)
+            and any(map(_needs_grad, n.all_input_nodes))
+        ):
+            return tree_map(self._detached, result)
+        return result
+
+    def _detached(self, x: Any) -> Any:
+        is_continuous = isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+        return self._recorder.detached(x) if is_continuous else x
 
     def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target == "item" and not isinstance(args[0], Tensor):
@@ -128,11 +178,23 @@ class _Tracer(fx.Interpreter):
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if getattr(target, "namespace", "") == "higher_order" and target.name() in _WRAPPERS:
-            return _Tracer(args[0], self._recorder).run(*args[1:])
+        name = target.name() if getattr(target, "namespace", "") == "higher_order" else None
+        if name in ("wrap", "tag_activation_checkpoint"):  # These only mark a subgraph.
+            region = None if name == "wrap" else str(len(self._recorder.graph.nodes))
+            return _Tracer(args[0], self._recorder, self._trains, region).run(*args[1:])
+        if name == "autograd_function_apply" and self._trains:
+            return self._recorder.keep_whole(target, args, kwargs)
         if target is operator.getitem and isinstance(args[0], Tensor):
             args = _without_scalar_tensors(*args)
         return super().call_function(target, args, kwargs)
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _needs_grad(node: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(_example(node)))
 
 
 def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
@@ -147,6 +209,11 @@ def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
             dim = sum(other is not None for other in passed) * (-1 if from_end else 1)
             x, items[place] = x.index_select(dim, item.view(1) % x.shape[dim]), 0
     return x, tuple(items)
+
+
+def _blank(like: Tensor, shape: Shape) -> Tensor:
+    with FakeTensorMode():
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
 def _fake_like(x: Tensor) -> Tensor:

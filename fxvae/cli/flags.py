@@ -79,6 +79,13 @@ class SplitFlags:
     split_dims: tuple[int, ...] | None
     inputs: str | None
     timeout: float | None
+    memory_limit: str | None
+    strategy: str | None
+    margin: int | None
+    tiles: str | None
+    max_ranks: int | None
+    hide_exchanges: bool | None
+    hardware: str | dict[str, Any] | None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -149,6 +156,11 @@ def _settings(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any] |
         except ValueError:
             settings[key] = text
     return settings or None
+
+
+def _hardware(*args: Any) -> str | dict[str, Any] | None:
+    *_, given = args
+    return given[0] if len(given) == 1 and "=" not in given[0] else _settings(*args)
 
 
 def _choice(option: str, help: str) -> Callable[..., Any]:
@@ -234,6 +246,25 @@ split_flags = _bundle(
     _choice("inputs", "What to do about ranks whose inputs differ."),
     click.option(
         "--timeout", type=float, metavar="SECONDS", help="The longest wait for another rank."
+    ),
+    click.option("--memory-limit", metavar="SIZE", help="Of each rank's activations, as in 8GiB."),
+    _choice("strategy", "Overlap is approximate, and needs no exchange per layer."),
+    click.option(
+        "--margin", type=int, metavar="N", help="For overlap, in latent pixels. Default: 8."
+    ),
+    _choice("tiles", "What to do with the tiles of a model that tiles by itself."),
+    click.option("--max-ranks", type=int, metavar="N", help="Only the first N ranks compute."),
+    click.option(
+        "--hide-exchanges/--no-hide-exchanges",
+        default=None,
+        help="Compute while halos travel. Default: where that is predicted to pay.",
+    ),
+    click.option(
+        "--hardware",
+        multiple=True,
+        callback=_hardware,
+        metavar="KIND|FIGURE=VALUE",
+        help="What predictions assume: cpu, accelerator, or figures such as latency=2e-4.",
     ),
 )
 

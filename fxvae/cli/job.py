@@ -31,6 +31,8 @@ class Comparison:
     plain_seconds: float
     error: float
     limit: float
+    #: In dB, over the range of the plain result. Only for an approximate strategy.
+    psnr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Outcome:
         console.report("compile", f"{compiling:.1f} s, once")
         console.report("split", f"{check.split_seconds:.3f} s, warm ({speedup:.2f}x)")
         console.report("one device", f"{check.plain_seconds:.3f} s, warm, eager")
+        if check.psnr is not None:
+            console.report(
+                "error", f"{check.error:.1e} of the largest value, PSNR {check.psnr:.1f} dB"
+            )
+            return
         console.report(
             "error", f"{check.error:.1e} of the largest value (rounding allows {check.limit:.1e})"
         )
@@ -152,6 +159,8 @@ class Job:
         expected, plain_seconds = self._timed(plain, argument)
         error = _distance(result, expected)
         limit = max(1e-4, 2 * torch.finfo(self.dtype).eps)
+        if self.options.get("strategy") == "overlap":
+            return Comparison(seconds, plain_seconds, error, limit, _psnr(result, expected))
         draws_noise = _distance(warm_up, expected) > limit
         if error > limit and not draws_noise:
             # How much rounding adds up to depends on the model, so measure it in a wider type.
@@ -162,6 +171,12 @@ class Job:
             truth = plain(argument.to(device, wider))
             limit = max(limit, 3 * _distance(expected, truth))
         return Comparison(seconds, plain_seconds, error, limit)
+
+
+def _psnr(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    noise = (actual - expected).square().mean()
+    return float(10 * torch.log10((expected.max() - expected.min()).square() / noise))
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -16,7 +16,6 @@ from fxvae.errors import InputError, OptionError
 from fxvae.inspection import parse_options, skip, visit_graphs
 from fxvae.pipeline import partition
 from fxvae.progress import announce
-from fxvae.runtime.driver import check_unbroken
 
 
 def diff(
@@ -87,7 +86,6 @@ def investigate(
                 "real model and input; a small size will do."
             )
         for variant in variants:
-            check_unbroken(source, variant.options)
             planned = partition(source, values, variant.world_size, variant.options)
             variant.graphs.append(Origins(planned))
         if not numeric:
@@ -99,7 +97,7 @@ def investigate(
             variant.verdicts.append(definitions.then(verdict))
         return planned.finish(inputs, outputs)
 
-    visit_graphs(fn, args, visit)
+    visit_graphs(fn, args, visit, options=variants[0].options)
     announce("joining the stages")
     return Findings(title, variants)
 

@@ -17,7 +17,7 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Picture
 from fxvae.debug.view import Side, View
 from fxvae.options import Options
-from fxvae.plan import cost
+from fxvae.plan.memory import memory_at_nodes
 from fxvae.report import Explanation
 
 #: Of the JSON. It goes up when a key is removed or changes its meaning.
@@ -36,7 +36,7 @@ class Variant:
 
     @cached_property
     def explanation(self) -> Explanation:
-        return Explanation([origins.planned.plan for origins in self.graphs])
+        return Explanation([origins.planned for origins in self.graphs])
 
     @property
     def label(self) -> str:
@@ -123,7 +123,7 @@ class Findings:
             "collectives": variant.explanation.collectives,
             "bytes_received": _per_rank(sum, (fate.bytes_received for fate in fates), variant),
             "peak_memory": _per_rank(max, (fate.memory for fate in fates), variant),
-            "unsplit_peak_memory": max(map(cost.unsplit_peak_memory, programs)),
+            "unsplit_peak_memory": max(max(memory_at_nodes(each.graph)) for each in programs),
             "rewrites": rewrites,
             "warnings": variant.explanation.warnings,
             "verdict": variant.verdict,

@@ -14,6 +14,7 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Picture
 from fxvae.geometry.layout import Layout
 from fxvae.plan import cost
+from fxvae.plan.memory import memory_over_time
 from fxvae.plan.steps import Buffer, Fetch, Rewrite, Step, leaves
 from fxvae.program import TensorType, module_path, op_name, source_line
 
@@ -106,7 +107,7 @@ def _likeness(node: Node, line: str) -> Hashable:
 def _fates(origins: Origins) -> Iterator[Fate]:
     plan = origins.planned.plan
     ranks = range(plan.grid.size)
-    curves = zip(*(cost.memory_over_time(plan, rank) for rank in ranks), strict=True)
+    curves = zip(*(memory_over_time(plan, rank) for rank in ranks), strict=True)
     memory_in = {step.node: live for step, live in zip(plan.steps, curves, strict=True)}
     layout_of = {
         buffer: layout
@@ -165,7 +166,7 @@ def _absorbed(origins: Origins, captured: fx.Node) -> str:
 def _exchange(steps: Sequence[Step], layout_of: dict[Buffer, Layout]) -> Picture | None:
     """The first tensor of the program whose pieces change rank in these steps."""
     fetches = (i for step in steps for i in step.instructions if isinstance(i, Fetch))
-    for transfer in (t for fetch in fetches if fetch.collective for t in fetch.transfers):
+    for transfer in (t for fetch in fetches for t in fetch.transfers):
         moves = any(piece.source != piece.target for piece in transfer.route.pieces)
         if moves and transfer.source in layout_of:
             return Picture(layout_of[transfer.source], transfer.route)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise, product
 from typing import NamedTuple
 
 Cuts = tuple[int, ...]
-
-#: Grids whose largest tiles differ by less than this count as equally balanced.
-_BALANCE_TOLERANCE = 1.02
 
 
 class Grid(NamedTuple):
@@ -26,6 +24,10 @@ class Grid(NamedTuple):
         """The (row, column) of each rank."""
         return tuple(product(range(self.rows), range(self.cols)))
 
+    def first(self, ranks: int) -> Grid:
+        """The rows that hold the first ``ranks``."""
+        return Grid(ranks // self.cols, self.cols)
+
     def __str__(self) -> str:
         return f"{self.rows}×{self.cols}"
 
@@ -35,10 +37,14 @@ class Grid(NamedTuple):
         return [Grid(rows, ranks // rows) for rows in range(ranks, 0, -1) if ranks % rows == 0]
 
 
-def even_cuts(size: int, parts: int) -> Cuts:
-    """Cut ``[0, size)`` into parts that differ by at most one, the longer ones first."""
-    base, extra = divmod(size, parts)
-    return tuple(i * base + min(i, extra) for i in range(parts + 1))
+def even_cuts(size: int, parts: int, working: int | None = None) -> Cuts:
+    """Cut ``[0, size)`` into parts that differ by at most one, the longer ones first.
+
+    Only the first ``working`` parts get any.
+    """
+    working = min(working or parts, parts)
+    base, extra = divmod(size, working)
+    return tuple(min(i * base + min(i, extra), size) for i in range(parts + 1))
 
 
 def widest(cuts: Cuts) -> int:
@@ -46,20 +52,12 @@ def widest(cuts: Cuts) -> int:
     return max(stop - start for start, stop in pairwise(cuts))
 
 
-def choose_grid(ranks: int, height: int, width: int) -> Grid:
-    """Among the best balanced grids, the one whose busiest rank has the shortest seams."""
+def choose_grid(grids: Iterable[Grid], height: int, width: int, seam_cost: float) -> Grid:
+    """The grid whose busiest rank is done first, if a unit of seam costs ``seam_cost`` of area."""
 
-    def tile(grid: Grid) -> tuple[int, int]:
-        return -(-height // grid.rows), -(-width // grid.cols)
+    def cost(grid: Grid) -> float:
+        rows, cols = -(-height // grid.rows), -(-width // grid.cols)
+        seams = min(grid.rows - 1, 2) * cols + min(grid.cols - 1, 2) * rows
+        return rows * cols + seam_cost * seams
 
-    def area(grid: Grid) -> int:
-        rows, cols = tile(grid)
-        return rows * cols
-
-    def seams(grid: Grid) -> int:
-        rows, cols = tile(grid)
-        return min(grid.rows - 1, 2) * cols + min(grid.cols - 1, 2) * rows
-
-    grids = Grid.every(ranks)
-    smallest = min(map(area, grids))
-    return min((grid for grid in grids if area(grid) <= smallest * _BALANCE_TOLERANCE), key=seams)
+    return min(grids, key=cost)

@@ -93,6 +93,14 @@ class Indices:
             i, j = (i + 1, j) if a.stop < b.stop else (i, j + 1)
         return Indices.join(common)
 
+    def __sub__(self, other: Indices) -> Indices:
+        """The indices that are not in ``other``, once and ascending."""
+        if not self or not other:
+            return self.distinct
+        edges = [edge for run in other.distinct.runs for edge in (run.start, run.stop)]
+        edges = [self.distinct.start, *edges, self.distinct.stop]
+        return self & Indices.join(map(range, edges[::2], edges[1::2]))
+
     def shifted(self, offset: int) -> Indices:
         return Indices(tuple(range(run.start + offset, run.stop + offset) for run in self.runs))
 
@@ -179,3 +187,16 @@ def locate(wanted: Indices, blocks: Sequence[Indices]) -> list[Segment]:
             else:
                 segments.append(Segment(block, range(first, first + count)))
     return segments
+
+
+def bounds_within(wanted: Region, held: Region) -> list[tuple[int, int, int]] | None:
+    """The ``(dim, start, stop)`` to slice ``wanted`` out of ``held``, if slices can."""
+    bounds = []
+    for dim, (some, all_) in enumerate(zip(wanted, held, strict=True)):
+        if some == all_:
+            continue
+        segments = locate(some, [all_]) if all_ == all_.distinct else []
+        if len(segments) != 1 or segments[0].block is None:
+            return None
+        bounds.append((dim, segments[0].positions.start, segments[0].positions.stop))
+    return bounds

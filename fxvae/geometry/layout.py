@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import starmap
 
-from fxvae.geometry.grid import Cuts, Grid, even_cuts
+from fxvae.geometry.grid import Cuts, Grid
 from fxvae.geometry.indices import Indices, Placement, Shape, along, everything, volume
 
 
@@ -23,11 +23,6 @@ class Split:
     dim: int
     cuts: Cuts
     phase: int = 0
-
-    @staticmethod
-    def even(dim: int, size: int, parts: int) -> Split | None:
-        """An even split, or None if there is nothing to cut."""
-        return Split(dim, even_cuts(size, parts)) if size > 1 and parts > 1 else None
 
     @property
     def period(self) -> int:
@@ -101,6 +96,13 @@ class Layout:
 
     def whole(self) -> Layout:
         return Layout(self.shape, self.grid)
+
+    def only_on(self, owner: int) -> Placement:
+        """All of the tensor on one rank, and none of it on the others."""
+        all_ = everything(self.shape)
+        return tuple(
+            all_ if rank == owner else along(all_, 0, Indices()) for rank in range(self.grid.size)
+        )
 
     def is_plain(self, dim: int) -> bool:
         """Whether one axis cuts ``dim``, into intervals."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from fxvae.geometry.indices import Placement, Region, locate, overlap, volume
+from fxvae.geometry.indices import Placement, Region, bounds_within, overlap, volume
 
 
 class Piece(NamedTuple):
@@ -30,10 +30,11 @@ class Route:
 
     def is_slice(self, rank: int) -> bool:
         """Whether all that ``rank`` wants is a box within its own tile."""
-        return all(
-            len(segments := locate(wanted, [held])) == 1 and segments[0].block is not None
-            for wanted, held in zip(self.want[rank], self.have[rank], strict=True)
-        )
+        return bounds_within(self.want[rank], self.have[rank]) is not None
+
+    @cached_property
+    def is_local(self) -> bool:
+        return all(piece.source == piece.target for piece in self.pieces)
 
     @cached_property
     def _by_target(self) -> list[list[Piece]]:

@@ -30,11 +30,13 @@ class SplitMethod:
         vae: nn.Module,
         name: str,
         options: Mapping[str, Any],
-        report: Callable[[Observation], None],
-        fills_blanks: bool,
+        report: Callable[[Observation], None] = lambda _: None,
+        fills_blanks: bool = False,
     ) -> None:
         #: The method as it was. ``explain`` and its like trace this one.
-        self.unsplit: Callable[..., Any] = getattr(vae, name)
+        self.unsplit: Callable[..., Any] = getattr(
+            present := getattr(vae, name), "unsplit", present
+        )
         functools.update_wrapper(self, self.unsplit, updated=())
         self._vae, self._name, self._report = vae, name, report
         self._fills_blanks = fills_blanks

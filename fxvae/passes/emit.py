@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxvae._torch import HigherOrderOperator, OpOverload
+from fxvae._torch import HigherOrderOperator, OpOverload, functional_collectives
 from fxvae.passes.exchange import Exchanger
 from fxvae.passes.writer import Writer
-from fxvae.plan.steps import Buffer, Call, Fetch, Plan, map_leaves
-from fxvae.program import SOURCE_KEYS
+from fxvae.plan.cost import is_heavy
+from fxvae.plan.memory import storages
+from fxvae.plan.steps import Buffer, Call, Fetch, Plan, Step, map_leaves
+from fxvae.program import SOURCE_KEYS, Program
 
 aten = torch.ops.aten
 
@@ -28,47 +32,84 @@ def emit(
     program = plan.program
     writer = Writer(device or program.device)
     exchanger = Exchanger(writer, rank, group_name)
-    proxies: dict[Buffer, Any] = {}
-    for node, buffer in plan.given.items():
-        if node.op == "placeholder":
-            proxies[buffer] = writer.input(node.name)
+    scope = Scope(writer, program, rank, given_proxies(plan, writer))
+    for step in plan.steps:
+        writer.meta = source_of(step)
+        for instruction in step.instructions:
+            if isinstance(instruction, Fetch):
+                scope.bind(instruction.results, exchanger.fetch(instruction, scope.lookup))
+            else:
+                scope.run(instruction)
+    outputs = _unshared(program, [scope.lookup(buffer) for buffer in plan.outputs])
+    outputs = list(map(_laid_out, outputs, program.dim_orders))
+    _wait_late(writer.graph)
+    return writer.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
+
+
+def given_proxies(plan: Plan, writer: Writer) -> dict[Buffer, fx.Proxy]:
+    """Begin a graph with the program's inputs and constants."""
+    proxies = {plan.given[n]: writer.input(n.name, n.meta["type"]) for n in plan.program.inputs}
     for node, buffer in plan.given.items():
         if node.op == "get_attr":
-            proxies[buffer] = writer.attribute(program.constants[str(node.target)])
+            proxies[buffer] = writer.attribute(plan.program.constants[str(node.target)])
+    return proxies
 
-    def bind(returns: Any, returned: Any) -> None:
+
+def source_of(step: Step) -> dict[str, Any]:
+    """The ``meta`` of the nodes that are written for a step."""
+    meta = step.node.meta
+    return {"origin": step.node.name, **{key: meta[key] for key in SOURCE_KEYS if key in meta}}
+
+
+class Scope:
+    """What stands for each buffer on one rank."""
+
+    def __init__(
+        self, writer: Writer, program: Program, rank: int, proxies: dict[Buffer, fx.Proxy]
+    ) -> None:
+        self._writer = writer
+        self._constants = program.constants
+        self._rank = rank
+        self._proxies = dict(proxies)
+
+    def lookup(self, buffer: Buffer) -> fx.Proxy:
+        if buffer not in self._proxies:  # The rank has skipped the call, as the result is empty.
+            self.bind(buffer, self._writer.full(buffer.shapes[self._rank], 0, buffer))
+        return self._proxies[buffer]
+
+    def bind(self, returns: Any, returned: Any) -> None:
         if isinstance(returns, Buffer):
-            proxies[returns] = returned
+            self._proxies[returns] = returned
             returned.node.meta.setdefault("buffers", []).append(returns)
         elif returns is not None:
             for index, item in enumerate(returns):
-                bind(item, returned[index] if item else None)
+                self.bind(item, returned[index] if item else None)
 
-    def passed_on(argument: Any) -> Any:
-        is_constant = isinstance(argument, fx.Node)
-        return writer.attribute(program.constants[argument.target]) if is_constant else argument
-
-    def run(call: Call) -> Any:
-        args, kwargs = map_leaves(passed_on, call.arguments(rank, proxies.__getitem__))
+    def run(self, call: Call) -> None:
+        if not call.runs_on(self._rank):
+            return
+        args, kwargs = map_leaves(self._passed_on, call.arguments(self._rank, self.lookup))
         if isinstance(call.function, OpOverload | HigherOrderOperator):
-            return writer.call(call.function, *args, **kwargs)
-        return call.function(*args, **kwargs)
+            types = map_leaves(lambda buffer: buffer and buffer.on(self._rank), call.returns)
+            self.bind(call.returns, self._writer.call_as(types, call.function, args, kwargs))
+        else:
+            self.bind(call.returns, call.function(*args, **kwargs))
 
-    for step in plan.steps:
-        source = {key: step.node.meta[key] for key in SOURCE_KEYS if key in step.node.meta}
-        writer.meta = {"origin": step.node.name, **source}
-        for instruction in step.instructions:
-            if isinstance(instruction, Fetch):
-                sources = [proxies[buffer] for buffer in instruction.operands]
-                bind(instruction.results, exchanger.fetch(instruction, sources))
-            elif instruction.runs_on(rank):
-                bind(instruction.returns, run(instruction))
-            else:
-                for result in instruction.results:
-                    bind(result, writer.full(result.shapes[rank], 0, result))
+    def _passed_on(self, argument: Any) -> Any:
+        is_constant = isinstance(argument, fx.Node)
+        return self._writer.attribute(self._constants[argument.target]) if is_constant else argument
 
-    outputs = map(_laid_out, (proxies[buffer] for buffer in plan.outputs), program.dim_orders)
-    return writer.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
+
+def _unshared(program: Program, outputs: Sequence[fx.Proxy]) -> list[Any]:
+    """Copy an output that has come to share memory with an input or another output."""
+    if not outputs:
+        return []
+    before, now = storages(program.graph), storages(outputs[0].node.graph)
+    taken = dict(zip(outputs[0].node.graph.nodes, program.inputs, strict=False))
+    return [
+        x if taken.setdefault(now[x.node], before[node]) is before[node] else aten.clone.default(x)
+        for x, node in zip(outputs, program.outputs, strict=True)
+    ]
 
 
 def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
@@ -77,3 +118,16 @@ def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
         return aten.contiguous.default(x)
     dense = aten.contiguous.default(aten.permute.default(x, list(order)))
     return aten.permute.default(dense, [order.index(dim) for dim in range(len(order))])
+
+
+def _wait_late(graph: fx.Graph) -> None:
+    """Within a step, put off the wait for a collective past any layer that does not need it."""
+    for _, nodes in groupby(list(graph.nodes), key=lambda node: node.meta.get("origin")):
+        waiting: dict[fx.Node, None] = {}
+        for node in nodes:
+            is_wait = node.target is functional_collectives.wait_tensor.default
+            if is_wait or not waiting.keys().isdisjoint(node.all_input_nodes):
+                waiting[node] = None
+            elif is_heavy(node):
+                for each in reversed(waiting):
+                    node.append(each)

@@ -9,10 +9,17 @@ import torch
 from torch import fx
 
 from fxvae.errors import OptionError
-from fxvae.geometry.grid import Grid, choose_grid, even_cuts
+from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
+from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import Layout, Split
 from fxvae.options import Options
-from fxvae.program import Program, TensorType, type_of
+from fxvae.plan import cost
+from fxvae.program import Program, TensorType, arguments, type_of
+
+aten = torch.ops.aten
+
+#: Among equally balanced grids, the one with the shortest seams wins even if they seem free.
+_LEAST_SEAM_COST = 0.01
 
 
 @dataclass(frozen=True)
@@ -20,28 +27,25 @@ class Entry:
     """Cuts inputs of all scales at the same places of the picture."""
 
     grid: Grid
-    #: The dim that each axis of the grid cuts.
+    #: For each axis of the grid: the dim that it cuts, and its cuts in the main input.
     dims: tuple[int, int]
-    #: The size of the main input along each axis, and how many of its indices stay together.
-    sizes: tuple[int, int]
-    grain: int
+    cuts: tuple[Cuts, ...]
     activations: frozenset[fx.Node]
+    #: How many pixels of the main input make one of the smallest picture.
+    grain: int = 1
 
     def layout(self, type_: TensorType) -> Layout:
         """Dims that the tensor lacks stay whole."""
         splits: list[Split | None] = []
-        for dim, main, parts in zip(self.dims, self.sizes, self.grid, strict=True):
+        for dim, cuts in zip(self.dims, self.cuts, strict=True):
             size = type_.shape[dim] if -type_.ndim <= dim < type_.ndim else 1
-            if size <= 1 or parts == 1:
-                splits.append(None)
-                continue
-            cells = even_cuts(-(-main // self.grain), parts)
-            cuts = tuple(min(cell * self.grain, main) * size // main for cell in cells)
-            splits.append(Split(dim % type_.ndim, cuts))
+            scaled = tuple(cut * size // cuts[-1] for cut in cuts)
+            splits.append(Split(dim % type_.ndim, scaled) if size > 1 and len(cuts) > 2 else None)
         return Layout(type_.shape, self.grid, tuple(splits))
 
 
-def plan_entry(program: Program, world_size: int, options: Options) -> Entry:
+def plan_entries(program: Program, world_size: int, options: Options) -> list[Entry]:
+    """The ways to begin that are worth planning. The first cuts the picture; another, the batch."""
     dims = options.split_dims[0], options.split_dims[-1]
     is_default = options.split_dims == Options.split_dims
     # By default only images and videos are cut, which leaves embeddings and masks alone.
@@ -49,31 +53,60 @@ def plan_entry(program: Program, world_size: int, options: Options) -> Entry:
     inputs = zip(program.inputs, program.activations, strict=True)
     kernels = _kernel_sources(program)
     data = (node for node, is_data in inputs if is_data and node not in kernels)
-    activations = [node for node in data if type_of(node).ndim >= needed]
+    activations = [node for node in data if type_of(node).ndim >= needed and type_of(node).numel]
     types = [type_of(node) for node in activations]
     main = max(types, key=lambda type_: type_.numel, default=None)
+    working = options.working_ranks(world_size)
+
+    def entry(grid: Grid, dims: tuple[int, int], sizes: Shape, grains: Shape) -> Entry:
+        cuts = tuple(
+            tuple(min(cell * grain, size) for cell in even_cuts(-(-size // grain), parts, used))
+            for size, grain, parts, used in zip(
+                sizes, grains, grid, grid.first(working), strict=True
+            )
+        )
+        return Entry(grid, dims, cuts, frozenset(activations), max(grains))
+
     if main is None:
-        grid = options.grid or Grid(world_size, 1)
-        return Entry(grid, dims, (1, 1), 1, frozenset())
+        return [entry(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
     if len(options.split_dims) == 2 and dims[0] % main.ndim == dims[1] % main.ndim:
         raise OptionError(f"split_dims={options.split_dims} names one dim of {main} twice.")
 
     sizes = main.shape[dims[0]], main.shape[dims[1]]
     others = [t for t in (*types, *map(type_of, program.outputs)) if t.ndim == main.ndim]
-    grain = _grain(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], world_size)
-    if len(options.split_dims) == 1:
-        grid = options.grid or Grid(world_size, 1)
-    else:
-        cells = (-(-size // grain) for size in sizes)
-        grid = options.grid or choose_grid(world_size, *cells)
-    return Entry(grid, dims, sizes, grain, frozenset(activations))
+    grain = _grain(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
+    if options.grid or len(options.split_dims) == 1:
+        return [entry(options.grid or Grid(world_size, 1), dims, sizes, (grain, grain))]
+
+    rows, cols = (-(-size // grain) for size in sizes)
+    seam_cost = _seam_cost(program, rows, cols, options)
+    grids = (grid for grid in Grid.every(working) if world_size % grid.cols == 0)
+    across = choose_grid(grids, rows, cols, seam_cost).cols
+    entries = [entry(Grid(world_size // across, across), dims, sizes, (grain, grain))]
+    batch = math.gcd(main.shape[0], world_size)
+    if batch > 1 and is_default and working == world_size and options.output != "local":
+        longer = int(cols > rows)
+        grid, sizes = Grid(batch, world_size // batch), (main.shape[0], sizes[longer])
+        entries.append(entry(grid, (0, dims[longer]), sizes, (1, grain)))
+    return entries
+
+
+def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> float:
+    """The predicted time of the halos along one cell of a cut, over that of computing one cell."""
+    hardware = options.hardware_for(program.device.type)
+    compute = cost.unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
+    halo = 0.0
+    for node in program.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        x, weight = (type_of(arguments(node)[name]) for name in ("input", "weight"))
+        halo += x.nbytes / max(x.shape[-1], 1) * (weight.shape[-1] // 2) / rows
+    return max(halo / hardware.link_bytes_per_second / compute if compute else 0, _LEAST_SEAM_COST)
 
 
 def _kernel_sources(program: Program) -> set[fx.Node]:
     """What the kernels of convolutions are made from. A kernel need not be a parameter."""
     sources: set[fx.Node] = set()
     for node in reversed(program.graph.nodes):
-        if node.target is torch.ops.aten.convolution.default:
+        if node.target is aten.convolution.default:
             sources.add(node.args[1])
         elif node in sources:
             sources.update(node.all_input_nodes)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxvae._torch import functional_collectives
-from fxvae.geometry.indices import Indices, along, extents
+from fxvae.geometry.indices import Indices, along, extents, volume
 from fxvae.passes.assembly import Assembler, Block
 from fxvae.passes.writer import Writer
 from fxvae.plan.collective import TOKEN, Collective, Content, Parcel, length
-from fxvae.plan.steps import Fetch, Transfer
+from fxvae.plan.steps import Buffer, Fetch, Transfer
+from fxvae.program import type_of
 
 aten = torch.ops.aten
 
@@ -28,10 +30,10 @@ class Exchanger:
         #: Part of the last collective's result, for the next one to send.
         self.token: fx.Proxy | None = None
 
-    def fetch(self, fetch: Fetch, sources: Sequence[fx.Proxy]) -> list[fx.Proxy]:
-        """The result of each transfer, from the tile of each."""
+    def fetch(self, fetch: Fetch, lookup: Callable[[Buffer], fx.Proxy]) -> list[fx.Proxy]:
+        """The result of each transfer."""
         rank, transfers = self._rank, fetch.transfers
-        tiles = [Block(x, t.route.have[rank]) for x, t in zip(sources, transfers, strict=True)]
+        tiles = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
         inbox = fetch.collective and self._communicate(fetch, fetch.collective, tiles)
         results = []
         for operand, transfer in enumerate(transfers):
@@ -39,23 +41,30 @@ class Exchanger:
             stacked = inbox and inbox.stacked(operand, transfer)
             blocks = [stacked] if stacked else []
             for source, _, region in () if stacked else transfer.route.arriving(rank):
-                if inbox and source != rank:
-                    blocks.append(inbox.parcel(Parcel(operand, source, region)))
-                else:
+                if source == rank:
                     blocks.append(Block(assembler.build([tiles[operand]], region), region))
-            results.append(assembler.build(blocks, transfer.route.want[rank]))
+                elif inbox:
+                    parcel = inbox.parcel(Parcel(operand, source, region))
+                    blocks.append(Block(_cast(parcel, transfer.result.dtype), region))
+            for buffer, regions in transfer.arrived:
+                if volume(regions[rank]):
+                    blocks.append(Block(lookup(buffer), regions[rank]))
+            built = assembler.build(blocks, transfer.route.want[rank])
+            results.append(_cast(built, transfer.result.dtype))
         return results
 
     def _communicate(self, fetch: Fetch, collective: Collective, tiles: Sequence[Block]) -> _Inbox:
         rank, like = self._rank, fetch.transfers[0].source
         assembler = Assembler(self._writer, like)
-        token = self._writer.full([TOKEN], 0, like) if self.token is None else self.token
+        if (token := self.token) is None:
+            token = self._writer.full([TOKEN], 0, replace(like, dtype=torch.float32))
+            token.node.meta["is_first_token"] = True
 
         def flat(content: Content) -> Any:
             if content is None:
-                return aten.to.dtype(token, collective.dtype)
+                return _cast(token, collective.dtype)
             part = assembler.build([tiles[content.operand]], content.region)
-            return aten.reshape.default(part, [length(content)])
+            return _cast(aten.reshape.default(part, [length(content)]), collective.dtype)
 
         contents = collective.sent(rank)
         parts = list(map(flat, contents))
@@ -72,7 +81,14 @@ class Exchanger:
             )
         inbox = _Inbox(collective, rank, functional_collectives.wait_tensor.default(started))
         self.token = aten.clone.default(inbox.flat(None))  # A view would keep the buffer alive.
+        if not collective.dtype.is_floating_point:  # Gradients must pass along the chain too.
+            self.token = aten.add.Tensor(token, aten.ne.Scalar(self.token, 0))
         return inbox
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    """Tensors of a narrower dtype may travel with others."""
+    return x if type_of(x.node).dtype == dtype else aten.to.dtype(x, dtype)
 
 
 class _Inbox:
@@ -87,8 +103,8 @@ class _Inbox:
         start = self._offsets[content]
         return aten.slice.Tensor(self._buffer, 0, start, start + length(content))
 
-    def parcel(self, parcel: Parcel) -> Block:
-        return Block(aten.reshape.default(self.flat(parcel), extents(parcel.region)), parcel.region)
+    def parcel(self, parcel: Parcel) -> Any:
+        return aten.reshape.default(self.flat(parcel), extents(parcel.region))
 
     def stacked(self, operand: int, transfer: Transfer) -> Block | None:
         """All tiles as one block, if they were gathered and are equal slabs in order.

@@ -7,21 +7,25 @@ from typing import Any
 
 from torch import fx
 
-from fxvae.geometry.indices import Indices, Placement
+from fxvae.geometry.indices import Placement
 from fxvae.geometry.layout import Layout
 from fxvae.options import Options
-from fxvae.passes.entry import Entry, plan_entry
+from fxvae.passes.entry import Entry
 from fxvae.plan.steps import Buffer, Fetch, Plan, Rewrite, Step, leaves
 from fxvae.program import Program
-from fxvae.rules.draft import Draft, Need, Value
+from fxvae.rules.draft import Draft
 from fxvae.rules.fallback import gather_and_run
 from fxvae.rules.op import Op, Unsplittable
+from fxvae.rules.ownership import gather_tiles, run_on_owner
 from fxvae.rules.registry import find_rule
+from fxvae.rules.value import Need, Value
 
 
-def propagate(program: Program, world_size: int, options: Options) -> Plan:
-    """Plan ``program`` for all ranks."""
-    entry = plan_entry(program, world_size, options)
+def propagate(program: Program, entry: Entry, options: Options) -> Plan:
+    """Plan ``program`` for all ranks.
+
+    A node with ``meta["owner"]`` runs on that rank alone, and one with ``meta["whole"]`` on all.
+    """
     draft = Draft(entry.grid, options)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
@@ -33,24 +37,24 @@ def propagate(program: Program, world_size: int, options: Options) -> Plan:
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
             op = Op(node, values, draft)
+            if "owner" not in node.meta and any(x.owner is not None for x in op.operands):
+                gather_tiles(op, values)
             values[node] = _apply_rule(op)
             steps.append(_step(op, leaves(values[node], Value)))
 
     results: list[Value] = [values[node] for node in program.outputs]
-    needs = [
-        Need(
-            value, _destination(value, entry, "all" if i < len(program.mutated) else options.output)
-        )
+    destinations = tuple(
+        _destination(value, entry, "all" if i < len(program.mutated) else options.output)
         for i, value in enumerate(results)
-    ]
-    outputs = tuple(draft.fetch(*needs))
+    )
+    outputs = tuple(draft.fetch(*map(Need, results, destinations)))
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
     steps.append(
         Step(last, layouts, _tiles(results), Rewrite.OUTPUT, reason, draft.take_instructions())
     )
-    return Plan(program, entry.grid, given, tuple(steps), outputs)
+    return Plan(program, entry.grid, given, tuple(steps), outputs, destinations)
 
 
 def _given(node: fx.Node, entry: Entry, given: dict[fx.Node, Buffer]) -> Any:
@@ -65,6 +69,10 @@ def _given(node: fx.Node, entry: Entry, given: dict[fx.Node, Buffer]) -> Any:
 
 
 def _apply_rule(op: Op) -> Any:
+    if "owner" in op.node.meta:
+        return run_on_owner(op, op.node.meta["owner"])
+    if "whole" in op.node.meta:
+        return op.run()
     rule = find_rule(op.target)
     if all(value.layout.is_whole for value in op.operands) and not (rule and rule.always):
         return op.run()
@@ -81,25 +89,26 @@ def _step(op: Op, results: list[Value]) -> Step:
     for layout in layouts:
         op.draft.remember(layout)
     instructions = op.draft.take_instructions()
+    communicates = any(isinstance(each, Fetch) and each.collective for each in instructions)
     if op.rewrite is None:
-        if any(isinstance(each, Fetch) and each.collective for each in instructions):
+        if communicates:
             op.note(Rewrite.RECUT, "the tiles that it needs are not where its operands left them")
         elif not all(layout.is_whole for layout in layouts):
             op.note(Rewrite.TILED, "")
     rewrite = op.rewrite or Rewrite.WHOLE
+    if communicates:
+        op.draft.last_exchange = rewrite
     return Step(op.node, layouts, _tiles(results), rewrite, op.reason, instructions)
 
 
 def _tiles(values: list[Value]) -> tuple[Buffer | None, ...]:
-    return tuple(value.held.get((value.layout.tiles, None)) for value in values)
+    return tuple(value.tiles for value in values)
 
 
 def _destination(value: Value, entry: Entry, output: str) -> Placement:
-    whole = value.layout.whole().tiles
     if output == "local":
         cut_now = value.layout.is_whole and value.ndim >= 4
         return (entry.layout(value.type) if cut_now else value.layout).tiles
     if output == "first" and value.ndim:
-        nothing = (Indices(), *whole[0][1:])
-        return (whole[0], *[nothing] * (len(whole) - 1))
-    return whole
+        return value.layout.only_on(0)
+    return value.layout.whole().tiles

@@ -75,7 +75,13 @@ def _check_fetch(fetch: Fetch) -> None:
         fits = transfer.source.shapes == tuple(map(extents, route.have))
         _require(fits, "a buffer does not hold the tiles that it is said to")
         _require(transfer.fill is not None or not _has_gaps(route), "it reads outside a tensor")
-    _check_delivery(tuple(transfer.route for transfer in fetch.transfers), fetch.collective)
+        for rank, want in enumerate(route.want if transfer.arrived else ()):
+            held = route.have[rank], *(regions[rank] for _, regions in transfer.arrived)
+            found = sum(volume(overlap(want, region)) for region in held)
+            wanted = sum(volume(piece.region) for piece in route.arriving(rank))
+            _require(found == wanted, f"rank {rank} counts on a halo that has not arrived")
+    if routes := tuple(t.route for t in fetch.transfers if not t.arrived):
+        _check_delivery(routes, fetch.collective)
 
 
 @lru_cache(maxsize=4096)

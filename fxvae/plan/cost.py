@@ -1,16 +1,18 @@
-"""What a plan costs each rank: multiply-adds, bytes received and live memory."""
+"""What a plan costs each rank: multiply-adds, bytes received and, as a prediction, time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxvae.geometry.indices import Shape
-from fxvae.plan.steps import Buffer, Call, Fetch, Instruction, Plan, Step, leaves, map_leaves
-from fxvae.program import Program, TensorType, type_of
+from fxvae.hardware import Hardware
+from fxvae.plan.steps import Call, Fetch, Instruction, Plan, Step, map_leaves
+from fxvae.program import Program, type_of
 
 aten = torch.ops.aten
 
@@ -42,99 +44,76 @@ _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
 }
 
 
-def unsplit_work(program: Program) -> int:
-    """The multiply-adds of the whole program on one device."""
+def is_heavy(node: fx.Node) -> bool:
+    """Whether a node is a convolution, a matrix product or attention."""
+    return node.target in _MULTIPLY_ADDS
+
+
+def node_work(node: fx.Node) -> int:
+    """The multiply-adds of a node of a typed graph."""
 
     def shape(argument: Any) -> Any:
-        return type_of(argument).shape if isinstance(argument, torch.fx.Node) else argument
+        return type_of(argument).shape if isinstance(argument, fx.Node) else argument
 
-    return sum(
-        _MULTIPLY_ADDS[node.target](shape(node), *map_leaves(shape, node.args))
-        for node in program.graph.nodes
-        if node.target in _MULTIPLY_ADDS
-    )
+    if not is_heavy(node):
+        return 0
+    return _MULTIPLY_ADDS[node.target](shape(node), *map_leaves(shape, node.args))
+
+
+def unsplit_work(program: Program) -> int:
+    """The multiply-adds of the whole program on one device."""
+    return sum(map(node_work, program.graph.nodes))
 
 
 def work(step: Step, rank: int) -> int:
     """The multiply-adds of one step on one rank."""
-    total = 0
-    for call in step.instructions:
-        if isinstance(call, Call) and call.function in _MULTIPLY_ADDS and call.runs_on(rank):
-            args, _ = call.arguments(rank, lambda buffer: buffer.shapes[rank])
-            total += _MULTIPLY_ADDS[call.function](call.results[0].shapes[rank], *args)
-    return total
+    return sum(_work(call, rank) for call in step.instructions if isinstance(call, Call))
+
+
+def _work(call: Call, rank: int) -> int:
+    if call.function not in _MULTIPLY_ADDS or not call.runs_on(rank):
+        return 0
+    args, _ = call.arguments(rank, lambda buffer: buffer.shapes[rank])
+    return _MULTIPLY_ADDS[call.function](call.results[0].shapes[rank], *args)
 
 
 def traffic(step: Step, rank: int) -> int:
-    """The bytes that one rank receives from others in one step."""
-    return sum(collective.bytes_received(rank) for collective in step.collectives)
+    """The bytes that one rank receives from others for one step."""
+    credit = sum(i.credit[rank] for i in step.instructions if isinstance(i, Fetch) and i.credit)
+    return credit + sum(collective.bytes_received(rank) for collective in step.collectives)
 
 
-def unsplit_peak_memory(program: Program) -> int:
-    """The most bytes of activations that one device holds at once, running op by op."""
-    events = []
-    for node in program.graph.nodes:
-        size = sum(type_.nbytes for type_ in leaves(node.meta.get("type"), TensorType))
-        if node.op == "call_function" and getattr(node.target, "is_view", False):
-            events.append((node.all_input_nodes, [(node, node.args[0])], 0))
+def seconds(plan: Plan, hardware: Hardware) -> float:
+    """The predicted time of a call, running op by op.
+
+    A collective starts once all ranks have reached it. A rank goes on meanwhile with what does not
+    depend on it.
+    """
+    ranks = range(plan.grid.size)
+    # When each rank is done with all so far, and with what does not wait for the last collective.
+    done, free = [0.0] * len(ranks), [0.0] * len(ranks)
+    late: set[Any] = set()
+    for instruction in plan.instructions:
+        if isinstance(instruction, Fetch) and (collective := instruction.collective):
+            most = max(map(collective.bytes_received, ranks))
+            free, done = done, [max(done) + hardware.exchange_seconds(most)] * len(ranks)
+            late = set(instruction.results)
+        costs = [_seconds(instruction, rank, hardware) for rank in ranks]
+        if late.isdisjoint((*instruction.operands, *instruction.results)):
+            free = [a + b for a, b in zip(free, costs, strict=True)]
+            done = list(map(max, done, free))
         else:
-            events.append((node.all_input_nodes, [(node, size * (node.op == "call_function"))], 0))
-    return max(_live_bytes(events), default=0)
+            late.update(instruction.results)
+            done = [a + b for a, b in zip(done, costs, strict=True)]
+            free = [a + b for a, b in zip(free, costs, strict=True)]
+    return max(done)
 
 
-def memory_over_time(plan: Plan, rank: int) -> list[int]:
-    """For each step, the most bytes of activations that one rank holds, running op by op."""
-    events = [(i.operands, _made(i, rank), _scratch(i, rank)) for i in plan.instructions]
-    live = iter(_live_bytes([*events, (plan.outputs, [], 0)]))
-    peaks: list[int] = []
-    for step in plan.steps:
-        during = [next(live) for _ in step.instructions]
-        peaks.append(max(during, default=peaks[-1] if peaks else 0))
-    return peaks
-
-
-def _made(instruction: Instruction, rank: int) -> list[tuple[Any, Any]]:
+def _seconds(instruction: Instruction, rank: int, hardware: Hardware) -> float:
     if isinstance(instruction, Fetch):
-        return [
-            (t.result, t.source if t.route.is_slice(rank) else t.result.on(rank).nbytes)
-            for t in instruction.transfers
-        ]
-    if getattr(instruction.function, "is_view", False):
-        return [(result, instruction.operands[0]) for result in instruction.results]
-    return [(result, result.on(rank).nbytes) for result in instruction.results]
-
-
-def _scratch(instruction: Instruction, rank: int) -> int:
-    """The send and receive buffers of a collective."""
-    if not isinstance(instruction, Fetch) or not (collective := instruction.collective):
-        return 0
-    sent = collective.send_counts(rank)
-    elements = sum(sent if collective.kind == "all_to_all" else sent[:1])
-    return (elements + sum(collective.receive_counts(rank))) * collective.dtype.itemsize
-
-
-#: What an instruction reads; what it makes, each with its bytes or with the tensor that it views;
-#: and its scratch bytes.
-_Event = tuple[Sequence[Any], list[tuple[Any, Any]], int]
-
-
-def _live_bytes(events: Sequence[_Event]) -> list[int]:
-    storage: dict[Any, Any] = {}
-    size: dict[Any, int] = {}
-    last_use: dict[Any, int] = {}
-    for time, (read, made, _) in enumerate(events):
-        for tensor, how in made:
-            is_view = isinstance(how, Buffer | torch.fx.Node)
-            storage[tensor] = storage.get(how, how) if is_view else tensor
-            size[tensor] = 0 if is_view else how
-        for tensor in (*read, *(tensor for tensor, _ in made)):
-            last_use[storage.get(tensor, tensor)] = time
-    freed = [0] * len(events)
-    for tensor, time in last_use.items():
-        freed[time] += size.get(tensor, 0)
-    live, curve = 0, []
-    for (_, made, scratch), released in zip(events, freed, strict=True):
-        live += sum(size[tensor] for tensor, _ in made)
-        curve.append(live + scratch)
-        live -= released
-    return curve
+        copied = [t.result for t in instruction.transfers if not t.route.is_slice(rank)]
+        return sum(hardware.op_seconds(0, 2 * result.on(rank).nbytes) for result in copied)
+    if instruction.viewed or not instruction.runs_on(rank):
+        return 0.0
+    touched = sum(each.on(rank).nbytes for each in (*instruction.operands, *instruction.results))
+    return hardware.op_seconds(_work(instruction, rank), touched)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -30,6 +30,7 @@ class Rewrite(StrEnum):
     CHANNEL_SPLIT = "channel-split all-to-all"
     STATISTICS = "statistics"
     RECUT = "recut"
+    SHARED_OUT = "shared-out tile"
     FALLBACK = "fallback"
     OUTPUT = "output"
 
@@ -72,6 +73,21 @@ class Call:
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
 
+    @staticmethod
+    def of(
+        function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], returns: Any
+    ) -> Call:
+        operands, results = leaves((args, kwargs), Buffer), leaves(returns, Buffer)
+        return Call(function, args, kwargs, returns, tuple(operands), tuple(results))
+
+    @property
+    def viewed(self) -> Buffer | None:
+        """The operand whose memory the result shares, if it does."""
+        is_view = getattr(self.function, "is_view", False)
+        return (
+            self.operands[0] if is_view and self.operands[0].dtype == self.returns.dtype else None
+        )
+
     def runs_on(self, rank: int) -> bool:
         return not self.results or any(0 not in result.shapes[rank] for result in self.results)
 
@@ -88,6 +104,16 @@ class Call:
         return map_leaves(resolve, self.args), map_leaves(resolve, self.kwargs)
 
 
+def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
+    """Slice each ``(dim, start, stop)``."""
+    for dim, start, stop in bounds:
+        x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
+    return x
+
+
+trim.is_view = True  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True, eq=False)
 class Transfer:
     """``result`` is ``route.want`` of the tensor that ``source`` holds as ``route.have``."""
@@ -97,6 +123,8 @@ class Transfer:
     route: Route
     #: The value of indices outside the tensor.
     fill: float | None
+    #: Buffers that already hold all that would come from other ranks, each with its regions.
+    arrived: tuple[tuple[Buffer, Placement], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +133,13 @@ class Fetch:
 
     transfers: tuple[Transfer, ...]
     collective: Collective | None
+    #: For each rank, the bytes that another fetch's collective has brought for this one. That fetch
+    #: has them with a minus.
+    credit: tuple[int, ...] = ()
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
-        return tuple(transfer.source for transfer in self.transfers)
+        return tuple(b for t in self.transfers for b in (t.source, *(b for b, _ in t.arrived)))
 
     @property
     def results(self) -> tuple[Buffer, ...]:
@@ -146,6 +177,8 @@ class Plan:
     given: dict[fx.Node, Buffer]
     steps: tuple[Step, ...]
     outputs: tuple[Buffer, ...]
+    #: For each output, the region of it that each rank returns.
+    destinations: tuple[Placement, ...]
 
     @property
     def instructions(self) -> Iterator[Instruction]:
@@ -154,6 +187,11 @@ class Plan:
     @property
     def collectives(self) -> list[Collective]:
         return [collective for step in self.steps for collective in step.collectives]
+
+    def rewritten(self, instructions: Iterable[Iterable[Instruction]]) -> Plan:
+        """This plan with other instructions for each step."""
+        pairs = zip(self.steps, instructions, strict=True)
+        return replace(self, steps=tuple(replace(s, instructions=tuple(i)) for s, i in pairs))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

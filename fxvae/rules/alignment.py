@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import leaves, map_leaves
-from fxvae.rules.draft import Need, Value
 from fxvae.rules.op import Op, cut_error
+from fxvae.rules.value import Need, Value
 
 #: For each dim of an operand, the dim of the result that it follows, or None if each element of
 #: the result may read all of it.

@@ -11,9 +11,9 @@ from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Buffer, PerRank, Rewrite
 from fxvae.rules.alignment import Dims, Operand, broadcast, fetch_aligned
-from fxvae.rules.draft import Value
 from fxvae.rules.op import Op, Unsplittable, cut_error
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

@@ -11,11 +11,11 @@ import torch
 
 from fxvae.geometry.indices import Indices, Placement, along
 from fxvae.geometry.layout import Layout, Split
-from fxvae.plan.steps import PerRank
+from fxvae.plan.steps import Buffer, PerRank
 from fxvae.rules.alignment import Operand, common_layout, keep_tiles, keep_tiles_except
-from fxvae.rules.draft import Need, Value
 from fxvae.rules.op import Op, cut_error
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Joined, Need, Value
 
 aten = torch.ops.aten
 
@@ -63,25 +63,32 @@ def _joined_split(op: Op, axis: int, dim: int, parts: Sequence[Part]) -> Split |
         for split, length, start in cut
         if 2 * length > size or not split.is_plain(length)
     )
-    fresh = op.draft.earlier_split(axis, dim, size) or Split.even(dim, size, count)
+    fresh = op.draft.earlier_split(axis, dim, size) or op.draft.even_split(axis, dim, size)
     return max(filter(None, (*extended, fresh)), key=staying)
 
 
 @rule(aten.cat.default)
-def cat(op: Op) -> Any:
-    tensors, dim = op["tensors"], op["dim"]
-    if not any(dim in x.layout.cut_dims for x in tensors):
-        return keep_tiles_except(op, [dim])
+def cat(op: Op) -> Value:
+    dim = op["dim"]
+    tensors = [_cast(op, x) for x in op["tensors"]]
     parts = list(zip(tensors, accumulate((x.shape[dim] for x in tensors), initial=0), strict=False))
-    layout = _joined_layout(op, dim, parts)
-    shares = op.draft.fetch(*(Need(part[0], _share(layout, dim, part)) for part in parts))
-    ranks = range(op.draft.grid.size)
-    nonempty = PerRank([i for i, s in enumerate(shares) if s.on(rank).numel] for rank in ranks)
-    return op.compute(layout, _cat_some, shares, nonempty, dim, op.type.dtype)
+    flat = (part for x in tensors for part in _parts(x, dim))
+    return Value(op.type, _joined_layout(op, dim, parts), Joined(tuple(flat), dim))
 
 
-def _cat_some(shares: Sequence[Any], kept: Sequence[int], dim: int, dtype: torch.dtype) -> Any:
-    return aten.to.dtype(aten.cat.default([shares[i] for i in kept], dim), dtype)
+def _cast(op: Op, x: Value) -> Value:
+    if x.type.dtype == op.type.dtype:
+        return x
+    cast = Buffer.holding(x.layout.tiles, op.type)
+    return op.result(x.layout, op.draft.call(aten.to.dtype, op.fetch(x), cast.dtype, returns=cast))
+
+
+def _parts(x: Value, dim: int) -> tuple[Value, ...]:
+    """A clip that grows frame by frame is joined once."""
+    is_pending = not (x.held or x.lodged)
+    if isinstance(x.deferred, Joined) and x.deferred.dim == dim and is_pending:
+        return x.deferred.parts
+    return (x,)
 
 
 @rule(aten.slice_scatter.default)

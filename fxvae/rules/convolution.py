@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,9 +15,10 @@ from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.plan.steps import Buffer, PerRank, Rewrite
 from fxvae.rules import sliding
-from fxvae.rules.draft import Value
+from fxvae.rules.hiding import Patch, hide_exchange
 from fxvae.rules.op import Op
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Need, Value
 from fxvae.units import in_bytes
 
 aten = torch.ops.aten
@@ -28,20 +30,59 @@ def convolution(op: Op) -> Any:
     parameters = kernel, op["stride"], op["padding"], op["dilation"]
     windows = sliding.windows_over(x, len(kernel), *parameters)
     layout = sliding.spatial_layout(op, windows, batch=[0])
-    if op["transposed"]:
-        return _transposed(op, layout, windows)
-
-    out = sliding.output_layout(layout, op.shape, windows, Window.output_cut)
+    scaled = op["transposed"] and (lambda window, at: at * window.stride)
+    out = sliding.output_layout(layout, op.shape, windows, scaled or Window.output_cut)
     if out.is_whole:
         return op.run()
-    halos = sliding.sources(x, out, windows)
     is_strided = any(windows[dim].stride > 1 for dim in out.cut_dims if dim in windows)
-    if is_strided and op.draft.options.strided_conv == "channel_split":
-        return _channel_split(op, out, halos)
+    if is_strided and not scaled and op.draft.options.strided_conv == "channel_split":
+        return _channel_split(op, out, sliding.sources(x, out, windows))
+
+    patch = partial(_spreading if scaled else _sliding, op, out, windows)
     if reason := sliding.describe_halo(out, windows):
-        op.note(Rewrite.HALO, reason)
-    padding = sliding.inner_padding(out, windows)
-    return op.run(out, input=op.fetch(x, halos, fill=0), padding=padding)
+        op.note(Rewrite.SLICE_AND_TRIM if scaled else Rewrite.HALO, reason)
+        if hidden := hide_exchange(op, out, windows, patch):
+            return op.result(out, hidden)
+    need, compute = patch(out.tiles)
+    return op.result(out, compute(*op.draft.fetch(need)))
+
+
+def _sliding(op: Op, out: Layout, windows: Mapping[int, Window], outputs: Placement) -> Patch:
+    """Each rank convolves the window under its outputs."""
+
+    def compute(halo: Buffer) -> Any:
+        padding = sliding.inner_padding(out, windows)
+        return op.call(Buffer.holding(outputs, op.type), input=halo, padding=padding)
+
+    return Need(op.input, sliding.sources(op.input, out, windows, outputs=outputs), 0), compute
+
+
+def _spreading(op: Op, out: Layout, windows: Mapping[int, Window], outputs: Placement) -> Patch:
+    """Each rank spreads the inputs that reach its outputs, and trims what spills over."""
+    inputs = sliding.sources(op.input, out, windows, Window.transposed_sources, outputs)
+    made, paddings = [], []
+    for tile, source in zip(outputs, inputs, strict=True):
+        region, padding = list(tile), sliding.inner_padding(out, windows)
+        for i, (dim, window) in enumerate(windows.items()):
+            if dim in out.cut_dims and tile[dim] and not window.is_pointwise:
+                # The op's own padding trims both ends alike, and saves computing them.
+                spread = window.sources(source[dim])
+                padding[i] = min(tile[dim].start - spread.start, spread.stop - tile[dim].stop)
+                region[dim] = Indices.span(spread.start + padding[i], spread.stop - padding[i])
+        made.append(tuple(region))
+        paddings.append(padding)
+
+    def compute(halo: Buffer) -> Buffer:
+        extra = zip(windows, sliding.per_dim(op["output_padding"], len(windows)), strict=True)
+        untrimmed = op.call(
+            Buffer.holding(tuple(made), op.type),
+            input=halo,
+            padding=PerRank(paddings),
+            output_padding=[0 if dim in out.cut_dims else amount for dim, amount in extra],
+        )
+        return op.trim(untrimmed, tuple(made), outputs)
+
+    return Need(op.input, inputs, 0), compute
 
 
 def _channel_split(op: Op, out: Layout, halos: Placement) -> Value:
@@ -49,7 +90,7 @@ def _channel_split(op: Op, out: Layout, halos: Placement) -> Value:
     x, weight, bias, groups = op.input, op["weight"], op["bias"], op["groups"]
     # With groups, a share is whole groups, and needs only their input channels.
     units = groups if groups > 1 else op.shape[1]
-    cuts = even_cuts(units, op.draft.grid.size)
+    cuts = even_cuts(units, op.draft.grid.size, op.draft.working.size)
 
     def shares(shape: tuple[int, ...], dim: int) -> Placement:
         width = shape[dim] // units
@@ -80,33 +121,3 @@ def _channel_split(op: Op, out: Layout, halos: Placement) -> Value:
 def _foreign(have: Placement, want: Placement) -> int:
     """How many wanted elements are not on the rank that wants them."""
     return sum(volume(w) - volume(overlap(h, w)) for h, w in zip(have, want, strict=True))
-
-
-def _transposed(op: Op, layout: Layout, windows: Mapping[int, Window]) -> Any:
-    """Each rank spreads the inputs that reach its outputs, and trims what spills over."""
-    x = op.input
-    out = sliding.output_layout(layout, op.shape, windows, lambda window, at: at * window.stride)
-    if out.is_whole:
-        return op.run()
-    inputs = sliding.sources(x, out, windows, Window.transposed_sources)
-    made, paddings = [], []
-    for tile, source in zip(out.tiles, inputs, strict=True):
-        region, padding = list(tile), sliding.inner_padding(out, windows)
-        for i, (dim, window) in enumerate(windows.items()):
-            if dim in out.cut_dims and tile[dim] and not window.is_pointwise:
-                # The op's own padding trims both ends alike, and saves computing them.
-                spread = window.sources(source[dim])
-                padding[i] = min(tile[dim].start - spread.start, spread.stop - tile[dim].stop)
-                region[dim] = Indices.span(spread.start + padding[i], spread.stop - padding[i])
-        made.append(tuple(region))
-        paddings.append(padding)
-    extra = zip(windows, sliding.per_dim(op["output_padding"], len(windows)), strict=True)
-    untrimmed = op.call(
-        Buffer.holding(tuple(made), op.type),
-        input=op.fetch(x, inputs, fill=0),
-        padding=PerRank(paddings),
-        output_padding=[0 if dim in out.cut_dims else amount for dim, amount in extra],
-    )
-    if reason := sliding.describe_halo(out, windows):
-        op.note(Rewrite.SLICE_AND_TRIM, reason)
-    return op.trim(out, untrimmed, tuple(made))

@@ -1,73 +1,19 @@
-"""A plan in the making: the program's tensors as values, and the fetch that serves any region."""
+"""A plan in the making."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from fxvae.geometry.grid import Grid
-from fxvae.geometry.indices import Placement, Region, Shape
+from fxvae.geometry.grid import Grid, even_cuts
+from fxvae.geometry.indices import Placement
 from fxvae.geometry.layout import Layout, Split
 from fxvae.geometry.routing import route
 from fxvae.options import Options
 from fxvae.plan.collective import carry
-from fxvae.plan.steps import Buffer, Call, Fetch, Instruction, PerRank, Transfer, leaves
-from fxvae.program import TensorType
-
-
-@dataclass(frozen=True)
-class Reindexed:
-    """A tensor that is only other indices into ``source``: a pad, a slice, a flip."""
-
-    source: Value
-    indices: Region
-    fill: float | None = None
-
-
-@dataclass(frozen=True)
-class Filled:
-    """A tensor with one value everywhere."""
-
-    fill: float
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor of the program.
-
-    A deferred value is not computed until some region of it is fetched. So a pad and the halo
-    exchange after it become one fetch from the unpadded tensor.
-    """
-
-    type: TensorType
-    layout: Layout
-    deferred: Reindexed | Filled | None = None
-    #: The buffers that hold regions of it so far, by placement and fill.
-    held: dict[tuple[Placement, float | None], Buffer] = field(default_factory=dict)
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.type.ndim
-
-    @property
-    def gathered(self) -> Buffer | None:
-        """The buffer that holds all of it on every rank, if there is one."""
-        return self.held.get((self.layout.whole().tiles, None))
-
-
-class Need(NamedTuple):
-    """The region of ``value`` that each rank needs, with ``fill`` outside the tensor."""
-
-    value: Value
-    regions: Placement
-    fill: float | None = None
+from fxvae.plan.steps import Buffer, Call, Fetch, Instruction, Rewrite, Transfer
+from fxvae.rules.fetching import Order
+from fxvae.rules.value import Need
 
 
 class Draft:
@@ -75,7 +21,11 @@ class Draft:
 
     def __init__(self, grid: Grid, options: Options) -> None:
         self.grid = grid
+        #: The first rows of the grid. The ranks in any others get empty tiles.
+        self.working = grid.first(options.working_ranks(grid.size))
         self.options = options
+        #: The rewrite of the latest node that had a collective.
+        self.last_exchange: Rewrite | None = None
         self._instructions: list[Instruction] = []
         self._earlier: dict[tuple[int, int], Split] = {}
 
@@ -93,6 +43,12 @@ class Draft:
         earlier = self._earlier.get((axis, size))
         return earlier and Split(dim, earlier.cuts, earlier.phase)
 
+    def even_split(self, axis: int, dim: int, size: int) -> Split | None:
+        """None if there is nothing to cut."""
+        if size <= 1 or self.grid[axis] == 1:
+            return None
+        return Split(dim, even_cuts(size, self.grid[axis], self.working[axis]))
+
     def call(self, function: Callable[..., Any], *args: Any, returns: Any, **kwargs: Any) -> Any:
         """Have each rank call ``function``. Returns ``returns``: the buffers of its results."""
         self.append(function, args, kwargs, returns)
@@ -101,63 +57,29 @@ class Draft:
     def append(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], returns: Any
     ) -> None:
-        operands, results = leaves((args, kwargs), Buffer), leaves(returns, Buffer)
-        self._instructions.append(Call(function, args, kwargs, returns, (*operands,), (*results,)))
+        self._instructions.append(Call.of(function, args, kwargs, returns))
 
     def fetch(self, *needs: Need) -> list[Buffer]:
         """Serve each need from own data, other ranks and padding, in one collective per dtype."""
-        pending: dict[Need, Transfer] = {}
-        buffers = [self._serve(need, pending) for need in needs]
-        self._exchange(list(pending.values()))
-        for (value, regions, fill), transfer in pending.items():
-            value.held[regions, fill] = transfer.result
+        order = Order(self.fetch)
+        buffers = list(map(order.serve, needs))
+        self.exchange(order.transfers)
+        self._instructions += order.calls
+        order.close()
         return buffers
 
     def move(self, buffers: Sequence[Buffer], have: Placement, want: Placement) -> list[Buffer]:
         """Like :meth:`fetch`, for intermediate results that no layout describes."""
         way = route(have, want)
         transfers = [Transfer(each, Buffer.holding(want, each), way, None) for each in buffers]
-        self._exchange(transfers)
+        self.exchange(transfers)
         return [transfer.result for transfer in transfers]
 
-    def _serve(self, need: Need, pending: dict[Need, Transfer]) -> Buffer:
-        value, regions, fill = need
-        if fill is not None and all(_is_inside(region, value.shape) for region in regions):
-            fill = None
-        if (regions, fill) in value.held:
-            return value.held[regions, fill]
-
-        deferred = value.deferred
-        if deferred and (fill is None or deferred.fill in (None, fill)):
-            if isinstance(deferred, Reindexed):
-                fill = deferred.fill if fill is None else fill
-                sources = tuple(_through(deferred.indices, region) for region in regions)
-                return self._serve(Need(deferred.source, sources, fill), pending)
-            result = Buffer.holding(regions, value.type)
-            shapes = PerRank(map(list, result.shapes))
-            where = {"dtype": result.dtype, "device": result.device}
-            self.append(torch.ops.aten.full.default, (shapes, deferred.fill), where, result)
-            return result
-
-        need = Need(value, regions, fill)
-        if need not in pending:
-            have = (value.layout.whole() if value.gathered else value.layout).tiles
-            (source,) = self.fetch(Need(value, have))
-            result = Buffer.holding(regions, value.type)
-            pending[need] = Transfer(source, result, route(have, regions), fill)
-        return pending[need].result
-
-    def _exchange(self, transfers: list[Transfer]) -> None:
-        for dtype in dict.fromkeys(transfer.source.dtype for transfer in transfers):
-            together = tuple(t for t in transfers if t.source.dtype == dtype)
+    def exchange(self, transfers: Sequence[Transfer]) -> None:
+        self._instructions += (Fetch((t,), None) for t in transfers if t.route.is_local)
+        remote = [t for t in transfers if not t.route.is_local]
+        for dtype in dict.fromkeys(transfer.source.dtype for transfer in remote):
+            together = tuple(t for t in remote if t.source.dtype == dtype)
             routes = tuple(transfer.route for transfer in together)
             collective = carry(routes, dtype, self.options.exchange == "all_gather")
             self._instructions.append(Fetch(together, collective))
-
-
-def _is_inside(region: Region, shape: Shape) -> bool:
-    return all(indices.within(size) for indices, size in zip(region, shape, strict=True))
-
-
-def _through(indices: Region, region: Region) -> Region:
-    return tuple(mapping.at(wanted) for mapping, wanted in zip(indices, region, strict=True))

@@ -8,8 +8,8 @@ from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Rewrite, leaves
 from fxvae.program import describe
-from fxvae.rules.draft import Value
 from fxvae.rules.op import Op
+from fxvae.rules.value import Value
 from fxvae.units import in_bytes
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fxvae.rules.alignment import Dims, keep_tiles, keep_tiles_except
-from fxvae.rules.draft import Value
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

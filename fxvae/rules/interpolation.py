@@ -129,7 +129,7 @@ def interpolate(op: Op) -> Any:
         changed["output_size"] = PerRank([len(box[dim]) for dim in spatial] for box in boxes)
     result = Buffer.holding(boxes, op.type)
     op.call((result, None) if is_maximum else result, **changed)
-    value = op.trim(out, result, boxes)
+    value = op.result(out, op.trim(result, boxes, out.tiles))
     return (value, None) if is_maximum else value
 
 

@@ -11,8 +11,8 @@ from fxvae.geometry.indices import Indices, Region, everything
 from fxvae.plan.steps import Buffer, Rewrite, leaves, map_leaves
 from fxvae.program import TensorType, describe
 from fxvae.rules.alignment import Dims, keep_tiles, tiled_layout
-from fxvae.rules.draft import Need, Value
 from fxvae.rules.op import Op, Unsplittable, cut_error
+from fxvae.rules.value import Need, Value
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,5 @@ def run_locally(op: Op, local: Local) -> Any:
         if leaves(argument, Value)
     }
     op.note(Rewrite.HALO, "its registered rule asks for a halo")
-    return op.trim(layout, op.call(Buffer.holding(boxes, op.type), **changed), boxes)
+    made = op.call(Buffer.holding(boxes, op.type), **changed)
+    return op.result(layout, op.trim(made, boxes, layout.tiles))

@@ -9,11 +9,11 @@ import torch
 from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import Buffer, Rewrite
 from fxvae.rules.alignment import Dims, Operand, broadcast, common_layout, fetch_aligned
-from fxvae.rules.draft import Value
 from fxvae.rules.formulas import accumulation_dtype
 from fxvae.rules.op import Op
 from fxvae.rules.registry import rule
 from fxvae.rules.statistics import Summaries
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

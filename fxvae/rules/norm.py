@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fxvae.plan.steps import PerRank
+from fxvae.plan.steps import Buffer, PerRank
 from fxvae.rules.alignment import Operand, broadcast, keep_tiles, keep_tiles_except
-from fxvae.rules.draft import Value
-from fxvae.rules.formulas import accumulation_dtype
+from fxvae.rules.formulas import accumulation_dtype, elementwise
 from fxvae.rules.op import Op, cut_error
 from fxvae.rules.registry import rule
 from fxvae.rules.statistics import moments
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 
@@ -36,17 +36,16 @@ def normalise_groups(op: Op, groups: int) -> Value:
     grouped = PerRank([shape[0], groups, channels // groups] for shape in mean.shapes)
     affine = [op[name] and op.fetch(op[name], op[name].layout.whole()) for name in _AFFINE]
     shapes = grouped, PerRank(map(list, mean.shapes))
-    tile = op.fetch(x)
-    return op.compute(
-        x.layout, _group_norm, tile, variance, mean, *affine, op["eps"], *shapes, op.type.dtype
-    )
+    scale, shift = (Buffer(mean.shapes, mean.dtype, mean.device) for _ in range(2))
+    statistics = variance, mean, *affine, op["eps"], *shapes
+    op.draft.call(_scale_and_shift, *statistics, returns=(scale, shift))
+    return op.compute(x.layout, _affine, op.fetch(x), scale, shift, op.type.dtype)
 
 
 _AFFINE = ("weight", "bias")
 
 
-def _group_norm(
-    x: Any,
+def _scale_and_shift(
     variance: Any,
     mean: Any,
     weight: Any,
@@ -54,8 +53,7 @@ def _group_norm(
     eps: float,
     grouped: list[int],
     shape: list[int],
-    dtype: torch.dtype,
-) -> Any:
+) -> tuple[Any, Any]:
     variance, mean = aten.reshape.default(variance, grouped), aten.reshape.default(mean, grouped)
     centre = aten.mean.dim(mean, [2], True)
     spread = aten.add.Tensor(variance, aten.square.default(aten.sub.Tensor(mean, centre)))
@@ -66,7 +64,11 @@ def _group_norm(
     shift = aten.neg.default(aten.mul.Tensor(centre, scale))
     if bias is not None:
         shift = aten.add.Tensor(shift, aten.reshape.default(bias, grouped[1:]))
-    shift, scale = aten.reshape.default(shift, shape), aten.reshape.default(scale, shape)
+    return aten.reshape.default(scale, shape), aten.reshape.default(shift, shape)
+
+
+@elementwise
+def _affine(x: Any, scale: Any, shift: Any, dtype: torch.dtype) -> Any:
     return aten.to.dtype(aten.addcmul.default(shift, x, scale), dtype)
 
 

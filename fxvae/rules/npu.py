@@ -9,10 +9,10 @@ import torch
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Buffer, Rewrite
 from fxvae.rules.alignment import Dims, Operand, fetch_aligned
-from fxvae.rules.draft import Value
 from fxvae.rules.norm import normalise_groups, normalise_trailing
 from fxvae.rules.op import Op, Unsplittable, cut_error
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import fx
 
-from fxvae.geometry.indices import Placement, Shape
+from fxvae.geometry.indices import Placement, Shape, bounds_within
 from fxvae.geometry.layout import Layout
-from fxvae.plan.steps import Buffer, PerRank, Rewrite, leaves, map_leaves
+from fxvae.plan.steps import Buffer, PerRank, Rewrite, leaves, map_leaves, trim
 from fxvae.program import TensorType, arguments
-from fxvae.rules.draft import Draft, Need, Value
+from fxvae.rules.draft import Draft
+from fxvae.rules.value import Need, Value
 
 
 class Unsplittable(Exception):
@@ -111,19 +111,13 @@ class Op:
         self.draft.append(function, args, kwargs, buffer)
         return self.result(layout, buffer)
 
-    def trim(self, layout: Layout, buffer: Buffer, made: Placement) -> Value:
-        """The value whose tiles lie inside the boxes ``made`` that ``buffer`` holds."""
-        if made == layout.tiles:
-            return self.result(layout, buffer)
-        bounds = PerRank(
-            [
-                (dim, own.start - wide.start, own.stop - wide.start)
-                for dim, (own, wide) in enumerate(zip(tile, box, strict=True))
-                if own and own != wide
-            ]
-            for tile, box in zip(layout.tiles, made, strict=True)
-        )
-        return self.compute(layout, trim, buffer, bounds)
+    def trim(self, buffer: Buffer, made: Placement, kept: Placement) -> Buffer:
+        """The boxes ``kept``, which lie inside the boxes ``made`` that ``buffer`` holds."""
+        if made == kept:
+            return buffer
+        bounds = PerRank(map(bounds_within, kept, made))
+        self.draft.append(trim, (buffer, bounds), {}, result := Buffer.holding(kept, buffer))
+        return result
 
     def result(self, layout: Layout, buffer: Buffer) -> Value:
         """The value whose tiles ``buffer`` holds."""
@@ -140,12 +134,6 @@ class Op:
         given = dict(zip(names, args, strict=False)) | kwargs | changed
         count = max((i + 1 for i, name in enumerate(names) if name in given), default=0)
         return tuple(given.pop(name, self[name]) for name in names[:count]), given
-
-
-def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
-    for dim, start, stop in bounds:
-        x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
-    return x
 
 
 def _value(type_: TensorType, layout: Layout, tiles: Buffer) -> Value:

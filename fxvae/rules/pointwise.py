@@ -21,6 +21,7 @@ aten = torch.ops.aten
     aten._prelu_kernel,
     aten.complex,
     aten.copy,
+    aten.detach,
     aten.fill.Tensor,
     aten.floor_divide,
     aten.gelu,

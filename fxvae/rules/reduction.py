@@ -12,12 +12,12 @@ import torch
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Buffer
 from fxvae.rules.alignment import Dims, keep_tiles, keep_tiles_except
-from fxvae.rules.draft import Value
 from fxvae.rules.formulas import accumulation_dtype
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
 from fxvae.rules.shape import tile_shapes
 from fxvae.rules.statistics import moments, reduce_over
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from fxvae.geometry.indices import Indices, everything
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import Split
 from fxvae.plan.steps import Rewrite
 from fxvae.rules.alignment import keep_tiles, keep_tiles_except
-from fxvae.rules.draft import Reindexed, Value
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
-from fxvae.rules.shape import tile_shapes
+from fxvae.rules.shape import squeezed
+from fxvae.rules.value import Reindexed, Value
 
 aten = torch.ops.aten
 
@@ -72,7 +72,7 @@ def pad(op: Op) -> Value:
 def slice_(op: Op) -> Any:
     x, dim, start, step = op.input, op["dim"], op["start"], op["step"]
     kept = range(start, op["end"], step)
-    if step == 1 and (x.deferred or dim in x.layout.cut_dims):
+    if step == 1 and (x.deferred or not x.layout.is_whole):
         return reindexed(x, {dim: Indices.join([kept])}, {dim: -start})
     if dim not in x.layout.cut_dims:
         return keep_tiles_except(op, [dim])
@@ -92,16 +92,15 @@ def slice_(op: Op) -> Any:
 def select(op: Op) -> Any:
     x, dim, index = op.input, op["dim"], op["index"]
     dims = [None if own == dim else own - (own > dim) for own in range(x.ndim)]
-    if dim not in x.layout.cut_dims:
+    if dim not in x.layout.cut_dims and not x.deferred:
         return keep_tiles(op, lambda *_: dims)
-    if x.gathered or _is_walked(op):
+    if dim in x.layout.cut_dims and (x.gathered or _is_walked(op)):
         op.note(Rewrite.RECUT, "a loop walks along a cut dim, so one gather serves all its steps")
         return op.run()
     row = reindexed(x, {dim: Indices.span(index, index + 1)}, {})
-    layout: Layout = row.layout.carried(
-        op.shape, {i: d for i, d in enumerate(dims) if d is not None}
-    )
-    return op.compute(layout, aten.reshape.default, op.fetch(row), tile_shapes(layout))
+    if dim in x.layout.cut_dims:  # All ranks get the row now, and its source can go.
+        row = op.result(row.layout, op.fetch(row))
+    return squeezed(op, row)
 
 
 def _is_walked(op: Op) -> bool:
@@ -110,6 +109,12 @@ def _is_walked(op: Op) -> bool:
     reads = sum(n.target is aten.select.int and n.args[1] == op["dim"] for n in siblings)
     writes = any(n.target is aten.select_scatter.default for n in siblings)
     return writes or reads > 4
+
+
+@rule(aten.clone.default)
+def clone(op: Op) -> Any:
+    """A model clones a slice to let go of the rest. ``passes.compaction`` sees to that."""
+    return op.input if op.input.deferred else keep_tiles_except(op, ())
 
 
 @rule(aten.flip.default)

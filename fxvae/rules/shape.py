@@ -12,9 +12,9 @@ from fxvae.geometry.layout import Layout, Split
 from fxvae.geometry.reshape import reshaped
 from fxvae.plan.steps import PerRank
 from fxvae.rules.alignment import Operand, broadcast, keep_tiles
-from fxvae.rules.draft import Filled, Value
 from fxvae.rules.op import Op, Unsplittable, cut_error
 from fxvae.rules.registry import rule
+from fxvae.rules.value import Filled, Squeezed, Value
 
 aten = torch.ops.aten
 
@@ -36,6 +36,8 @@ def reshape(op: Op) -> Any:
         return x
     if x.layout.is_whole:
         return op.run()
+    if [n for n in x.shape if n != 1] == [n for n in op.shape if n != 1]:
+        return squeezed(op, x)
     layouts = reshaped(x.layout, op.shape)
     if layouts is None:
         raise Unsplittable(
@@ -43,6 +45,12 @@ def reshape(op: Op) -> Any:
         )
     before, after = layouts
     return op.compute(after, aten.reshape.default, op.fetch(x, before), tile_shapes(after))
+
+
+def squeezed(op: Op, x: Value) -> Value:
+    """The result of an op that only adds or drops dims of size 1."""
+    old, new = ([dim for dim, n in enumerate(shape) if n != 1] for shape in (x.shape, op.shape))
+    return Value(op.type, x.layout.carried(op.shape, dict(zip(old, new, strict=True))), Squeezed(x))
 
 
 @rule(aten.permute.default)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 
 from fxvae.geometry.grid import widest
 from fxvae.geometry.indices import Indices, Placement, Shape
 from fxvae.geometry.layout import Layout, Split
 from fxvae.geometry.window import Window
-from fxvae.rules.draft import Value
 from fxvae.rules.op import Op
+from fxvae.rules.value import Value
 
 #: Tiles this much wider than an even cut would make them are worth moving. Slices, and upsampling
 #: from a handful of rows, leave such tiles.
@@ -35,16 +36,16 @@ def spatial_layout(op: Op, windows: Mapping[int, Window], batch: Sequence[int]) 
     """
     x = op.input
     splits = [
-        split and _kept(x, split, windows, batch, parts)
-        for split, parts in zip(x.layout.splits, op.draft.grid, strict=True)
+        split and _kept(op, axis, split, windows, batch)
+        for axis, split in enumerate(x.layout.splits)
     ]
-    for axis, parts in enumerate(op.draft.grid):
+    for axis in range(len(splits)):
         if splits[axis] or (len(windows) == 1 and x.layout.is_whole):
             continue
         taken = {split.dim for split in splits if split}
         preferred = (x.ndim - 2 + axis, x.ndim - 1 - axis)
         dim = next((dim for dim in preferred if dim in windows and dim not in taken), None)
-        if dim is not None and (even := Split.even(dim, x.shape[dim], parts)):
+        if dim is not None and (even := op.draft.even_split(axis, dim, x.shape[dim])):
             earlier = op.draft.earlier_split(axis, dim, x.shape[dim])
             usable = earlier and earlier.is_plain(x.shape[dim])
             splits[axis] = _balanced(earlier, even) if earlier and usable else even
@@ -52,11 +53,11 @@ def spatial_layout(op: Op, windows: Mapping[int, Window], batch: Sequence[int]) 
 
 
 def _kept(
-    x: Value, split: Split, windows: Mapping[int, Window], batch: Sequence[int], parts: int
+    op: Op, axis: int, split: Split, windows: Mapping[int, Window], batch: Sequence[int]
 ) -> Split | None:
-    window = windows.get(split.dim)
+    x, window = op.input, windows.get(split.dim)
     if window and x.layout.is_plain(split.dim):
-        even = Split.even(split.dim, x.shape[split.dim], parts)
+        even = op.draft.even_split(axis, split.dim, x.shape[split.dim])
         return even and _balanced(split, even)
     return split if split.dim in batch or (window and window.is_pointwise) else None
 
@@ -84,15 +85,16 @@ def sources(
     out: Layout,
     windows: Mapping[int, Window],
     under: Callable[[Window, Indices], Indices] = Window.sources,
+    outputs: Placement | None = None,
 ) -> Placement:
-    """The region of ``x`` under each rank's outputs: their tile, grown along the cut dims."""
+    """The region of ``x`` under each rank's ``outputs``, which by default are its tile."""
 
-    def source(dim: int, outputs: Indices) -> Indices:
+    def source(dim: int, indices: Indices) -> Indices:
         if dim not in out.cut_dims:
             return Indices.span(0, x.shape[dim])
-        return under(windows[dim], outputs) if dim in windows else outputs
+        return under(windows[dim], indices) if dim in windows else indices
 
-    return out.each_dim(source)
+    return tuple(tuple(starmap(source, enumerate(region))) for region in outputs or out.tiles)
 
 
 def inner_padding(out: Layout, windows: Mapping[int, Window]) -> list[int]:

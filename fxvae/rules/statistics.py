@@ -14,9 +14,9 @@ import torch
 from fxvae.geometry.indices import Indices, Placement, volume
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Buffer, Rewrite
-from fxvae.rules.draft import Value
 from fxvae.rules.formulas import accumulation_dtype, along_dim
 from fxvae.rules.op import Op
+from fxvae.rules.value import Value
 
 aten = torch.ops.aten
 

@@ -87,14 +87,14 @@ class Caller(Generic[E]):
         key: Hashable,
         inputs: Sequence[Tensor],
         build: Callable[[Sequence[Tensor]], E],
-    ) -> tuple[E, Sequence[Tensor], Sequence[Tensor]]:
-        """Return the executable for ``key``, the inputs that it ran on, and its results."""
+    ) -> tuple[E, Sequence[Tensor]]:
+        """Return the executable for ``key``, and its results."""
         key = team, key
         if team.size == 1:
             if key not in self._executables:
                 self._executables[key] = build(inputs)
             with torch.no_grad(), without_autocast():
-                return self._executables[key], inputs, self._executables[key].run(*inputs)
+                return self._executables[key], self._executables[key].run(*inputs)
 
         with meet(team, self._timeout) as meeting:
             places = [i for i in range(len(inputs)) if i not in self._weights]
@@ -118,7 +118,7 @@ class Caller(Generic[E]):
                 used = _with_blanks(inputs, sent)
                 for i in sent:
                     used[i].copy_(_first_ranks(inputs[i], team, executable.device))
-                return executable, used, executable.run(*used)
+                return executable, executable.run(*used)
 
     def _agree_on_call(
         self, meeting: Meeting, data: Sequence[Tensor], seal: str | None

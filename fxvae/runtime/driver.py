@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae import progress
 from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
-from fxvae.errors import OptionError
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
 from fxvae.plan.digest import digest, plan_digest, program_digest
@@ -22,18 +23,19 @@ from fxvae.program import op_name
 from fxvae.runtime.agreement import Facts
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.fingerprint import fingerprints
-from fxvae.runtime.gradients import Gradients
+from fxvae.runtime.gradients import Backward, attach, trainable
 from fxvae.runtime.groups import Team, find_team
 from fxvae.runtime.observation import record
 from fxvae.runtime.randomness import Generators
 from fxvae.runtime.warning import WARNED, warn_once
 from fxvae.runtime.wire import schedule_of
-from fxvae.targets.cache import compile_once
 
 
 @dataclass(frozen=True)
 class _Planned(Executable):
     partition: Partition
+    #: In a call that records gradients, where ``run`` also returns what this needs.
+    backward: Backward | None
 
 
 class Driver:
@@ -42,10 +44,7 @@ class Driver:
     ``hints`` are warnings by subject, to give if several ranks run the graph.
     """
 
-    def __init__(
-        self, source: Source, options: Options, gradients: Gradients, hints: Mapping[str, str]
-    ) -> None:
-        self._gradients = gradients
+    def __init__(self, source: Source, options: Options, hints: Mapping[str, str]) -> None:
         self._hints = hints
         self._source = source
         self._options = options
@@ -54,16 +53,38 @@ class Driver:
     def __call__(self, *args: Any) -> list[Any]:
         team = find_team(self._options.group)
         key, inputs = self._source.signature(args), self._source.tensors(args)
-        built, used, returned = self._caller(team, key, inputs, partial(self._build, args, team))
-        record(built.partition.plan)
-        if self._gradients.are_needed:
-            return self._gradients.finish(built.partition, args, used, returned)
-        return built.partition.finish(inputs, returned)
+        built, returned = self._caller(team, key, inputs, partial(self._build, args, team))
+        planned = built.partition
+        record(planned)
+        if built.backward is None:
+            return planned.finish(inputs, returned)
+        count = len(planned.plan.outputs)
+        results, saved = returned[:count], returned[count + bool(built.schedule) :]
+        return attach(self._source, planned, inputs, results, saved, built.backward)
 
     def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
-        check_unbroken(self._source, self._options)
-        planned = partition(self._source, args, team.size, self._options)
+        with progress.logged() if team.rank == 0 else nullcontext():
+            planned = partition(self._source, args, team.size, self._options)
+            self._tell(planned, team)
+            if self._source.trains:
+                module, backward = trainable(self._source, planned, team)
+            else:
+                module, backward = planned.lower(team.rank, team.name), None
+            run = planned.compile(module, inputs)
+        program = planned.plan.program
+        held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+        return _Planned(
+            run=run,
+            device=program.device,
+            facts=_facts(planned) if team.size > 1 else {},
+            schedule=schedule_of(planned.plan, team.rank),
+            generators=Generators(program.device, held) if program.is_random else None,
+            partition=planned,
+            backward=backward,
+        )
+
+    def _tell(self, planned: Partition, team: Team) -> None:
         warn_of_gathers(planned, self._source, WARNED)
         for subject, hint in self._hints.items() if team.size > 1 else ():
             warn_once(subject, hint)
@@ -71,19 +92,6 @@ class Driver:
             from fxvae.debug.live import write_report
 
             write_report(folder, planned)
-        plan, program = planned.plan, planned.plan.program
-        held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
-        generators = Generators(program.device, held) if program.is_random else None
-        module = planned.emit(team.rank, team.name)
-        run = compile_once(module, inputs, self._options, planned.compile)
-        return _Planned(
-            run=self._gradients.remembering(run, generators),
-            device=program.device,
-            facts=_facts(planned) if team.size > 1 else {},
-            schedule=schedule_of(plan, team.rank),
-            generators=generators,
-            partition=planned,
-        )
 
 
 def _facts(planned: Partition) -> Facts:
@@ -93,15 +101,6 @@ def _facts(planned: Partition) -> Facts:
         "the traced ops and their arguments": digest([program_digest(program), constants]),
         "the plan": plan_digest(planned.plan),
     }
-
-
-def check_unbroken(source: Source, options: Options) -> None:
-    """Code between two graphs expects whole tensors."""
-    if source.graph_break and options.output != "all":
-        raise OptionError(
-            f'output="{options.output}" needs an unbroken graph, but torch.compile broke it: '
-            f'{source.graph_break}. Remove the break, or use output="all".'
-        )
 
 
 def warn_of_gathers(planned: Partition, source: Source, warned: set[str]) -> None:

@@ -1,153 +1,156 @@
-"""Backward through a split call: each rank runs Dynamo's graph again, whole, under autograd."""
+"""Gives the results of a split call a history, whose backward is split too."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
 
+from fxvae._torch import without_autocast
 from fxvae.capture.trace import Source
-from fxvae.errors import OptionError
+from fxvae.errors import CompilerError, PlanError
+from fxvae.passes.adjoint import Adjoint, Seat, differentiate
 from fxvae.pipeline import Partition
-from fxvae.runtime.randomness import Generators
-from fxvae.runtime.warning import warn_once
-from fxvae.targets import Runner
+from fxvae.plan.digest import plan_digest
+from fxvae.runtime import pulse
+from fxvae.runtime.agreement import meet
+from fxvae.runtime.groups import Team
+from fxvae.runtime.wire import Exchange, exchanges_in, schedule_of
+from fxvae.targets import Runner, choose_compiler
 
-#: From a program's inputs to its outputs, under autograd.
-Replay = Callable[[Sequence[Tensor]], list[Tensor]]
-#: Holds the place of a tensor among the arguments of Dynamo's graph.
-_INPUT = object()
+#: From what forward saved, and a gradient for each differentiable output, to the wanted ones.
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
-
-class Gradients:
-    """Gives the results of one of Dynamo's graphs the history that they have on one device."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        graph = source.module.graph
-        inputs = source.tensors([_example(node) for node in graph.find_nodes(op="placeholder")])
-        outputs = map(_example, graph.output_node().args[0])  # type: ignore[arg-type]
-        # Dynamo has traced under the caller's grad mode, and guards on it.
-        self._inputs = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
-        self._outputs = [x.requires_grad for x in outputs if isinstance(x, Tensor)]
-        self.are_needed = any(self._outputs) or (torch.is_grad_enabled() and any(self._inputs))
-
-    def remembering(self, run: Runner, generators: Generators | None) -> Runner:
-        """Make ``run`` also return the state that it drew from, after its results."""
-        if generators is None or not self.are_needed:
-            return run
-
-        def run_and_remember(*inputs: Tensor) -> list[Any]:
-            state = generators.state()
-            return [*run(*inputs), partial(generators.replaying, state)]
-
-        return run_and_remember
-
-    def finish(
-        self,
-        planned: Partition,
-        args: Sequence[Any],
-        used: Sequence[Tensor],
-        returned: Sequence[Any],
-    ) -> list[Any]:
-        """``Partition.finish`` with gradients. ``used`` is the inputs after any broadcast."""
-        inputs, mutated = self._source.tensors(args), planned.captured.mutated
-        modes = _modes(planned.plan.program.device)
-        if returned and callable(returned[-1]):
-            modes.append(returned[-1])
-        ids = set(map(id, inputs))
-        others = [_INPUT if id(arg) in ids else arg for arg in args]
-        replay = partial(_replay, self._source, planned, others, modes)
-        saved = [x.detach().clone() if i in mutated else x for i, x in enumerate(used)]
-        wanted = [*(self._inputs[i] for i in mutated), *self._outputs]
-        with torch.enable_grad():
-            results = _Recomputed.apply(  # type: ignore[no-untyped-call]
-                replay, saved, returned[: len(wanted)], wanted, *inputs
-            )
-        for index, value in zip(mutated, results, strict=False):
-            # A leaf that requires grad can only have been written under no_grad.
-            with torch.set_grad_enabled(
-                not (inputs[index].is_leaf and inputs[index].requires_grad)
-            ):
-                inputs[index].copy_(value)
-        return planned.restore(results[len(mutated) :])
+_SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
 
-class _Recomputed(torch.autograd.Function):
+def differentiable_outputs(source: Source, planned: Partition) -> list[bool]:
+    return [source.wanted_gradients[i] for i in planned.captured.mutated] + source.differentiable
+
+
+def adjoint_of(source: Source, planned: Partition, seat: Seat) -> Adjoint:
+    """The two graphs of a rank, after the static check of the second."""
+    pairs = zip(differentiable_outputs(source, planned), planned.plan.destinations, strict=True)
+    shares = [has_history / regions.count(regions[seat.rank]) for has_history, regions in pairs]
+    module = planned.emit(seat.rank, seat.group_name)
+    with without_autocast():
+        adjoint = differentiate(module, source.wanted_gradients, shares, seat)
+    # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
+    forward = [
+        each
+        for each in schedule_of(planned.plan, seat.rank)
+        if each.dtype.is_floating_point or each.dtype.is_complex
+    ]
+    expected = list(map(_reversed, reversed(forward)))
+    found = exchanges_in(adjoint.backward.graph)
+    if found[: len(expected)] != expected or any(
+        e.kind != "all_reduce" for e in found[len(expected) :]
+    ):
+        raise PlanError(f"The backward graph of rank {seat.rank} does not mirror its collectives.")
+    return adjoint
+
+
+def _reversed(exchange: Exchange) -> Exchange:
+    kind, dtype, sends, receives = exchange
+    if kind == "all_to_all":
+        return Exchange(kind, dtype, receives, sends)
+    return Exchange("all_reduce", dtype, [sum(receives)], [])
+
+
+def trainable(source: Source, planned: Partition, team: Team) -> tuple[fx.GraphModule, Backward]:
+    """The forward graph of this rank, and its backward, which is compiled when first called.
+
+    Many callers only forgot ``no_grad``. So what rules out backward is raised there, not here.
+    """
+    compiler = choose_compiler(planned.options, planned.plan.program.device)
+    try:
+        if str(compiler).startswith("ascend_"):
+            raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
+        adjoint = adjoint_of(source, planned, Seat(team.rank, team.size, team.name))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+
+        def refuse(*_: Any) -> Any:
+            raise CompilerError(f"This call has no backward. {reason}")
+
+        return planned.lower(team.rank, team.name), refuse
+    return adjoint.forward, _OnRanks(adjoint.backward, planned, team, source.wanted_gradients)
+
+
+class _OnRanks:
+    def __init__(
+        self, module: fx.GraphModule, planned: Partition, team: Team, wanted: Sequence[bool]
+    ) -> None:
+        self._module, self._planned, self._team = module, planned, team
+        self._schedule = exchanges_in(module.graph)
+        self._facts = {
+            "the call to differentiate": plan_digest(planned.plan),
+            "the inputs that need gradients": str([i for i, each in enumerate(wanted) if each]),
+        }
+        self._run: Runner | None = None
+
+    def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = *saved, *(seed.contiguous() for seed in seeds)
+        with meet(self._team, self._planned.options.timeout) as meeting:
+            if any(meeting.agree(self._facts, _SAME_GRADIENTS, aside=self._run is None)):
+                with pulse.compiling():
+                    self._run = self._run or self._planned.compile(self._module, inputs)
+                    meeting.share(None)
+            assert self._run
+            device = self._planned.plan.program.device
+            with meeting.collectives(device, self._schedule), without_autocast():
+                return self._run(*inputs)
+
+
+def attach(
+    source: Source,
+    planned: Partition,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    backward: Backward,
+) -> list[Any]:
+    """``Partition.finish``, with gradients."""
+    mutated = planned.captured.mutated
+    overwritten = {inputs[i].untyped_storage().data_ptr() for i in mutated}
+    saved = [
+        x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
+        for x in saved
+    ]
+    wanted = compress(inputs, source.wanted_gradients)
+    with torch.enable_grad():
+        results = _Split.apply(  # type: ignore[no-untyped-call]
+            backward, saved, results, differentiable_outputs(source, planned), *wanted
+        )
+    for index, value in zip(mutated, results, strict=False):
+        # A leaf that requires grad can only have been written under no_grad.
+        with torch.set_grad_enabled(not (inputs[index].is_leaf and inputs[index].requires_grad)):
+            inputs[index].copy_(value)
+    return planned.restore(results[len(mutated) :])
+
+
+class _Split(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        replay: Replay,
+        backward: Backward,
         saved: Sequence[Tensor],
         results: Sequence[Tensor],
-        wanted: Sequence[bool],
+        differentiable: Sequence[bool],
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.replay = replay
-        ctx.save_for_backward(*(x.clone() if x.is_inference() else x for x in saved))
-        ctx.set_materialize_grads(False)
+        ctx.run, ctx.differentiable = backward, differentiable
+        ctx.save_for_backward(*(x.detach() for x in saved))
         outputs = tuple(x.detach() for x in results)  # Autograd forbids writing to a view.
-        ctx.mark_non_differentiable(*(x for x, w in zip(outputs, wanted, strict=True) if not w))
+        ctx.mark_non_differentiable(*compress(outputs, (not each for each in differentiable)))
         return outputs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[4:]
-        inputs = [
-            x.detach().requires_grad_(n) for x, n in zip(ctx.saved_tensors, needs, strict=True)
-        ]
-        pairs = zip(ctx.replay(inputs), grads, strict=True)
-        if seeds := [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]:
-            torch.autograd.backward([y for y, _ in seeds], [grad for _, grad in seeds])
-        return None, None, None, None, *(x.grad for x in inputs)
-
-
-def _replay(
-    source: Source,
-    planned: Partition,
-    others: Sequence[Any],
-    modes: Sequence[Callable[[], Any]],
-    inputs: Sequence[Tensor],
-) -> list[Tensor]:
-    if planned.options.output != "all":
-        raise OptionError(
-            f'Backward needs the gradient of the whole result on every rank, which output="'
-            f'{planned.options.output}" does not give. Use output="all".'
-        )
-    warn_once(
-        "backward",
-        "Backward is not split: every rank recomputes the whole forward pass, then runs backward, "
-        "in the time and memory of one device.",
-    )
-    mutated = planned.captured.mutated
-    with torch.enable_grad():
-        values = [x.clone() if i in mutated else x for i, x in enumerate(inputs)]
-    remaining = iter(values)
-    args = [next(remaining) if other is _INPUT else other for other in others]
-    with ExitStack() as stack:
-        for mode in modes:
-            stack.enter_context(mode())
-        returned = fx.Interpreter(source.module).run(*args)
-    return [*(values[i] for i in mutated), *(x for x in returned if isinstance(x, Tensor))]
-
-
-def _modes(device: torch.device) -> list[Callable[[], Any]]:
-    """Makers of contexts that bring back the present grad mode and autocast."""
-    autocasts = (
-        partial(
-            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        )
-        for kind in {"cpu", device.type}
-        if torch.amp.is_autocast_available(kind)
-    )
-    return [partial(torch.set_grad_enabled, torch.is_grad_enabled()), *autocasts]
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        seeds = list(compress(gradients, ctx.differentiable))
+        return None, None, None, None, *ctx.run(ctx.saved_tensors, seeds)

@@ -6,23 +6,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fxvae.plan.steps import Plan
+from fxvae.pipeline import Partition
+from fxvae.plan.steps import Rewrite
 from fxvae.report import Explanation
 
-_open: ContextVar[tuple[list[Plan], ...]] = ContextVar("observations", default=())
+_open: ContextVar[tuple[list[Partition], ...]] = ContextVar("observations", default=())
 
 
 class Observation:
     """What the ``vae_pp`` backend ran inside one :func:`observe` block."""
 
     def __init__(self) -> None:
-        self._plans: list[Plan] = []
+        self._plans: list[Partition] = []
 
     @property
     def was_split(self) -> bool:
         """Whether several ranks shared the work on some tensor."""
-        steps = (step for plan in self._plans for step in plan.steps)
-        return any(not layout.is_whole for step in steps for layout in step.layouts)
+        steps = (step for each in self._plans for step in each.plan.steps)
+        return any(
+            step.rewrite is Rewrite.SHARED_OUT
+            or not all(layout.is_whole for layout in step.layouts)
+            for step in steps
+        )
 
     @property
     def explanation(self) -> Explanation | None:
@@ -48,6 +53,6 @@ def observe() -> Iterator[Observation]:
         _open.reset(token)
 
 
-def record(plan: Plan) -> None:
+def record(planned: Partition) -> None:
     for plans in _open.get():
-        plans.append(plan)
+        plans.append(planned)

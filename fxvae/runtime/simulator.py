@@ -78,10 +78,18 @@ def _all_gather(buffer: Tensor, ranks: int) -> Tensor:
     return _exchange([buffer] * ranks, [len(buffer)] * ranks)
 
 
+@torch.library.custom_op("fxvae::simulated_all_reduce", mutates_args=())
+def _all_reduce(buffer: Tensor, operation: str) -> Tensor:
+    ranks = _this_thread.meeting.barrier.parties
+    return _exchange([buffer] * ranks, [len(buffer)] * ranks).view(ranks, -1).sum(0)
+
+
+_all_reduce.register_fake(lambda buffer, operation: torch.empty_like(buffer))
 _all_to_all.register_fake(lambda buffer, receives, sends: buffer.new_empty(sum(receives)))
 _all_gather.register_fake(lambda buffer, ranks: buffer.new_empty(len(buffer) * ranks))
 
 _STAND_INS = {
+    functional_collectives.all_reduce.default: torch.ops.fxvae.simulated_all_reduce.default,
     functional_collectives.all_to_all_single.default: torch.ops.fxvae.simulated_all_to_all.default,
     functional_collectives.all_gather_into_tensor.default: (
         torch.ops.fxvae.simulated_all_gather.default

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import fx
 
 from fxvae._torch import (
     backend_of,
@@ -19,6 +20,7 @@ from fxvae._torch import (
     timeout_of,
 )
 from fxvae.plan.steps import Plan
+from fxvae.program import is_collective, type_of
 
 
 class Exchange(NamedTuple):
@@ -35,6 +37,20 @@ def schedule_of(plan: Plan, rank: int) -> tuple[Exchange, ...]:
         Exchange(each.kind, each.dtype, each.send_counts(rank), each.receive_counts(rank))
         for each in plan.collectives
     )
+
+
+def exchanges_in(graph: fx.Graph) -> list[Exchange]:
+    """The collectives of a typed graph, in order."""
+    found = []
+    for node in filter(is_collective, graph.nodes):
+        sent = type_of(node.all_input_nodes[0])
+        if node.target is functional_collectives.all_to_all_single.default:
+            found.append(Exchange("all_to_all", sent.dtype, node.args[2], node.args[1]))
+        elif node.target is functional_collectives.all_gather_into_tensor.default:
+            found.append(Exchange("all_gather", sent.dtype, *[[sent.numel] * node.args[1]] * 2))
+        elif node.target is functional_collectives.all_reduce.default:
+            found.append(Exchange("all_reduce", sent.dtype, [sent.numel], []))
+    return found
 
 
 def is_lost_connection(error: BaseException) -> bool:
@@ -90,5 +106,7 @@ def _stand_in(exchange: Exchange, group: dist.ProcessGroup, device: torch.device
     ops, name = functional_collectives, group.group_name
     if kind == "all_to_all":
         ops.wait_tensor(ops.all_to_all_single(buffer, receives, sends, name))
+    elif kind == "all_reduce":
+        ops.wait_tensor(ops.all_reduce(buffer, "sum", name))
     else:
         ops.wait_tensor(ops.all_gather_into_tensor(buffer, len(sends), name))

@@ -1,6 +1,6 @@
 """What runs a rank's graph: eager, Inductor, an Ascend compiler, or the user's own.
 
-Imports ``errors`` and ``options``. Each compiler is imported only once it is chosen.
+Imports ``plan`` and ``options``. Each compiler is imported only once it is chosen.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fxvae._torch import has_cpp_compiler, trace_npu_tensors_as_contiguous
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.options import Options
+from fxvae.targets.eager import in_place
 
 Runner = Callable[..., Sequence[Tensor]]
 
@@ -38,6 +39,12 @@ def choose_compiler(options: Options, device: torch.device) -> str | Callable[..
         return ascend.DEFAULT
     has_inductor = device.type in ("cuda", "xpu") or (device.type == "cpu" and has_cpp_compiler())
     return "inductor" if has_inductor else "eager"
+
+
+def body_format(ndim: int, channels_last: bool) -> torch.memory_format:
+    """How a tensor lies in memory between two bodies."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    return formats.get(ndim, torch.contiguous_format)
 
 
 def compile_graph(
@@ -68,7 +75,7 @@ def _compile(
     if compiler == "eager":
         if settings:
             raise OptionError(f'compiler="eager" takes no compiler_options, but got {settings}.')
-        return module.forward
+        return in_place(module).forward
     if compiler == "inductor":
         from fxvae.targets.inductor import compile_inductor
 

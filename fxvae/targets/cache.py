@@ -1,7 +1,7 @@
 """Compiled graphs, shared between all who would compile the same one.
 
-Dynamo traces a function anew once it has seen a second shape, and from then on sends the first
-shape through the new graph too. The rank's graph is the same as before, and is compiled once.
+Clips of two lengths have the same bodies. And Dynamo traces a function anew once it has seen a
+second shape, and from then on sends the first shape through the new graph too.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor, fx
 
 from fxvae.options import Options
+from fxvae.program import attribute_of, identity
 from fxvae.targets import Runner
 
 
@@ -38,10 +39,9 @@ def compile_once(
     compile_: Callable[[fx.GraphModule, Sequence[Tensor]], Runner],
 ) -> Runner:
     """``compile_(module, inputs)``, unless an equal graph has been compiled with like options."""
-    attributes = [getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")]
-    identified = options.compiler, *options.compiler_options.values(), *attributes
-    types = tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
-    key = _structure(module.graph), types, *options.compiler_options, *map(_identity, identified)
+    settings = options.compiler, *options.compiler_options.values()
+    key = likeness(module, inputs), *options.compiler_options, *map(identity, settings)
+    identified = *settings, *map(attribute_of, module.graph.find_nodes(op="get_attr"))
     found = _compiled.get(key)
     if found is None:
         found = _compiled[key] = _Compiled(compile_(module, inputs), identified)
@@ -52,19 +52,17 @@ def forget_compiled() -> None:
     _compiled.clear()
 
 
-def _structure(graph: fx.Graph) -> tuple[Hashable, ...]:
-    """The ops and their wiring, without names."""
-    places = {node: place for place, node in enumerate(graph.nodes)}
-    return tuple(
-        (
-            node.target if node.op == "call_function" else node.op,
-            repr(fx.map_arg((node.args, node.kwargs), lambda input_: f"%{places[input_]}")),
-        )
-        for node in graph.nodes
+def likeness(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
+    """Equal for graphs that compile alike: it has ops, wiring, constants and inputs, no names."""
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+
+    def what(node: fx.Node) -> Hashable:
+        if node.op == "get_attr":
+            return identity(attribute_of(node))
+        return node.target if node.op == "call_function" else node.op
+
+    nodes = tuple(
+        (what(node), repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")))
+        for node in places
     )
-
-
-def _identity(value: Any) -> Hashable:
-    if isinstance(value, Tensor) and not value.is_meta:
-        return value.shape, value.dtype, repr(value.tolist())
-    return repr(value) if isinstance(value, str | int | float) else id(value)
+    return nodes, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)

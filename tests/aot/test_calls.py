@@ -14,6 +14,7 @@ import fxvae
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from tests.aot.models import Small, assert_exact, latent
+from tests.splitting import run_split
 
 Z = latent(7, 5)
 
@@ -222,9 +223,9 @@ def test_what_cannot_be_exported_leaves_nothing(tmp_path, fn, examples, options,
 
 def test_every_kind_of_argument_survives_the_file(tmp_path):
     """A user's rule may write plain torch code, as this is, into a rank's graph."""
-    rows = torch.tensor([2, 0])
 
     def fn(x):
+        rows = torch.tensor([2, 0])
         top, places = x.topk(2, dim=-1)
         left, _ = x.split([2, 3], dim=-1)
         return (
@@ -235,7 +236,7 @@ def test_every_kind_of_argument_survives_the_file(tmp_path):
             torch.div(x * 1j, 2).imag + nn.functional.gelu(x, approximate="tanh"),
         )
 
-    write_portable(tmp_path / "a.pt2", torch.fx.symbolic_trace(fn), [Z], [])
+    write_portable(tmp_path / "a.pt2", run_split(fn, Z, grid=1).partitions[0].emit(0, ""), [])
     ours = Portable((tmp_path / "a.pt2").read_bytes()).module("", torch.device)
     for module in (ours, torch.export.load(tmp_path / "a.pt2").module()):
         torch.testing.assert_close(module(Z), fn(Z), rtol=0, atol=0)

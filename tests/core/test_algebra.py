@@ -50,7 +50,6 @@ def test_the_savings():
     image, frame = ramp(1, 2, 8, 8), ramp(1, 2, 1, 8, 8)
     assert saving(lambda x: F.conv2d(F.interpolate(x, None, 2), flat, padding=1), image) == 2.25
     assert saving(lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0]), deep), frame) == 3
-    assert saving(lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0], "replicate"), deep), frame) == 1
 
 
 def test_folded_weights_follow_the_parameters():
@@ -61,3 +60,28 @@ def test_folded_weights_follow_the_parameters():
         compiled(x)
         model[1].weight.normal_()
         torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "padded",
+    [
+        lambda x: F.pad(x, [1, 1, 1, 1, 2, 0], "replicate"),
+        lambda x: F.pad(torch.cat([x[:, :, :1]] * 2 + [x], 2), [1, 1, 1, 1]),
+        lambda x: torch.cat([x[:, :, :1].repeat(1, 1, 2, 1, 1), x], 2),
+    ],
+)
+def test_taps_on_copies_of_one_frame_are_summed(padded):
+    w, frame = weight(2, 2, 3, 3, 3), ramp(1, 2, 1, 8, 7)
+    check_split(lambda x: F.conv3d(padded(x), w), frame, grid=(2, 2))
+    assert saving(lambda x: F.conv3d(padded(x), w), frame) == 3
+    check_split(lambda x: F.conv3d(padded(x), w, stride=(2, 1, 1)), ramp(1, 2, 2, 5, 4), grid=1)
+
+
+def test_growing_cats_are_one():
+    def fn(x):
+        clip = x
+        for scale in range(4):
+            clip = torch.cat([clip, x * scale], 1)
+        return clip
+
+    assert len(check_split(fn, ramp(1, 2, 4, 4), grid=1).nodes("cat")) == 1

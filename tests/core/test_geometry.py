@@ -112,4 +112,4 @@ def test_a_window_asks_for_the_span_that_its_outputs_read(rng):
     [(2, (32, 32), (2, 1)), (8, (1, 64), (1, 8)), (8, (166, 6), (8, 1)), (16, (64, 64), (4, 4))],
 )
 def test_the_grid_follows_balance_then_seams(ranks, size, grid):
-    assert choose_grid(ranks, *size) == grid
+    assert choose_grid(Grid.every(ranks), *size, seam_cost=0.01) == grid

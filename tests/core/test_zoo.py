@@ -61,7 +61,9 @@ def test_model(name, method, record_property):
         assert plan.work_share <= 1.35
     if name not in {*MAY_GATHER, "allegro"}:
         for node in outcome.nodes(""):
-            assert len(node["collectives"]) <= BUDGETS.get(node["rewrite"], 0), node
+            # One codebook returns its indices too, and a collective carries one dtype.
+            extra = (name, node["rewrite"]) == ("vidtok_fsq", "output")
+            assert len(node["collectives"]) <= BUDGETS.get(node["rewrite"], 0) + extra, node
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -93,7 +95,7 @@ def _at_full_size(class_name):
     ("model", "method", "shape"),
     [
         (PRESETS["cogvideox"].empty, "decode", (1, 16, 3, 96, 170)),
-        (partial(_at_full_size, "AutoencoderKLKVAEVideo"), "decode", (1, 16, 5, 136, 240)),
+        (partial(_at_full_size, "AutoencoderKLKVAEVideo"), "decode", (1, 16, 5, 90, 160)),
         (partial(_at_full_size, "AutoencoderKLMochi"), "encode", (1, 3, 7, 1088, 1920)),
     ],
     ids=["cogvideox", "kvaevideo", "mochi"],

@@ -12,6 +12,13 @@ def report():
 
 
 @pytest.fixture(scope="session")
+def plain():
+    with torch.device("meta"):
+        x = torch.empty(1, 4, 20, 28)
+        return fxvae.diff(Net(), x, world_size=4, grid=(2, 2), optimize=False)
+
+
+@pytest.fixture(scope="session")
 def two_plans():
     with torch.device("meta"):
         against = {"strided_conv": "halo", "optimize": False}

@@ -41,8 +41,8 @@ def test_each_node_names_its_rewrite_and_why(report, module, op, rewrites):
     assert re.fullmatch(r"\w+\.py:\d+", node["source"])
 
 
-def test_a_halo_exchange_in_full(report):
-    node = find(report, "block.conv", "aten.convolution")
+def test_a_halo_exchange_in_full(plain):
+    node = find(plain, "block.conv", "aten.convolution")
     (fate,) = node["fates"]
     assert node["shapes"] == [[1, 4, 20, 28]]
     assert fate["layouts"] == ["rows cut dim 2 at 0|10|20, columns cut dim 3 at 0|14|28"]
@@ -56,11 +56,18 @@ def test_a_halo_exchange_in_full(report):
         "convolution: f32[1,4,10,14] = convolution(t1, weight, bias)",
     ]
     assert all(sum("all_to_all_single(" in x for x in c) == 1 for c in fate["code"]["emitted"])
-    assert report.to_dict()["pictures"][fate["picture"]]["halos"][3] == [
+    assert plain.to_dict()["pictures"][fate["picture"]]["halos"][3] == [
         {"from": 0, "box": [9, 10, 13, 14]},
         {"from": 1, "box": [9, 10, 14, 28]},
         {"from": 2, "box": [10, 20, 13, 14]},
     ]
+
+
+def test_a_halo_that_came_early_still_counts_for_its_convolution(report, plain):
+    merged, alone = (find(r, "block.conv", "aten.convolution")["fates"][0] for r in (report, plain))
+    assert merged["bytes_received"] == alone["bytes_received"]
+    assert "came with the collective before" in merged["reasons"][0]
+    assert len(report.to_dict()["pictures"][merged["picture"]]["halos"][3]) == 3
 
 
 def test_tokens_are_drawn_as_the_pixels_that_they_were(report):
@@ -79,10 +86,10 @@ def test_totals_are_those_of_explain(report):
     assert sum(each["collectives"] for each in totals["rewrites"].values()) == plan.collectives
 
 
-def test_unchanged_runs_fold(report):
-    assert "⋯ 2 unchanged nodes: silu, mul" in str(report)
-    assert "= silu(" not in str(report)
-    assert "+ silu: f32[1,4,10,14] = silu(group_norm)" in str(report.select(fold=False))
+def test_unchanged_runs_fold(plain):
+    assert "⋯ 2 unchanged nodes: silu, mul" in str(plain)
+    assert "= silu(" not in str(plain)
+    assert "+ silu: f32[1,4,10,14] = silu(group_norm)" in str(plain.select(fold=False))
 
 
 def test_repeated_frames_fold():
@@ -118,14 +125,15 @@ def test_two_stages(report):
     assert "wait_tensor(" in str(report.select(stages=("planned", "emitted")))
 
 
-def test_two_ranks(report):
-    before, after = changed_lines(report.select(rank=(0, 3), module="block.conv"))
+def test_two_ranks(plain):
+    before, after = changed_lines(plain.select(rank=(0, 3), module="block.conv"))
     assert before.startswith("- t1: f32[1,4,12,16] = fetch(mul[:, :, -1:11, -1:15]")
     assert after.startswith("+ t1: f32[1,4,12,16] = fetch(mul[:, :, 9:21, 13:29]")
 
 
 def test_two_sets_of_options(two_plans):
-    assert set(re.findall(r"^(\S+)  \w+\.py", str(two_plans), re.M)) == {"down", "up.0", "up.1"}
+    changed = set(re.findall(r"^(\S+)  \w+\.py", str(two_plans), re.M))
+    assert changed == {"block.norm", "block.conv", "down", "up.0", "up.1"}
     split, halo = find(two_plans, "down", "aten.convolution")["fates"]
     assert (split["rewrites"], halo["rewrites"]) == (
         ["channel-split all-to-all"],

@@ -17,7 +17,6 @@ from tests.faults.toys import (
     assert_exact,
     assert_split_and_exact,
     latent,
-    our_warnings,
     split,
 )
 from tests.ranks import on_ranks
@@ -77,20 +76,19 @@ def _scale_in_place_after_a_break(x):
 @torch.enable_grad()
 def _backward():
     noisy = Decoder(lambda x: x * torch.rand_like(x))
-    with our_warnings() as said:
-        for model, mode in (
-            (noisy, _BFLOAT16),
-            (Decoder(_scale_in_place_after_a_break), nullcontext),
-        ):
-            actual = _gradients(model, split(model.decode), mode)
-            torch.testing.assert_close(
-                actual, _gradients(model, model.decode, mode), rtol=1e-4, atol=1e-4
-            )
-    assert len([text for text in said if "Backward is not split" in text]) == 1
+    for model in (noisy, Decoder(_scale_in_place_after_a_break)):
+        actual, truth = (
+            _gradients(model, f, nullcontext) for f in (split(model.decode), model.decode)
+        )
+        torch.testing.assert_close(actual, truth, rtol=1e-4, atol=1e-4)
 
-    tile = split(noisy.decode, output="local")(latent())
-    with pytest.raises(fxvae.OptionError, match='output="all"'):
-        tile.sum().backward()
+    model = Decoder()
+    truth = torch.cat([x.flatten() for x in _gradients(model, model.decode, nullcontext)])
+    actual, alone = (
+        (torch.cat([x.flatten() for x in _gradients(model, f, _BFLOAT16)]) - truth).norm()
+        for f in (split(model.decode), model.decode)
+    )
+    assert actual <= 2 * alone
     assert not split(torch.no_grad()(noisy.decode))(latent()).requires_grad
 
 

@@ -8,15 +8,27 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import fx
 
 from fxvae.passes.algebra.editor import Editor
+from fxvae.passes.algebra.masks import attend_by_blocks
 from fxvae.passes.algebra.padding import drop_idle_taps, flatten_single_frame
+from fxvae.passes.algebra.repetition import join_once, sum_replicated_taps
 from fxvae.passes.algebra.upsampling import fold_upsampling
 from fxvae.program import Program
 
-#: In order. Each is offered every convolution, and returns what replaces it, or None.
-_REWRITES = (drop_idle_taps, flatten_single_frame, fold_upsampling)
+aten = torch.ops.aten
+
+#: In order. Each is offered every call of its op, and returns what replaces it, or None.
+_REWRITES = (
+    (aten.cat.default, join_once),
+    (aten.convolution.default, sum_replicated_taps),
+    (aten.convolution.default, drop_idle_taps),
+    (aten.convolution.default, flatten_single_frame),
+    (aten.convolution.default, fold_upsampling),
+    (aten.scaled_dot_product_attention.default, attend_by_blocks),
+)
 
 
 def simplify(program: Program) -> Program:
@@ -30,8 +42,8 @@ def simplify(program: Program) -> Program:
     graph.output(graph.graph_copy(program.graph, copies))
     for original, copy in copies.items():
         copy.meta["captured"] = original.name
-    editor = Editor(graph)
-    for rewrite in _REWRITES:
-        editor.apply(rewrite)
+    editor = Editor(graph, program.constants)
+    for op, rewrite in _REWRITES:
+        editor.apply(op, rewrite)
     graph.eliminate_dead_code()
     return replace(program, graph=graph)

@@ -1,36 +1,36 @@
-"""Replaces convolutions in a program's graph, keeping types and origins up to date."""
+"""Replaces nodes in a program's graph, keeping types and origins up to date."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxvae.plan.steps import map_leaves
-from fxvae.program import TensorType, arguments, type_of
+from fxvae.passes.inference import result_type
+from fxvae.program import arguments, type_of
 
 aten = torch.ops.aten
 
-#: The node that replaces a convolution, and what was done, for reports.
+#: The node that replaces another, and what was done, for reports.
 Replacement = tuple[fx.Node, str]
 
 _PER_DIM = ("stride", "padding", "dilation", "output_padding")
 
 
 class Editor:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, constants: Mapping[str, Any]) -> None:
+        self.constants = constants
+        self._owner: int | None = None
         self._graph = graph
         self._made: dict[Hashable, fx.Node] = {}
-        self._types: dict[Hashable, TensorType] = {}
         self._new: list[fx.Node] = []
 
-    def apply(self, rewrite: Callable[[Editor, fx.Node], Replacement | None]) -> None:
+    def apply(self, op: Any, rewrite: Callable[[Editor, fx.Node], Replacement | None]) -> None:
         self._made.clear()
-        for node in self._graph.find_nodes(op="call_function", target=aten.convolution.default):
-            self._new = []
+        for node in self._graph.find_nodes(op="call_function", target=op):
+            self._new, self._owner = [], node.meta.get("owner")
             with self._graph.inserting_before(node):
                 replacement = rewrite(self, node)
             if replacement:
@@ -43,11 +43,11 @@ class Editor:
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert a call. One that is already there is reused, so frames share folded weights."""
-        key = op, repr((args, kwargs))
+        key = op, repr((args, kwargs)), self._owner
         if key not in self._made:
             name = op.overloadpacket.__name__
             node = self._graph.create_node("call_function", op, args, kwargs, name)
-            node.meta["type"] = self._infer(op, args, kwargs)
+            node.meta["type"] = result_type(op, args, kwargs)
             self._made[key] = node
             self._new.append(node)
         return self._made[key]
@@ -57,18 +57,6 @@ class Editor:
 
     def convolution(self, named: dict[str, Any], **changed: Any) -> fx.Node:
         return self.call(aten.convolution.default, *(named | changed).values())
-
-    def _infer(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorType:
-        types = map_leaves(lambda a: type_of(a) if isinstance(a, fx.Node) else a, args)
-        key = op, repr((types, kwargs))
-        if key not in self._types:
-            out = op(*map_leaves(_on_meta, types), **kwargs)
-            self._types[key] = replace(TensorType.of(out), device=types[0].device)
-        return self._types[key]
-
-
-def _on_meta(a: Any) -> Any:
-    return torch.empty(a.shape, dtype=a.dtype, device="meta") if isinstance(a, TensorType) else a
 
 
 def convolution_arguments(node: fx.Node) -> dict[str, Any]:

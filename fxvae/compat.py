@@ -1,0 +1,200 @@
+"""The entry points of MindIE, vLLM-Omni and DistVAE, so that their users change only the import.
+
+No global function is patched. docs/moving.md says what differs from each tool.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
+from fxvae.integrations.methods import SplitMethod
+from fxvae.integrations.scalars import use_python_scalars
+from fxvae.options import Options
+from fxvae.runtime.groups import find_team
+
+__all__ = [
+    "PatchParallel",
+    "VAE_patch_parallel",
+    "get_vae_patch_parallel",
+    "maybe_wrap_vae_decode_with_patch_parallelism",
+    "parallelize_decoder",
+    "parallelize_encoder",
+    "set_vae_patch_parallel",
+]
+
+
+class _Switched:
+    """Stands in for a method, and splits the calls for which ``options()`` gives any."""
+
+    def __init__(
+        self, owner: Any, name: str, options: Callable[[], Mapping[str, Any] | None]
+    ) -> None:
+        present = getattr(owner, name)
+        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
+        functools.update_wrapper(self, self.unsplit, updated=())
+        self._owner, self._name, self._options = owner, name, options
+        self._split: SplitMethod | None = None
+        use_python_scalars(owner)
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Inside another split method, this one is part of that graph.
+        if torch.compiler.is_compiling() or (options := self._options()) is None:
+            return self.unsplit(*args, **kwargs)
+        self._split = self._split or SplitMethod(self._owner, self._name, options)
+        return self._split(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets its own plain method."""
+        return getattr, (self._owner, self._name)
+
+
+# MindIE
+
+
+@dataclass(frozen=True)
+class PatchParallel:
+    """What :func:`set_vae_patch_parallel` has set up for this rank."""
+
+    h_split: int
+    w_split: int
+    fa_layout: str
+    #: The global ranks that share this rank's calls, and their group. None for a rank alone.
+    ranks: tuple[int, ...]
+    group: dist.ProcessGroup | None
+
+
+#: The methods that run a part of a VAE once for each frame, with its caches.
+_LOOPS = {"decoder": "decode", "encoder": "encode"}
+
+_latest: PatchParallel | None = None
+_groups: dict[tuple[Any, tuple[int, ...]], Any] = {}
+_is_inside: ContextVar[bool] = ContextVar("inside VAE_patch_parallel", default=False)
+
+
+def set_vae_patch_parallel(
+    vae: Any,
+    h_split: int = 1,
+    w_split: int = 1,
+    fa_layout: str = "BNSD",
+    decoder_decode: str = "decoder.forward",
+    all_pp_group_ranks: Sequence[Sequence[int]] | None = None,
+    **kwargs: Any,
+) -> Callable[..., Any]:
+    """Split the method at the dotted path ``decoder_decode``, and return the original.
+
+    Calls are split inside :func:`VAE_patch_parallel`. All ranks must call this, as it makes the
+    groups. ``kwargs`` may be fxvae's options.
+    """
+    global _latest
+    if fa_layout not in ("BNSD", "BSND"):
+        raise OptionError(f"fa_layout={fa_layout!r} is not valid. Choose from: BNSD, BSND.")
+    known = {field.name for field in fields(Options)}
+    for name in sorted(kwargs.keys() - known):
+        warnings.warn(f"set_vae_patch_parallel ignores {name}.", FxvaeWarning, stacklevel=2)
+    options = {name: kwargs[name] for name in kwargs.keys() & known}
+    options["grid"] = h_split, w_split
+    Options.parse(options)
+    *path, name = decoder_decode.split(".")
+    owner = _follow(vae, path, name)
+    ranks, options["group"] = _own_group(all_pp_group_ranks, h_split * w_split)
+    _latest = PatchParallel(h_split, w_split, fa_layout, ranks, options["group"])
+
+    def inside() -> Mapping[str, Any] | None:
+        return options if _is_inside.get() and ranks else None
+
+    # With the loop over frames in the graph too, the caches stay split from one to the next.
+    with suppress(IndexError, KeyError, InputError):
+        _Switched(_follow(vae, path[:-1], _LOOPS[path[-1]]), _LOOPS[path[-1]], inside)
+    return _Switched(owner, name, inside).unsplit
+
+
+def get_vae_patch_parallel() -> PatchParallel | None:
+    """The latest set-up, or None before the first."""
+    return _latest
+
+
+@contextmanager
+def VAE_patch_parallel() -> Iterator[None]:
+    """The block in which the methods that were set up run split."""
+    token = _is_inside.set(True)
+    try:
+        yield
+    finally:
+        _is_inside.reset(token)
+
+
+def _follow(root: Any, path: Sequence[str], method: str) -> Any:
+    owner = functools.reduce(lambda found, name: getattr(found, name, None), path, root)
+    if not isinstance(owner, torch.nn.Module) or not callable(getattr(owner, method, None)):
+        raise InputError(f"{type(root).__name__} has no method {'.'.join((*path, method))}.")
+    return owner
+
+
+def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[int, ...], Any]:
+    """This rank's list and its group. By default, consecutive ranks form a group."""
+    world = find_team(None)
+    if lists is None:
+        lists = [range(start, start + size) for start in range(0, world.size, size)]
+    listed = [rank for ranks in lists for rank in ranks]
+    is_valid = len(set(listed)) == len(listed) and set(listed) <= set(range(world.size))
+    if not is_valid or any(len(ranks) != size for ranks in lists):
+        raise GroupError(
+            f"Each group needs h_split * w_split = {size} ranks of its own, of the {world.size} in "
+            f"the world, but the groups are {list(map(list, lists))}."
+        )
+    own: tuple[tuple[int, ...], Any] = (), None
+    for ranks in map(tuple, lists):
+        if world.group and (world.group, ranks) not in _groups:
+            _groups[world.group, ranks] = dist.new_group(list(ranks))
+        if world.rank in ranks:
+            own = ranks, _groups.get((world.group, ranks))
+    return own
+
+
+# vLLM-Omni
+
+
+def maybe_wrap_vae_decode_with_patch_parallelism(
+    pipeline: Any, *, vae_patch_parallel_size: int, group_getter: Callable[[], Any]
+) -> None:
+    """Have the first ranks of a group compute ``pipeline.vae.decode``, and all get the result."""
+    vae = getattr(pipeline, "vae", None)
+    if vae_patch_parallel_size <= 1 or not hasattr(vae, "decode"):
+        return
+    if not isinstance(vae.decode, _Switched):  # type: ignore[union-attr]
+        group = functools.cache(group_getter)
+        _Switched(vae, "decode", lambda: {"group": group(), "max_ranks": vae_patch_parallel_size})
+
+
+# DistVAE
+
+
+def parallelize_decoder(
+    vae: Any, group: Any = None, *, vae_group: Any = None, **options: Any
+) -> str:
+    """Split ``vae.decode`` across the group, in place. Returns a name in place of an adapter's."""
+    return _always(vae, "decode", {**options, "group": group or vae_group})
+
+
+def parallelize_encoder(
+    vae: Any, group: Any = None, *, vae_group: Any = None, **options: Any
+) -> str:
+    """Split ``vae.encode`` across the group, in place. Returns a name in place of an adapter's."""
+    return _always(vae, "encode", {**options, "group": group or vae_group})
+
+
+def _always(vae: Any, name: str, options: Mapping[str, Any]) -> str:
+    Options.parse(options)
+    _Switched(_follow(vae, (), name), name, lambda: options)
+    return "vae_pp"

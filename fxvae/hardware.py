@@ -1,0 +1,34 @@
+"""The figures of a device and its links, from which times are predicted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are sustained ones, for one rank. Times are in seconds."""
+
+    multiply_adds_per_second: float
+    memory_bytes_per_second: float
+    link_bytes_per_second: float
+    #: Of a collective that carries nearly nothing.
+    latency: float
+    #: Of an op that computes nearly nothing.
+    launch: float
+
+    def op_seconds(self, multiply_adds: float, touched_bytes: float) -> float:
+        arithmetic = multiply_adds / self.multiply_adds_per_second
+        return self.launch + max(arithmetic, touched_bytes / self.memory_bytes_per_second)
+
+    def exchange_seconds(self, received_bytes: float) -> float:
+        return self.latency + received_bytes / self.link_bytes_per_second
+
+
+HARDWARE: Mapping[str, Hardware] = {
+    # One core in float32, with gloo over loopback.
+    "cpu": Hardware(4e10, 3e9, 1e9, 5e-4, 2e-5),
+    # Assumed, not measured: half the data-sheet rates of an A100 in half precision, with NVLink.
+    "accelerator": Hardware(8e13, 1e12, 1.5e11, 5e-5, 5e-6),
+}

@@ -1,0 +1,128 @@
+"""Finds what repeats in a rank's graph: the frames of a video, or the tiles of a picture.
+
+A round is one pass through the same layers. It is found by their weights, so it does not matter
+how the model spells its loop.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
+
+import torch
+from torch import fx
+
+from fxvae.plan.cost import is_heavy
+from fxvae.plan.memory import size_of, storages
+from fxvae.program import is_collective
+
+aten = torch.ops.aten
+
+#: A caller holds all arguments until a call returns, by when the new caches are there too. So a
+#: round runs as about this many bodies, and only the old caches of one of them outstay their use.
+_BODIES_PER_ROUND = 4
+
+
+def mark_rounds(graph: fx.Graph) -> None:
+    """Set ``meta["round"]`` and ``meta["body"]``, if any layers repeat.
+
+    Nodes between two rounds that neither compute nor communicate get no body.
+    """
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    cuts = sorted({0, *_borders(nodes), len(nodes)})
+    if len(cuts) <= 2:
+        return
+    spans = [nodes[start:stop] for start, stop in pairwise(cuts)]
+    for number, span in enumerate(spans):
+        for node in span:
+            node.meta["round"] = number
+    caches, bodies = _caches(graph), count()
+    for span in spans:
+        for piece in _pieces(span, caches):
+            body = next(bodies)
+            if any(is_heavy(node) or is_collective(node) for node in piece):
+                for node in piece:
+                    node.meta["body"] = body
+
+
+def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
+    """Where each round begins and ends, and where the last collective does."""
+    weights = {i: found for i, node in enumerate(nodes) if (found := _weight(node))}
+    places = list(weights)
+    heads, seen = set(), set()
+    for before, place in pairwise(places):
+        seen.add(weights[before])
+        if weights[place] in seen and weights[place] is not weights[before]:
+            heads.add(weights[place])
+            seen.clear()
+    if not heads:
+        return
+
+    def end_of(place: int) -> int:
+        origin = nodes[place].meta.get("origin")
+        return next(
+            i for i in count(place) if i == len(nodes) or nodes[i].meta.get("origin") != origin
+        )
+
+    for before, place in pairwise([-1, *places]):
+        if weights[place] in heads and weights.get(before) is not weights[place]:
+            yield (start := end_of(before) if before in weights else 0)
+            yield start + _first_ancestor(nodes[start : place + 1])
+    uses = Counter(weights.values())
+    yield (end := end_of(max(place for place in places if uses[weights[place]] > 1)))
+    yield max([end, *(i + 1 for i in range(end, len(nodes)) if is_collective(nodes[i]))])
+
+
+def _weight(node: fx.Node) -> fx.Node | None:
+    """The input that the weight of a layer is made from."""
+    if node.target not in (aten.convolution.default, aten.linear.default):
+        return None
+    weight: fx.Node = node.args[1]  # type: ignore[assignment]
+    while weight.all_input_nodes:
+        weight = weight.all_input_nodes[0]
+    return weight
+
+
+def _first_ancestor(nodes: Sequence[fx.Node]) -> int:
+    """The place of the first node that the last one depends on."""
+    needed = set(nodes[-1:])
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return next((place for place, node in enumerate(nodes) if node in needed), 0)
+
+
+def _caches(graph: fx.Graph) -> Counter[fx.Node]:
+    """For each node, the bytes that it is the last to read, of those handed on to its round."""
+    storage = storages(graph)
+    readers: dict[fx.Node, dict[int, fx.Node]] = {}
+    for node in graph.nodes:
+        for source in (storage[x] for x in node.all_input_nodes):
+            if "round" in node.meta and node.meta["round"] != source.meta.get("round"):
+                readers.setdefault(source, {})[node.meta["round"]] = node
+    freed: Counter[fx.Node] = Counter()
+    for source, last in readers.items():
+        if len(last) == 1:  # What many rounds read, such as a folded weight, is no cache.
+            freed[last.popitem()[1]] += size_of(source)
+    return freed
+
+
+def _pieces(span: Sequence[fx.Node], caches: Counter[fx.Node]) -> Iterator[Sequence[fx.Node]]:
+    """Cut after a layer, where nothing could be fused anyway."""
+    total = sum(caches[node] for node in span)
+    if total <= max(map(size_of, span)):
+        yield span
+        return
+    marks = [total * k / _BODIES_PER_ROUND for k in range(1, _BODIES_PER_ROUND)]
+    start, freed, passed, after_layer = 0, 0, 0, False
+    for place, (node, following) in enumerate(pairwise(span), 1):
+        freed += caches[node]
+        after_layer |= is_heavy(node)
+        if node.meta.get("origin") != following.meta.get("origin"):
+            if after_layer and bisect_right(marks, freed) > passed:
+                yield span[start:place]
+                start, passed = place, bisect_right(marks, freed)
+            after_layer = False
+    yield span[start:]

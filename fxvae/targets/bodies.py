@@ -1,0 +1,77 @@
+"""Compiles the bodies of an outlined graph, and leaves its driver to run op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.program import type_of
+from fxvae.progress import announce
+from fxvae.targets import Runner, body_format
+from fxvae.targets.eager import in_place
+
+
+class _Compiled(torch.nn.Module):
+    def __init__(self, run: Runner) -> None:
+        super().__init__()
+        self.forward = run
+
+
+def calls_of(driver: fx.GraphModule) -> dict[str, list[fx.Node]]:
+    """The calls of each body, by its name."""
+    calls: dict[str, list[fx.Node]] = {}
+    for node in driver.graph.nodes:
+        if node.op == "call_module":
+            calls.setdefault(node.target, []).append(node)
+    return calls
+
+
+def example_inputs(call: fx.Node, inputs: Sequence[Tensor], channels_last: bool) -> list[Tensor]:
+    """Tensors like the arguments of a call, given the driver's own. They hold no values."""
+    given = dict(zip(call.graph.find_nodes(op="placeholder"), inputs, strict=True))
+
+    def example(x: fx.Node) -> Tensor:
+        if x in given:
+            return given[x]
+        type_ = type_of(x)
+        strides = torch.empty(
+            type_.shape, device="meta", memory_format=body_format(type_.ndim, channels_last)
+        ).stride()
+        # Made from an input, it is fake if that is.
+        return inputs[0].new_empty_strided(
+            type_.shape, strides, dtype=type_.dtype, device=type_.device
+        )
+
+    return list(map(example, call.all_input_nodes))
+
+
+def bodies_of(
+    driver: fx.GraphModule, inputs: Sequence[Tensor], channels_last: bool
+) -> Iterator[tuple[str, fx.GraphModule, list[Tensor]]]:
+    """Each body with its name and example inputs, to be compiled in turn."""
+    calls = calls_of(driver)
+    for number, (name, (call, *_)) in enumerate(calls.items(), 1):
+        announce(f"compiling body {number} of {len(calls)}")
+        yield name, getattr(driver, name), example_inputs(call, inputs, channels_last)
+
+
+def compile_bodies(
+    driver: fx.GraphModule,
+    inputs: Sequence[Tensor],
+    channels_last: bool,
+    compile_: Callable[[fx.GraphModule, Sequence[Tensor]], Runner],
+) -> Runner:
+    """``compile_`` each body, or all of a graph that has none."""
+    if not calls_of(driver):
+        announce("compiling")
+        return compile_(driver, inputs)
+    bodies = bodies_of(driver, inputs, channels_last)
+    return with_runners(driver, {name: compile_(body, args) for name, body, args in bodies})
+
+
+def with_runners(driver: fx.GraphModule, runners: Mapping[str, Runner]) -> Runner:
+    for name, run in runners.items():
+        setattr(driver, name, _Compiled(run))
+    return in_place(driver).forward
