@@ -8,9 +8,17 @@ _LINES = pytest.StashKey[list]()
 def pytest_addoption(parser):
     parser.addoption("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
     parser.addoption("--rounds", default=3, type=int, help="timed runs of each contender")
+    parser.addoption(
+        "--compiler", default="eager", help="for the benchmarks that do not compare compilers"
+    )
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
+def compiler(request):
+    return request.config.getoption("--compiler")
+
+
+@pytest.fixture(scope="session")
 def device_type(request):
     return devices.choose(request.config.getoption("--device"), 2)
 

@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import tempfile
+import time
 import traceback
 
 import torch
@@ -50,6 +51,13 @@ class Crew:
             process.kill()
             process.join(10)
         self._folder.cleanup()
+
+
+def seconds_of(work, device):
+    start = time.perf_counter()
+    work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
 
 
 def _serve(worker, rank, ranks, device_type, store, pipe):

@@ -1,13 +1,12 @@
 """What the agreement between ranks adds to a full-size decode."""
 
 import statistics
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from bench.crew import Crew
+from bench.crew import Crew, seconds_of
 from fxvae.integrations.presets import build_preset
 
 #: The smallest picture in common use, on which the agreement weighs the most: 512 px.
@@ -40,10 +39,7 @@ class Decoder:
             if new_weights:
                 self.vae.decoder.conv_in.bias.add_(0)
             dist.barrier()
-            start = time.perf_counter()
-            self.decode(self.latent)
-            torch.get_device_module(self.device).synchronize()
-            seconds.append(time.perf_counter() - start)
+            seconds.append(seconds_of(lambda: self.decode(self.latent), self.device))
         return statistics.median(seconds)
 
 

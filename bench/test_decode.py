@@ -2,22 +2,26 @@
 
 import copy
 import statistics
-import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from bench.crew import Crew
+import fxvae
+from bench.crew import Crew, seconds_of
 from fxvae.integrations.presets import build_preset
+from tests.measuring import peak_bytes
 
 #: The latent's shape, and the least speed-up over DistVAE.
 DECODERS = {
-    "sd": ((1, 4, 32, 32), 1.25),
-    "qwen-image": ((1, 16, 1, 32, 32), 2.5),
-    "wan2.1": ((1, 16, 3, 16, 16), 1.15),
+    "sd": ((1, 4, 32, 32), 1.4),
+    "qwen-image": ((1, 16, 1, 32, 32), 3.0),
+    "wan2.1": ((1, 16, 3, 16, 16), 1.35),
 }
 LEAST_SCALING = 1.8
+LARGEST_MEMORY_SHARE = 1.15
+LARGEST_HALO_SHARE = 0.65
 TOLERANCE = 1e-4
 
 OURS, DISTVAE, OURS_ALONE, INDUCTOR, EAGER = CONTENDERS = (
@@ -27,6 +31,8 @@ OURS, DISTVAE, OURS_ALONE, INDUCTOR, EAGER = CONTENDERS = (
     "Inductor, 1 rank",
     "eager, 1 rank",
 )
+
+pytestmark = pytest.mark.timeout(3600)
 
 
 class Decoders:
@@ -56,7 +62,28 @@ class Decoders:
     def time(self, name):
         if name not in self.decoders:
             return 0.0
-        return self._seconds(lambda: self.decoders[name](self.latent))
+        return seconds_of(lambda: self.decoders[name](self.latent), self.device)
+
+    def memory(self, name):
+        """The measured peak less the output, the measured peak, and ours as predicted."""
+        if name not in self.decoders:
+            return 0, 0, 0
+        with fxvae.observe() as seen:
+            peak, result = peak_bytes(lambda: self.decoders[name](self.latent), self.device)
+        predicted = seen.explanation.peak_memory[dist.get_rank()] if name == OURS else 0
+        return peak - result.sample.nbytes, peak, predicted
+
+    def halo_bytes(self):
+        """What this rank receives in halos: by our plan, and in DistVAE's own receives."""
+        with fxvae.observe() as seen:
+            self.decoders[OURS](self.latent)
+        nodes = (n for n in seen.explanation.to_dict()["nodes"] if n["op"] == "aten.convolution")
+        with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches:
+            self.decoders[DISTVAE](self.latent)
+        ops = (op for call in batches.call_args_list for op in call.args[0] if op.op is dist.irecv)
+        return sum(n["bytes_received"][dist.get_rank()] for n in nodes), sum(
+            op.tensor.nbytes for op in ops
+        )
 
     def time_control(self, ranks):
         """Fixed work that divides perfectly, with a barrier after each piece.
@@ -74,57 +101,71 @@ class Decoders:
                 if ranks > 1:
                     dist.all_reduce(x.new_zeros(1))
 
-        return self._seconds(work) if dist.get_rank() < ranks else 0.0
-
-    def _seconds(self, work):
-        start = time.perf_counter()
-        work()
-        torch.get_device_module(self.device).synchronize()
-        return time.perf_counter() - start
+        return seconds_of(work, self.device) if dist.get_rank() < ranks else 0.0
 
 
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("preset", DECODERS)
-def test_decode(preset, benchmark, device_type, rounds, report):
+@pytest.fixture(scope="module", params=DECODERS)
+def contest(request, device_type):
+    """The preset, and ranks whose contenders are compiled and right."""
+    with Crew(Decoders, 2, device_type) as crew:
+        first, second = crew.ask("prepare", request.param, DECODERS[request.param][0])
+        images = second | first
+        for name in (OURS, OURS_ALONE):
+            assert abs(images[name] - images[EAGER]).max() <= TOLERANCE * abs(images[EAGER]).max()
+        yield request.param, crew
+
+
+def test_speed(contest, benchmark, rounds, report):
+    preset, crew = contest
     shape, least_speed_up = DECODERS[preset]
     seconds = {name: [] for name in CONTENDERS}
     controls = []
-    with Crew(Decoders, 2, device_type) as crew:
-        first, second = crew.ask("prepare", preset, shape)
-        images = second | first
 
-        def run(*names):
-            for name in names:
-                seconds[name].append(max(crew.ask("time", name)))
+    def run(*names):
+        for name in names:
+            seconds[name].append(max(crew.ask("time", name)))
 
-        def close_round():
-            run(DISTVAE)
-            alone, together = (max(crew.ask("time_control", ranks)) for ranks in (1, 2))
-            controls.append(alone / together)
+    def close_round():
+        run(DISTVAE)
+        alone, together = (max(crew.ask("time_control", ranks)) for ranks in (1, 2))
+        controls.append(alone / together)
 
-        # Each round runs every contender once, with the closest rivals of ours next to it.
-        benchmark.pedantic(
-            lambda: run(OURS),
-            setup=lambda: run(EAGER, INDUCTOR, OURS_ALONE),
-            teardown=close_round,
-            rounds=rounds,
-        )
+    # Each round runs every contender once, with the closest rivals of ours next to it.
+    benchmark.pedantic(
+        lambda: run(OURS),
+        setup=lambda: run(EAGER, INDUCTOR, OURS_ALONE),
+        teardown=close_round,
+        rounds=rounds,
+    )
 
     def ratio(slow, fast):
         return statistics.median(a / b for a, b in zip(seconds[slow], seconds[fast], strict=True))
 
-    errors = {n: float(abs(x - images[EAGER]).max() / abs(x).max()) for n, x in images.items()}
-    benchmark.extra_info.update(
-        device=device_type, seconds=seconds, errors=errors, controls=controls
-    )
-    report(f"{preset}, latent {'×'.join(map(str, shape[2:]))}, on {device_type}")
+    benchmark.extra_info.update(seconds=seconds, controls=controls)
+    report(f"{preset}, latent {'×'.join(map(str, shape[2:]))}")
     for name in CONTENDERS:
         times = " ".join(f"{each:6.3f}" for each in seconds[name])
-        report(f"  {name:17} {ratio(name, OURS):5.2f}×  error {errors[name]:.0e}  seconds {times}")
+        report(f"  {name:17} {ratio(name, OURS):5.2f}×  seconds {times}")
     report(f"  on one rank, fxvae is {ratio(INDUCTOR, OURS_ALONE):.2f}× as fast as Inductor")
     report(f"  perfectly divisible work scales by {' '.join(f'{each:.2f}×' for each in controls)}")
 
-    assert max(errors[OURS], errors[OURS_ALONE]) <= TOLERANCE
     assert ratio(DISTVAE, OURS) >= least_speed_up
     assert ratio(OURS_ALONE, OURS) >= LEAST_SCALING
     assert ratio(INDUCTOR, OURS_ALONE) >= 1
+
+
+def test_memory(contest, report):
+    preset, crew = contest
+    (_, alone, _), (ours, peak, predicted) = (max(crew.ask("memory", n)) for n in (EAGER, OURS))
+    report(
+        f"{preset}: a rank holds {2 * ours / alone:.2f} shares of one eager device's "
+        f"{alone / 2**20:.0f} MiB, and {peak / predicted:.2f} of what is predicted op by op"
+    )
+    assert ours <= LARGEST_MEMORY_SHARE * alone / 2
+
+
+def test_halo_bytes(contest, report):
+    preset, crew = contest
+    ours, theirs = map(sum, zip(*crew.ask("halo_bytes"), strict=True))
+    report(f"{preset}: halos of {ours / 2**20:.1f} MiB, {ours / theirs:.2f} of DistVAE's")
+    assert ours <= (LARGEST_HALO_SHARE if preset.startswith("wan") else 1.05) * theirs

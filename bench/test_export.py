@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxvae
-from bench.crew import Crew
+from bench.crew import Crew, seconds_of
 from fxvae.cli import devices
 from fxvae.integrations.presets import build_preset
 
@@ -31,13 +31,10 @@ class Server:
         return time.perf_counter() - start
 
     def time(self):
-        start = time.perf_counter()
-        self.result = self.decode(self.latent).sample
-        torch.get_device_module(self.device).synchronize()
-        return time.perf_counter() - start
+        return seconds_of(lambda: self.decode(self.latent), self.device)
 
     def image(self):
-        return self.result.cpu().numpy()
+        return self.decode(self.latent).sample.cpu().numpy()
 
 
 @pytest.fixture(scope="module")

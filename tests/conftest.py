@@ -1,7 +1,11 @@
+import gc
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# Tracing makes millions of objects, and at the usual rate the collector takes a fifth of its time.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks over loopback, with a timeout."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -52,6 +53,7 @@ def _main(rank, ranks, folder, environment, seconds, function, args):
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # As in conftest.py.
     try:
         timeout = datetime.timedelta(seconds=seconds)
         dist.init_process_group("gloo", f"file://{folder}/store", timeout, ranks, rank)

@@ -18,7 +18,9 @@ class SymbolicSizes:
         retrace_with_symbolic_sizes(data)
         examples = [node.meta["example_value"] for node in placeholders]
         shapes = [x.shape if isinstance(x, Tensor) else () for x in examples]
-        symbolic: Any = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
+        symbolic: Any = (
+            size for shape in shapes for size in shape if isinstance(size, torch.SymInt)
+        )
         self._conditions = next(map(size_conditions, symbolic), [])
         self._shapes = [list(map(size_expression, shape)) for shape in shapes]
         self._numbers = [
