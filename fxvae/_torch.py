@@ -17,7 +17,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
@@ -152,9 +152,18 @@ def without_autocast() -> Any:
 def inductor_compile(
     module: fx.GraphModule, inputs: list[Any], config: dict[str, Any]
 ) -> Callable[..., Any]:
+    from torch._functorch import config as autograd_config
     from torch._inductor.compile_fx import compile_fx
 
-    compiled: Any = compile_fx(module, inputs, config_patches=config)
+    # Inductor uses its cache on disk only under a shape environment, even for static shapes.
+    mode = torch._guards.detect_fake_mode(inputs) or FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+    )
+    # The cache above Inductor's own does not tell graphs apart by the values of their constants.
+    has_constants = bool(module.graph.find_nodes(op="get_attr"))
+    without = {"enable_autograd_cache": False} if has_constants else {}
+    with as_compiler_of(mode), cast(Any, autograd_config).patch(without):
+        compiled: Any = compile_fx(module, inputs, config_patches=config)
     return cast(Callable[..., Any], compiled)
 
 

@@ -20,6 +20,7 @@ from fxvae._torch import aoti_compile, aoti_loader, below_autograd, stand_in_gro
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
 from fxvae.targets import Runner
+from fxvae.targets.hints import add_hints
 from fxvae.targets.inductor import inductor_settings
 
 _SETTINGS: Mapping[str, Any] = {
@@ -39,6 +40,7 @@ def write_package(
     world_size: int,
 ) -> None:
     config = inductor_settings({**_SETTINGS, **settings})
+    add_hints(module)
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)
     try:
         with stand_in_group(GROUP_ALIAS, rank, world_size), torch.no_grad(), without_autocast():

@@ -97,8 +97,9 @@ class _Weaver:
             maker = tile.tensor.node.meta.get("task")
             is_foreign = maker and maker.band not in (SHARED, own["task"].band)
             if is_foreign and region != tile.region:
-                # Its maker sets a copy aside, so that the rest of the band can go.
-                self._writer.meta = {**own, "task": maker}
+                # Its band sets a copy aside, as late as it can, so that the rest of the band can go.
+                latest = max(maker, Task(self._stage - 1, maker.band))
+                self._writer.meta = {**own, "task": latest}
                 piece = torch.ops.aten.clone.default(assembler.build([tile], region))
                 self._writer.meta = own
             else:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from fxvae._torch import inductor_compile, inductor_options
 from fxvae.errors import OptionError
 from fxvae.options import spelling_hint
+from fxvae.targets.hints import add_hints
 
 _SETTINGS: Mapping[str, Any] = {
     # Draw the numbers that one eager device would.
@@ -32,4 +33,5 @@ def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
+    add_hints(module)
     return inductor_compile(module, list(inputs), inductor_settings(settings))

@@ -167,11 +167,11 @@ def _frame_by_frame(dynamic):
         z = torch.randn(1, 2, frames, size, 19 - size)
         with torch.profiler.profile() as profile:
             assert relative_error(compiled(z), decode(z)) <= TOLERANCE
-        counts.append(sum(event.name.startswith("c10d::") for event in profile.events()) - frames)
+        counts.append(sum(event.name.startswith("c10d::") for event in profile.events()))
     return counts
 
 
 @pytest.mark.parametrize("dynamic", [None, pytest.param(False, marks=slow)])
 def test_8_no_number_of_shapes_runs_unsplit(dynamic):
-    """One exchange a frame, and then the gather."""
-    assert on_ranks(2, _frame_by_frame, dynamic) == [[1] * 36] * 2
+    """One exchange for the halos of all frames, and then the gather."""
+    assert on_ranks(2, _frame_by_frame, dynamic) == [[2] * 36] * 2

@@ -92,7 +92,7 @@ def test_21_the_output_is_gathered_once():
     ],
 )
 def test_bands_are_exact_and_repeat_no_work(grid, norm, compiler):
-    model, x = residual(8, norm).double(), ramp(1, 2, 53, 24)
+    model, x = residual(8, norm).double(), ramp(1, 2, 101, 12)
     free = run_split(model, x, grid=grid)
     limit = int(0.85 * max(free.plan.peak_memory))
     banded = check_split(model, x, grid=grid, memory_limit=limit, compiler=compiler)
