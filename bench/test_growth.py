@@ -83,8 +83,9 @@ def test_ten_times_the_size(preset, device_type, compiler, rounds, report):
         each[2] / statistics.median(own) for each, *own in zip((small, large), *runs, strict=True)
     )
     report(
-        f"{preset}, {compiler}: {work:.1f}× the work takes {slowdown:.1f}× the time and {memory:.1f}× "
-        f"the memory; predicted over measured time: {', '.join(f'{e:.2f}' for e in errors)}"
+        f"{preset}, {compiler}: {work:.1f}× the work takes {slowdown:.1f}× the time and "
+        f"{memory:.1f}× the memory; "
+        f"predicted over measured time: {', '.join(f'{e:.2f}' for e in errors)}"
     )
     assert slowdown <= work
     assert memory <= work

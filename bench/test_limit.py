@@ -77,7 +77,8 @@ def test_lowest_limit(preset, benchmark, device_type, compiler, rounds, report):
     for name, (peak, predicted) in memory.items():
         times = " ".join(f"{each:.2f}" for each in seconds[name])
         report(
-            f"  {name:8} {peak / share:.3f} shares, {peak / predicted:.3f} of the prediction, seconds {times}"
+            f"  {name:8} {peak / share:.3f} shares, {peak / predicted:.3f} of the prediction, "
+            f"seconds {times}"
         )
     assert memory["limited"][0] <= limit <= largest_share * share
     assert slowdown <= MOST_SLOWDOWN

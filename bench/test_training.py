@@ -57,8 +57,8 @@ def test_training_step(benchmark, device_type, compiler, rounds, report):
 
     speed_up = statistics.median(a / b for a, b in zip(*seconds.values(), strict=True))
     report(
-        f"{PRESET} training, {compiler}: {speed_up:.2f}× as fast on two ranks, in {split / alone:.2f} "
-        f"of {alone / 2**20:.0f} MiB"
+        f"{PRESET} training, {compiler}: {speed_up:.2f}× as fast on two ranks, "
+        f"in {split / alone:.2f} of {alone / 2**20:.0f} MiB"
     )
     for name, own in seconds.items():
         report(f"  {name} seconds {' '.join(f'{each:.1f}' for each in own)}")

@@ -97,7 +97,7 @@ class _Weaver:
             maker = tile.tensor.node.meta.get("task")
             is_foreign = maker and maker.band not in (SHARED, own["task"].band)
             if is_foreign and region != tile.region:
-                # Its band sets a copy aside, as late as it can, so that the rest of the band can go.
+                # Its band sets a copy aside as late as it can, so that the rest can go.
                 latest = max(maker, Task(self._stage - 1, maker.band))
                 self._writer.meta = {**own, "task": latest}
                 piece = torch.ops.aten.clone.default(assembler.build([tile], region))

@@ -87,7 +87,7 @@ def lower_ranks(planned_graphs, ranks):
             seen.add(key)
             planned.compile(module, inputs)
         (graph,) = lowered
-        assert graph.collectives() == _collectives(planned.plan, rank)
+        assert graph.collectives() == collectives_of(planned.plan, rank)
         assert max(value.dim() for value in graph.values) <= 8, "CANN's limit"
         graphs.append(graph)
     return graphs
@@ -120,7 +120,7 @@ def _kind(node):
     return str((node.target, fx.node.map_aggregate((node.args, node.kwargs), kind)))
 
 
-def _collectives(plan, rank):
+def collectives_of(plan, rank):
     return [
         (collective.kind, collective.send_counts(rank), collective.receive_counts(rank))
         for collective in plan.collectives

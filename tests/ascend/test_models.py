@@ -8,8 +8,9 @@ import torch
 from fxvae.integrations import conventions
 from fxvae.integrations.loading import locate
 from fxvae.options import CHOICES
-from tests.ascend.lowering import as_rank
-from tests.ascend.models import lower_ranks, partitions, to_npu, zoo_call
+from tests.ascend.lowering import as_rank, ge_graphs
+from tests.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
+from tests.scale.models import Causal
 
 STRICT = {"on_unsupported": "error"}
 
@@ -48,6 +49,25 @@ def test_an_interior_rank_lowers_at_full_size(preset, latents):
     (graph,) = lower_ranks(planned, [1])
     assert graph.types["FusedInferAttentionScore"] > 0
     assert not graph.types["SoftmaxV2"]
+
+
+@pytest.mark.parametrize("limited", [False, True], ids=["frames", "frames in bands"])
+def test_bodies_lower_once_each(limited):
+    def call(**options):
+        args = to_npu(model := Causal(8), torch.empty(1, 2, 3 if limited else 5, 48, 24))
+        return partitions(model.decode, args, 2, {"grid": (1, 2), **options, **STRICT})[0]
+
+    planned, inputs = call()
+    if limited:
+        planned, inputs = call(memory_limit=int(0.95 * planned.peak_memory(0)))
+    with as_rank(0, 2) as group, ge_graphs() as graphs:
+        planned.compile(planned.lower(0, group, torch.device("cpu")), inputs)
+    lowered = [str(each) for graph in graphs for each in graph.collectives()]
+    expected = list(map(str, collectives_of(planned.plan, 0)))
+    assert len(graphs) > 3
+    assert 0 < len(lowered) < len(expected)
+    # A collective between bands stays in the driver.
+    assert set(lowered) <= set(expected) if limited else set(lowered) == set(expected)
 
 
 def test_exchanges_by_all_gather_alone():
