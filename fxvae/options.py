@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
@@ -52,7 +52,7 @@ class Options:
     strategy: str = "exact"
     margin: int = 8
     tiles: str = "auto"
-    max_ranks: int | None = None
+    max_ranks: int | Literal["auto"] | None = None
     #: None stands for ``"auto"``.
     hide_exchanges: bool | None = None
     #: The name of a kind, or figures that replace those of the device's kind.
@@ -75,7 +75,8 @@ class Options:
         return replace(usual, **self.hardware)
 
     def working_ranks(self, world_size: int) -> int:
-        return min(self.max_ranks or world_size, world_size)
+        """How many may compute. With ``max_ranks="auto"``, a plan may still take fewer."""
+        return min(self.max_ranks, world_size) if isinstance(self.max_ranks, int) else world_size
 
     def check_grid(self, world_size: int) -> None:
         """Raise unless the options fit this many ranks."""
@@ -205,7 +206,10 @@ _PARSERS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
     "timeout": (_positive, "a positive number of seconds"),
     "memory_limit": (_bytes, 'None, a positive number of bytes, or a size such as "8GiB"'),
     "margin": (_count, "a number of latent pixels, 0 or more"),
-    "max_ranks": (lambda n: n if n is None else _count(n, 1), "None or a positive integer"),
+    "max_ranks": (
+        lambda n: n if n in (None, "auto") else _count(n, 1),
+        'None, "auto" or a positive integer',
+    ),
     "hide_exchanges": (
         lambda x: None if x in ("auto", None) else _flag(x),
         '"auto", True or False',

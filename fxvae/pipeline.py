@@ -6,8 +6,7 @@ capture → simplify → plan → verify → emit one rank → fit in memory →
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +14,19 @@ from torch import Tensor, fx
 
 from fxvae._torch import without_autocast
 from fxvae.capture.trace import Source
-from fxvae.errors import OptionError, UnsupportedOpError
+from fxvae.errors import OptionError
 from fxvae.options import Options
 from fxvae.passes.algebra import simplify
 from fxvae.passes.bands import fit
-from fxvae.passes.compaction import compact
+from fxvae.passes.choosing import choose_plan
 from fxvae.passes.emit import emit
 from fxvae.passes.entry import plan_entries
 from fxvae.passes.margins import with_margins
-from fxvae.passes.merging import merge_exchanges
 from fxvae.passes.outline import outline
-from fxvae.passes.propagate import propagate
 from fxvae.passes.rounds import mark_rounds
-from fxvae.passes.tiles import share_out
 from fxvae.passes.verify import verify
-from fxvae.plan import cost
 from fxvae.plan.memory import memory_at_nodes, memory_over_time
-from fxvae.plan.steps import Plan, Rewrite
+from fxvae.plan.steps import Plan
 from fxvae.program import Program
 from fxvae.progress import announce
 from fxvae.rules.registry import has_rule
@@ -123,9 +118,7 @@ def partition(source: Source, args: Sequence[Any], world_size: int, options: Opt
     announce("planning")
     with torch.no_grad(), without_autocast():
         program = simplify(captured) if options.optimize else captured
-        plan = _plan(program, world_size, options)
-        if options.memory_limit and _gathers_too_much(plan, options.memory_limit):
-            plan = _plan(program, world_size, replace(options, strided_conv="halo"))
+        plan = choose_plan(program, world_size, options)
         verify(plan)
     planned = Partition(captured, plan, options, restore)
     if options.memory_limit:  # Every rank tries the fullest one, so that all refuse alike.
@@ -146,31 +139,3 @@ def _check_source(source: Source, options: Options) -> None:
             "memory_limit is for inference, and this call records gradients. Make it under "
             "torch.no_grad(). To train in less memory, use gradient checkpointing."
         )
-
-
-def _plan(program: Program, world_size: int, options: Options) -> Plan:
-    """Of the ways to cut the inputs, the one that is predicted to be fastest."""
-    first, *others = plan_entries(program, world_size, options)
-    tiled = program if options.strategy == "overlap" else share_out(program, first, options)
-    plans = [propagate(tiled, first, options)]
-    for entry in others if options.strategy == "exact" else ():
-        with suppress(UnsupportedOpError):
-            plans.append(propagate(program, entry, options))
-    plans = list(map(compact, plans))
-    if options.optimize:
-        plans = [merge_exchanges(plan, options.exchange == "all_gather") for plan in plans]
-    if len(plans) == 1:
-        return plans[0]
-    hardware = options.hardware_for(program.device.type)
-    return min(plans, key=lambda plan: (_fallbacks(plan), cost.seconds(plan, hardware)))
-
-
-def _fallbacks(plan: Plan) -> int:
-    return sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
-
-
-def _gathers_too_much(plan: Plan, limit: int) -> bool:
-    """Whether a channel split, which holds its whole input, is over the limit on some rank."""
-    splits = [i for i, step in enumerate(plan.steps) if step.rewrite is Rewrite.CHANNEL_SPLIT]
-    curves = (memory_over_time(plan, rank) for rank in range(plan.grid.size if splits else 0))
-    return any(curve[i] > limit for curve in curves for i in splits)

@@ -83,7 +83,7 @@ class SplitFlags:
     strategy: str | None
     margin: int | None
     tiles: str | None
-    max_ranks: int | None
+    max_ranks: int | str | None
     hide_exchanges: bool | None
     hardware: str | dict[str, Any] | None
 
@@ -253,7 +253,12 @@ split_flags = _bundle(
         "--margin", type=int, metavar="N", help="For overlap, in latent pixels. Default: 8."
     ),
     _choice("tiles", "What to do with the tiles of a model that tiles by itself."),
-    click.option("--max-ranks", type=int, metavar="N", help="Only the first N ranks compute."),
+    click.option(
+        "--max-ranks",
+        type=lambda text: text if text == "auto" else int(text),
+        metavar="N|auto",
+        help="Only the first N ranks compute; with auto, as many as are predicted to be fastest.",
+    ),
     click.option(
         "--hide-exchanges/--no-hide-exchanges",
         default=None,

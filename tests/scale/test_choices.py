@@ -46,6 +46,16 @@ def test_only_the_first_ranks_compute(ranks, working):
     assert max(work) <= 1.2 * min(work[:working])
 
 
+def test_a_small_input_goes_to_fewer_ranks_if_asked():
+    def working(**figures):
+        options = {"max_ranks": "auto", "hardware": {"launch": 1e-12, **figures}}
+        outcome = check_split(residual().double(), ramp(1, 2, 12, 12), grid=4, **options)
+        return sum(map(bool, outcome.plan.work))
+
+    assert working(latency=1e-2) == 1
+    assert working(latency=1e-12, multiply_adds_per_second=1e6) == 4
+
+
 @pytest.mark.parametrize(
     ("hardware", "said"),
     [({"latancy": 1}, "'latency'"), ({"latency": 0}, "positive"), ("tpu", "cpu")],
