@@ -100,6 +100,9 @@ def _checks(origins: Origins) -> Iterator[tuple[Buffer, _Check]]:
         step = origins.result_step(node)
         if step is None or node.target is aten.empty_strided.default:
             continue
+        if step.node.target is aten.reshape.default and not any(step.tiles):
+            # A layer that ran in fewer dims is checked as it ran, before it gets them back.
+            step = next((s for s in origins.steps[node.name] if s.node is step.node.args[0]), step)
         buffers = origins.planned.plan.outputs if node.op == "output" else step.tiles
         for index, (buffer, layout) in enumerate(zip(buffers, step.layouts, strict=True)):
             if buffer:
@@ -152,7 +155,8 @@ class _Original(fx.Interpreter):
             self.env[node] = self.run_node(node)
             for check in self._checks.get(node, ()):
                 if check.waiting:
-                    self._prepare(check, leaves(self.env[node], Tensor)[check.index])
+                    value = leaves(self.env[node], Tensor)[check.index]
+                    self._prepare(check, value.reshape(check.layout.shape))
             for dead in self.user_to_last_uses.get(node, ()):
                 del self.env[dead]
             if node is last:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise
 
 import torch
 from torch import fx
@@ -39,8 +39,8 @@ def mark_rounds(graph: fx.Graph) -> None:
         for node in span:
             node.meta["round"] = number
     caches, bodies = _caches(graph), count()
-    for span in spans:
-        for piece in _pieces(span, caches):
+    for number, span in enumerate(spans):
+        for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
             body = next(bodies)
             if any(is_heavy(node) or is_collective(node) for node in piece):
                 for node in piece:
@@ -94,35 +94,34 @@ def _first_ancestor(nodes: Sequence[fx.Node]) -> int:
     return next((place for place, node in enumerate(nodes) if node in needed), 0)
 
 
-def _caches(graph: fx.Graph) -> Counter[fx.Node]:
-    """For each node, the bytes that it is the last to read, of those handed on to its round."""
+def _caches(graph: fx.Graph) -> Counter[int]:
+    """For each round, the bytes that earlier ones hand on to it alone."""
     storage = storages(graph)
-    readers: dict[fx.Node, dict[int, fx.Node]] = {}
+    readers: dict[fx.Node, set[int]] = {}
     for node in graph.nodes:
         for source in (storage[x] for x in node.all_input_nodes):
             if "round" in node.meta and node.meta["round"] != source.meta.get("round"):
-                readers.setdefault(source, {})[node.meta["round"]] = node
-    freed: Counter[fx.Node] = Counter()
-    for source, last in readers.items():
-        if len(last) == 1:  # What many rounds read, such as a folded weight, is no cache.
-            freed[last.popitem()[1]] += size_of(source)
-    return freed
+                readers.setdefault(source, set()).add(node.meta["round"])
+    handed: Counter[int] = Counter()
+    for source, rounds in readers.items():
+        if len(rounds) == 1:  # What many rounds read, such as a folded weight, is no cache.
+            handed[rounds.pop()] += size_of(source)
+    return handed
 
 
-def _pieces(span: Sequence[fx.Node], caches: Counter[fx.Node]) -> Iterator[Sequence[fx.Node]]:
-    """Cut after a layer, where nothing could be fused anyway."""
-    total = sum(caches[node] for node in span)
-    if total <= max(map(size_of, span)):
-        yield span
-        return
-    marks = [total * k / _BODIES_PER_ROUND for k in range(1, _BODIES_PER_ROUND)]
-    start, freed, passed, after_layer = 0, 0, 0, False
+def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
+    """Cut after a layer, where nothing could be fused anyway.
+
+    A cache is part of a layer's input, so equal shares of those are about equal shares of the
+    caches. Unlike the caches they do not depend on the round before, so like rounds are cut alike.
+    """
+    inputs = [size_of(node.all_input_nodes[0]) if is_heavy(node) else 0 for node in span]
+    read = list(accumulate(inputs))
+    marks = [read[-1] * k / _BODIES_PER_ROUND for k in range(1, _BODIES_PER_ROUND)]
+    start, passed = 0, bisect_right(marks, 0)
     for place, (node, following) in enumerate(pairwise(span), 1):
-        freed += caches[node]
-        after_layer |= is_heavy(node)
-        if node.meta.get("origin") != following.meta.get("origin"):
-            if after_layer and bisect_right(marks, freed) > passed:
-                yield span[start:place]
-                start, passed = place, bisect_right(marks, freed)
-            after_layer = False
+        reached = bisect_right(marks, read[place - 1])
+        if reached > passed and node.meta.get("origin") != following.meta.get("origin"):
+            yield span[start:place]
+            start, passed = place, reached
     yield span[start:]

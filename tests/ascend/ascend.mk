@@ -3,13 +3,13 @@ ASCEND := $(CURDIR)/.vendor/ascend
 ASCEND_PYTEST = PYTHONPATH=$(ASCEND)/site LD_LIBRARY_PATH=$(ASCEND)/lib OMP_NUM_THREADS=1 \
 	$(PY) -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: ascend-wheel test-ascend test-ascend-zoo
+.PHONY: ascend-wheel test-ascend test-ascend-all
 
 ascend-wheel: setup
 	$(PY) tests/ascend/unpack.py $(ASCEND)
 
 test-ascend: ascend-wheel
-	$(ASCEND_PYTEST) tests/ascend --ignore tests/ascend/test_zoo.py
+	$(ASCEND_PYTEST) -m "not exhaustive" tests/ascend
 
-test-ascend-zoo: ascend-wheel
-	$(ASCEND_PYTEST) tests/ascend/test_zoo.py
+test-ascend-all: ascend-wheel
+	$(ASCEND_PYTEST) tests/ascend

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxvae._torch import OpOverload
 from fxvae.inspection import skip, visit_graphs
+from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.program import type_of
@@ -21,6 +22,7 @@ def zoo_call(name, direction, size, place, frames=None):
     """A zoo model's decode or encode, and its arguments. ``place`` moves the model and those."""
     case = ZOO[name]
     vae, size = case.build(), case.fixed_size or size
+    use_python_scalars(vae)
     if direction == "encode":
         return lambda x: unwrap(vae.encode(x)), place(vae, case.sample(*size, frames))
     latent = case.latent(*size, frames)

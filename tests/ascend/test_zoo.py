@@ -1,4 +1,4 @@
-"""The whole zoo, for ``make test-ascend-zoo``, which takes too long for every change."""
+"""Every model of the zoo converts to GE."""
 
 import functools
 
@@ -6,12 +6,15 @@ import pytest
 import torch
 
 import fxvae
+from tests.ascend import reference  # noqa: F401
 from tests.ascend.models import lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
 from tests.ascend.test_exact import legalised, relative_error
 from tests.zoo import ZOO
 
+#: test_models.py lowers all of these models' ranks.
+LOWERED = {"sd", "flux2", "qwenimage", "wan21", "wan22", "hunyuanvideo", "cogvideox", "ltx2"}
 CALLS = [
-    (name, direction)
+    pytest.param(name, direction, marks=[pytest.mark.exhaustive] * (name in LOWERED))
     for name, case in ZOO.items()
     for direction in ("decode", "encode")[: 1 + case.has_encoder]
 ]
@@ -22,13 +25,15 @@ def test_an_interior_rank_lowers(name, direction):
     # This decoder's scheduler reads values between graphs, and a fake tensor has none.
     real = (name, direction) == ("consistency", "decode")
     place = on_cpu if real else functools.partial(to_npu, dtype=torch.bfloat16)
-    planned = partitions(*zoo_call(name, direction, (12, 12), place), 9, {"grid": (3, 3)})
+    fn, args = zoo_call(name, direction, (12, 12), place)
+    planned = partitions(fn, args, 9, {"grid": (3, 3)})
     graphs = [lower_distinct_calls(each, inputs, rank=4) for each, inputs in planned]
     assert any(graph.collectives() for graph in graphs)
     assert max(value.dim() for graph in graphs for value in graph.values) <= 8, "CANN's limit"
 
 
 # The models with the rarest ops.
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", ["cogvideox", "cosmos", "dc", "h3image", "hunyuanvideo", "ltx2_diffusion", "vq"]
 )

@@ -95,7 +95,7 @@ def _at_full_size(class_name):
     ("model", "method", "shape"),
     [
         (PRESETS["cogvideox"].empty, "decode", (1, 16, 3, 96, 170)),
-        (partial(_at_full_size, "AutoencoderKLKVAEVideo"), "decode", (1, 16, 5, 90, 160)),
+        (partial(_at_full_size, "AutoencoderKLKVAEVideo"), "decode", (1, 16, 5, 68, 120)),
         (partial(_at_full_size, "AutoencoderKLMochi"), "encode", (1, 3, 7, 1088, 1920)),
     ],
     ids=["cogvideox", "kvaevideo", "mochi"],

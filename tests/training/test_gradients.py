@@ -47,6 +47,9 @@ def _calls():
 def test_models(name, method, grid):
     case = ZOO[name]
     vae, frames = nn.Module.to(case.build(), torch.float64), case.frames and 2
+    for module in vae.modules():
+        if isinstance(module, nn.Upsample):
+            module.__class__ = nn.Upsample  # Wan's own goes through float32.
     x = (case.latent if method == "decode" else case.sample)(7, 5, frames).double()
     # DC-AE computes its norms and its attention in float32, whatever its dtype.
     check_gradients(getattr(vae, method), x, vae.parameters(), grid, 1e-5 if name == "dc" else 1e-9)
