@@ -66,7 +66,7 @@ def differentiate(
         with recorder:
             returned = forward.run(*inputs)
         outputs = list(map(recorder.read, returned))
-        last = next(reversed(recorder.graph.nodes))
+        *_, last = recorder.graph.nodes
         recorder.source = {}
         seeds = [
             (y, torch.empty_like(y), share)

@@ -121,7 +121,7 @@ def _schedule(graph: fx.Graph) -> None:
         before_collective = task.stage < max(talks, default=0)
         return task.band == SHARED or (before_collective and any(map(is_heavy, tasks[task])))
 
-    last = next(reversed(graph.nodes))
+    *_, last = graph.nodes
     stack = [*sorted(tasks, reverse=True), *sorted(filter(is_due, tasks), reverse=True)]
     done: set[Task] = set()
     while stack:

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 @rule(
     torch.Tag.pointwise,
-    # Pointwise, but not tagged so.
+    # Pointwise, but not tagged so in every release.
     aten._to_copy,
     aten._prelu_kernel,
     aten.complex,
@@ -26,6 +26,7 @@ aten = torch.ops.aten
     aten.floor_divide,
     aten.gelu,
     aten.hardswish,
+    aten.leaky_relu,
     aten.log_sigmoid,
     aten.masked_fill,
     aten.polar,
