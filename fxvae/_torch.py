@@ -157,8 +157,11 @@ def inductor_compile(
 
     # Inductor uses its cache on disk only under a shape environment, even for static shapes.
     mode = torch._guards.detect_fake_mode(inputs) or FakeTensorMode(
-        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+        allow_non_fake_inputs=True, shape_env=ShapeEnv()
     )
+    inputs = [
+        x if isinstance(x, FakeTensor) else mode.from_tensor(x, static_shapes=True) for x in inputs
+    ]
     # The cache above Inductor's own does not tell graphs apart by the values of their constants.
     has_constants = bool(module.graph.find_nodes(op="get_attr"))
     without = {"enable_autograd_cache": False} if has_constants else {}

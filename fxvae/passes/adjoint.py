@@ -29,6 +29,8 @@ aten, c10d = torch.ops.aten, functional_collectives
 
 #: Their kernels count on strides that a tile need not have, so they are recorded in parts.
 _IN_PARTS = (aten.native_group_norm, aten.native_group_norm_backward, aten.native_layer_norm)
+#: Summing across ranks copies what it sums, so gradients go about this much at a time.
+_BUCKET_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -98,16 +100,24 @@ def _gradients(seeds: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor])
 
 
 def _added_up(gradients: list[Tensor], tokens: int, group_name: str) -> list[Tensor]:
-    """One collective for each dtype. Each carries the token's gradient, and so comes in turn."""
+    """One collective for each bucket. Each carries the token's gradient, and so comes in turn."""
     own, token = gradients[: len(gradients) - tokens], gradients[len(gradients) - tokens :]
-    for dtype in dict.fromkeys(x.dtype for x in own):
-        places = [i for i, x in enumerate(own) if x.dtype == dtype]
+    for places in _buckets(own):
+        dtype = own[places[0]].dtype
         flat = torch.cat([*(own[i].reshape(-1) for i in places), *(t.to(dtype) for t in token)])
         total = c10d.wait_tensor(c10d.all_reduce(flat, "sum", group_name))
         for i, stop in zip(places, accumulate(own[i].numel() for i in places), strict=True):
             own[i] = total[stop - own[i].numel() : stop].view(own[i].shape)
         token = [total[-1:].real]
     return own
+
+
+def _buckets(gradients: Sequence[Tensor]) -> list[list[int]]:
+    buckets: dict[tuple[torch.dtype, int], list[int]] = {}
+    ends = accumulate(x.numel() * x.element_size() for x in gradients)
+    for place, (x, end) in enumerate(zip(gradients, ends, strict=True)):
+        buckets.setdefault((x.dtype, end // _BUCKET_BYTES), []).append(place)
+    return list(buckets.values())
 
 
 class _AllToAll(torch.autograd.Function):

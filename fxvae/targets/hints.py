@@ -1,4 +1,4 @@
-"""Changes to a typed graph that alter no value, and lead Inductor to better kernels."""
+"""Changes to a typed graph that alter no value, and lead Inductor to better code."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxvae.plan.memory import may_alias
 from fxvae.program import TensorType, is_elementwise, type_of
 from fxvae.targets import body_format
 
@@ -20,6 +21,7 @@ _DENSE = {"memory_format": torch.contiguous_format}
 def add_hints(module: fx.GraphModule) -> None:
     _join_channels_last(module.graph)
     _store_broadcast_operands(module.graph)
+    _keep_copies_of_slices(module.graph)
     module.recompile()
 
 
@@ -57,6 +59,20 @@ def _store_broadcast_operands(graph: fx.Graph) -> None:
                 strides = torch.empty(own.shape, device="meta").stride()
                 dense = _read_through(node, x, aten.clone.default, **_DENSE)
                 _read_through(node, dense, aten.as_strided.default, own.shape, strides)
+
+
+def _keep_copies_of_slices(graph: fx.Graph) -> None:
+    """Inductor drops a ``clone``, so a returned cache would keep all that it was cut from alive.
+
+    It does not see through the maximum of a tensor and itself.
+    """
+    for node in graph.output_node().all_input_nodes:
+        if node.target is aten.contiguous.default:
+            node = node.all_input_nodes[0]
+        if node.target is aten.clone.default and not node.kwargs:
+            (x,) = node.all_input_nodes
+            if may_alias(x) and not type_of(x).dtype.is_complex:
+                node.target, node.args = aten.maximum.default, (x, x)
 
 
 def _read_through(reader: fx.Node, x: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -4,10 +4,15 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from fxvae.passes.writer import Writer
+from fxvae.program import TensorType
 from fxvae.targets.cache import forget_compiled
 from fxvae.targets.hints import add_hints
+from fxvae.targets.inductor import compile_inductor
 from tests.scale.models import Recording, residual
 from tests.splitting import check_split, ramp
+
+aten = torch.ops.aten
 
 
 def test_hints_change_no_value():
@@ -21,6 +26,17 @@ def test_hints_change_no_value():
     assert compiler.count("as_strided") == 4 * 4, "a scale and a shift for two norms on each rank"
     formats = (n.kwargs.get("memory_format") for n in compiler.graphs[0].graph.nodes)
     assert torch.channels_last in formats
+
+
+@pytest.mark.slow
+def test_a_returned_cache_has_memory_of_its_own():
+    writer, clip = Writer(), torch.randn(1, 8, 6, 4, 4)
+    x = aten.sin.default(writer.input("clip", TensorType.of(clip)))
+    cache = aten.clone.default(aten.slice.Tensor(aten.view.default(x, [1, 6, 128]), 1, 4, 6))
+    total = aten.mm.default(aten.view.default(x, [48, 16]), aten.view.default(x, [16, 48]))
+    cache, _ = compile_inductor(writer.finish([cache, total]), [clip], {})(clip)
+    assert cache.untyped_storage().nbytes() == cache.nbytes
+    torch.testing.assert_close(cache, clip.sin().view(1, 6, 128)[:, 4:])
 
 
 @pytest.mark.slow

@@ -69,6 +69,12 @@ def test_ranks_that_only_send_only_receive_or_own_nothing(strided_conv):
     check_gradients(model, ramp(1, 2, 8, 5), model.parameters(), (3, 1), strided_conv=strided_conv)
 
 
+def test_gradients_are_summed_in_buckets(monkeypatch):
+    monkeypatch.setattr("fxvae.passes.adjoint._BUCKET_BYTES", 1000)
+    model = residual().double()
+    check_gradients(model, ramp(1, 2, 7, 5), model.parameters(), (3, 1))
+
+
 def test_cached_frames():
     model = Causal().double()
     check_gradients(model.decode, ramp(1, 2, 3, 5, 4), model.parameters(), (2, 1))
