@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxvae.passes.rounds import weight_of
 from fxvae.passes.subgraph import Subgraph
 from fxvae.passes.writer import Writer
 from fxvae.program import TensorType, type_of
@@ -46,12 +47,16 @@ def outline(module: fx.GraphModule, channels_last: bool) -> fx.GraphModule:
 
 
 def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """Slices of a tensor that several bodies slice, as frames do a clip. Their bounds differ."""
+    """Slices of a tensor that several bodies slice, as frames do a clip. Their bounds differ.
+
+    Slices of weights stay inside, or the driver would hold a copy of each for a whole body.
+    """
+    weights = set(map(weight_of, nodes))
     sources: dict[fx.Node, fx.Node] = {}
     for node in nodes:
         if node.target in _SLICES and (body := node.meta.get("body")) is not None:
             x = node.all_input_nodes[0]
-            if x in sources or x.meta.get("body") != body:
+            if x not in weights and (x in sources or x.meta.get("body") != body):
                 sources[node] = sources.get(x, x)
     bodies = Counter(x for x, _ in {(x, node.meta["body"]) for node, x in sources.items()})
     return {node for node, x in sources.items() if bodies[x] > 1}

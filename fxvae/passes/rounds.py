@@ -49,7 +49,7 @@ def mark_rounds(graph: fx.Graph) -> None:
 
 def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
     """Where each round begins and ends, and where the last collective does."""
-    weights = {i: found for i, node in enumerate(nodes) if (found := _weight(node))}
+    weights = {i: found for i, node in enumerate(nodes) if (found := weight_of(node))}
     places = list(weights)
     heads, seen = set(), set()
     for before, place in pairwise(places):
@@ -75,7 +75,7 @@ def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
     yield max([end, *(i + 1 for i in range(end, len(nodes)) if is_collective(nodes[i]))])
 
 
-def _weight(node: fx.Node) -> fx.Node | None:
+def weight_of(node: fx.Node) -> fx.Node | None:
     """The input that the weight of a layer is made from."""
     if node.target not in (aten.convolution.default, aten.linear.default):
         return None

@@ -48,6 +48,14 @@ def test_a_new_length_compiles_only_what_lies_outside_the_frames():
     assert compiler.count("convolution") == before + 1
 
 
+def test_bodies_take_whole_weights_and_no_copies_of_their_taps():
+    compiler = Recording()
+    check_split(Causal().double().decode, clip(3), grid=1, compiler=compiler)
+    inputs = (x for body in compiler.graphs for x in body.graph.find_nodes(op="placeholder"))
+    shapes = (x.meta["type"].shape for x in inputs)
+    assert {shape for shape in shapes if shape[-2:] == (3, 3)} == {(4, 4, 3, 3, 3)}
+
+
 def test_a_picture_is_one_graph():
     compiler = Recording()
     check_split(residual().double(), ramp(1, 2, 5, 4), grid=1, compiler=compiler)
