@@ -108,7 +108,8 @@ def test_ranks_and_stages_change_code_and_picture(show, report):
     assert page.locator("#memory .curve").count() == 2
     page.select_option("#after-stage", "emitted")
     page.get_by_text("more lines").click()
-    assert "all_to_all_single(" in page.inner_text(".added")
+    assert "the halo came with the collective before" in page.inner_text(".added")
+    assert "f32[1,4,12,16] = cat(" in page.inner_text(".added")
 
 
 def test_memory_leads_to_a_node(show, report):
@@ -122,6 +123,7 @@ def test_memory_leads_to_a_node(show, report):
 def test_two_sets_of_options(show, two_plans):
     page = show(two_plans.to_html())
     assert page.locator("#summary .card").count() == 2
+    page.click("#expand")
     assert "channel-split" in module(page, "down").locator(".removed").inner_text()
     assert "halo exchange" in module(page, "down").locator(".added").inner_text()
 
