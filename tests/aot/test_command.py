@@ -29,7 +29,7 @@ def test_another_function_is_sent_to_python(refused, exported):
     assert "Run it with fxvae.load" in refused(f"decode -m {exported} -o out.png")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_dtype_and_scaling_come_from_the_artifact(fxvae, tmp_path):
     """FLUX.2 scales its latents by buffers that its decoder does not read."""
     case = ZOO["flux2"]

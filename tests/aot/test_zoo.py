@@ -14,7 +14,6 @@ SIZES = {
     "wan21": [(4, 3, 2), (3, 5, 1)],
     "cogvideox": [(4, 3, 3), (3, 5, 1)],
 }
-IN_CI = {("sd", "encode", "auto")}
 
 
 def main_tensors(result):
@@ -42,16 +41,10 @@ def check(path, name, method, compiler, sizes):
                 assert_exact(actual, reference)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("name", "method", "compiler"),
-    [
-        pytest.param(*case, marks=[] if case in IN_CI else pytest.mark.exhaustive)
-        for name in SIZES
-        for method in ("decode", "encode")
-        for case in [(name, method, "auto"), (name, method, "inductor")]
-    ],
-)
+@pytest.mark.parametrize("compiler", ["auto", "inductor"])
+@pytest.mark.parametrize("method", ["decode", "encode"])
+@pytest.mark.parametrize("name", SIZES)
 def test_exact(tmp_path, name, method, compiler):
     check(tmp_path, name, method, compiler, SIZES[name])

@@ -11,12 +11,13 @@ from tests.ascend.models import lower_distinct_calls, on_cpu, partitions, to_npu
 from tests.ascend.test_exact import legalised, relative_error
 from tests.zoo import ZOO
 
-#: test_models.py lowers all of these models' ranks.
+#: CI takes each decoder but these, which test_models.py lowers on all ranks.
 LOWERED = {"sd", "flux2", "qwenimage", "wan21", "wan22", "hunyuanvideo", "cogvideox", "ltx2"}
 CALLS = [
-    pytest.param(name, direction, marks=[pytest.mark.exhaustive] * (name in LOWERED))
+    pytest.param(name, direction, marks=[] if in_ci else [pytest.mark.exhaustive])
     for name, case in ZOO.items()
     for direction in ("decode", "encode")[: 1 + case.has_encoder]
+    for in_ci in [direction == "decode" and name not in LOWERED]
 ]
 
 
@@ -25,7 +26,8 @@ def test_an_interior_rank_lowers(name, direction):
     # This decoder's scheduler reads values between graphs, and a fake tensor has none.
     real = (name, direction) == ("consistency", "decode")
     place = on_cpu if real else functools.partial(to_npu, dtype=torch.bfloat16)
-    fn, args = zoo_call(name, direction, (12, 12), place)
+    frames = 2 if ZOO[name].frames == 3 else None  # The second reads the caches, as the third does.
+    fn, args = zoo_call(name, direction, (12, 12), place, frames)
     planned = partitions(fn, args, 9, {"grid": (3, 3)})
     graphs = [lower_distinct_calls(each, inputs, rank=4) for each, inputs in planned]
     assert any(graph.collectives() for graph in graphs)

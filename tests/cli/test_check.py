@@ -24,7 +24,7 @@ def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):
     assert jobs[-1].tensor.shape == (1, 3, 9, 32, 32)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_report(fxvae, saved):
     flags = "--size 32x32 --device cpu --compiler eager --exchange all_gather"
     report = fxvae(f"check -m {saved('tiny')} {flags}").stdout

@@ -100,6 +100,7 @@ def _thin_error():
     return (result - _thin(x)).abs().max().item() if result.numel() else None
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_collectives_of_ranks_that_only_send_or_own_nothing():
     error, *others = on_ranks(3, _thin_error)
     assert error < 1e-6

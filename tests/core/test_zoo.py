@@ -67,7 +67,7 @@ def test_model(name, method, record_property):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["sd", pytest.param("qwenimage", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["sd", pytest.param("qwenimage", marks=pytest.mark.exhaustive)])
 @torch.no_grad()
 def test_half_precision_errs_like_one_device_beside_a_cut_too(name, dtype):
     case = ZOO[name]

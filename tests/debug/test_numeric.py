@@ -116,10 +116,10 @@ def test_an_input_changed_in_place_is_changed_once():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sd", "wan21"])
+@pytest.mark.parametrize("name", [pytest.param("sd", marks=pytest.mark.exhaustive), "wan21"])
 def test_real_architectures_pass(name):
     case = ZOO[name]
-    report = check(case.build().decode, case.latent(7, 5))
+    report = check(case.build().decode, case.latent(7, 5, case.frames and 2))
     assert report.divergence is None
     nodes = report.to_dict()["nodes"]
     assert all(n["fates"][0]["error"] is not None for n in nodes if n["op"] == "aten.convolution")

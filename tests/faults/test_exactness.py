@@ -10,7 +10,7 @@ from tests.splitting import check_split, relative_error, run_split, weight
 from tests.zoo import ZOO
 
 TOLERANCE = 1e-4
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @torch.no_grad()
@@ -43,16 +43,16 @@ def test_2_group_norm_in_half_precision_at_a_large_mean(dtype, means):
 
 
 def _ranks(name, size, quick):
-    """Each count from 2 to 8: one in every run, one more in CI, and the rest on request."""
-    marks = dict.fromkeys(range(2, 9), pytest.mark.exhaustive) | quick
+    """Each count from 2 to 8: one in CI, and the rest on request."""
+    marks = dict.fromkeys(range(2, 9), exhaustive) | quick
     return [pytest.param(name, size, ranks, marks=mark) for ranks, mark in marks.items()]
 
 
 @pytest.mark.parametrize(
     ("name", "size", "ranks"),
     [
-        *_ranks("wan22", (45, 16), {2: (), 7: slow}),
-        *_ranks("qwenimage", (166, 6), {3: (), 8: slow}),
+        *_ranks("wan22", (45, 16), {2: slow}),
+        *_ranks("qwenimage", (166, 6), {3: ()}),
     ],
 )
 def test_3_sizes_that_do_not_divide(name, size, ranks):
@@ -64,8 +64,8 @@ def test_3_sizes_that_do_not_divide(name, size, ranks):
     [
         ((72, 104), (2, 1), "channel_split"),
         ((37, 30), (1, 3), "halo"),
-        pytest.param((72, 104), (1, 3), "halo", marks=slow),
-        pytest.param((39, 30), (3, 1), "channel_split", marks=slow),
+        pytest.param((72, 104), (1, 3), "halo", marks=exhaustive),
+        pytest.param((39, 30), (3, 1), "channel_split", marks=exhaustive),
     ],
 )
 @torch.no_grad()
@@ -171,7 +171,7 @@ def _frame_by_frame(dynamic):
     return counts
 
 
-@pytest.mark.parametrize("dynamic", [None, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("dynamic", [None, pytest.param(False, marks=exhaustive)])
 def test_8_no_number_of_shapes_runs_unsplit(dynamic):
     """One exchange for the halos of all frames, and then the gather."""
     assert on_ranks(2, _frame_by_frame, dynamic) == [[2] * 36] * 2

@@ -19,7 +19,7 @@ def clip(frames):
     return ramp(1, 2, frames, 7, 5)
 
 
-@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("optimize", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("grid", [(1, 1), (2, 1)])
 def test_more_frames_give_the_compiler_no_more(grid, optimize):
     model, compilers = Causal(layers=5).double(), (Recording(), Recording())
@@ -29,7 +29,7 @@ def test_more_frames_give_the_compiler_no_more(grid, optimize):
     assert compilers[1].nodes <= 1.2 * compilers[0].nodes
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wan_at_twice_the_length():
     case, compilers = ZOO["wan21"], (Recording(), Recording())
     for frames, compiler in zip((4, 8), compilers, strict=True):

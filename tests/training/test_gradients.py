@@ -38,7 +38,7 @@ def _calls():
     for name in ("sd", "wan21", "hunyuanvideo", "dc"):
         for method in ("decode", "encode"):
             for grid in ((2, 2), (3, 1)):
-                in_ci = grid == (3, 1) and (method == "encode") == (name in ("sd", "hunyuanvideo"))
+                in_ci = (name, method, grid) == ("sd", "encode", (3, 1))
                 mark = pytest.mark.slow if in_ci else pytest.mark.exhaustive
                 yield pytest.param(name, method, grid, marks=mark, id=f"{name}-{method}-{grid}")
 
@@ -154,7 +154,7 @@ def test_checkpointing():
     check_gradients(fn, ramp(1, 2, 6, 5), model.parameters(), (2, 1))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_diffusers_checkpointing():
     vae = nn.Module.to(ZOO["sd"].build(), torch.float64)
     vae.enable_gradient_checkpointing()
