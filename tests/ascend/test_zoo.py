@@ -26,7 +26,8 @@ def test_an_interior_rank_lowers(name, direction):
     # This decoder's scheduler reads values between graphs, and a fake tensor has none.
     real = (name, direction) == ("consistency", "decode")
     place = on_cpu if real else functools.partial(to_npu, dtype=torch.bfloat16)
-    frames = 2 if ZOO[name].frames == 3 else None  # The second reads the caches, as the third does.
+    # A second frame reads the caches, as a third does. These two models need all of theirs.
+    frames = 2 if ZOO[name].frames == 3 and name not in ("allegro", "ltx2_diffusion") else None
     fn, args = zoo_call(name, direction, (12, 12), place, frames)
     planned = partitions(fn, args, 9, {"grid": (3, 3)})
     graphs = [lower_distinct_calls(each, inputs, rank=4) for each, inputs in planned]

@@ -32,7 +32,7 @@ def test_report(fxvae, saved):
     assert report.count("| exact |") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failed_trial_is_reported_and_the_rest_still_run(saved):
     flags = "--size 32x32 -n 1 --compiler eager --exchange all_gather --compiler-option bad=1"
     result = CliRunner().invoke(main, shlex.split(f"check -m {saved('tiny')} {flags}"))

@@ -20,8 +20,9 @@ MAY_GATHER = {"consistency", "ltx2_diffusion"}
 BUDGETS = {"halo exchange": 1, "slice-and-trim": 1, "statistics": 1, "all-gather KV": 1}
 BUDGETS |= {"channel-split all-to-all": 2, "output": 1}
 
+_MARKS = {"decode": pytest.mark.slow, "encode": pytest.mark.exhaustive}
 CALLS = [
-    pytest.param(name, method, marks=[] if name in QUICK else [pytest.mark.slow])
+    pytest.param(name, method, marks=[] if name in QUICK else [_MARKS[method]])
     for name, case in ZOO.items()
     for method in ["decode", *["encode"] * case.has_encoder]
     if case.available

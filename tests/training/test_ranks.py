@@ -37,7 +37,9 @@ def _train(model, options):
     ("ranks", "options"),
     [
         (3, {}),
-        pytest.param(2, {"compiler": "inductor", "strided_conv": "halo"}, marks=pytest.mark.slow),
+        pytest.param(
+            2, {"compiler": "inductor", "strided_conv": "halo"}, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_ten_steps_give_one_devices_losses(ranks, options):
