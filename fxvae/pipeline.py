@@ -84,10 +84,11 @@ class Partition:
             )
 
     def peak_memory(self, rank: int) -> int:
-        """The predicted peak of the rank's activations, in bytes."""
+        """The predicted peak of the rank's activations, in bytes, under the chosen compiler."""
         if rank not in self._peaks:
-            if self.options.memory_limit:
-                self._peaks[rank] = max(memory_at_nodes(self.lower(rank, "").graph))
+            fused = choose_compiler(self.options, self.plan.program.device) == "inductor"
+            if fused or self.options.memory_limit:
+                self._peaks[rank] = max(memory_at_nodes(self.lower(rank, "").graph, fused))
             else:
                 self._peaks[rank] = max(memory_over_time(self.plan, rank))
         return self._peaks[rank]

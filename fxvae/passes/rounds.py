@@ -16,7 +16,7 @@ from torch import fx
 
 from fxvae.plan.cost import is_heavy
 from fxvae.plan.memory import size_of, storages
-from fxvae.program import is_collective
+from fxvae.program import is_collective, is_elementwise
 
 aten = torch.ops.aten
 
@@ -121,7 +121,14 @@ def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
     start, passed = 0, bisect_right(marks, 0)
     for place, (node, following) in enumerate(pairwise(span), 1):
         reached = bisect_right(marks, read[place - 1])
-        if reached > passed and node.meta.get("origin") != following.meta.get("origin"):
+        is_between = node.meta.get("origin") != following.meta.get("origin")
+        if reached > passed and is_between and not _is_merge(following):
             yield span[start:place]
             start, passed = place, reached
     yield span[start:]
+
+
+def _is_merge(node: fx.Node) -> bool:
+    """Such as a residual sum, after which one tensor crosses a cut in place of two."""
+    alike = [x for x in node.all_input_nodes if size_of(x) == size_of(node)]
+    return is_elementwise(node.target) and len(alike) > 1

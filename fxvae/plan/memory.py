@@ -1,4 +1,4 @@
-"""Predictions of live memory, running op by op: of a plan, and of a typed graph.
+"""Predictions of live memory: of a plan that runs op by op, and of a typed graph.
 
 They count activations. Inputs, weights and the workspace of kernels are left out.
 """
@@ -14,7 +14,7 @@ from torch import fx
 
 from fxvae._torch import functional_collectives
 from fxvae.plan.steps import Buffer, Fetch, Instruction, Plan
-from fxvae.program import TensorType, type_of
+from fxvae.program import TensorType, is_elementwise, type_of
 
 aten = torch.ops.aten
 
@@ -81,22 +81,41 @@ def size_of(node: fx.Node) -> int:
     return type_.nbytes if isinstance(type_, TensorType) and node.op == "call_function" else 0
 
 
-def memory_at_nodes(graph: fx.Graph) -> list[int]:
+def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     """For each node, the bytes that are live while it runs.
 
     The nodes of one ``meta["body"]`` run as one call, whose caller holds what they read of others.
+    ``fused`` is for a compiler that does not store what it can compute on the way.
     """
     events, nodes = [], list(graph.nodes)
     held: list[fx.Node] = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
         read, body = node.all_input_nodes, node.meta.get("body")
         made = read[0] if may_alias(node) and not _copies(node) else size_of(node)
+        if fused and (source := _fused_source(node)):
+            made = source
         if body is not None:
             held += (x for x in read if x.meta.get("body") != body)
             if following.meta.get("body") != body:
                 read, held = [*read, *held], []
         events.append(_Event(read, [(node, made)]))
     return _live_bytes(events)
+
+
+def _fused_source(node: fx.Node) -> fx.Node | None:
+    """The one large operand of a node that its readers compute for themselves, if it is such."""
+    readers = [user for user in node.users if user.target is not aten.slice.Tensor]
+    if len(readers) != 1 or readers[0].meta.get("body") != node.meta.get("body"):
+        return None
+    if not all(map(_is_fusible, (node, *readers))) or not size_of(node):
+        return None
+    large = [x for x in node.all_input_nodes if 2 * type_of(x).numel > type_of(node).numel]
+    stored = [x for x in large if x.target is not aten.expand.default]
+    return stored[0] if len(stored) == 1 else None
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    return is_elementwise(node.target) or node.target in (aten.to.dtype, aten.cat.default)
 
 
 def _copies(node: fx.Node) -> bool:

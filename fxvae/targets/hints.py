@@ -7,22 +7,81 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.plan.memory import may_alias
-from fxvae.program import TensorType, is_elementwise, type_of
+from fxvae.passes.inference import result_type
+from fxvae.plan.memory import may_alias, size_of
+from fxvae.program import TensorType, arguments, is_elementwise, type_of
 from fxvae.targets import body_format
 
 aten = torch.ops.aten
 
 #: An operand is worth a buffer of its own if each of its elements is read this often.
 _REUSE = 64
+#: The most of a tile that is worth computing twice.
+_THIN = 1 / 4
 _DENSE = {"memory_format": torch.contiguous_format}
 
 
 def add_hints(module: fx.GraphModule) -> None:
+    _compute_rims_apart(module.graph)
+    _join_once(module.graph)
     _join_channels_last(module.graph)
     _store_broadcast_operands(module.graph)
     _keep_copies_of_slices(module.graph)
     module.recompile()
+
+
+def _compute_rims_apart(graph: fx.Graph) -> None:
+    """Inductor stores an activation that has two readers, and then copies it beside its halo.
+
+    If the rim that is sent away is computed by itself, the rest is written straight there.
+    """
+    for rim in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        (x,) = rim.all_input_nodes
+        is_joined = any(user.target is aten.cat.default for user in x.users)
+        if is_joined and is_elementwise(x.target) and 0 < size_of(rim) <= size_of(x) * _THIN:
+            with graph.inserting_before(rim):
+                rim.replace_all_uses_with(_on_slices(x, rim))
+            graph.erase_node(rim)
+
+
+def _on_slices(node: fx.Node, rim: fx.Node) -> fx.Node:
+    """The slice ``rim`` of an elementwise node, from that slice of its operands."""
+    _, dim, *bounds = arguments(rim).values()
+    dim = dim if dim < 0 else dim - type_of(rim).ndim  # From the end, as operands broadcast.
+
+    def operand(x: fx.Node) -> fx.Node:
+        if type_of(x).ndim < -dim or type_of(x).shape[dim] == 1:
+            return x
+        if is_elementwise(x.target) and len(x.users) == 1:
+            return _on_slices(x, rim)
+        return _call(x, aten.slice.Tensor, x, dim, *bounds)
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+    return _call(node, node.target, *args, **kwargs)
+
+
+def _join_once(graph: fx.Graph) -> None:
+    """Inductor stores every ``cat``, so a tile would be copied for each dim that is joined.
+
+    It stores no scatter.
+    """
+    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+        if [user.target for user in cat.users] != [aten.cat.default]:
+            continue
+        type_, start = type_of(cat), 0
+        parts, dim = arguments(cat)["tensors"], arguments(cat)["dim"]
+        if any(type_of(part).dtype != type_.dtype for part in parts):
+            continue
+        with graph.inserting_before(cat):
+            where = {"dtype": type_.dtype, "device": type_.device}
+            joined = _call(cat, aten.full.default, list(type_.shape), 0, **where)
+            for part in parts:
+                stop = start + type_of(part).shape[dim]
+                if part.target is not aten.full.default or part.args[1] != 0:
+                    joined = _call(cat, aten.slice_scatter.default, joined, part, dim, start, stop)
+                start = stop
+        cat.replace_all_uses_with(joined)
+        graph.erase_node(cat)
 
 
 def _join_channels_last(graph: fx.Graph) -> None:
@@ -34,6 +93,8 @@ def _join_channels_last(graph: fx.Graph) -> None:
     pending = [node.all_input_nodes[0] for node in convolutions]
     while pending:
         cat = pending.pop()
+        if cat.target is aten.reshape.default:  # One frame of a video, as a picture.
+            cat = cat.all_input_nodes[0]
         if cat.target is not aten.cat.default or type_of(cat).ndim not in (4, 5):
             continue
         format_ = body_format(type_of(cat).ndim, channels_last=True)
@@ -73,11 +134,26 @@ def _keep_copies_of_slices(graph: fx.Graph) -> None:
             (x,) = node.all_input_nodes
             if may_alias(x) and not type_of(x).dtype.is_complex:
                 node.target, node.args = aten.maximum.default, (x, x)
+                _hoist(node)
+
+
+def _hoist(node: fx.Node) -> None:
+    """Copy right away. After the convolution, the copy would be fused with the next layer's."""
+    (x,) = node.all_input_nodes
+    if may_alias(x) and len(x.all_input_nodes) == 1:
+        _hoist(x)
+    if x.op == "call_function":
+        x.append(node)
 
 
 def _read_through(reader: fx.Node, x: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with reader.graph.inserting_before(reader):
-        between = reader.graph.call_function(op, (x, *args), kwargs)
-    between.meta.update(x.meta)
+        between = _call(x, op, x, *args, **kwargs)
     reader.replace_input_with(x, between)
     return between
+
+
+def _call(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = like.graph.call_function(op, args, kwargs)
+    node.meta.update(like.meta, type=result_type(op, args, kwargs))
+    return node

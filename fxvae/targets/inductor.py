@@ -17,6 +17,14 @@ _SETTINGS: Mapping[str, Any] = {
     "fallback_random": True,
     # Inductor's passes over collectives assume that all ranks run the same graph.
     "reorder_for_compute_comm_overlap": False,
+    # The graph is in the order that frees memory early and waits late. These would allocate the
+    # inputs of many convolutions at once, and put off copying their caches out.
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
+    # A buffer that is kept for reuse is not there for the results of convolutions.
+    "allow_buffer_reuse": False,
+    # Store a residual sum, in place of keeping all of its terms.
+    "realize_reads_threshold": 1,
 }
 
 

@@ -5,27 +5,54 @@ import torch
 from torch._dynamo.utils import counters
 
 from fxvae.passes.writer import Writer
-from fxvae.program import TensorType
+from fxvae.program import TensorType, type_of
 from fxvae.targets.cache import forget_compiled
 from fxvae.targets.hints import add_hints
 from fxvae.targets.inductor import compile_inductor
-from tests.scale.models import Recording, residual
+from tests.scale.models import Causal, Recording, residual
 from tests.splitting import check_split, ramp
 
 aten = torch.ops.aten
 
 
-def test_hints_change_no_value():
-    compiler = Recording()
-
-    def hinted(module, inputs):
+class Hinted(Recording):
+    def __call__(self, module, inputs):
         add_hints(module)
-        return compiler(module, inputs)
+        return super().__call__(module, inputs)
 
-    check_split(residual().double(), ramp(1, 2, 13, 11), grid=(2, 2), compiler=hinted)
+    def calls(self, op):
+        return [n for m in self.graphs for n in m.graph.find_nodes(op="call_function", target=op)]
+
+
+def test_hints_change_no_value():
+    compiler = Hinted()
+    check_split(residual().double(), ramp(1, 2, 13, 11), grid=(2, 2), compiler=compiler)
     assert compiler.count("as_strided") == 4 * 4, "a scale and a shift for two norms on each rank"
     formats = (n.kwargs.get("memory_format") for n in compiler.graphs[0].graph.nodes)
     assert torch.channels_last in formats
+
+
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+def test_cache_padding_and_halo_are_joined_by_one_cat(mode):
+    compiler, z = Hinted(), ramp(1, 2, 4, 19, 17)
+    model = Causal(mode=mode).double()
+    check_split(model.decode, z, grid=(2, 2), compiler=compiler, hide_exchanges=False)
+    assert compiler.calls(aten.slice_scatter.default)
+    for cat in compiler.calls(aten.cat.default):
+        assert [user.target for user in cat.users] != [aten.cat.default]
+
+
+def test_the_rim_of_an_activation_is_computed_apart():
+    compiler, gain = Hinted(), torch.rand(2, 1, 11).double()
+    conv = torch.nn.Conv2d(2, 2, 3, padding=1).double()
+
+    def layer(x):
+        return conv(torch.nn.functional.silu(conv(x) * gain))
+
+    check_split(layer, ramp(1, 2, 27, 11), grid=(3, 1), compiler=compiler, hide_exchanges=False)
+    rows = sorted(type_of(node).shape[2] for node in compiler.calls(aten.silu.default))
+    assert rows == [1, 1, 1, 1, 9, 9, 9]
+    assert all(len(node.users) == 1 for node in compiler.calls(aten.silu.default))
 
 
 @pytest.mark.slow
