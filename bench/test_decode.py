@@ -21,6 +21,7 @@ DECODERS = {
 }
 LEAST_SCALING = 1.8
 LARGEST_MEMORY_SHARE = 1.15
+LARGEST_PREDICTION_ERROR = 0.15
 LARGEST_HALO_SHARE = 0.65
 TOLERANCE = 1e-4
 
@@ -159,9 +160,10 @@ def test_memory(contest, report):
     (_, alone, _), (ours, peak, predicted) = (max(crew.ask("memory", n)) for n in (EAGER, OURS))
     report(
         f"{preset}: a rank holds {2 * ours / alone:.2f} shares of one eager device's "
-        f"{alone / 2**20:.0f} MiB, and {peak / predicted:.2f} of what is predicted op by op"
+        f"{alone / 2**20:.0f} MiB, and {peak / predicted:.2f} of what is predicted"
     )
     assert ours <= LARGEST_MEMORY_SHARE * alone / 2
+    assert abs(predicted / peak - 1) <= LARGEST_PREDICTION_ERROR
 
 
 def test_halo_bytes(contest, report):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,21 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import spare_a_recompile
 from fxvae.capture.trace import Source
-from fxvae.errors import CaptureError, InputError
 from fxvae.options import Options
 from fxvae.passes.adjoint import Seat
 from fxvae.pipeline import Partition, partition
-from fxvae.program import type_of
 from fxvae.report import Explanation
-from fxvae.runtime.driver import warn_of_gathers
 from fxvae.runtime.gradients import adjoint_of, attach
 from fxvae.runtime.randomness import Generators
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
-
-#: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
-Visitor = Callable[[Source, Sequence[Any]], list[Any]]
+from fxvae.runtime.warning import warn_of_gathers
+from fxvae.visiting import skip, visit_graphs
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
@@ -33,7 +28,7 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
     The tensors may be on the meta device. Nothing is computed, except that on real tensors the part
     of ``fn`` before a graph break runs, as what follows may depend on its values.
     """
-    parsed = parse_options(options, world_size)
+    parsed = Options.for_ranks(options, world_size)
     partitions = []
 
     def visit(source: Source, values: Sequence[Any]) -> list[Any]:
@@ -50,7 +45,7 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
     Here ``compiler="auto"`` means eager, since every rank's graph would be compiled in turn.
     Outside ``no_grad`` the result has a history, whose backward runs on those ranks too.
     """
-    parsed = parse_options(options, world_size)
+    parsed = Options.for_ranks(options, world_size)
     if parsed.compiler == "auto":
         parsed = replace(parsed, compiler="eager")
     warned: set[str] = set()
@@ -101,58 +96,3 @@ def _simulate_backward(
     first_saved = len(plan.outputs) + bool(plan.collectives)
     given = [[*own[first_saved:], *(seed.contiguous() for seed in seeds)] for own in returned]
     return _run(planned, [each.backward for each in adjoints], given)[0]
-
-
-def parse_options(options: dict[str, Any], world_size: int) -> Options:
-    parsed = Options.parse(options)
-    parsed.check_grid(world_size)
-    return parsed
-
-
-def visit_graphs(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    visit: Visitor,
-    kwargs: Mapping[str, Any] | None = None,
-    options: Options | None = None,
-    *,
-    fullgraph: bool = False,
-    grad: bool = False,
-) -> Any:
-    """Call ``fn(*args)``, with ``visit`` in place of each graph of Dynamo's."""
-    if not callable(fn):
-        raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
-    fn = getattr(fn, "unsplit", fn)  # A method of a parallelized VAE would start a real call.
-    visits = 0
-
-    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        spare_a_recompile()
-        source = Source(module, example_inputs, bool(options and options.strategy == "overlap"))
-
-        def run(*values: Any) -> list[Any]:
-            nonlocal visits
-            visits += 1
-            return visit(source, values)
-
-        return run
-
-    spare_a_recompile()
-    with torch.set_grad_enabled(grad):
-        compiled = torch.compile(fn, backend=backend, dynamic=False, fullgraph=fullgraph)
-        result = compiled(*args, **kwargs or {})
-    if not visits:
-        raise CaptureError(
-            f"torch.compile found no graph in {getattr(fn, '__qualname__', fn)}. It runs no tensor "
-            "op, or compilation is switched off."
-        )
-    return result
-
-
-def skip(planned: Partition, source: Source, values: Sequence[Any]) -> list[Any]:
-    """Results that let the function go on, at the least cost."""
-    program = planned.captured
-    if source.graph_break and program.device.type != "meta":
-        return list(fx.Interpreter(source.module).run(*values))
-    types = map(type_of, program.outputs[len(program.mutated) :])
-    zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
-    return planned.restore(zeros)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +12,7 @@ from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
 from fxvae.hardware import HARDWARE, Hardware
 from fxvae.units import parse_bytes
+from fxvae.wording import choices_hint
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -65,8 +65,15 @@ class Options:
         known = [option.name for option in fields(Options)]
         for name in given:
             if name not in known:
-                raise OptionError(f"Unknown option {name!r}.{_hint(name, known)}")
+                raise OptionError(f"Unknown option {name!r}.{choices_hint(name, known)}")
         return Options(**{name: _parse(name, value) for name, value in given.items()})
+
+    @staticmethod
+    def for_ranks(given: Mapping[str, Any], world_size: int) -> Options:
+        """Validate what a user passed, also against the number of ranks."""
+        options = Options.parse(given)
+        options.check_grid(world_size)
+        return options
 
     def hardware_for(self, device_type: str) -> Hardware:
         usual = HARDWARE["cpu" if device_type == "cpu" else "accelerator"]
@@ -99,22 +106,12 @@ class Options:
             )
 
 
-def spelling_hint(given: object, valid: Iterable[str]) -> str:
-    """The nearest valid spelling, as a sentence to append; empty if none is near."""
-    nearest = difflib.get_close_matches(str(given).lower(), list(valid), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
-
-
-def _hint(given: object, valid: Sequence[str]) -> str:
-    return f"{spelling_hint(given, valid)} Choose from: {', '.join(valid)}."
-
-
 def _parse(name: str, value: Any) -> Any:
     if name == "compiler" and callable(value):
         return value
     if name in CHOICES:
         if not isinstance(value, str) or value not in CHOICES[name]:
-            raise OptionError(f"{name}={value!r} is not valid.{_hint(value, CHOICES[name])}")
+            raise OptionError(f"{name}={value!r} is not valid.{choices_hint(value, CHOICES[name])}")
         return value
     parser, expected = _PARSERS[name]
     try:
@@ -191,7 +188,7 @@ def _hardware(value: Any) -> str | dict[str, float]:
         return value
     figures = _mapping(value)
     for name in figures.keys() - set(_FIGURES):
-        raise OptionError(f"hardware has no figure {name!r}.{_hint(name, _FIGURES)}")
+        raise OptionError(f"hardware has no figure {name!r}.{choices_hint(name, _FIGURES)}")
     return {name: _positive(figures[name]) for name in sorted(figures)}
 
 

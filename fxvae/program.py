@@ -100,6 +100,12 @@ def type_of(node: fx.Node) -> TensorType:
     return found
 
 
+def body_format(ndim: int, channels_last: bool) -> torch.memory_format:
+    """How a tensor lies in memory between two bodies."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    return formats.get(ndim, torch.contiguous_format)
+
+
 def attribute_of(node: fx.Node) -> Any:
     """What a ``get_attr`` node of a module's graph stands for."""
     return getattr(node.graph.owning_module, str(node.target))

@@ -13,6 +13,7 @@ from fxvae.plan.memory import memory_at_nodes
 from fxvae.plan.steps import Rewrite, Step
 from fxvae.program import module_path, op_name, source_line
 from fxvae.units import in_bytes, in_multiply_adds, in_seconds
+from fxvae.wording import columns, counted
 
 #: Some kernels index with 32 bits, and go silently wrong on larger tensors.
 _SAFE_ELEMENTS = 2**31
@@ -21,8 +22,7 @@ _SAFE_ELEMENTS = 2**31
 class Explanation:
     """What each rank would do and what it would cost. ``print`` it for a summary.
 
-    Work and traffic are counted from the plan. Memory and time are predictions, for running op by
-    op.
+    Work and traffic are counted from the plan. Memory and time are predictions.
     """
 
     def __init__(self, partitions: Sequence[Partition]) -> None:
@@ -128,7 +128,7 @@ class Explanation:
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
                 rows.append((*cells, received, step.reason))
-        return _columns(rows)
+        return "\n".join(columns(rows))
 
     def __str__(self) -> str:
         rows, cols = self.grid
@@ -146,12 +146,12 @@ class Explanation:
                 rewrites.append((rewrite.value, str(len(steps)), str(collectives), received))
         notes = [f"{_title(s)}: {s.reason}." for s in self._steps(Rewrite.CHANNEL_SPLIT)]
         sections = [
-            f"{self.world_size} rank{'s' * (self.world_size > 1)} on a {rows}×{cols} grid. The "
+            f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid. The "
             f"busiest does {self.work_share:.3f} of an even share of the work, and each joins "
             f"{self.collectives} collectives.",
             f"Predicted time: {in_seconds(self.seconds)}, at {self._hardware}.",
-            _columns(ranks),
-            _columns(rewrites),
+            "\n".join(columns(ranks)),
+            "\n".join(columns(rewrites)),
             "\n".join(dict.fromkeys(notes)),
             "\n".join(f"Warning: {warning}" for warning in self.warnings),
         ]
@@ -199,8 +199,3 @@ class Explanation:
 
 def _title(step: Step) -> str:
     return module_path(step.node) or op_name(step.node)
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

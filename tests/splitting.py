@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fxvae.inspection import parse_options, run_simulated, visit_graphs
+from fxvae.inspection import run_simulated
+from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.report import Explanation
+from fxvae.visiting import visit_graphs
 
 GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 
@@ -49,7 +51,7 @@ def run_split(fn, *args, grid, **options):
     """Simulate and explain in one trace. Nothing may fall back unless the options say so."""
     ranks = grid if isinstance(grid, int) else grid[0] * grid[1]
     options = {"compiler": "eager", "on_unsupported": "error", **options}
-    parsed = parse_options(options | ({} if ranks is grid else {"grid": grid}), ranks)
+    parsed = Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
     plans, returned = [], []
 
     def visit(source, values):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -13,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch import FakeTensorMode, as_compiler_of, as_only_rank, functional_collectives
+from fxvae._torch import FakeTensorMode, as_compiler_of, as_only_rank
 from fxvae.aot.reader import Portable
 from fxvae.errors import CompilerError, FxvaeWarning
-from fxvae.targets.ascend import dialects, vendor
+from fxvae.targets.ascend import vendor
+from fxvae.targets.ascend.compilers import torchair_dialect
 from fxvae.targets.ascend.legalize import Legal, legalize
 
 
@@ -50,9 +50,6 @@ def write_air(
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=place(x.device.type)) for x in inputs]
-    theirs = {functional_collectives.all_to_all_single.default: vendor.all_to_all_decomposition()}
-    dialect = dialects.ge()
-    dialect = dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
     with (
         as_only_rank(rank, world_size) as group_name,
         tempfile.TemporaryDirectory(dir=path.parent) as scratch,
@@ -60,7 +57,7 @@ def write_air(
         module = portable.module(group_name, place, hold=lambda _: torch.device("cpu"))
         blanks = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
         try:
-            _convert(legalize(module, fakes, dialect), blanks, scratch)
+            _convert(legalize(module, fakes, torchair_dialect()), blanks, scratch)
             (written,) = Path(scratch).rglob("*.air")
         except CompilerError:
             raise

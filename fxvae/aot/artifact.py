@@ -18,7 +18,7 @@ from fxvae.options import Options
 from fxvae.runtime.agreement import meet
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.groups import Team
-from fxvae.runtime.randomness import random_state, set_random_state
+from fxvae.runtime.randomness import keeping_random_state
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,8 @@ class Artifact:
     def warm_up(self) -> None:
         """Run each program once, on all ranks. It changes no weight and no generator."""
         for program in self._programs.values():
-            state = random_state(program.device)
-            try:
+            with keeping_random_state(program.device):
                 self._run(program, program.blanks())
-            finally:
-                set_random_state(program.device, state)
 
     def _run(self, program: Loaded, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [*self._weights.values(), *(x.contiguous() for x in tensors)]

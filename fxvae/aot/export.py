@@ -22,7 +22,6 @@ from fxvae.aot.store import Store
 from fxvae.aot.tracing import Example, Traced, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
-from fxvae.inspection import parse_options
 from fxvae.options import Options
 from fxvae.progress import announce
 from fxvae.targets import choose_compiler
@@ -56,7 +55,7 @@ def write_artifact(
     remark: str = "",
 ) -> Path:
     """``remark`` is what the command line will tell those who run the artifact of its weights."""
-    options = parse_options(given, world_size)
+    options = Options.for_ranks(given, world_size)
     stored = stored_options(options)
     signature = Signature.of(fn)
     calls, modules = _distinct(examples, signature), owners.find_modules(fn)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fxvae.errors import ArtifactError
+from fxvae.wording import counted
 
 FORMAT = "fxvae"
 #: Raise it when an older release would run a new artifact wrongly, and keep reading the old ones.
@@ -49,6 +51,11 @@ class Entry:
     #: For each rank, the files of each body that its portable program calls.
     bodies: list[list[Files]] = field(default_factory=list)
 
+    @property
+    def kinds(self) -> list[str]:
+        """The forms in which its graphs are stored."""
+        return list(dict.fromkeys(chain(*self.ranks, *chain(*self.bodies))))
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -79,7 +86,7 @@ class Manifest:
     def holdings(self) -> str:
         """The sentence with which errors end."""
         calls = "; ".join(spell_call(entry.arguments) for entry in self.programs)
-        ranks = f"{self.world_size} rank{'s' * (self.world_size != 1)}"
+        ranks = counted(self.world_size, "rank")
         return f"It holds {self.function} for {ranks}, called with: {calls}."
 
     def write(self, folder: Path) -> None:

@@ -16,12 +16,12 @@ from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Entry, Files, Tree
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
-from fxvae.inspection import skip, visit_graphs
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
 from fxvae.plan.digest import digest, plan_digest, program_digest
 from fxvae.program import type_of
-from fxvae.runtime.driver import warn_of_gathers
+from fxvae.runtime.warning import warn_of_gathers
+from fxvae.visiting import skip, visit_graphs
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from click.core import ParameterSource
 from fxvae.aot.folder import read_checked
 from fxvae.aot.manifest import MANIFEST, WEIGHTS, Manifest
 from fxvae.errors import ArtifactError, FxvaeError, InputError
-from fxvae.integrations.loading import Source
+from fxvae.integrations.loading import ModelSource
 from fxvae.integrations.presets import PRESETS, Architecture, cast
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _AUTOENCODERS = re.compile(r"\w*Autoencoder\w*|ConsistencyDecoderVAE|VQModel")
 
 
 @dataclass(frozen=True)
-class Exported(Source):
+class Exported(ModelSource):
     """The artifact does the work. A model around its weights scales latents, and serves --check."""
 
     folder: Path

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from fxvae.cli import console, flags
+from fxvae.cli import flags
 from fxvae.cli.flags import RunFlags, SizeFlags, SplitFlags
 from fxvae.errors import FxvaeError, GroupError, OptionError
-from fxvae.integrations.loading import Source, locate
+from fxvae.integrations.loading import ModelSource, locate
 from fxvae.options import Options
+from fxvae.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -40,12 +41,7 @@ _FRAMES = 9
     metavar="MODEL",
     help="As for decode. Repeat it for more. Default: the presets flux and wan2.1.",
 )
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda", "npu"]),
-    default="auto",
-    help="Auto takes the accelerators if there is one for each rank, and else the CPU.",
-)
+@flags.device_flag()
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
@@ -82,7 +78,7 @@ def check(
 
     for label, text in _machine(device):
         click.echo(f"- {label}: {text}")
-    click.echo(f"- run: {console.count(ranks, 'rank')}, {dtype}")
+    click.echo(f"- run: {counted(ranks, 'rank')}, {dtype}")
     for source in sources:
         click.echo(f"- model: {source}")
     click.echo("\n" + _row(*_COLUMNS) + "\n" + _row(*["---"] * len(_COLUMNS)))
@@ -106,7 +102,7 @@ def check(
 
 
 def _jobs(
-    source: Source, dtype: torch.dtype, size: SizeFlags, given: Mapping[str, Any], device: str
+    source: ModelSource, dtype: torch.dtype, size: SizeFlags, given: Mapping[str, Any], device: str
 ) -> Iterator[Job]:
     """The trials of one model. An option that the user gave is not varied."""
     from fxvae.cli import job, workload

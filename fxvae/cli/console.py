@@ -77,10 +77,6 @@ def progress() -> Iterator[Callable[[str], None]]:
             yield lambda stage: bar.reset(task, description=stage)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def extent(sizes: Sequence[int]) -> str:
     """Spell ([frames,] height, width) as the flags do."""
     *frames, height, width = sizes

@@ -13,14 +13,7 @@ from fxvae.cli.ranks import Ranks
 
 @click.command()
 @click.argument("path", metavar="[LATENTS]", type=click.Path(path_type=Path), required=False)
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="An image, a video or a tensor file, by its suffix.",
-)
+@flags.output_flag("FILE", "An image, a video or a tensor file, by its suffix.")
 @flags.model_flags
 @flags.size_flags
 @click.option(

@@ -10,8 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from fxvae.cli import console
 from fxvae.errors import OptionError
+from fxvae.wording import counted
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
@@ -25,7 +25,7 @@ def choose(requested: str, ranks: int) -> str:
         remedy = "fewer ranks, or --device cpu" if found else "--device cpu"
         raise OptionError(
             f"--device {requested} needs a device for each rank, and torch finds {found} for "
-            f"{console.count(ranks, 'rank')}. Use {remedy}."
+            f"{counted(ranks, 'rank')}. Use {remedy}."
         )
     return requested
 

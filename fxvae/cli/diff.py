@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fxvae.cli import console, outputs
-from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags, model_flags, size_flags, split_flags
+from fxvae.cli import console, flags, outputs
+from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags
 from fxvae.errors import FxvaeError, OptionError
-from fxvae.integrations.loading import Source
+from fxvae.integrations.loading import ModelSource
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,10 +32,7 @@ def _change(text: str) -> tuple[str, Any]:
     name = "world_size" if name == "ranks" else name.replace("-", "_")
     if name in ("grid", "split_dims") and value != "auto":
         value = f"[{re.sub('[x×]', ',', value)}]"
-    try:
-        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
-    except ValueError:
-        return name, value
+    return name, flags.literal(value)
 
 
 def _file(flag: str, help: str) -> Callable[..., Any]:
@@ -45,8 +41,8 @@ def _file(flag: str, help: str) -> Callable[..., Any]:
 
 
 @click.command()
-@model_flags
-@size_flags
+@flags.model_flags
+@flags.size_flags
 @click.option("--encode", is_flag=True, help="Look at the encoder, not the decoder.")
 @_file("--html", "Also write one page with all nodes, stages and ranks.")
 @_file("--json", "Also write the diff as data.")
@@ -85,13 +81,8 @@ def _file(flag: str, help: str) -> Callable[..., Any]:
     metavar="ERROR",
     help="For --numeric, relative to a node's largest value. Default: by dtype.",
 )
-@click.option(
-    "--device",
-    type=click.Choice(["cpu", "cuda", "npu"]),
-    default="cpu",
-    help="Where --numeric runs all the ranks. Default: cpu.",
-)
-@split_flags
+@flags.device_flag("Where --numeric runs all the ranks. Default: cpu.", "cpu")
+@flags.split_flags
 def diff(
     model: ModelFlags,
     size: SizeFlags,
@@ -153,7 +144,7 @@ def diff(
 
 
 def _workload(
-    source: Source, model: ModelFlags, size: SizeFlags, encode: bool, device: str | None
+    source: ModelSource, model: ModelFlags, size: SizeFlags, encode: bool, device: str | None
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """The function and its argument, with real values only if there is a device to run on."""
     from fxvae.cli import devices, workload

@@ -9,19 +9,11 @@ import click
 from fxvae.cli import artifacts, console, flags, outputs
 from fxvae.cli.flags import ModelFlags, RunFlags, SizeFlags, SplitFlags
 from fxvae.cli.ranks import Ranks
-from fxvae.errors import InputError
 
 
 @click.command()
 @click.argument("path", metavar="[PICTURE]", type=click.Path(path_type=Path), required=False)
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="A .safetensors, .pt or .npy file.",
-)
+@flags.output_flag("FILE", "A .safetensors, .pt or .npy file.")
 @flags.model_flags
 @flags.size_flags
 @click.option(
@@ -59,8 +51,7 @@ def encode(
         from fxvae.integrations.shapes import Shapes
 
         outputs.check_suffix(output, tensor_files.SUFFIXES)
-        if not hasattr(source.architecture.model_class, "encode"):
-            raise InputError(f"{source} has no encoder.")
+        source.require_encoder()
         device = ranks.device_type(run.device)
         shapes = Shapes.of(source)
         if path is None:

@@ -13,16 +13,12 @@ from fxvae.cli import artifacts, console, flags
 from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags
 from fxvae.errors import InputError
 from fxvae.units import in_bytes
+from fxvae.wording import counted
 
 
 @click.command()
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FOLDER",
-    help="Where to write the artifact. It may replace an earlier one, and nothing else.",
+@flags.output_flag(
+    "FOLDER", "Where to write the artifact. It may replace an earlier one, and nothing else."
 )
 @flags.model_flags
 @click.option(
@@ -42,12 +38,7 @@ from fxvae.units import in_bytes
     help="In video frames. Repeat it for more. Default: the fewest possible.",
 )
 @click.option("--encode", is_flag=True, help="Export the encoder, not the decoder.")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda", "npu"]),
-    default="auto",
-    help="What --compiler inductor compiles for. One device is enough.",
-)
+@flags.device_flag("What --compiler inductor compiles for. One device is enough.")
 @flags.split_flags
 def export(
     output: Path,
@@ -80,8 +71,8 @@ def export(
         from fxvae.integrations import conventions
         from fxvae.integrations.shapes import Shapes
 
-        if encode and not hasattr(source.architecture.model_class, "encode"):
-            raise InputError(f"{source} has no encoder.")
+        if encode:
+            source.require_encoder()
         shapes = Shapes.of(source)
         shape_of = shapes.pixel_shape if encode else shapes.latent_shape
         wanted = [shape_of(*size.or_default()) for size in sizes]
@@ -99,6 +90,6 @@ def export(
     for entry in manifest.programs:
         grid = "x".join(map(str, entry.grid))
         console.report("program", f"{spell_call(entry.arguments)}, grid {grid}")
-    kinds = " and ".join(manifest.programs[0].ranks[0])
+    kinds = " and ".join(manifest.programs[0].kinds)
     size = in_bytes(sum((output / name).stat().st_size for name in manifest.files))
-    console.report("wrote", f"{output}, {console.count(world_size, 'rank')}, {kinds}, {size}")
+    console.report("wrote", f"{output}, {counted(world_size, 'rank')}, {kinds}, {size}")

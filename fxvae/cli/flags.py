@@ -18,13 +18,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fxvae.cli import artifacts
 from fxvae.errors import OptionError
-from fxvae.integrations.loading import Source, locate
+from fxvae.integrations.loading import ModelSource, locate
 from fxvae.integrations.presets import PRESETS
 from fxvae.options import CHOICES, Options
 
@@ -42,7 +43,7 @@ class ModelFlags:
     config: str | None
     dtype_name: str
 
-    def locate(self) -> Source:
+    def locate(self) -> ModelSource:
         exported = None if self.config else artifacts.locate(self.name)
         return exported or locate(self.name, self.config)
 
@@ -96,7 +97,7 @@ class SplitFlags:
     def world_size(self, default: int) -> int:
         """Return the number of ranks, having checked that the options suit it."""
         ranks = self.ranks or (math.prod(self.grid) if self.grid else default)
-        Options.parse(self.options).check_grid(ranks)
+        Options.for_ranks(self.options, ranks)
         return ranks
 
 
@@ -128,6 +129,14 @@ def pair(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def literal(text: str) -> Any:
+    """The number, truth value or JSON that ``text`` spells, or else ``text`` itself."""
+    try:
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    except ValueError:
+        return text
+
+
 def _grid(text: str) -> tuple[int, int] | None:
     return None if text == "auto" else pair(text)
 
@@ -151,10 +160,7 @@ def _settings(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any] |
         key, equals, text = setting.partition("=")
         if not (key and equals):
             raise click.BadParameter(f"{setting!r} is not KEY=VALUE.")
-        try:
-            settings[key] = json.loads({"True": "true", "False": "false"}.get(text, text))
-        except ValueError:
-            settings[key] = text
+        settings[key] = literal(text)
     return settings or None
 
 
@@ -167,6 +173,19 @@ def _choice(option: str, help: str) -> Callable[..., Any]:
     """A flag for an enumerated option. ``Options`` checks the value, and offers the nearest."""
     flag = "--" + option.replace("_", "-")
     return click.option(flag, metavar=f"[{'|'.join(CHOICES[option])}]", help=help)
+
+
+def device_flag(
+    help: str = "Auto takes the accelerators if there is one for each rank, and else the CPU.",
+    default: str = "auto",
+) -> Callable[[Command], Command]:
+    kinds = click.Choice(["auto", "cpu", "cuda", "npu"])
+    return click.option("--device", type=kinds, default=default, help=help)
+
+
+def output_flag(metavar: str, help: str) -> Callable[[Command], Command]:
+    path = click.Path(path_type=Path)
+    return click.option("--output", "-o", type=path, required=True, metavar=metavar, help=help)
 
 
 model_flags = _bundle(
@@ -276,12 +295,7 @@ split_flags = _bundle(
 run_flags = _bundle(
     "run",
     RunFlags,
-    click.option(
-        "--device",
-        type=click.Choice(["auto", "cpu", "cuda", "npu"]),
-        default="auto",
-        help="Auto takes the accelerators if there is one for each rank, and else the CPU.",
-    ),
+    device_flag(),
     click.option(
         "--check", is_flag=True, help="Also run one device, and print the error and both times."
     ),

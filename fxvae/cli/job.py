@@ -15,24 +15,14 @@ from torch import Tensor
 from fxvae import progress
 from fxvae.cli import console
 from fxvae.cli.artifacts import Exported
+from fxvae.cli.comparison import Comparison, distance, psnr
 from fxvae.cli.flags import RunFlags
-from fxvae.errors import FxvaeError, FxvaeWarning, InputError
+from fxvae.errors import FxvaeWarning, InputError
 from fxvae.integrations import conventions
-from fxvae.integrations.loading import Source
+from fxvae.integrations.loading import ModelSource
+from fxvae.wording import counted
 
 Function = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The split call against the plain one. Errors are relative to the largest value."""
-
-    split_seconds: float
-    plain_seconds: float
-    error: float
-    limit: float
-    #: In dB, over the range of the plain result. Only for an approximate strategy.
-    psnr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,33 +36,16 @@ class Outcome:
     def report(self) -> None:
         """Print the figures, and raise if the check failed."""
         console.report("ranks", f"{self.ranks} on {self.hardware}")
-        if (check := self.comparison) is None:
+        if self.comparison is None:
             console.report("time", f"{self.first_seconds:.2f} s, compiling included")
-            return
-        speedup = check.plain_seconds / check.split_seconds
-        compiling = max(0.0, self.first_seconds - check.split_seconds)
-        console.report("compile", f"{compiling:.1f} s, once")
-        console.report("split", f"{check.split_seconds:.3f} s, warm ({speedup:.2f}x)")
-        console.report("one device", f"{check.plain_seconds:.3f} s, warm, eager")
-        if check.psnr is not None:
-            console.report(
-                "error", f"{check.error:.1e} of the largest value, PSNR {check.psnr:.1f} dB"
-            )
-            return
-        console.report(
-            "error", f"{check.error:.1e} of the largest value (rounding allows {check.limit:.1e})"
-        )
-        if not check.error <= check.limit:
-            raise FxvaeError(
-                f"The result differs from one device's by {check.error:.1e}, which is more than "
-                "rounding, so nothing was written. Please report this command as a bug."
-            )
+        else:
+            self.comparison.report(self.first_seconds)
 
 
 @dataclass(frozen=True)
 class Job:
     direction: Literal["decode", "encode"]
-    source: Source
+    source: ModelSource
     dtype: torch.dtype
     #: Latents, or a picture in [0, 1].
     tensor: Tensor
@@ -104,7 +77,7 @@ class Job:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         hardware = f"{device.type}, {str(self.dtype).removeprefix('torch.')}"
         if device.type == "cpu":
-            hardware += f", {console.count(torch.get_num_threads(), 'thread')} each"
+            hardware += f", {counted(torch.get_num_threads(), 'thread')} each"
         return Outcome(self._finish(vae, result.cpu()), ranks, hardware, first_seconds, comparison)
 
     def _split(self, vae: Any, device: torch.device) -> Function:
@@ -157,11 +130,11 @@ class Job:
         torch.manual_seed(self.flags.seed + 1)
         warm_up = plain(argument)
         expected, plain_seconds = self._timed(plain, argument)
-        error = _distance(result, expected)
+        error = distance(result, expected)
         limit = max(1e-4, 2 * torch.finfo(self.dtype).eps)
         if self.options.get("strategy") == "overlap":
-            return Comparison(seconds, plain_seconds, error, limit, _psnr(result, expected))
-        draws_noise = _distance(warm_up, expected) > limit
+            return Comparison(seconds, plain_seconds, error, limit, psnr(result, expected))
+        draws_noise = distance(warm_up, expected) > limit
         if error > limit and not draws_noise:
             # How much rounding adds up to depends on the model, so measure it in a wider type.
             # If one device is off by e, and the split by up to 2e, they differ by up to 3e.
@@ -169,18 +142,5 @@ class Job:
             device = "cpu" if wider == torch.float64 else argument.device
             vae.to(device, wider)
             truth = plain(argument.to(device, wider))
-            limit = max(limit, 3 * _distance(expected, truth))
+            limit = max(limit, 3 * distance(expected, truth))
         return Comparison(seconds, plain_seconds, error, limit)
-
-
-def _psnr(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    noise = (actual - expected).square().mean()
-    return float(10 * torch.log10((expected.max() - expected.min()).square() / noise))
-
-
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    if actual.shape != expected.shape:
-        return float("inf")
-    actual, expected = actual.cpu().float(), expected.cpu().float()
-    return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fxvae.cli import console, outputs
+from fxvae.cli import outputs
 from fxvae.cli.flags import SizeFlags
 from fxvae.errors import InputError
 from fxvae.integrations.shapes import Shapes
 from fxvae.integrations.tensor_files import Contents, read_tensors, write_tensor
+from fxvae.wording import counted
 
 _USUAL_KEYS = ("latents", "latent", "latent_tensor", "samples", "z")
 
@@ -51,7 +52,7 @@ def read(path: Path, shapes: Shapes, size: SizeFlags, key: str | None) -> tuple[
     stored = stored.float()
     if bad := int((~stored.isfinite()).sum()):
         raise InputError(
-            f"{path} holds {console.count(bad, 'NaN or infinite value')}. "
+            f"{path} holds {counted(bad, 'NaN or infinite value')}. "
             "Whatever made it may have overflowed in float16."
         )
     latents = _arrange(path, stored, shapes, size).contiguous()
@@ -154,5 +155,5 @@ def _check_size(
     if size.frames not in (None, record.frames):
         frames = shapes.video_frames(latents.shape[2]) if shapes.has_frames else 1
         if frames != size.frames:
-            made = console.count(frames, "frame")
+            made = counted(frames, "frame")
             raise InputError(f"{path} decodes to {made}, not to --frames. Leave that flag out.")

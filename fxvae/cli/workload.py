@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxvae.cli.flags import SizeFlags
 from fxvae.integrations import conventions
-from fxvae.integrations.loading import Source
+from fxvae.integrations.loading import ModelSource
 from fxvae.integrations.shapes import Shapes
 
 
@@ -25,7 +25,7 @@ def made_up_input(
 
 
 def on_meta(
-    source: Source, dtype: torch.dtype, size: SizeFlags, *, encode: bool
+    source: ModelSource, dtype: torch.dtype, size: SizeFlags, *, encode: bool
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """Return the function and its argument, with no weights read or allocated."""
     vae = source.skeleton(dtype)

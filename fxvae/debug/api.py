@@ -13,9 +13,10 @@ from fxvae.debug.numeric import compare
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
 from fxvae.errors import InputError, OptionError
-from fxvae.inspection import parse_options, skip, visit_graphs
+from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.progress import announce
+from fxvae.visiting import skip, visit_graphs
 
 
 def diff(
@@ -46,7 +47,7 @@ def diff(
 def parse_variants(
     world_size: int, options: dict[str, Any], against: Mapping[str, Any] | None
 ) -> list[Variant]:
-    variants = [Variant(world_size, parse_options(options, world_size))]
+    variants = [Variant(world_size, Options.for_ranks(options, world_size))]
     if against is not None:
         if not isinstance(against, Mapping) or not against:
             raise OptionError(
@@ -55,7 +56,7 @@ def parse_variants(
             )
         changed = options | dict(against)
         size = changed.pop("world_size", world_size)
-        variants.append(Variant(size, parse_options(changed, size)))
+        variants.append(Variant(size, Options.for_ranks(changed, size)))
     return variants
 
 

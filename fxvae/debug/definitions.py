@@ -24,7 +24,7 @@ from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import everything
 from fxvae.geometry.layout import Layout
 from fxvae.program import SOURCE_KEYS, is_random
-from fxvae.runtime.randomness import random_state, set_random_state
+from fxvae.runtime.randomness import keeping_random_state
 
 #: A definition rounds in each of its ops.
 _SLACK = 4
@@ -38,10 +38,8 @@ def check_definitions(
     if OVERRIDES:
         program, inputs = origins.planned.captured, source.tensors(values)
         copies = {id(inputs[index]): inputs[index].clone() for index in program.mutated}
-        state = random_state(program.device)
-        with torch.inference_mode(), _Twice(checker):
+        with keeping_random_state(program.device), torch.inference_mode(), _Twice(checker):
             checker.run(*(copies.get(id(value), value) for value in values))
-        set_random_state(program.device, state)
     return checker.verdict
 
 

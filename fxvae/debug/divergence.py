@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from fxvae.debug.plane import Axis, Plane
 from fxvae.program import describe, module_path, op_name, source_line
+from fxvae.wording import listed
 
 #: The most cells along each side of a heat map.
 _HEAT_CELLS = 96
@@ -69,7 +70,7 @@ def locate(
     error = float(overall.max())
 
     size = f"by {error:.1e} of the largest value, where rounding allows {tolerance:.1e}"
-    cuts = " and ".join(filter(None, map(_listed, ("row", "column"), seams)))
+    cuts = " and ".join(filter(None, map(listed, ("row", "column"), seams)))
     sentences = [
         f"First divergence: node {node.name}, {describe(node)}.",
         f"Rank {rank} is wrong within rows {rows.start}:{rows.stop} and columns {columns.start}:"
@@ -79,7 +80,7 @@ def locate(
         else "The error does not lie on a seam.",
     ]
     if others := sorted(errors.keys() - {rank}):
-        sentences.append(f"It also shows on {_listed('rank', others)}.")
+        sentences.append(f"It also shows on {listed('rank', others)}.")
     return Divergence(
         node=node.name,
         op=op_name(node),
@@ -96,10 +97,6 @@ def locate(
         _summary="\n".join(sentences),
         _heat=_heat(plane, overall),
     )
-
-
-def _listed(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}" if numbers else ""
 
 
 def _bounds(wrong: Tensor) -> range:

@@ -19,6 +19,7 @@ from fxvae.debug.view import Side, View
 from fxvae.options import Options
 from fxvae.plan.memory import memory_at_nodes
 from fxvae.report import Explanation
+from fxvae.wording import counted
 
 #: Of the JSON. It goes up when a key is removed or changes its meaning.
 FORMAT = 1
@@ -48,7 +49,7 @@ class Variant:
             for name in names
             if (value := getattr(self.options, name)) != getattr(Options(), name)
         )
-        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)} on a {rows}×{cols} grid"
+        ranks = f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid"
         return ", ".join((ranks, *changed))
 
     @property

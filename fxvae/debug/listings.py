@@ -21,6 +21,7 @@ from fxvae.plan.collective import Collective
 from fxvae.plan.steps import Buffer, Call, Fetch
 from fxvae.program import module_path
 from fxvae.units import in_bytes
+from fxvae.wording import listed
 
 #: In the order of the pipeline. The last two differ from rank to rank.
 STAGES = ("captured", "simplified", "planned", "emitted")
@@ -150,9 +151,9 @@ def _wanted(route: Route, rank: int) -> str:
 @lru_cache(maxsize=4096)
 def _traffic(collective: Collective, rank: int) -> str:
     counts = enumerate(collective.receive_counts(rank))
-    senders = [str(sender) for sender, count in counts if count and sender != rank]
+    senders = [sender for sender, count in counts if count and sender != rank]
     if not senders:
         return f"{collective.kind}: only sends"
     is_all = len(senders) == len(collective.counts) - 1 > 1
-    who = "all" if is_all else f"rank{'s' * (len(senders) > 1)} {', '.join(senders)}"
+    who = "all" if is_all else listed("rank", senders)
     return f"{collective.kind}: {in_bytes(collective.bytes_received(rank))} from {who}"

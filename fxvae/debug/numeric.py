@@ -24,7 +24,7 @@ from fxvae.geometry.indices import Region, extents
 from fxvae.geometry.layout import Layout
 from fxvae.plan.steps import Buffer, Rewrite, leaves
 from fxvae.program import Program
-from fxvae.runtime.randomness import random_state, set_random_state
+from fxvae.runtime.randomness import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 
 aten = torch.ops.aten
@@ -138,9 +138,8 @@ class _Original(fx.Interpreter):
 
     def expected(self, check: _Check) -> Tensor:
         if check.expected is None:
-            callers_state = random_state(self._device)
-            self._run_through(check.node)
-            set_random_state(self._device, callers_state)
+            with keeping_random_state(self._device):
+                self._run_through(check.node)
         assert check.expected is not None
         return check.expected
 

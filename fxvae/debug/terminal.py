@@ -15,6 +15,7 @@ from fxvae.debug.findings import Findings
 from fxvae.debug.nodes import Node
 from fxvae.debug.view import View
 from fxvae.units import in_bytes
+from fxvae.wording import columns, plural
 
 #: Lines kept on each side of a change within one node.
 _CONTEXT = 2
@@ -74,7 +75,7 @@ def _fold(run: Sequence[tuple[Node, str | None]]) -> str:
     what = " and ".join(f"{count} {why}" for why, count in counts.items())
     ops = [op.removeprefix("aten.") for op in dict.fromkeys(node.op for node, _ in run)]
     listed = ", ".join(ops[:6]) + ", …" * (len(ops) > 6)
-    return _styled(f"  ⋯ {what} node{'s' * (len(run) > 1)}: {listed}", dim=True)
+    return _styled(f"  ⋯ {what} {plural('node', len(run))}: {listed}", dim=True)
 
 
 def _title(findings: Findings, view: View, node: Node, repeats: int) -> Iterator[str]:
@@ -111,10 +112,9 @@ def _summary(totals: dict[str, Any]) -> Iterator[list[str]]:
     for name, counts in totals["rewrites"].items():
         received = in_bytes(max(counts["bytes_received"]))
         rows.append((name, str(counts["nodes"]), str(counts["collectives"]), received))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield [
         _styled(totals["label"], bold=True),
-        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        *columns(rows),
         f"The busiest rank does {totals['work_share']:.3f} of an even share of the work. Predicted "
         f"peak memory: {in_bytes(max(totals['peak_memory']))} a rank, "
         f"{in_bytes(totals['unsplit_peak_memory'])} unsplit.",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fxvae.debug.listings import PER_RANK, STAGES
 from fxvae.debug.nodes import REWRITES, Node
 from fxvae.errors import OptionError
-from fxvae.options import spelling_hint
+from fxvae.wording import choices_hint
 
 
 class Side(NamedTuple):
@@ -47,10 +47,8 @@ class View:
         before, after = map(Side, variants, _pair("stages", stages, str), ranks)
         for side in (before, after):
             if side.stage not in STAGES:
-                hint = spelling_hint(side.stage, STAGES)
-                raise OptionError(
-                    f"There is no stage {side.stage!r}.{hint} Choose from: {', '.join(STAGES)}."
-                )
+                hint = choices_hint(side.stage, STAGES)
+                raise OptionError(f"There is no stage {side.stage!r}.{hint}")
             if not 0 <= side.rank < (size := world_sizes[side.variant]):
                 raise OptionError(f"There is no rank {side.rank}: they run from 0 to {size - 1}.")
         if not isinstance(module, str | None):
@@ -85,8 +83,5 @@ def _rewrite(given: str) -> str:
 
     found = [name for name in REWRITES if plain(given) in plain(name)]
     if len(found) != 1:
-        raise OptionError(
-            f"{given!r} does not name one rewrite.{spelling_hint(given, REWRITES)} "
-            f"Choose from: {', '.join(REWRITES)}."
-        )
+        raise OptionError(f"{given!r} does not name one rewrite.{choices_hint(given, REWRITES)}")
     return found[0]

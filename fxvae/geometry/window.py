@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxvae.geometry.indices import Indices
@@ -47,3 +48,9 @@ class Window:
         start = min(-((self.reach - first) // self.stride), first // self.stride)
         stop = max(-((self.reach - last) // self.stride), last // self.stride) + 1
         return Indices.span(start, stop)
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """ATen lets one number stand for all dims."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * count if len(listed) == 1 else listed

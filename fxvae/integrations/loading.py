@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import InputError
-from fxvae.integrations.presets import PRESETS, Architecture, build_preset, cast, spelling_hint
+from fxvae.integrations.presets import PRESETS, Architecture, build_preset, cast
 from fxvae.integrations.scalars import use_python_scalars
+from fxvae.wording import choices_hint
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +25,7 @@ _SUBFOLDERS = ("vae", "vqvae", "movq", "")
 
 
 @dataclass(frozen=True)
-class Source(ABC):
+class ModelSource(ABC):
     """A model that is known to exist. It is cheap to send to another process."""
 
     name: str
@@ -38,6 +39,10 @@ class Source(ABC):
     def __str__(self) -> str:
         facts = filter(None, [self.architecture.class_name, self.remark])
         return f"{self.name} ({', '.join(facts)})"
+
+    def require_encoder(self) -> None:
+        if not hasattr(self.architecture.model_class, "encode"):
+            raise InputError(f"{self} has no encoder.")
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """Return the model on the meta device."""
@@ -59,7 +64,7 @@ class Source(ABC):
     def _read(self, dtype: torch.dtype) -> Any: ...
 
 
-class _Preset(Source):
+class _Preset(ModelSource):
     @property
     def remark(self) -> str:
         return "random weights"
@@ -69,7 +74,7 @@ class _Preset(Source):
 
 
 @dataclass(frozen=True)
-class _Pretrained(Source):
+class _Pretrained(ModelSource):
     """What ``save_pretrained`` wrote, in a folder or on the Hub."""
 
     root: str
@@ -96,7 +101,7 @@ class _Pretrained(Source):
 
 
 @dataclass(frozen=True)
-class _Checkpoint(Source):
+class _Checkpoint(ModelSource):
     """One file of weights. ``lookalikes`` are the presets that it fits, the one in use first."""
 
     path: Path
@@ -115,7 +120,7 @@ class _Checkpoint(Source):
         return cast(checkpoints.load(self.path, self.architecture), dtype)
 
 
-def locate(name: str, config: str | None = None) -> Source:
+def locate(name: str, config: str | None = None) -> ModelSource:
     """Find the model called ``name``. For a checkpoint file, ``config`` names a model like it."""
     path = Path(name).expanduser()
     if name not in PRESETS and path.is_file():
@@ -127,14 +132,15 @@ def locate(name: str, config: str | None = None) -> Source:
     if name and path.is_dir():
         return _locate_folder(name, path)
     if "/" not in name and path.suffix not in _CHECKPOINT_SUFFIXES:
-        raise InputError(f"There is no preset, file or folder {name!r}. {spelling_hint(name)}")
+        hint = choices_hint(name, PRESETS)
+        raise InputError(f"There is no preset, file or folder {name!r}.{hint}")
     looks_like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.is_dir()
     if not looks_like_hub_id or path.suffix in _CHECKPOINT_SUFFIXES:
         raise InputError(f"There is no model at {name}: no such file or folder.")
     return _locate_on_hub(name)
 
 
-def _locate_folder(name: str, root: Path) -> Source:
+def _locate_folder(name: str, root: Path) -> ModelSource:
     for subfolder in _SUBFOLDERS:
         if (config := root / subfolder / "config.json").is_file():
             return _Pretrained(
@@ -155,7 +161,7 @@ def _only_variant(folder: Path) -> str | None:
     return None if None in variants else min(variants, default=None)
 
 
-def _locate_on_hub(name: str) -> Source:
+def _locate_on_hub(name: str) -> ModelSource:
     from huggingface_hub import errors, hf_hub_download
 
     problem = "it has neither config.json nor vae/config.json"
@@ -177,7 +183,7 @@ def _locate_on_hub(name: str) -> Source:
     raise InputError(f"{name} is no file or folder, nor a usable Hub id: {problem}.")
 
 
-def _locate_checkpoint(name: str, path: Path, config: str | None) -> Source:
+def _locate_checkpoint(name: str, path: Path, config: str | None) -> ModelSource:
     from fxvae.integrations import checkpoints
 
     candidates: dict[str, Architecture] = dict(PRESETS)

@@ -5,12 +5,12 @@ The table imports no torch, so that a command line can list and check names at o
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import InputError
+from fxvae.wording import choices_hint
 
 if TYPE_CHECKING:
     import torch
@@ -103,13 +103,6 @@ PRESETS: Mapping[str, Architecture] = {
 }
 
 
-def spelling_hint(name: str) -> str:
-    """Return a sentence that offers the nearest preset, and one that lists them all."""
-    nearest = difflib.get_close_matches(name.lower(), PRESETS, n=1, cutoff=0.5)
-    offer = f"Did you mean {nearest[0]}? " if nearest else ""
-    return f"{offer}The presets are {', '.join(PRESETS)}."
-
-
 def build_preset(
     name: str,
     *,
@@ -121,7 +114,7 @@ def build_preset(
     import torch
 
     if name not in PRESETS:
-        raise InputError(f"There is no preset {name!r}. {spelling_hint(name)}")
+        raise InputError(f"There is no preset {name!r}.{choices_hint(name, PRESETS)}")
     model = PRESETS[name].empty()
     generator = torch.Generator().manual_seed(seed)
     weights = {key: _draw(key, empty, generator) for key, empty in model.named_parameters()}

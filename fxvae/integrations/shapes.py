@@ -14,7 +14,7 @@ from torch import nn
 
 from fxvae.errors import InputError
 from fxvae.integrations.conventions import decoder, encoder
-from fxvae.integrations.loading import Source
+from fxvae.integrations.loading import ModelSource
 
 _CHANNEL_KEYS = ("vq_embed_dim", "latent_channels", "z_dim", "z_channels", "encoder_hidden_size")
 
@@ -53,7 +53,7 @@ class Shapes:
         self.scale: int = pixels[-1] // size[-1]
 
     @classmethod
-    def of(cls, source: Source) -> Shapes:
+    def of(cls, source: ModelSource) -> Shapes:
         skeleton = source.skeleton(torch.float32)
         try:
             return cls(skeleton)

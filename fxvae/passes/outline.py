@@ -14,8 +14,7 @@ from torch import fx
 from fxvae.passes.rounds import weight_of
 from fxvae.passes.subgraph import Subgraph
 from fxvae.passes.writer import Writer
-from fxvae.program import TensorType, type_of
-from fxvae.targets import body_format
+from fxvae.program import TensorType, body_format, type_of
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ import torch
 from fxvae.geometry.grid import even_cuts
 from fxvae.geometry.indices import Indices, Placement, along, everything, overlap, volume
 from fxvae.geometry.layout import Layout
-from fxvae.geometry.window import Window
+from fxvae.geometry.window import Window, per_dim
 from fxvae.plan.steps import Buffer, PerRank, Rewrite
 from fxvae.rules import sliding
 from fxvae.rules.hiding import Patch, hide_exchange
@@ -73,7 +73,7 @@ def _spreading(op: Op, out: Layout, windows: Mapping[int, Window], outputs: Plac
         paddings.append(padding)
 
     def compute(halo: Buffer) -> Buffer:
-        extra = zip(windows, sliding.per_dim(op["output_padding"], len(windows)), strict=True)
+        extra = zip(windows, per_dim(op["output_padding"], len(windows)), strict=True)
         untrimmed = op.call(
             Buffer.holding(tuple(made), op.type),
             input=halo,

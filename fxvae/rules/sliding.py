@@ -8,19 +8,13 @@ from itertools import starmap
 from fxvae.geometry.grid import widest
 from fxvae.geometry.indices import Indices, Placement, Shape
 from fxvae.geometry.layout import Layout, Split
-from fxvae.geometry.window import Window
+from fxvae.geometry.window import Window, per_dim
 from fxvae.rules.op import Op
 from fxvae.rules.value import Value
 
 #: Tiles this much wider than an even cut would make them are worth moving. Slices, and upsampling
 #: from a handful of rows, leave such tiles.
 _IMBALANCE = 1.25
-
-
-def per_dim(values: int | Sequence[int], count: int) -> list[int]:
-    """ATen lets one number stand for all dims."""
-    listed = [values] if isinstance(values, int) else list(values)
-    return listed * count if len(listed) == 1 else listed
 
 
 def windows_over(x: Value, count: int, *parameters: int | Sequence[int]) -> dict[int, Window]:

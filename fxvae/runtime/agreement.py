@@ -24,6 +24,7 @@ from fxvae.plan.digest import digest
 from fxvae.runtime import wire
 from fxvae.runtime.board import Board, Round
 from fxvae.runtime.groups import Team
+from fxvae.wording import listed
 
 #: What ranks must have in common, as ``{"the option grid": "2×2"}``.
 Facts = Mapping[str, str]
@@ -189,6 +190,4 @@ def _by(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
 
 
 def _names(ranks: Iterable[int]) -> str:
-    """Such as ``ranks 1, 3``; empty if there are none."""
-    numbers = list(map(str, ranks))
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else ""
+    return listed("rank", list(ranks))

@@ -18,8 +18,6 @@ from fxvae.capture.trace import Source
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
 from fxvae.plan.digest import digest, plan_digest, program_digest
-from fxvae.plan.steps import Rewrite
-from fxvae.program import op_name
 from fxvae.runtime.agreement import Facts
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.fingerprint import fingerprints
@@ -27,7 +25,7 @@ from fxvae.runtime.gradients import Backward, attach, trainable
 from fxvae.runtime.groups import Team, find_team
 from fxvae.runtime.observation import record
 from fxvae.runtime.randomness import Generators
-from fxvae.runtime.warning import WARNED, warn_once
+from fxvae.runtime.warning import warn_of_gathers, warn_once
 from fxvae.runtime.wire import schedule_of
 
 
@@ -85,7 +83,7 @@ class Driver:
         )
 
     def _tell(self, planned: Partition, team: Team) -> None:
-        warn_of_gathers(planned, self._source, WARNED)
+        warn_of_gathers(planned, self._source)
         for subject, hint in self._hints.items() if team.size > 1 else ():
             warn_once(subject, hint)
         if team.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
@@ -101,16 +99,3 @@ def _facts(planned: Partition) -> Facts:
         "the traced ops and their arguments": digest([program_digest(program), constants]),
         "the plan": plan_digest(planned.plan),
     }
-
-
-def warn_of_gathers(planned: Partition, source: Source, warned: set[str]) -> None:
-    """Warn once of each op that makes all ranks repeat work, and of a graph break."""
-    steps = planned.plan.steps
-    messages = {op_name(s.node): s.reason for s in reversed(steps) if s.rewrite is Rewrite.FALLBACK}
-    if source.graph_break and steps[-1].collectives:
-        messages["graph break"] = (
-            f"A graph break costs an extra gather of whole tensors on every rank: "
-            f"{source.graph_break}. TORCH_LOGS=graph_breaks shows where it is."
-        )
-    for subject, message in messages.items():
-        warn_once(subject, message, warned)

@@ -22,6 +22,15 @@ def set_random_state(device: torch.device, state: tuple[Tensor, ...]) -> None:
         torch.get_device_module(device).set_rng_state(state[1], device)
 
 
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(device, state)
+
+
 class Generators:
     """The default generators for a device, and any others that a graph holds."""
 

@@ -1,6 +1,6 @@
 """What runs a rank's graph: eager, Inductor, an Ascend compiler, or the user's own.
 
-Imports ``plan`` and ``options``. Each compiler is imported only once it is chosen.
+Imports ``passes`` and all below it. Each compiler is imported only once it is chosen.
 """
 
 from __future__ import annotations
@@ -39,12 +39,6 @@ def choose_compiler(options: Options, device: torch.device) -> str | Callable[..
         return ascend.DEFAULT
     has_inductor = device.type in ("cuda", "xpu") or (device.type == "cpu" and has_cpp_compiler())
     return "inductor" if has_inductor else "eager"
-
-
-def body_format(ndim: int, channels_last: bool) -> torch.memory_format:
-    """How a tensor lies in memory between two bodies."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
-    return formats.get(ndim, torch.contiguous_format)
 
 
 def compile_graph(

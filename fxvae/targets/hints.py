@@ -9,8 +9,7 @@ from torch import fx
 
 from fxvae.passes.inference import result_type
 from fxvae.plan.memory import may_alias, size_of
-from fxvae.program import TensorType, arguments, is_elementwise, type_of
-from fxvae.targets import body_format
+from fxvae.program import TensorType, arguments, body_format, is_elementwise, type_of
 
 aten = torch.ops.aten
 

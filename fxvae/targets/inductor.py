@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from fxvae._torch import inductor_compile, inductor_options
 from fxvae.errors import OptionError
-from fxvae.options import spelling_hint
 from fxvae.targets.hints import add_hints
+from fxvae.wording import spelling_hint
 
 _SETTINGS: Mapping[str, Any] = {
     # Draw the numbers that one eager device would.

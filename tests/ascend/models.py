@@ -7,13 +7,13 @@ import torch
 from torch import fx
 
 from fxvae._torch import OpOverload
-from fxvae.inspection import skip, visit_graphs
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.program import type_of
 from fxvae.targets.ascend import dialects
 from fxvae.targets.ascend.legalize import legalize
+from fxvae.visiting import skip, visit_graphs
 from tests.ascend.lowering import as_rank, ge_graphs, lower, on_npu
 from tests.zoo import ZOO, unwrap
 

@@ -13,21 +13,20 @@ from tests.ascend.models import collectives_of, lower_ranks, partitions, to_npu,
 from tests.scale.models import Causal
 
 STRICT = {"on_unsupported": "error"}
+#: Models, with their latent frames.
+ON_EVERY_RANK = {
+    "wan21": 2,  # The second latent frame reads the cache, as do all later ones.
+    "wan22": 2,
+    "hunyuanvideo": 3,
+    "cogvideox": 3,
+    "sd flux2": None,  # Together, so that a graph which they share is lowered once.
+    "qwenimage": 1,
+    "ltx2": 3,
+}
 
 
 @pytest.mark.parametrize("direction", ["decode", "encode"])
-@pytest.mark.parametrize(
-    ("names", "frames"),
-    [
-        ("wan21", 2),  # The second latent frame reads the cache, as do all later ones.
-        ("wan22", 2),
-        ("hunyuanvideo", 3),
-        ("cogvideox", 3),
-        ("sd flux2", None),  # Together, so that a graph which they share is lowered once.
-        ("qwenimage", 1),
-        ("ltx2", 3),
-    ],
-)
+@pytest.mark.parametrize(("names", "frames"), ON_EVERY_RANK.items())
 def test_every_rank_lowers(names, frames, direction):
     variants = [{"grid": (2, 2), "strided_conv": way, **STRICT} for way in CHOICES["strided_conv"]]
     calls = (zoo_call(name, direction, (7, 8), to_npu, frames) for name in names.split())

@@ -9,15 +9,21 @@ import fxvae
 from tests.ascend import reference  # noqa: F401
 from tests.ascend.models import lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
 from tests.ascend.test_exact import legalised, relative_error
+from tests.ascend.test_models import ON_EVERY_RANK
 from tests.zoo import ZOO
 
 #: CI takes each decoder but these, which test_models.py lowers on all ranks.
-LOWERED = {"sd", "flux2", "qwenimage", "wan21", "wan22", "hunyuanvideo", "cogvideox", "ltx2"}
+LOWERED = " ".join(ON_EVERY_RANK).split()
+
+
+def marks_of(name, direction):
+    return [] if direction == "decode" and name not in LOWERED else [pytest.mark.exhaustive]
+
+
 CALLS = [
-    pytest.param(name, direction, marks=[] if in_ci else [pytest.mark.exhaustive])
+    pytest.param(name, direction, marks=marks_of(name, direction))
     for name, case in ZOO.items()
     for direction in ("decode", "encode")[: 1 + case.has_encoder]
-    for in_ci in [direction == "decode" and name not in LOWERED]
 ]
 
 

@@ -88,7 +88,7 @@ def test_plan_reads_no_weights(fxvae, saved):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("decode -m wan21 -o a.png", "Did you mean wan2.1?"),
+        ("decode -m wan21 -o a.png", "Did you mean 'wan2.1'?"),
         ("decode -m ./gone/vae -o a.png", "no such file or folder"),
         ("decode -m . -o a.png", "config.json"),
         ("decode -m {sd} -o a.png --ranks 4 --grid 3x1", "4"),

@@ -7,7 +7,6 @@ trace would only take time, and undo the choice of ops.
 
 import contextlib
 import dataclasses
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,10 +15,10 @@ from torch import Tensor, fx
 
 from fxvae._torch import as_compiler_of, functional_collectives
 from fxvae.errors import CompilerError, FxvaeError, OptionError
+from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor
 from fxvae.targets.ascend.legalize import Dialect, legalize
-
-Runner = Callable[..., Sequence[Tensor]]
+from fxvae.wording import spelling_hint
 
 
 def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Runner:
@@ -30,10 +29,14 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
     torchair = vendor.load_front_end("torchair")
     config = torchair.CompilerConfig()
     _configure(config, options)
+    return _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
+
+
+def torchair_dialect() -> Dialect:
+    """GE's dialect, with the all-to-all that torchair converts. It needs torchair loaded."""
     theirs = {functional_collectives.all_to_all_single.default: vendor.all_to_all_decomposition()}
     dialect = dialects.ge()
-    dialect = dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
-    return _compile(gm, inputs, dialect, torchair.get_compiler(config))
+    return dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
 
 
 def compile_aclgraph(
@@ -91,8 +94,7 @@ def _configure(config: Any, options: Mapping[str, Any], prefix: str = "") -> Non
         path = prefix + field
         fields = list(getattr(config, "__dict__", ()))
         if field not in fields:
-            nearest = difflib.get_close_matches(field, fields, n=1)
-            hint = "".join(f" Did you mean {prefix + near!r}?" for near in nearest)
+            hint = spelling_hint(path, (prefix + each for each in fields))
             raise OptionError(f"compiler_options: the vendor's config has no {path!r}.{hint}")
         section = getattr(config, field)
         if rest or hasattr(section, "as_dict"):

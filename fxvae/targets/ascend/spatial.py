@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxvae.geometry.window import per_dim
 from fxvae.targets.ascend.legalize import Rewrites
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ def _convolution(
 ) -> Tensor:
     """The converter reads one value per dim, and Conv3D cannot pad by a whole kernel."""
     stride, padding, dilation, output_padding = (
-        _per_dim(values, x.dim() - 2) for values in (stride, padding, dilation, output_padding)
+        per_dim(values, x.dim() - 2) for values in (stride, padding, dilation, output_padding)
     )
     if not transposed and any(p >= k for p, k in zip(padding, weight.shape[2:], strict=True)):
         x, padding = torch.constant_pad_nd(x, _both_sides(padding)), [0] * len(padding)
@@ -83,7 +84,7 @@ def _avg_pool2d(
     )
     if not (count_include_pad and any(padding)):
         return out
-    x = torch.constant_pad_nd(x, _both_sides(_per_dim(padding, 2)))
+    x = torch.constant_pad_nd(x, _both_sides(per_dim(padding, 2)))
     # With ceil_mode, one more window may now start inside the padding.
     wide: Tensor = aten.avg_pool2d.default(x, kernel, stride, [0, 0], ceil_mode, False, divisor)
     return wide[..., : out.size(-2), : out.size(-1)]
@@ -100,7 +101,7 @@ def _avg_pool3d(
     divisor: int | None = None,
 ) -> Tensor:
     """A mean over a box is a mean over each frame's window, and then over the frames."""
-    k, s, p = (_per_dim(values, 3) for values in (kernel, stride or kernel, padding))
+    k, s, p = (per_dim(values, 3) for values in (kernel, stride or kernel, padding))
     *batch, frames, height, width = x.shape
     x = x.reshape(-1, frames, height, width)
     flags = ceil_mode, count_include_pad
@@ -162,10 +163,6 @@ def _crop(x: Tensor, widths: Ints) -> tuple[Tensor, Ints]:
 
 def _stretch(x: Tensor, dim: int, size: int) -> Tensor:
     return x.expand(*x.shape[:dim], size, *x.shape[dim + 1 :])
-
-
-def _per_dim(values: Ints, dims: int) -> list[int]:
-    return list(values) * (dims // len(values))
 
 
 def _both_sides(padding: Ints) -> list[int]:

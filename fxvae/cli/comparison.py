@@ -1,0 +1,57 @@
+"""The verdict of ``--check``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxvae.cli import console
+from fxvae.errors import FxvaeError
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The split call against the plain one. Errors are relative to the largest value."""
+
+    split_seconds: float
+    plain_seconds: float
+    error: float
+    limit: float
+    #: In dB, over the range of the plain result. Only for an approximate strategy.
+    psnr: float | None = None
+
+    def report(self, first_seconds: float) -> None:
+        """Print the figures, and raise if the error is more than rounding."""
+        speedup = self.plain_seconds / self.split_seconds
+        compiling = max(0.0, first_seconds - self.split_seconds)
+        console.report("compile", f"{compiling:.1f} s, once")
+        console.report("split", f"{self.split_seconds:.3f} s, warm ({speedup:.2f}x)")
+        console.report("one device", f"{self.plain_seconds:.3f} s, warm, eager")
+        if self.psnr is not None:
+            console.report(
+                "error", f"{self.error:.1e} of the largest value, PSNR {self.psnr:.1f} dB"
+            )
+            return
+        console.report(
+            "error", f"{self.error:.1e} of the largest value (rounding allows {self.limit:.1e})"
+        )
+        if not self.error <= self.limit:
+            raise FxvaeError(
+                f"The result differs from one device's by {self.error:.1e}, which is more than "
+                "rounding, so nothing was written. Please report this command as a bug."
+            )
+
+
+def psnr(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    noise = (actual - expected).square().mean()
+    return float(10 * torch.log10((expected.max() - expected.min()).square() / noise))
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = actual.cpu().float(), expected.cpu().float()
+    return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
