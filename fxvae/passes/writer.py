@@ -114,3 +114,10 @@ class Writer(fx.proxy.GraphAppendingTracer):
         node = self.graph.create_node(kind, target, args, kwargs, name)
         node.meta.update(self.meta, type=type_)
         return node
+
+
+def call_like(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Insert a typed call into a finished graph, with the origin of ``like``."""
+    node = like.graph.call_function(op, args, kwargs)
+    node.meta.update(like.meta, type=result_type(op, args, kwargs))
+    return node

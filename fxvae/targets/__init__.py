@@ -14,6 +14,7 @@ from fxvae._torch import has_cpp_compiler, trace_npu_tensors_as_contiguous
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.options import Options
 from fxvae.targets.eager import in_place
+from fxvae.targets.kernels import turn_flat_tiles
 
 Runner = Callable[..., Sequence[Tensor]]
 
@@ -69,6 +70,7 @@ def _compile(
     if compiler == "eager":
         if settings:
             raise OptionError(f'compiler="eager" takes no compiler_options, but got {settings}.')
+        turn_flat_tiles(module.graph, torch.contiguous_format)
         return in_place(module).forward
     if compiler == "inductor":
         from fxvae.targets.inductor import compile_inductor

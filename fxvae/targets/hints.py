@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.passes.inference import result_type
+from fxvae.passes.writer import call_like
 from fxvae.plan.memory import may_alias, size_of
 from fxvae.program import TensorType, arguments, body_format, is_elementwise, type_of
+from fxvae.targets.kernels import turn_flat_tiles
 
 aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ def add_hints(module: fx.GraphModule) -> None:
     _compute_rims_apart(module.graph)
     _join_once(module.graph)
     _join_channels_last(module.graph)
+    turn_flat_tiles(module.graph, torch.channels_last_3d)
     _store_broadcast_operands(module.graph)
     _keep_copies_of_slices(module.graph)
     module.recompile()
@@ -53,10 +55,10 @@ def _on_slices(node: fx.Node, rim: fx.Node) -> fx.Node:
             return x
         if is_elementwise(x.target) and len(x.users) == 1:
             return _on_slices(x, rim)
-        return _call(x, aten.slice.Tensor, x, dim, *bounds)
+        return call_like(x, aten.slice.Tensor, x, dim, *bounds)
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-    return _call(node, node.target, *args, **kwargs)
+    return call_like(node, node.target, *args, **kwargs)
 
 
 def _join_once(graph: fx.Graph) -> None:
@@ -73,11 +75,13 @@ def _join_once(graph: fx.Graph) -> None:
             continue
         with graph.inserting_before(cat):
             where = {"dtype": type_.dtype, "device": type_.device}
-            joined = _call(cat, aten.full.default, list(type_.shape), 0, **where)
+            joined = call_like(cat, aten.full.default, list(type_.shape), 0, **where)
             for part in parts:
                 stop = start + type_of(part).shape[dim]
                 if part.target is not aten.full.default or part.args[1] != 0:
-                    joined = _call(cat, aten.slice_scatter.default, joined, part, dim, start, stop)
+                    joined = call_like(
+                        cat, aten.slice_scatter.default, joined, part, dim, start, stop
+                    )
                 start = stop
         cat.replace_all_uses_with(joined)
         graph.erase_node(cat)
@@ -147,12 +151,6 @@ def _hoist(node: fx.Node) -> None:
 
 def _read_through(reader: fx.Node, x: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with reader.graph.inserting_before(reader):
-        between = _call(x, op, x, *args, **kwargs)
+        between = call_like(x, op, x, *args, **kwargs)
     reader.replace_input_with(x, between)
     return between
-
-
-def _call(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = like.graph.call_function(op, args, kwargs)
-    node.meta.update(like.meta, type=result_type(op, args, kwargs))
-    return node
