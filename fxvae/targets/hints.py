@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxvae._torch import functional_collectives
 from fxvae.passes.writer import call_like
 from fxvae.plan.memory import may_alias, size_of
-from fxvae.program import TensorType, arguments, body_format, is_elementwise, type_of
+from fxvae.program import TensorType, arguments, body_format, is_elementwise, is_random, type_of
 from fxvae.targets.kernels import turn_flat_tiles
 
 aten = torch.ops.aten
@@ -18,7 +20,6 @@ aten = torch.ops.aten
 _REUSE = 64
 #: The most of a tile that is worth computing twice.
 _THIN = 1 / 4
-_DENSE = {"memory_format": torch.contiguous_format}
 
 
 def add_hints(module: fx.GraphModule) -> None:
@@ -26,6 +27,7 @@ def add_hints(module: fx.GraphModule) -> None:
     _join_once(module.graph)
     _join_channels_last(module.graph)
     turn_flat_tiles(module.graph, torch.channels_last_3d)
+    _lay_out_weights_while_waiting(module.graph)
     _store_broadcast_operands(module.graph)
     _keep_copies_of_slices(module.graph)
     module.recompile()
@@ -108,21 +110,54 @@ def _join_channels_last(graph: fx.Graph) -> None:
                 _read_through(cat, part, aten.contiguous.default, memory_format=format_)
 
 
-def _store_broadcast_operands(graph: fx.Graph) -> None:
-    """Inductor would compute a norm's scale anew for each pixel, in a loop it cannot vectorise.
+def _lay_out_weights_while_waiting(graph: fx.Graph) -> None:
+    """Inductor would fold a kernel and make it channels-last only once the halo has come."""
+    wait, since = None, set[fx.Node]()
+    for node in list(graph.nodes):
+        if node.target is functional_collectives.wait_tensor.default:
+            wait, since = node, set()
+        since.add(node)
+        if wait is None or node.target is not aten.convolution.default:
+            continue
+        weight = arguments(node)["weight"]
+        shape, steps = type_of(weight).shape, _steps_to(weight, since)
+        if math.prod(shape[2:]) > 1 and wait not in steps and not any(map(is_random, steps)):
+            for step in steps:
+                wait.prepend(step)
+            with graph.inserting_before(wait):
+                moved = call_like(weight, aten.movedim.int, weight, 1, -1)
+                laid_out = call_like(weight, aten.movedim.int, _stored(moved), -1, 1)
+            node.update_arg(1, laid_out)
+        wait = None
 
-    It has to store what ``as_strided`` looks at.
-    """
+
+def _steps_to(node: fx.Node, among: set[fx.Node]) -> list[fx.Node]:
+    """The node and what it is computed from, in order, as far as they are ``among`` these."""
+    found = {node} & among
+    for each in sorted(among, reverse=True):
+        if each in found:
+            found |= among.intersection(each.all_input_nodes)
+    return sorted(found)
+
+
+def _store_broadcast_operands(graph: fx.Graph) -> None:
+    """Inductor would compute a norm's scale anew for each pixel, in a loop it cannot vectorise."""
     for node in list(graph.nodes):
         if not is_elementwise(node.target) or not isinstance(node.meta["type"], TensorType):
             continue
         for x in node.all_input_nodes:
-            own = type_of(x)
-            is_reused = 1 < own.numel <= type_of(node).numel // _REUSE
+            is_reused = 1 < type_of(x).numel <= type_of(node).numel // _REUSE
             if is_reused and x.target is aten.reshape.default:
-                strides = torch.empty(own.shape, device="meta").stride()
-                dense = _read_through(node, x, aten.clone.default, **_DENSE)
-                _read_through(node, dense, aten.as_strided.default, own.shape, strides)
+                with graph.inserting_before(node):
+                    node.replace_input_with(x, _stored(x))
+
+
+def _stored(x: fx.Node) -> fx.Node:
+    """A dense copy that Inductor has to make, as it stores what ``as_strided`` looks at."""
+    shape = type_of(x).shape
+    dense = call_like(x, aten.clone.default, x, memory_format=torch.contiguous_format)
+    strides = torch.empty(shape, device="meta").stride()
+    return call_like(x, aten.as_strided.default, dense, shape, strides)
 
 
 def _keep_copies_of_slices(graph: fx.Graph) -> None:

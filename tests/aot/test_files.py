@@ -146,3 +146,10 @@ def test_without_ascends_toolkit_the_rest_is_written(tmp_path):
     ):
         fxvae.export(lambda x: -x, [Z], tmp_path, world_size=1, compiler="ascend_ge")
     assert_exact(fxvae.load(tmp_path, compiler="eager")(Z), -Z)
+
+
+def test_the_forms_of_a_program_include_those_of_its_bodies(exported):
+    entry = Manifest.read(exported).programs[0]
+    assert entry.kinds == ["portable"]
+    clip = dataclasses.replace(entry, bodies=[[{"portable": "a.pt2", "inductor": "a.aoti.pt2"}]])
+    assert clip.kinds == ["portable", "inductor"]

@@ -10,9 +10,9 @@ from fxvae.targets.cache import forget_compiled
 from fxvae.targets.hints import add_hints
 from fxvae.targets.inductor import compile_inductor
 from tests.scale.models import Causal, Recording, residual
-from tests.splitting import check_split, ramp
+from tests.splitting import check_split, ramp, run_split
 
-aten = torch.ops.aten
+aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 
 class Hinted(Recording):
@@ -53,6 +53,32 @@ def test_the_rim_of_an_activation_is_computed_apart():
     rows = sorted(type_of(node).shape[2] for node in compiler.calls(aten.silu.default))
     assert rows == [1, 1, 1, 1, 9, 9, 9]
     assert all(len(node.users) == 1 for node in compiler.calls(aten.silu.default))
+
+
+def hinted_rank(model, x):
+    """The ops of the first rank's graph, collectives included."""
+    module = run_split(model, x, grid=(2, 1), hide_exchanges=False).partitions[0].emit(0, "")
+    add_hints(module)
+    module.graph.lint()
+    return [node.target for node in module.graph.nodes]
+
+
+def test_a_kernel_is_folded_and_laid_out_while_its_halo_travels():
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(2, 4, 1), torch.nn.Upsample(scale_factor=2), torch.nn.Conv2d(4, 4, 3, 1, 1)
+    )
+    ops = hinted_rank(model.double(), ramp(1, 2, 13, 11))
+    start, wait = ops.index(c10d.all_to_all_single.default), ops.index(c10d.wait_tensor.default)
+    assert aten.as_strided.default in ops[start:wait]
+    assert aten.flip.default in ops[:wait]
+
+
+def test_a_kernel_that_has_to_be_gathered_waits():
+    def correlate(x):
+        return torch.conv2d(x, x.sum(-2, keepdim=True)[..., :3], padding=(0, 1))
+
+    check_split(correlate, ramp(1, 2, 13, 11), grid=(2, 1), compiler=Hinted())
+    assert aten.as_strided.default not in hinted_rank(correlate, ramp(1, 2, 13, 11))
 
 
 @pytest.mark.slow
