@@ -186,6 +186,20 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def with_gcc_flag(settings: dict[str, Any], flag: str) -> dict[str, Any]:
+    """Inductor's settings, and one more flag for its C++ compiler if that is GCC.
+
+    There is no setting for flags, but the value of this one goes on the command line as it is.
+    """
+    from torch._inductor import config, cpp_builder
+
+    name = "cpp.enable_floating_point_contract_flag"
+    with config.patch(settings):
+        if not has_cpp_compiler() or not cpp_builder.is_gcc():
+            return settings
+        return {**settings, name: f"{config.cpp.enable_floating_point_contract_flag} {flag}"}
+
+
 def dynamo_is_compiling() -> bool:
     """Whether another thread is inside Dynamo, tracing or in a backend."""
     from torch._dynamo.convert_frame import compile_lock

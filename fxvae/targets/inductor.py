@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxvae._torch import inductor_compile, inductor_options
+from fxvae._torch import inductor_compile, inductor_options, with_gcc_flag
 from fxvae.errors import OptionError
 from fxvae.targets.hints import add_hints
 from fxvae.wording import spelling_hint
@@ -26,6 +26,9 @@ _SETTINGS: Mapping[str, Any] = {
     # Store a residual sum, in place of keeping all of its terms.
     "realize_reads_threshold": 1,
 }
+#: Once it has unrolled a loop, GCC 12 can give two live arrays one place on the stack. A kernel
+#: that transposes a tile into its halo then writes wrong values.
+_GCC_FLAG = "-fstack-reuse=none"
 
 
 def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in settings:
         if name not in known:
             raise OptionError(f"Inductor has no option {name!r}.{spelling_hint(name, known)}")
-    return {**_SETTINGS, **settings}
+    return with_gcc_flag({**_SETTINGS, **settings}, _GCC_FLAG)
 
 
 def compile_inductor(

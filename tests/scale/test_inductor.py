@@ -3,14 +3,17 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import cpp_builder
 
 from fxvae.passes.writer import Writer
 from fxvae.program import TensorType, type_of
 from fxvae.targets.cache import forget_compiled
 from fxvae.targets.hints import add_hints
-from fxvae.targets.inductor import compile_inductor
+from fxvae.targets.inductor import compile_inductor, inductor_settings
+from tests.ranks import on_ranks
 from tests.scale.models import Causal, Recording, residual
-from tests.splitting import check_split, ramp, run_split
+from tests.splitting import check_split, ramp, relative_error, run_split
+from tests.zoo import ZOO, unwrap
 
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
@@ -79,6 +82,29 @@ def test_a_kernel_that_has_to_be_gathered_waits():
 
     check_split(correlate, ramp(1, 2, 13, 11), grid=(2, 1), compiler=Hinted())
     assert aten.as_strided.default not in hinted_rank(correlate, ramp(1, 2, 13, 11))
+
+
+@pytest.mark.parametrize("given", [{}, {"cpp.enable_floating_point_contract_flag": "fast"}])
+def test_gcc_may_not_share_places_on_the_stack(given):
+    with torch._inductor.config.patch(inductor_settings(given)):
+        options = cpp_builder.CppOptions()
+        command = cpp_builder.CppBuilder("kernel", "kernel.cpp", options).get_command_line().split()
+    assert ("-fstack-reuse=none" in command) == cpp_builder.is_gcc()
+    assert ("-ffp-contract=fast" in command) == bool(given)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_a_kernel_that_gcc_12_gets_wrong():
+    """It takes AVX-512, and a tile of 6 rows and 11 columns."""
+    assert max(on_ranks(2, error_of_ltx_encoder, seconds=800)) < 1e-4
+
+
+@torch.no_grad()
+def error_of_ltx_encoder():
+    vae, x = ZOO["ltx"].build(), ZOO["ltx"].sample(13, 11)
+    encode = torch.compile(vae.encode, backend="vae_pp", options={"compiler": "inductor"})
+    return relative_error(unwrap(encode(x)), unwrap(vae.encode(x)))
 
 
 @pytest.mark.slow
