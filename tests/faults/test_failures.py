@@ -37,6 +37,14 @@ def _fail_to_compile():
     assert_split_and_exact(decode, model.decode(z), z)
 
 
+def _assert_freed(references):
+    """Gloo's worker thread lets go of a buffer a moment after the wait for it has ended."""
+    deadline = time.monotonic() + SLACK
+    while any(reference() is not None for reference in references):
+        assert time.monotonic() < deadline, "the error holds on to an activation"
+        time.sleep(0.001)
+
+
 def _raise_in_the_graph():
     model, z, trap, held = Decoder(), latent(), Trap(), []
 
@@ -54,7 +62,7 @@ def _raise_in_the_graph():
         with within(SLACK), pytest.raises(expected, match="no room") as caught:
             decode(z)
         assert caught.value.__traceback__
-        assert not any(tensor() is not None for tensor in held)
+        _assert_freed(held)
         trap.action = None
         assert_split_and_exact(decode, model.decode(z), z)
 
