@@ -18,6 +18,7 @@ from fxvae.errors import OptionError
 from fxvae.options import Options
 from fxvae.passes.algebra import simplify
 from fxvae.passes.bands import fit
+from fxvae.passes.canvas import write_results_once
 from fxvae.passes.choosing import choose_plan
 from fxvae.passes.emit import emit
 from fxvae.passes.entry import plan_entries
@@ -120,6 +121,8 @@ def partition(source: Source, args: Sequence[Any], world_size: int, options: Opt
     with torch.no_grad(), without_autocast():
         program = simplify(captured) if options.optimize else captured
         plan = choose_plan(program, world_size, options)
+        if not source.trains:  # Backward would copy the canvas once for each write.
+            plan = write_results_once(plan, options)
         verify(plan)
     planned = Partition(captured, plan, options, restore)
     if options.memory_limit:  # Every rank tries the fullest one, so that all refuse alike.

@@ -63,3 +63,10 @@ def route(have: Placement, want: Placement) -> Route:
             if volume(common):
                 pieces.append(Piece(ranks[turn % len(ranks)], target, common))
     return Route(have, want, tuple(pieces))
+
+
+@lru_cache(maxsize=4096)
+def route_in_place(have: Placement, want: Placement) -> Route:
+    """Nothing moves: each rank has only its own tile, amid padding. Of copies, the first has."""
+    firsts = (have.index(region) for region in dict.fromkeys(have) if volume(region))
+    return Route(have, want, tuple(Piece(rank, rank, have[rank]) for rank in firsts))

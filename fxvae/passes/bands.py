@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from fxvae.passes.propagate import propagate
 from fxvae.passes.subgraph import Subgraph
 from fxvae.passes.writer import Writer
 from fxvae.plan.memory import memory_at_nodes, size_of, storages
-from fxvae.plan.steps import leaves
+from fxvae.plan.steps import is_on_canvas, leaves
 from fxvae.program import TensorType, is_collective, type_of
 from fxvae.rules.registry import has_rule
 from fxvae.units import in_bytes
@@ -83,7 +83,9 @@ def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[
     place = {node: index for index, node in enumerate(nodes)}
     last_use = {storage[x]: place[node] for node in nodes for x in node.all_input_nodes}
     inner = (n for n in nodes if n.op == "call_function" and n.meta["origin"] != "output")
-    for _, group in groupby(inner, key=lambda node: node.meta.get("round")):
+    for _, group in groupby(
+        filterfalse(is_on_canvas, inner), key=lambda node: node.meta.get("round")
+    ):
         round_ = list(group)
         if not (over := [place[node] for node in round_ if curve[place[node]] > limit]):
             continue

@@ -14,7 +14,7 @@ from fxvae.passes.exchange import Exchanger
 from fxvae.passes.writer import Writer
 from fxvae.plan.cost import is_heavy
 from fxvae.plan.memory import storages
-from fxvae.plan.steps import Buffer, Call, Fetch, Plan, Step, map_leaves
+from fxvae.plan.steps import Buffer, Call, Fetch, Plan, Step, is_on_canvas, map_leaves
 from fxvae.program import SOURCE_KEYS, Program
 
 aten = torch.ops.aten
@@ -116,8 +116,10 @@ def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
     """Give ``x`` the memory format that one device returns, on which a ``view`` may count."""
     if order == tuple(sorted(order)):
         return aten.contiguous.default(x)
-    dense = aten.contiguous.default(aten.permute.default(x, list(order)))
-    return aten.permute.default(dense, [order.index(dim) for dim in range(len(order))])
+    back = [order.index(dim) for dim in range(len(order))]
+    if x.node.target is aten.permute.default and is_on_canvas(x.node.all_input_nodes[0]):
+        return x
+    return aten.permute.default(aten.contiguous.default(aten.permute.default(x, list(order))), back)
 
 
 def _wait_late(graph: fx.Graph) -> None:

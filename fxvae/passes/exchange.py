@@ -34,6 +34,8 @@ class Exchanger:
         """The result of each transfer."""
         rank, transfers = self._rank, fetch.transfers
         tiles = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
+        if fetch.collective and fetch.collective.kind == "all_reduce":
+            return [self._add_up(tiles[0].tensor)]
         inbox = fetch.collective and self._communicate(fetch, fetch.collective, tiles)
         results = []
         for operand, transfer in enumerate(transfers):
@@ -52,6 +54,11 @@ class Exchanger:
             built = assembler.build(blocks, transfer.route.want[rank])
             results.append(_cast(built, transfer.result.dtype))
         return results
+
+    def _add_up(self, canvas: fx.Proxy) -> Any:
+        started = functional_collectives.all_reduce.default(canvas, "sum", self._group_name)
+        started.node.meta["buffers"] = list(canvas.node.meta["buffers"])
+        return functional_collectives.wait_tensor.default(started)
 
     def _communicate(self, fetch: Fetch, collective: Collective, tiles: Sequence[Block]) -> _Inbox:
         rank, like = self._rank, fetch.transfers[0].source

@@ -18,17 +18,7 @@ import torch
 from fxvae.geometry.indices import Indices, Placement, Region, along, overlap, volume
 from fxvae.geometry.routing import Route, route
 from fxvae.plan.collective import carry
-from fxvae.plan.steps import (
-    Buffer,
-    Call,
-    Fetch,
-    Instruction,
-    Plan,
-    Rewrite,
-    Step,
-    Transfer,
-    map_leaves,
-)
+from fxvae.plan.steps import Buffer, Call, Fetch, Instruction, Plan, Rewrite, Step, Transfer
 from fxvae.program import is_elementwise
 
 _HALOS = (Rewrite.HALO, Rewrite.SLICE_AND_TRIM)
@@ -87,7 +77,7 @@ def _join(
         added.append(Transfer(source, thin[source], route(transfer.route.have, rim), None))
         for call in calls:
             thin[call.returns] = Buffer.holding(rim, call.returns)
-            instructions.append(_on(thin, call))
+            instructions.append(call.on(thin))
         arrived.append((thin[transfer.source], rim))
     transfers = *host.transfers, *added
     collective = carry(tuple(each.route for each in transfers), dtype, gather_only)
@@ -95,13 +85,6 @@ def _join(
     owed = tuple(a - b for a, b in zip_longest(host.credit, extra, fillvalue=0))
     local = Fetch((replace(transfer, arrived=tuple(arrived)),), None, tuple(extra))
     return Fetch(transfers, collective, owed), [*instructions, local]
-
-
-def _on(buffers: dict[Buffer, Buffer], call: Call) -> Call:
-    def swapped(argument: Any) -> Any:
-        return buffers.get(argument, argument) if isinstance(argument, Buffer) else argument
-
-    return Call.of(call.function, *map_leaves(swapped, (call.args, call.kwargs, call.returns)))
 
 
 def _recipe(
@@ -126,13 +109,9 @@ def _recipe(
         for operand in call.operands:
             if operand.shapes == tile.shapes:
                 needed.add(operand)
-            elif not all(_is_broadcast(operand, ndim - dim) for dim in dims):
+            elif not all(operand.is_broadcast_along(dim - ndim) for dim in dims):
                 return None
     return (needed.pop(), calls[::-1]) if len(needed) == 1 else None
-
-
-def _is_broadcast(operand: Buffer, from_end: int) -> bool:
-    return all(len(shape) < from_end or shape[-from_end] == 1 for shape in operand.shapes)
 
 
 @lru_cache(maxsize=4096)

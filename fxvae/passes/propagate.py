@@ -18,7 +18,7 @@ from fxvae.rules.fallback import gather_and_run
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.ownership import gather_tiles, run_on_owner
 from fxvae.rules.registry import find_rule
-from fxvae.rules.value import Need, Value
+from fxvae.rules.value import Joined, Need, Reindexed, Squeezed, Value
 
 
 def propagate(program: Program, entry: Entry, options: Options) -> Plan:
@@ -47,7 +47,8 @@ def propagate(program: Program, entry: Entry, options: Options) -> Plan:
         _destination(value, entry, "all" if i < len(program.mutated) else options.output)
         for i, value in enumerate(results)
     )
-    outputs = tuple(draft.fetch(*map(Need, results, destinations)))
+    joined = (_joined_first(value, draft) for value in results)
+    outputs = tuple(draft.fetch(*map(Need, joined, destinations)))
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
@@ -103,6 +104,19 @@ def _step(op: Op, results: list[Value]) -> Step:
 
 def _tiles(values: list[Value]) -> tuple[Buffer | None, ...]:
     return tuple(value.tiles for value in values)
+
+
+def _joined_first(value: Value, draft: Draft) -> Value:
+    """Each rank joins its tiles of a clip's frames. Gathering those apart would copy all of it."""
+    root = value
+    while isinstance(root.deferred, Reindexed | Squeezed):
+        root = root.deferred.source
+    if not isinstance(root.deferred, Joined) or len(root.deferred.parts) <= 2:
+        return value
+    if root.deferred.dim in root.layout.cut_dims or value.gathered:
+        return value
+    (tiles,) = draft.fetch(Need(value, value.layout.tiles))
+    return Value(value.type, value.layout, held={(value.layout.tiles, None): tiles})
 
 
 def _destination(value: Value, entry: Entry, output: str) -> Placement:

@@ -16,6 +16,7 @@ from torch import fx
 
 from fxvae.plan.cost import is_heavy
 from fxvae.plan.memory import size_of, storages
+from fxvae.plan.steps import is_on_canvas
 from fxvae.program import is_collective, is_elementwise
 
 aten = torch.ops.aten
@@ -28,10 +29,11 @@ _BODIES_PER_ROUND = 4
 def mark_rounds(graph: fx.Graph) -> None:
     """Set ``meta["round"]`` and ``meta["body"]``, if any layers repeat.
 
-    Nodes between two rounds that neither compute nor communicate get no body.
+    Nodes between two rounds that neither compute nor communicate get no body. Nor does a canvas.
     """
     nodes = [node for node in graph.nodes if node.op == "call_function"]
-    cuts = sorted({0, *_borders(nodes), len(nodes)})
+    alone = (i + side for i, node in enumerate(nodes) if is_on_canvas(node) for side in (0, 1))
+    cuts = sorted({0, *_borders(nodes), *alone, len(nodes)})
     if len(cuts) <= 2:
         return
     spans = [nodes[start:stop] for start, stop in pairwise(cuts)]
@@ -42,7 +44,7 @@ def mark_rounds(graph: fx.Graph) -> None:
     for number, span in enumerate(spans):
         for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
             body = next(bodies)
-            if any(is_heavy(node) or is_collective(node) for node in piece):
+            if any((is_heavy(n) or is_collective(n)) and not is_on_canvas(n) for n in piece):
                 for node in piece:
                     node.meta["body"] = body
 

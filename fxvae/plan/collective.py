@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fxvae.geometry.indices import Region, volume
+from fxvae.geometry.indices import Placement, Region, volume
 from fxvae.geometry.routing import Route
 
 #: Elements that each rank sends to itself, taken from the collective before. They chain the
@@ -39,7 +39,7 @@ def length(content: Content) -> int:
 class Collective:
     """``messages[s][t]`` is what rank ``t`` receives from rank ``s``."""
 
-    kind: Literal["all_to_all", "all_gather"]
+    kind: Literal["all_to_all", "all_gather", "all_reduce"]
     dtype: torch.dtype
     messages: tuple[tuple[tuple[Content, ...], ...], ...]
 
@@ -73,7 +73,10 @@ class Collective:
             start += count
 
     def bytes_received(self, rank: int) -> int:
-        """From other ranks."""
+        """From other ranks. A sum goes round in shares twice: to be added, and to be known."""
+        if self.kind == "all_reduce":
+            ranks = len(self.counts)
+            return 2 * (ranks - 1) * self.counts[rank][rank] // ranks * self.dtype.itemsize
         return (sum(self.receive_counts(rank)) - self.counts[rank][rank]) * self.dtype.itemsize
 
 
@@ -96,6 +99,12 @@ def carry(routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool) -> C
     for rank in ranks:
         parcels[rank][rank].append(None)
     return Collective("all_to_all", dtype, tuple(tuple(map(tuple, row)) for row in parcels))
+
+
+def summing(whole: Placement, dtype: torch.dtype) -> Collective:
+    """Adds up a canvas. It runs between compiled graphs, and so in turn without a token."""
+    parcels = (Parcel(0, rank, region) for rank, region in enumerate(whole))
+    return Collective("all_reduce", dtype, tuple(((parcel,),) * len(whole) for parcel in parcels))
 
 
 def _is_a_gather(

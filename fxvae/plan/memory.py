@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxvae._torch import functional_collectives
-from fxvae.plan.steps import Buffer, Fetch, Instruction, Plan
+from fxvae.plan.steps import Buffer, Fetch, Instruction, Plan, is_on_canvas
 from fxvae.program import TensorType, is_elementwise, type_of
 
 aten = torch.ops.aten
@@ -54,7 +54,8 @@ def _scratch(instruction: Instruction, rank: int) -> int:
     """The receive buffer of a collective. The send buffer is gone before the result is made."""
     if not isinstance(instruction, Fetch) or not (collective := instruction.collective):
         return 0
-    return sum(collective.receive_counts(rank)) * collective.dtype.itemsize
+    is_in_place = collective.kind == "all_reduce"
+    return 0 if is_in_place else sum(collective.receive_counts(rank)) * collective.dtype.itemsize
 
 
 def may_alias(node: fx.Node) -> bool:
@@ -91,7 +92,8 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     held: list[fx.Node] = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
         read, body = node.all_input_nodes, node.meta.get("body")
-        made = read[0] if may_alias(node) and not _copies(node) else size_of(node)
+        is_in_place = is_on_canvas(node) and any(map(is_on_canvas, read))
+        made = read[0] if is_in_place or (may_alias(node) and not _copies(node)) else size_of(node)
         if fused and (source := _fused_source(node)):
             made = source
         if body is not None:

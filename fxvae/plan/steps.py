@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -50,6 +50,19 @@ class Buffer:
     def on(self, rank: int) -> TensorType:
         return TensorType(self.shapes[rank], self.dtype, self.device)
 
+    def is_broadcast_along(self, dim: int) -> bool:
+        """``dim`` counts from the end."""
+        return all(len(shape) < -dim or shape[dim] == 1 for shape in self.shapes)
+
+
+class Canvas(Buffer):
+    """A result in the making. No compiler gets what changes it, so that is done in place."""
+
+
+def is_on_canvas(node: fx.Node) -> bool:
+    """Whether a node of a rank's graph makes or changes a canvas."""
+    return any(isinstance(buffer, Canvas) for buffer in node.meta.get("buffers", ()))
+
 
 class PerRank:
     """An argument that differs between ranks."""
@@ -87,6 +100,14 @@ class Call:
         return (
             self.operands[0] if is_view and self.operands[0].dtype == self.returns.dtype else None
         )
+
+    def on(self, buffers: Mapping[Buffer, Buffer]) -> Call:
+        """The same call, with others in place of some operands and results."""
+
+        def swapped(argument: Any) -> Any:
+            return buffers.get(argument, argument) if isinstance(argument, Buffer) else argument
+
+        return Call.of(self.function, *map_leaves(swapped, (self.args, self.kwargs, self.returns)))
 
     def runs_on(self, rank: int) -> bool:
         return not self.results or any(0 not in result.shapes[rank] for result in self.results)

@@ -81,7 +81,7 @@ def _all_gather(buffer: Tensor, ranks: int) -> Tensor:
 @torch.library.custom_op("fxvae::simulated_all_reduce", mutates_args=())
 def _all_reduce(buffer: Tensor, operation: str) -> Tensor:
     ranks = _this_thread.meeting.barrier.parties
-    return _exchange([buffer] * ranks, [len(buffer)] * ranks).view(ranks, -1).sum(0)
+    return _exchange([buffer] * ranks, [len(buffer)] * ranks).view(ranks, *buffer.shape).sum(0)
 
 
 _all_reduce.register_fake(lambda buffer, operation: torch.empty_like(buffer))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxvae._torch import functional_collectives
 from fxvae.plan.memory import storages
 from fxvae.program import arguments, type_of
 
@@ -66,7 +67,7 @@ def _scatter_in_place(graph: fx.Graph) -> None:
         if node.target in _WRITES and not node.kwargs:
             base, source = node.args[:2]
             is_fresh = base.op == "call_function" and base.target is not operator.getitem
-            is_alone = storage[base] is base and storage[source] is not base
+            is_alone = storage[base] is base and storage.get(source) is not base
             if is_fresh and is_alone and last_use[base] is node:
                 node.target = _WRITES[node.target]
 
@@ -81,4 +82,8 @@ def write_row(base: Tensor, source: Tensor, *where: Any) -> Tensor:
     return base
 
 
-_WRITES = {aten.slice_scatter.default: write_slice, aten.select_scatter.default: write_row}
+_WRITES = {
+    aten.slice_scatter.default: write_slice,
+    aten.select_scatter.default: write_row,
+    functional_collectives.all_reduce.default: functional_collectives.all_reduce_.default,
+}

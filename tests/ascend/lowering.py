@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import re
 from collections import Counter
 from itertools import accumulate
@@ -69,6 +70,10 @@ class Lowered:
             (length,) = self._shape(self._producer(node, 0))
             counts = [length] * node.attr["rank_size"].i
             return "all_gather", counts, counts
+        if node.type == "HcomAllReduce":
+            assert node.attr["reduction"].s == b"sum"
+            counts = [math.prod(self._shape(self._producer(node, 0)))] * dist.get_world_size()
+            return "all_reduce", counts, counts
         assert node.type == "HcomAllToAllV"
         sends, send_starts, receives, receive_starts = (
             np.frombuffer(self._producer(node, i).attr["value"].t.data, np.int64).tolist()

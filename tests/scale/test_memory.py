@@ -27,12 +27,17 @@ def smallest_limit(fn, x, **options):
 
 
 def measured(fn, x, **options):
-    """The peak of a warm call, its result, and the prediction."""
+    """The peak of a warm call, its result, and the prediction.
+
+    It is the least of three calls. Python builds line tables in the first that it profiles, and
+    torch's log of collectives may double in one of the others.
+    """
     compiled = torch.compile(fn, backend="vae_pp", options={"compiler": "eager", **options})
     with fxvae.observe() as seen:
         compiled(x)
     rank = dist.get_rank() if dist.is_initialized() else 0
-    return *peak_bytes(lambda: compiled(x)), seen.explanation.peak_memory[rank]
+    peak, result = min((peak_bytes(lambda: compiled(x)) for _ in range(3)), key=lambda p: p[0])
+    return peak, result, seen.explanation.peak_memory[rank]
 
 
 def _shares():
@@ -67,7 +72,8 @@ def _video_peaks(name, lengths):
 @pytest.mark.parametrize(
     "lengths",
     [
-        pytest.param((9, 21), marks=pytest.mark.slow),
+        # A shorter clip has no frame that both reads full caches and leaves new ones.
+        pytest.param((13, 21), marks=pytest.mark.slow),
         pytest.param((5, 21, 81), marks=pytest.mark.exhaustive),
     ],
 )
@@ -76,10 +82,28 @@ def test_21_memory_is_flat_over_frames(lengths):
         assert longer <= 1.05 * shorter
 
 
+def _clip_peaks():
+    model = Causal(2)
+    model.first = nn.Identity()  # It would make activations for all frames at once.
+    for compiler in ("eager", Recording()):
+        beside = []
+        for frames in (5, 12):
+            z = torch.randn(1, 2, frames, 256, 256)
+            peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z, compiler=compiler)
+            assert relative_error(clip, model.decode(z).tanh()) < 1e-4
+            assert compiler != "eager" or peak == pytest.approx(predicted, rel=0.15)
+            beside.append(peak - clip.nbytes)
+        assert beside[1] <= 1.05 * beside[0] < clip.nbytes
+
+
+def test_21_a_clip_that_outgrows_the_activations_is_held_once():
+    on_ranks(2, _clip_peaks)
+
+
 def test_21_the_output_is_gathered_once():
     outcome = check_split(Causal().double().decode, ramp(1, 2, 6, 6, 4), grid=(2, 1))
     kinds = [kind for node in outcome.nodes("") for kind in node["collectives"]]
-    assert kinds.count("all_gather") == 1
+    assert [kind for kind in kinds if kind != "all_to_all"] == ["all_reduce"]
 
 
 @pytest.mark.parametrize(
