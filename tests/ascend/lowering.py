@@ -72,8 +72,7 @@ class Lowered:
             return "all_gather", counts, counts
         if node.type == "HcomAllReduce":
             assert node.attr["reduction"].s == b"sum"
-            counts = [math.prod(self._shape(self._producer(node, 0)))] * dist.get_world_size()
-            return "all_reduce", counts, counts
+            return "all_reduce", math.prod(self._shape(self._producer(node, 0)))
         assert node.type == "HcomAllToAllV"
         sends, send_starts, receives, receive_starts = (
             np.frombuffer(self._producer(node, i).attr["value"].t.data, np.int64).tolist()

@@ -124,6 +124,8 @@ def _kind(node):
 
 def collectives_of(plan, rank):
     return [
-        (collective.kind, collective.send_counts(rank), collective.receive_counts(rank))
-        for collective in plan.collectives
+        (each.kind, each.counts[rank][rank])
+        if each.kind == "all_reduce"
+        else (each.kind, each.send_counts(rank), each.receive_counts(rank))
+        for each in plan.collectives
     ]

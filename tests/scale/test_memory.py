@@ -87,7 +87,7 @@ def _clip_peaks():
     model.first = nn.Identity()  # It would make activations for all frames at once.
     for compiler in ("eager", Recording()):
         beside = []
-        for frames in (5, 12):
+        for frames in (8, 16):
             z = torch.randn(1, 2, frames, 256, 256)
             peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z, compiler=compiler)
             assert relative_error(clip, model.decode(z).tanh()) < 1e-4
