@@ -3,7 +3,7 @@
 Joining the frames, gathering the tiles and putting them in order would each copy the clip, and on a
 long one those copies outgrow the activations. Instead each rank writes its tile of each frame onto
 a canvas, with zeros around it. One sum across the ranks then completes the canvas in place, which
-no gather can do, as the tiles interleave in memory. Adding zeros is exact.
+no gather can do, as the tiles interleave in memory. Adding zeros changes no value.
 """
 
 from __future__ import annotations
@@ -62,7 +62,9 @@ def _with_canvas(plan: Plan, index: int, options: Options) -> tuple[Plan, set[In
     fetch = last if isinstance(last, Fetch) and last.collective else None
     gather = fetch.transfers[fetch.results.index(result)] if fetch else None
     parts = find_parts(gather.source if gather else result, makers)
-    if parts is None or (gather and not _may_sum(gather, parts.dim, options)):
+    if parts is None or any(result in each.operands for each in plan.instructions):
+        return None
+    if gather and not _may_sum(gather, parts.dim, options):
         return None
 
     order = plan.program.dim_orders[index]
@@ -71,10 +73,8 @@ def _with_canvas(plan: Plan, index: int, options: Options) -> tuple[Plan, set[In
     steps = [list(step.instructions) for step in plan.steps]
     serving = next(step[: step.index(parts.join)] for step in steps if parts.join in step)
     if fetch:
-        if fetch not in steps[-1]:  # A layer needs all of it too.
-            return None
-        place = steps[-1].index(fetch)
-        steps[-1][place : place + 1] = _without(fetch, result)
+        step = next(step for step in steps if fetch in step)
+        step[step.index(fetch) : step.index(fetch) + 1] = _without(fetch, result)
     steps[-1] += added
     outputs = tuple(added[-1].results[0] if each is result else each for each in plan.outputs)
     return pruned(replace(plan.rewritten(steps), outputs=outputs), parts.join), {*serving, *writes}

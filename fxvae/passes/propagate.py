@@ -47,8 +47,8 @@ def propagate(program: Program, entry: Entry, options: Options) -> Plan:
         _destination(value, entry, "all" if i < len(program.mutated) else options.output)
         for i, value in enumerate(results)
     )
-    joined = (_joined_first(value, draft) for value in results)
-    outputs = tuple(draft.fetch(*map(Need, joined, destinations)))
+    tiled = [_as_tiles(value, draft) for value in results]
+    outputs = tuple(draft.fetch(*map(Need, tiled, destinations)))
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
@@ -106,17 +106,23 @@ def _tiles(values: list[Value]) -> tuple[Buffer | None, ...]:
     return tuple(value.tiles for value in values)
 
 
-def _joined_first(value: Value, draft: Draft) -> Value:
-    """Each rank joins its tiles of a clip's frames. Gathering those apart would copy all of it."""
-    root = value
-    while isinstance(root.deferred, Reindexed | Squeezed):
-        root = root.deferred.source
-    if not isinstance(root.deferred, Joined) or len(root.deferred.parts) <= 2:
-        return value
-    if root.deferred.dim in root.layout.cut_dims or value.gathered:
+def _as_tiles(value: Value, draft: Draft) -> Value:
+    """Make the tiles of a result first, where a canvas can then take the place of the gather."""
+    if value.gathered or not _is_made_locally(value):
         return value
     (tiles,) = draft.fetch(Need(value, value.layout.tiles))
     return Value(value.type, value.layout, held={(value.layout.tiles, None): tiles})
+
+
+def _is_made_locally(value: Value) -> bool:
+    match value.deferred:
+        case Joined(parts, dim):
+            return len(parts) > 2 and dim not in value.layout.cut_dims
+        case Squeezed(source):
+            return not source.gathered and bool(source.tiles or _is_made_locally(source))
+        case Reindexed(source):
+            return _is_made_locally(source)
+    return False
 
 
 def _destination(value: Value, entry: Entry, output: str) -> Placement:

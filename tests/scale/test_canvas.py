@@ -45,6 +45,7 @@ TAILS = {
     "scale and cast": lambda x: (x * GAIN + 1).float(),
     "unpatchify": lambda x: unpatchify(x).clamp(-1, 1),
     "trim": lambda x: x[:, :, 1:-2].tanh(),
+    "squeeze": lambda x: x.tanh().squeeze(0),
     "frames first": lambda x: x.transpose(1, 2).contiguous(),
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last_3d),
     "view": lambda x: x.movedim(1, -1),
@@ -102,6 +103,15 @@ def test_other_results_and_other_readers():
     assert ending(outcome) == ["all_gather", "all_reduce", "all_reduce"]
 
 
+@pytest.mark.parametrize("grid", [(1, 1), (2, 1)])
+def test_views_of_the_clip_among_the_results(grid):
+    def decode(z):
+        clip = frames(z).tanh()
+        return clip, clip[None], clip[:, :, -1], clip.flip(3)
+
+    check_split(decode, ramp(1, 2, 4, 6, 5), grid=grid)
+
+
 @pytest.mark.parametrize(
     ("tail", "options"),
     [
@@ -144,7 +154,7 @@ def test_bands_leave_the_canvas_whole():
 
 
 def _fail_before_the_sum():
-    model, z, trap = Causal(), torch.ones(1, 2, 3, 6, 4), Trap()
+    model, z, trap = Causal(), ramp(1, 2, 3, 6, 4, dtype=torch.float32), Trap()
 
     def fail(_):
         raise torch.OutOfMemoryError("no room")
