@@ -144,7 +144,7 @@ def test_under_a_limit_the_canvas_does_not_lie_beside_the_layers():
 
 
 def test_bands_leave_the_canvas_whole():
-    model, z = Causal(2).double(), ramp(1, 2, 12, 48, 8)
+    model, z = Causal(2, layers=2).double(), ramp(1, 2, 10, 32, 8)
     model.last = torch.nn.Conv3d(2, 8, 1).double()
     with pytest.raises(fxvae.MemoryLimitError) as refusal:
         run_split(model.decode, z, grid=(1, 2), memory_limit=1)

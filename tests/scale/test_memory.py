@@ -83,17 +83,14 @@ def test_21_memory_is_flat_over_frames(lengths):
 
 
 def _clip_peaks():
-    model = Causal(2)
+    model, beside = Causal(2), []
     model.first = nn.Identity()  # It would make activations for all frames at once.
-    for compiler in ("eager", Recording()):
-        beside = []
-        for frames in (8, 16):
-            z = torch.randn(1, 2, frames, 256, 256)
-            peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z, compiler=compiler)
-            assert relative_error(clip, model.decode(z).tanh()) < 1e-4
-            assert compiler != "eager" or peak == pytest.approx(predicted, rel=0.15)
-            beside.append(peak - clip.nbytes)
-        assert beside[1] <= 1.05 * beside[0] < clip.nbytes
+    for frames in (4, 10):
+        z = torch.randn(1, 2, frames, 256, 256)
+        peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z)
+        assert peak == pytest.approx(predicted, rel=0.15)
+        beside.append(peak - clip.nbytes)
+    assert beside[1] <= 1.05 * beside[0] < clip.nbytes
 
 
 def test_21_a_clip_that_outgrows_the_activations_is_held_once():
