@@ -20,7 +20,7 @@ from fxvae.geometry.routing import Route, route, route_in_place
 from fxvae.options import Options
 from fxvae.passes.parts import Parts, find_parts
 from fxvae.passes.reordering import hoisted, pruned
-from fxvae.plan.collective import carry, summing
+from fxvae.plan.collective import summing
 from fxvae.plan.cost import is_heavy
 from fxvae.plan.memory import memory_over_time
 from fxvae.plan.steps import Buffer, Call, Canvas, Fetch, Instruction, PerRank, Plan, Transfer
@@ -60,7 +60,9 @@ def _with_canvas(plan: Plan, index: int, options: Options) -> tuple[Plan, set[In
     result, makers = plan.outputs[index], {x: i for i in plan.instructions for x in i.results}
     last = makers.get(result)
     fetch = last if isinstance(last, Fetch) and last.collective else None
-    gather = fetch.transfers[fetch.results.index(result)] if fetch else None
+    if fetch and len(fetch.transfers) > 1:  # Results that travel together keep their one gather.
+        return None
+    gather = fetch.transfers[0] if fetch else None
     parts = find_parts(gather.source if gather else result, makers)
     if parts is None or any(result in each.operands for each in plan.instructions):
         return None
@@ -70,20 +72,11 @@ def _with_canvas(plan: Plan, index: int, options: Options) -> tuple[Plan, set[In
     order = plan.program.dim_orders[index]
     writes = list(_writes(parts, result, order, gather.route if gather else None))
     added = [*writes, *_ending(writes[-1].results[0], order, is_shared=gather is not None)]
-    steps = [list(step.instructions) for step in plan.steps]
+    steps = [[each for each in step.instructions if each is not fetch] for step in plan.steps]
     serving = next(step[: step.index(parts.join)] for step in steps if parts.join in step)
-    if fetch:
-        step = next(step for step in steps if fetch in step)
-        step[step.index(fetch) : step.index(fetch) + 1] = _without(fetch, result)
     steps[-1] += added
     outputs = tuple(added[-1].results[0] if each is result else each for each in plan.outputs)
     return pruned(replace(plan.rewritten(steps), outputs=outputs), parts.join), {*serving, *writes}
-
-
-def _without(fetch: Fetch, result: Buffer) -> Iterator[Fetch]:
-    if others := tuple(each for each in fetch.transfers if each.result is not result):
-        routes = tuple(each.route for each in others)
-        yield Fetch(others, carry(routes, result.dtype, gather_only=False))
 
 
 def _may_sum(gather: Transfer, dim: int, options: Options) -> bool:

@@ -94,13 +94,21 @@ def test_a_clip_that_is_not_gathered_exists_once_too(grid, output):
     assert copies(outcome) < 1.4
 
 
-def test_other_results_and_other_readers():
+def test_several_results_share_one_gather():
     def decode(z):
         clip = frames(z)
         return clip.tanh(), z.cos(), clip.cumsum(2), frames(z * 2)
 
     outcome = check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))
-    assert ending(outcome) == ["all_gather", "all_reduce", "all_reduce"]
+    assert ending(outcome) == ["all_gather"]
+
+
+def test_a_clip_that_something_else_reads():
+    def decode(z):
+        clip = frames(z)
+        return clip.tanh(), clip.mean()
+
+    assert ending(check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))) == ["all_reduce"]
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (2, 1)])
