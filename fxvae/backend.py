@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fxvae._torch import spare_a_recompile
+from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import OptionError
 from fxvae.integrations.tiling import tiling_hints

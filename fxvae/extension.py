@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxvae._torch import OpOverload, OpOverloadPacket, custom_op_overload
+from fxvae._torch.dispatch import OpOverload, OpOverloadPacket, custom_op_overload
 from fxvae.capture.expansions import OVERRIDES
 from fxvae.errors import InputError
 from fxvae.plan.steps import map_leaves

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import without_autocast
+from fxvae._torch.dispatch import without_autocast
 from fxvae.capture.trace import Source
 from fxvae.errors import OptionError
 from fxvae.options import Options

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae._torch import spare_a_recompile
+from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, InputError
 from fxvae.options import Options

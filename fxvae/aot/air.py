@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch import FakeTensorMode, as_compiler_of, as_only_rank
+from fxvae._torch.dispatch import FakeTensorMode
+from fxvae._torch.distributed import as_only_rank
+from fxvae._torch.inductor import as_compiler_of
 from fxvae.aot.reader import Portable
 from fxvae.errors import CompilerError, FxvaeWarning
 from fxvae.targets.ascend import vendor

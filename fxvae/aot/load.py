@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch import without_autocast
+from fxvae._torch.dispatch import without_autocast
 from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
 from fxvae.aot.artifact import Artifact, Loaded

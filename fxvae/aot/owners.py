@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from fxvae._torch import uncompiled
+from fxvae._torch.dynamo import uncompiled
 from fxvae.aot.arguments import Scalar
 
 #: Enough for a closure over an object that holds a pipeline that holds a model.

@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import aoti_compile, aoti_loader, below_autograd, stand_in_group, without_autocast
+from fxvae._torch.dispatch import below_autograd, without_autocast
+from fxvae._torch.distributed import stand_in_group
+from fxvae._torch.inductor import aoti_compile, aoti_loader
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
 from fxvae.targets import Runner

@@ -23,7 +23,8 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from fxvae._torch import FakeTensorMode, export_verifier, tree_structure
+from fxvae._torch.dispatch import FakeTensorMode, tree_structure
+from fxvae._torch.export import export_verifier
 from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
 from fxvae.program import module_path, type_of

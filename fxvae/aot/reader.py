@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import OpOverload, export_enums
+from fxvae._torch.dispatch import OpOverload
+from fxvae._torch.export import export_enums
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
 from fxvae.errors import ArtifactError

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxvae._torch import dynamo_errors, tree_map
+from fxvae._torch.dispatch import tree_map
+from fxvae._torch.dynamo import dynamo_errors
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Entry, Files, Tree

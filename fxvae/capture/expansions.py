@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxvae._torch import OpOverload, decompositions
+from fxvae._torch.dispatch import OpOverload, decompositions
 
 aten = torch.ops.aten
 

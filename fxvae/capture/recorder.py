@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
+from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 from fxvae.capture.aliases import Alias
 from fxvae.capture.canonical import spell
 from fxvae.capture.expansions import expansion

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import (
+from fxvae._torch.dispatch import (
     DATA_DEPENDENT_ERRORS,
     FakeTensorMode,
     OpOverload,
-    graph_break_reason,
-    is_weight,
     tree_leaves,
     tree_map,
 )
+from fxvae._torch.dynamo import graph_break_reason, is_weight
 from fxvae.capture.recorder import Recorder, dim_order
 from fxvae.capture.sizes import SymbolicSizes
 from fxvae.errors import CaptureError

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import OpOverload, TorchDispatchMode, tree_leaves
+from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves
 from fxvae.capture.expansions import OVERRIDES, expansion
 from fxvae.capture.trace import Source
 from fxvae.debug import measure

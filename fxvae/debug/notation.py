@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import OpOverload
+from fxvae._torch.dispatch import OpOverload
 from fxvae.geometry.indices import Indices, Region
 from fxvae.plan.steps import Buffer
 from fxvae.program import TensorType

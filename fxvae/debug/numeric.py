@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import without_autocast
+from fxvae._torch.dispatch import without_autocast
 from fxvae.debug import measure
 from fxvae.debug.divergence import Divergence, locate
 from fxvae.debug.origins import Origins

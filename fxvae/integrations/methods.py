@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from fxvae._torch import tree_map
+from fxvae._torch.dispatch import tree_map
 from fxvae.backend import vae_pp
 from fxvae.integrations.offloading import weights_in_place
 from fxvae.runtime.observation import Observation, observe

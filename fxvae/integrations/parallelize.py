@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from fxvae._torch import uncompiled
+from fxvae._torch.dynamo import uncompiled
 from fxvae.errors import InputError
 from fxvae.integrations.methods import SplitMethod
 from fxvae.integrations.offloading import weights_in_place

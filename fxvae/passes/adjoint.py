@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import FakeTensorMode, OpOverload, functional_collectives
+from fxvae._torch.dispatch import FakeTensorMode, OpOverload
+from fxvae._torch.distributed import functional_collectives
 from fxvae.capture.recorder import Recorder
 from fxvae.passes.writer import Writer
 from fxvae.plan.memory import may_alias, size_of

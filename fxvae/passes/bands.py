@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae._torch import FakeTensorMode
+from fxvae._torch.dispatch import FakeTensorMode
 from fxvae.capture.trace import Source
 from fxvae.errors import MemoryLimitError
 from fxvae.geometry.grid import Grid

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae._torch import HigherOrderOperator, OpOverload, functional_collectives
+from fxvae._torch.dispatch import HigherOrderOperator, OpOverload
+from fxvae._torch.distributed import functional_collectives
 from fxvae.passes.exchange import Exchanger
 from fxvae.passes.writer import Writer
 from fxvae.plan.cost import is_heavy

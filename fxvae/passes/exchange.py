@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae._torch import functional_collectives
+from fxvae._torch.distributed import functional_collectives
 from fxvae.geometry.indices import Indices, along, extents, volume
 from fxvae.passes.assembly import Assembler, Block
 from fxvae.passes.writer import Writer

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae._torch import FakeTensorMode, HigherOrderOperator
+from fxvae._torch.dispatch import FakeTensorMode, HigherOrderOperator
 from fxvae.errors import PlanError
 from fxvae.geometry.indices import extents, overlap, volume
 from fxvae.geometry.layout import Layout

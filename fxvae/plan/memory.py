@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxvae._torch import functional_collectives
+from fxvae._torch.distributed import functional_collectives
 from fxvae.plan.steps import Buffer, Fetch, Instruction, Plan, is_on_canvas
 from fxvae.program import TensorType, is_elementwise, type_of
 

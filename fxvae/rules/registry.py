@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxvae._torch import OpOverload, OpOverloadPacket
+from fxvae._torch.dispatch import OpOverload, OpOverloadPacket
 from fxvae.rules.op import Op
 
 F = TypeVar("F", bound=Callable[[Op], Any])

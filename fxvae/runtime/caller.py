@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch import version_of, without_autocast
+from fxvae._torch.dispatch import version_of, without_autocast
 from fxvae.options import Options
 from fxvae.plan.digest import digest
 from fxvae.program import TensorType

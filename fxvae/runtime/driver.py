@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxvae import progress
-from fxvae._torch import spare_a_recompile
+from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
 
-from fxvae._torch import without_autocast
+from fxvae._torch.dispatch import without_autocast
 from fxvae.capture.trace import Source
 from fxvae.errors import CompilerError, PlanError
 from fxvae.passes.adjoint import Adjoint, Seat, differentiate

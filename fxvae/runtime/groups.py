@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from fxvae._torch import existing_groups
+from fxvae._torch.distributed import existing_groups
 from fxvae.errors import GroupError
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from fxvae._torch import dynamo_is_compiling
+from fxvae._torch.dynamo import dynamo_is_compiling
 
 #: Seconds between two beats.
 INTERVAL = 0.2

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import functional_collectives
+from fxvae._torch.distributed import functional_collectives
 from fxvae.errors import PlanError
 from fxvae.runtime.randomness import random_state, set_random_state
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from fxvae._torch import (
+from fxvae._torch.distributed import (
     backend_of,
     collectives_started,
     functional_collectives,

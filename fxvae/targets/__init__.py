@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import has_cpp_compiler, trace_npu_tensors_as_contiguous
+from fxvae._torch.dispatch import trace_npu_tensors_as_contiguous
+from fxvae._torch.inductor import has_cpp_compiler
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.options import Options
 from fxvae.targets.eager import in_place

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import functional_collectives
+from fxvae._torch.distributed import functional_collectives
 from fxvae.plan.memory import storages
 from fxvae.program import arguments, type_of
 

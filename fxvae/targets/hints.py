@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae._torch import functional_collectives
+from fxvae._torch.distributed import functional_collectives
 from fxvae.passes.writer import call_like
 from fxvae.plan.memory import may_alias, size_of
 from fxvae.program import TensorType, arguments, body_format, is_elementwise, is_random, type_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxvae._torch import inductor_compile, inductor_options, with_gcc_flag
+from fxvae._torch.inductor import inductor_compile, inductor_options, with_gcc_flag
 from fxvae.errors import OptionError
 from fxvae.targets.hints import add_hints
 from fxvae.wording import spelling_hint

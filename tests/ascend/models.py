@@ -6,7 +6,7 @@ import operator
 import torch
 from torch import fx
 
-from fxvae._torch import OpOverload
+from fxvae._torch.dispatch import OpOverload
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
 from fxvae.pipeline import partition

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import as_compiler_of, functional_collectives
+from fxvae._torch.distributed import functional_collectives
+from fxvae._torch.inductor import as_compiler_of
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import (
+from fxvae._torch.dispatch import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,

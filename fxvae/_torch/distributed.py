@@ -1,0 +1,60 @@
+"""Process groups and their backends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+functional_collectives = torch.ops._c10d_functional
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    """What carries a group's collectives on ``device``, if anything does."""
+    has_one = device.type in (each.type for each in group._device_types)
+    return group._get_backend(device) if has_one else None
+
+
+def collectives_started(backend: Any) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
+def timeout_of(backend: Any) -> Any:
+    return backend.options._timeout
+
+
+def set_timeout(backend: Any, timeout: Any) -> None:
+    """For the collectives that start from now on. Older releases have only the private name."""
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
+
+
+@contextmanager
+def stand_in_group(name: Any, rank: int, size: int) -> Iterator[None]:
+    """Let ``name`` resolve to a group that knows its rank and size, and cannot communicate."""
+    c10d: Any = torch._C._distributed_c10d
+    c10d._register_process_group(name, group := c10d.ProcessGroup(rank, size))
+    try:
+        yield
+    finally:
+        c10d._unregister_process_group(name)
+        del group  # The registry's reference is weak.
+
+
+@contextmanager
+def as_only_rank(rank: int, size: int) -> Iterator[str]:
+    """Be one rank of a default group whose other ranks do not exist. Yields the group's name."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist = torch.distributed
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        yield dist.distributed_c10d._get_default_group().group_name
+    finally:
+        dist.destroy_process_group()
+
+
+def existing_groups() -> list[Any]:
+    """The process groups that this rank is in, oldest first."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)

@@ -1,0 +1,97 @@
+"""Dynamo: what it knows of a graph, its limits and its errors."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import torch
+from torch import fx
+
+#: Ends the user's own list of dynamic sources while ours follows it. It matches no source.
+_RETRACING = ",fxvae_retracing"
+
+
+def is_weight(placeholder: fx.Node, example: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(static) or isinstance(example, torch.nn.Parameter)
+
+
+def graph_break_reason(module: fx.GraphModule) -> str | None:
+    """Why the graph that Dynamo is compiling now is not all of the compiled function, if so."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason and reason.graph_break:
+        return str(reason.reason).strip().splitlines()[0].rstrip(".")
+    # A graph that runs to the end of its frame is still only a part if the frame was called by
+    # user code that Dynamo could not trace, which then lies between us and torch.compile.
+    caller = None
+    for frame, _ in traceback.walk_stack(None):
+        package, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if (package, name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
+            return caller and f"part of {caller}() runs outside the graph"
+        if package == "torch._dynamo.convert_frame":
+            caller = None  # All so far was Dynamo calling the backend.
+        elif not package.startswith("torch."):
+            caller = caller or name
+    return None
+
+
+def spare_a_recompile() -> None:
+    """Let Dynamo compile one more frame before it gives up and runs functions as they are."""
+    config: Any = torch._dynamo.config
+    for name in ("recompile_limit", "accumulated_recompile_limit"):
+        # An assignment holds for this thread alone; the default reaches a server's other threads.
+        limit = getattr(config, name) + 1
+        config._config[name].default += 1
+        if getattr(config, name) < limit:
+            setattr(config, name, limit)
+
+
+def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
+    """From inside a backend, have Dynamo start over with these inputs' sizes left symbolic.
+
+    Returns when it is called for the second trace.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    config: Any = torch.compiler.config
+    if _RETRACING in config.dynamic_sources:
+        config.dynamic_sources = config.dynamic_sources.partition(_RETRACING)[0]
+        return
+    names = (node.meta["grapharg"].source.name for node in placeholders)
+    config.dynamic_sources += ",".join((_RETRACING, *(n() if callable(n) else n for n in names)))
+    raise TensorifyScalarRestartAnalysis  # The one restart that Dynamo takes from a backend.
+
+
+def size_expression(size: Any) -> Any:
+    """The sympy expression of a symbolic size, or a plain size as it is."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def size_conditions(size: torch.SymInt) -> list[Any]:
+    """All that the trace in which ``size`` arose has assumed of sizes, as sympy expressions."""
+    environment = size.node.shape_env
+    least = (symbol >= known.lower for symbol, known in environment.var_to_range.items())
+    return [*(environment.replace(guard.expr) for guard in environment.guards), *least]
+
+
+def dynamo_is_compiling() -> bool:
+    """Whether another thread is inside Dynamo, tracing or in a backend."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    if is_free := compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    return not is_free
+
+
+def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises for a graph break under ``fullgraph``, and for any failure to trace."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.TorchDynamoException
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside ``torch.compile(module)``, or else ``module``."""
+    return getattr(module, "_orig_mod", module)
