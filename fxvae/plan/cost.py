@@ -86,8 +86,8 @@ def traffic(step: Step, rank: int) -> int:
 def seconds(plan: Plan, hardware: Hardware) -> float:
     """The predicted time of a call, running op by op.
 
-    A collective starts once all ranks have reached it. A rank goes on meanwhile with what does not
-    depend on it.
+    A collective starts once all ranks have reached it, even those with which a rank trades nothing.
+    A rank goes on meanwhile with what does not depend on it.
     """
     ranks = range(plan.grid.size)
     # When each rank is done with all so far, and with what does not wait for the last collective.
@@ -96,7 +96,8 @@ def seconds(plan: Plan, hardware: Hardware) -> float:
     for instruction in plan.instructions:
         if isinstance(instruction, Fetch) and (collective := instruction.collective):
             most = max(map(collective.bytes_received, ranks))
-            free, done = done, [max(done) + hardware.exchange_seconds(most)] * len(ranks)
+            arrival = max(done) + hardware.exchange_seconds(most, len(ranks))
+            free, done = done, [arrival] * len(ranks)
             late = set(instruction.results)
         costs = [_seconds(instruction, rank, hardware) for rank in ranks]
         if late.isdisjoint((*instruction.operands, *instruction.results)):
