@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +44,27 @@ class Comparison:
                 f"The result differs from one device's by {self.error:.1e}, which is more than "
                 "rounding, so nothing was written. Please report this command as a bug."
             )
+
+
+@contextmanager
+def full_float32(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 on CUDA and HF32 on Ascend, which convolutions use by default.
+
+    They keep 10 or 11 bits of each factor. Their rounding is over the limit for float32, and a
+    limit that allowed for it would hide a faint seam.
+    """
+    switches: list[tuple[object, str]] = [
+        (torch.backends.cudnn, "allow_tf32"),
+        (torch.backends.cuda.matmul, "allow_tf32"),
+    ]
+    if device.type == "npu":
+        npu = torch.get_device_module(device)
+        switches += [(npu.conv, "allow_hf32"), (npu.matmul, "allow_hf32")]
+    with ExitStack() as stack:
+        for owner, name in switches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, False)
+        yield
 
 
 def psnr(actual: Tensor, expected: Tensor) -> float:

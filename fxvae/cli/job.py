@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from fxvae import progress
 from fxvae.cli import console
 from fxvae.cli.artifacts import Exported
-from fxvae.cli.comparison import Comparison, distance, psnr
+from fxvae.cli.comparison import Comparison, distance, full_float32, psnr
 from fxvae.cli.flags import RunFlags
 from fxvae.errors import FxvaeWarning, InputError
 from fxvae.integrations import conventions
@@ -57,7 +58,8 @@ class Job:
     @torch.no_grad()
     def run(self, device: torch.device) -> Outcome | None:
         """Every rank calls this, and the first one returns the outcome."""
-        with console.progress() as stage, progress.listen(stage):
+        precision = full_float32(device) if self.flags.check else nullcontext()
+        with console.progress() as stage, progress.listen(stage), precision:
             stage("loading the model")
             vae = self.source.load(self.dtype, device)
             argument = self._argument(vae).to(device, self.dtype)
@@ -139,7 +141,8 @@ class Job:
             # How much rounding adds up to depends on the model, so measure it in a wider type.
             # If one device is off by e, and the split by up to 2e, they differ by up to 3e.
             wider = torch.float64 if self.dtype == torch.float32 else torch.float32
-            device = "cpu" if wider == torch.float64 else argument.device
+            lacks_it = wider == torch.float64 and argument.device.type == "npu"
+            device = "cpu" if lacks_it else argument.device
             vae.to(device, wider)
             truth = plain(argument.to(device, wider))
             limit = max(limit, 3 * distance(expected, truth))

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fxvae.cli import media_in, media_out
+from fxvae.cli.comparison import full_float32
 from fxvae.cli.flags import SizeFlags
+from fxvae.cli.job import Job
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"
@@ -61,6 +64,32 @@ def test_check_refuses_a_wrong_result(dtype, refused, saved, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda z: fn(z).roll(1, -1))
     line = refused(f"decode -m {saved('sd')} --size 16x16 --dtype {dtype} --check -o a.png")
     assert "more than rounding" in line
+
+
+@pytest.mark.parametrize(("flag", "allowed"), [("--check", False), ("", True)])
+def test_check_turns_tf32_off_for_both_sides(flag, allowed, fxvae, saved, monkeypatch, request):
+    switches, seen, timed = (torch.backends.cudnn, torch.backends.cuda.matmul), [], Job._timed
+
+    def spy(*args, **kwargs):
+        seen.extend(switch.allow_tf32 for switch in switches)
+        return timed(*args, **kwargs)
+
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
+    monkeypatch.setattr(Job, "_timed", spy)
+    fxvae(f"decode -m {saved('sd')} --size 16x16 {flag} -o a.png")
+    assert set(seen) == {allowed}
+    assert all(switch.allow_tf32 for switch in switches)
+
+
+def test_check_turns_hf32_off_on_an_npu(monkeypatch):
+    conv, matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=False)
+    npu = SimpleNamespace(conv=conv, matmul=matmul)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: npu)
+    with full_float32(SimpleNamespace(type="npu")):
+        assert (conv.allow_hf32, matmul.allow_hf32) == (False, False)
+    assert (conv.allow_hf32, matmul.allow_hf32) == (True, False)
 
 
 def test_overflow_is_an_error(refused, saved, monkeypatch):
