@@ -1,5 +1,7 @@
 # Development is on one torch release. The package itself accepts the range in pyproject.toml.
 TORCH ?= torch==2.13.0
+# Other releases to install in place of the newest.
+PINS ?=
 PYTHON ?= python3
 VENV ?= .venv
 PY := $(VENV)/bin/python
@@ -7,18 +9,18 @@ JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/ascend
 CORE_TESTS := tests/core tests/rules tests/scale tests/training tests/faults
 
-.PHONY: setup demo test test-slow test-all models test-torch lint bench scaling
+.PHONY: setup demo test test-slow test-all models test-torch test-core lint bench scaling
 .DEFAULT_GOAL := test
 
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install -q "$(TORCH)" -e ".[dev]"
+	$(PY) -m pip install -q "$(TORCH)" $(PINS) -e ".[dev]"
 	touch $@
 
-demo: setup
-	$(PY) -m fxvae decode --model sd --size 256x256 --ranks 2 --check -o demo.png
+demo: $(VENV)/.demo
+	$(PY) examples/demo.py
 
 test: setup
 	$(PYTEST) -m "not slow and not exhaustive and not browser" $(TESTS)
@@ -29,12 +31,15 @@ test-slow: setup
 test-all: setup
 	$(PYTEST) -m "not browser"
 
-# The core tests on the oldest and the newest torch that pyproject.toml accepts.
-OTHER_TORCHES ?= 2.11.0 2.14.1
+# The core tests and one pipeline, on the oldest releases that pyproject.toml accepts and on the
+# newest torch that has been tested.
 test-torch:
-	for version in $(OTHER_TORCHES); do \
-		$(MAKE) test VENV=.venv-$$version TORCH=torch==$$version TESTS="$(CORE_TESTS)" || exit; \
-	done
+	$(MAKE) test-core VENV=.venv-oldest TORCH=torch==2.10.0 PINS="diffusers==0.37.0 av==16.1.0"
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch==2.14.1
+
+test-core: setup
+	$(PYTEST) -m "not slow and not exhaustive" $(CORE_TESTS)
+	$(PYTEST) tests/integrations/test_pipelines.py
 
 models: setup
 	$(PYTEST) -p tests.model_table tests/core/test_zoo.py::test_model
@@ -52,8 +57,8 @@ bench: $(VENV)/.bench
 scaling: $(VENV)/.bench
 	$(PY) -m bench.scaling
 
-$(VENV)/.bench: $(VENV)/.ready
-	$(PY) -m pip install -q "$(TORCH)" -e ".[bench]"
+$(VENV)/.bench $(VENV)/.demo: $(VENV)/.%: $(VENV)/.ready
+	$(PY) -m pip install -q "$(TORCH)" -e ".[$*]"
 	touch $@
 
 include $(wildcard tests/*/*.mk)
