@@ -20,7 +20,7 @@ from fxvae.capture.aliases import Alias
 from fxvae.capture.canonical import spell
 from fxvae.capture.expansions import expansion
 from fxvae.errors import CaptureError
-from fxvae.program import TensorType, type_of
+from fxvae.program import TensorType, body_format, type_of
 
 aten = torch.ops.aten
 
@@ -136,8 +136,12 @@ class Recorder(TorchDispatchMode):
             where = {"dtype": like.dtype, "device": like.device}
             layout = list(like.shape), list(like.stride())
             args = self._append(aten.empty_strided.default, layout, where, _types(like)), *args[1:]
-        args, kwargs = tree_map(self.read, (args, kwargs))
-        return self._append(target, args, kwargs, _types(out))
+        read, named = tree_map(self.read, (args, kwargs))
+        node = self._append(target, read, named, _types(out))
+        if args and _is_channels_last(args[0]):
+            # Some kernels are chosen by this, and a rank's tile may lie otherwise.
+            node.meta["reads_channels_last"] = True
+        return node
 
     def _mutate(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pure = _pure_twin(op)
@@ -217,6 +221,12 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
         return tuple(range(tensor.ndim))
     strides = tensor.stride()
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+
+
+def _is_channels_last(x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.ndim not in (4, 5):
+        return False
+    return x.is_contiguous(memory_format=body_format(x.ndim, channels_last=True))
 
 
 def _types(out: Any) -> Any:
