@@ -46,7 +46,7 @@ class GroupError(FxvaeError):
 
 
 class MismatchError(GroupError):
-    """The ranks differ in their inputs, options, weights or plans."""
+    """The ranks differ in their inputs, options, weights or plans, or in the order of calls."""
 
 
 class MissingRankError(GroupError):
@@ -54,8 +54,11 @@ class MissingRankError(GroupError):
 
 
 class RankFailedError(GroupError):
-    """Another rank raised an error, which the message repeats."""
+    """Another rank raised an error, which the message repeats, or was interrupted.
+
+    If that was a ``torch.OutOfMemoryError``, this is one too, so that all ranks can retry alike.
+    """
 
 
 class FxvaeWarning(UserWarning):
-    """The result is right, but it costs more time or memory than it could."""
+    """A call costs more time or memory than it could, or rests on what cannot be checked."""

@@ -17,6 +17,17 @@ def backend_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device) if has_one else None
 
 
+def backend_name(group: Any, device: torch.device) -> str | None:
+    """Such as ``"nccl"``. A backend's own ``name()`` may be only ``"custom"``."""
+    pairs = torch.distributed.get_backend_config(group).split(",")
+    return dict(pair.split(":") for pair in pairs).get(device.type)
+
+
+def group_named(name: Any) -> Any:
+    """The group that a functional collective refers to."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
 def collectives_started(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 

@@ -20,16 +20,21 @@ def ensure_group(device: torch.device) -> None:
     if os.environ.get("WORLD_SIZE", "1") in ("", "0", "1") or dist.is_initialized():
         return
     try:
-        backends = {"cpu": "gloo"}
-        if accelerator := _claim_accelerator(device):
-            backends[accelerator] = dist.get_default_backend_for_device(accelerator)
-        dist.init_process_group(",".join(f"{kind}:{name}" for kind, name in backends.items()))
+        dist.init_process_group(_backends(_claim_accelerator(device)))
     except (RuntimeError, ValueError) as error:
         raise GroupError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the process group did not start: "
             f"{error}\nLaunch with torchrun, or call torch.distributed.init_process_group() first."
         ) from error
     atexit.register(_leave)
+
+
+def _backends(accelerator: str | None) -> str:
+    if accelerator is None:
+        return "cpu:gloo"
+    if accelerator == "npu":  # Torchair takes any group with a CPU backend for a CPU group.
+        return "hccl"
+    return f"cpu:gloo,{accelerator}:{dist.get_default_backend_for_device(accelerator)}"
 
 
 def _claim_accelerator(device: torch.device) -> str | None:

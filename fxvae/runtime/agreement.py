@@ -12,8 +12,10 @@ All ranks must take the same steps, and ``collectives`` must directly follow one
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from fxvae.plan.digest import digest
 from fxvae.runtime import wire
 from fxvae.runtime.board import Board, Round
 from fxvae.runtime.groups import Team
+from fxvae.runtime.order import Traffic, order_advice
 from fxvae.wording import listed
 
 #: What ranks must have in common, as ``{"the option grid": "2×2"}``.
@@ -33,7 +36,33 @@ Facts = Mapping[str, str]
 _ROLL_CALL = 1.0
 _MOST_DIFFERENCES = 4
 _LONGEST_FAILURE = 2000
+_NO_RESULT = "So this call has no result on any rank."
 _NEW_GROUP = "The process group has lost its connections: make a new one, or restart the job."
+
+
+class RankOutOfMemoryError(RankFailedError, torch.OutOfMemoryError):
+    """Another rank ran out of memory. Code that catches that, to retry, does so on all ranks."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What a ``MismatchError`` tells the user to do."""
+
+    remedy: str
+    #: A way to switch the check off. It is not offered if the order of calls may be at fault.
+    waiver: str = ""
+
+
+class _Count(threading.local):
+    meetings = 0
+
+
+_held = _Count()
+
+
+def meetings_held() -> int:
+    """How many meetings this thread has begun."""
+    return _held.meetings
 
 
 @contextmanager
@@ -42,17 +71,26 @@ def meet(team: Team, timeout: float) -> Iterator[Meeting]:
     if team.group is None or team.size == 1:
         yield Meeting(None, None, timeout)
         return
+    _held.meetings += 1
     with _reaching_the_store():
         board = Board.of(team.group)
     meeting = Meeting(team.group, board, timeout)
     with board.lock:
+        board.posted, is_ending = None, False
         try:
-            yield meeting
-        except Exception as error:
-            meeting.report(error)
-            raise
-        else:
+            try:
+                yield meeting
+            except Exception as error:
+                is_ending = True
+                meeting.report(error)
+                raise
+            is_ending = True
             meeting.share(None)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # After Ctrl-C, this rank waits for nobody.
+                with suppress(RuntimeError):
+                    board.abandon(type(error).__name__, has_more_rounds=not is_ending)
+            raise
         finally:
             if meeting.last:
                 board.leave(meeting.last)
@@ -80,7 +118,7 @@ class Meeting:
         self._steps += 1
         ended = self._exchange({"step": self._steps, "value": value}, self._timeout)
         if failures := _failures(ended):
-            raise RankFailedError(f"{failures}\nSo this call has no result on any rank.")
+            raise _class_of_failure(ended)(f"{failures}\n{_NO_RESULT}")
         if ended.missing:
             raise MissingRankError(self._absence(ended))
         if any(note["step"] != self._steps for note in ended.notes.values()):
@@ -88,16 +126,26 @@ class Meeting:
         self._is_over = False
         return [note["value"] for note in ended.notes.values()]
 
-    def agree(self, facts: Facts, advice: str = "", aside: Any = None) -> list[Any]:
+    def agree(self, facts: Facts, advice: Advice | str = "", aside: Any = None) -> list[Any]:
         """Raise ``MismatchError`` unless all ranks have these facts. Return every ``aside``."""
         shared = self.share([digest(sorted(facts.items())), aside])
         if len({summary for summary, _ in shared}) == 1:
             return [aside for _, aside in shared]
-        everyone = self.share(dict(facts))
-        self._is_over = True
+        assert self._group is not None
         assert self._board is not None
+        own = dict(facts), Traffic.of(self._group).origin()
+        everyone, origins = zip(*self.share(own), strict=True)
         differences = _differences(dict(zip(self._board.ranks, everyone, strict=True)))
-        raise MismatchError(f"The ranks disagree on this call.\n{differences}\n{advice}".strip())
+        advice = Advice(advice) if isinstance(advice, str) else advice
+        order = order_advice(origins)
+        what_to_do = f"{order} {advice.remedy}" if order else f"{advice.remedy} {advice.waiver}"
+        message = f"The ranks disagree on this call.\n{differences}\n{what_to_do}"
+        raise self.common(MismatchError(message.strip()))
+
+    def common(self, error: Exception) -> Exception:
+        """Mark an error that all ranks raise at this step, so that none has to be told of it."""
+        self._is_over = True
+        return error
 
     def collectives(
         self, device: torch.device, schedule: Sequence[wire.Exchange] = ()
@@ -113,12 +161,24 @@ class Meeting:
             return
         if not wire.is_lost_connection(error):
             failure = f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE]
-            with suppress(GroupError):
-                self._exchange({"failure": failure}, self._timeout)
+            is_memory = isinstance(error, torch.OutOfMemoryError)
+            try:
+                ended = self._exchange({"failure": failure, "memory": is_memory}, self._timeout)
+            except GroupError:
+                return
+            if is_memory and _class_of_failure(ended) is RankFailedError:  # Or it retries alone.
+                raise RankFailedError(f"{_failures(ended)}\n{_NO_RESULT}") from error
             return
         ended = self._exchange({"lost": True}, min(_ROLL_CALL, self._timeout))
         if failures := _failures(ended, lost=False):
-            raise RankFailedError(f"{failures}\n{_NEW_GROUP}") from error
+            raise _class_of_failure(ended)(f"{failures}\n{_NEW_GROUP}") from error
+        assert self._board is not None
+        if self._board.rank in ended.missing:
+            raise MissingRankError(
+                f"The other ranks gave up on this call before rank {self._board.rank} had "
+                f"finished it. Look for the cause in their logs. {_NEW_GROUP}\n"
+                f"The transport said: {error}"
+            ) from error
         raise MissingRankError(
             f"{_names(ended.missing).capitalize() or 'A rank'} died in the middle of this call, or "
             f"kept another waiting for more than timeout={self._timeout:g} s. {_NEW_GROUP}\n"
@@ -166,9 +226,19 @@ def _reaching_the_store() -> Iterator[None]:
 def _failures(ended: Round, lost: bool = True) -> str:
     """A line for each thing that went wrong on some ranks."""
     said = {rank: note["failure"] for rank, note in ended.notes.items() if "failure" in note}
+    if ended.excuse:
+        said |= dict.fromkeys(ended.missing, f"it was interrupted by {ended.excuse}.")
     if lost and not said:
         said = {rank: _NEW_GROUP for rank, note in ended.notes.items() if "lost" in note}
     return "\n".join(f"{_names(ranks).capitalize()} failed: {text}" for text, ranks in _by(said))
+
+
+def _class_of_failure(ended: Round) -> type[RankFailedError]:
+    """It is a lack of memory only if it is that on every rank that failed."""
+    is_memory = [note["memory"] for note in ended.notes.values() if "failure" in note]
+    if is_memory and all(is_memory) and not ended.excuse:
+        return RankOutOfMemoryError
+    return RankFailedError
 
 
 def _differences(facts: Mapping[int, Facts]) -> str:

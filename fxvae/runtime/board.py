@@ -3,7 +3,7 @@
 A collective cannot do this: it does not say who is absent, and once it times out the group is
 lost. The board has a fixed set of keys:
 
-    state              the number of the open round, and who missed the one before
+    state              the number of the open round, who missed the one before, and why if known
     note/PARITY/RANK   the rank's last note in an odd or an even round, with that round's number
     left/RANK          the last round that the rank has finished reading
 
@@ -42,6 +42,8 @@ class Round:
     notes: dict[int, Any]
     #: Who did not come in time. It includes this rank if that came too late.
     missing: list[int]
+    #: What interrupted a rank, if that is why it is missing.
+    excuse: str = ""
 
 
 class Board:
@@ -52,9 +54,11 @@ class Board:
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         #: Held for a whole call, as the calls of two threads must not interleave.
         self.lock = threading.Lock()
+        #: The last round in which this rank has posted during its present call.
+        self.posted: int | None = None
         self._store = dist.PrefixStore("fxvae", group.get_group_store())
         # Reading a key that does not exist would block.
-        self._store.compare_set("state", "", json.dumps([0, []]))
+        self._store.compare_set("state", "", json.dumps([0, [], ""]))
         for kind in ("note/0", "note/1", "left"):
             self._store.set(f"{kind}/{self.rank}", _BLANK)
             for key in self._keys(kind):
@@ -71,6 +75,7 @@ class Board:
         number = after.number + 1 if after else json.loads(self._store.get("state"))[0]
         kind = f"note/{number % 2}"
         self._store.set(f"{kind}/{self.rank}", json.dumps([number, note]))
+        self.posted = number
         patience = _Patience(timeout)
         while True:
             # The state comes first, so the notes are at least as new as its verdict.
@@ -78,20 +83,32 @@ class Board:
             entries = zip(self.ranks, map(json.loads, posted), strict=True)
             notes = {rank: note for rank, (round_, note) in entries if round_ == number}
             absent = [rank for rank in self.ranks if rank not in notes]
-            now_open, missing = json.loads(state)
+            now_open, missing, excuse = json.loads(state)
             if now_open != number:
                 is_verdict = now_open == number + 1 and (missing or not absent)
-                return Round(number, notes, missing if is_verdict else [self.rank])
+                return Round(
+                    number, notes, missing if is_verdict or excuse else [self.rank], excuse
+                )
             overdue = patience.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):
                     return Round(number, notes, overdue)
                 continue
-            try:
-                patience.pause()
-            except BaseException:  # An interrupted rank must not seem present to a later one.
-                self._close(state, number, [self.rank])
-                raise
+            patience.pause()
+
+    def abandon(self, excuse: str, has_more_rounds: bool) -> None:
+        """End the round in which the others will next wait for this rank. It does not wait.
+
+        Otherwise they would wait in vain, or take its next call for the rest of this one.
+        """
+        while self.posted is not None:
+            state = self._store.get("state")
+            now_open, missing, _ = json.loads(state)
+            is_next = has_more_rounds and now_open == self.posted + 1 and not missing
+            if not (now_open == self.posted or is_next):
+                return
+            if self._close(state, now_open, [self.rank], excuse):
+                return
 
     def leave(self, last: Round) -> None:
         """Rank 0 often hosts the store, and may exit next. So it leaves last."""
@@ -107,9 +124,9 @@ class Board:
         for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
             yield rank in last.notes and json.loads(left)[0] < last.number
 
-    def _close(self, state: bytes, number: int, missing: list[int]) -> bool:
+    def _close(self, state: bytes, number: int, missing: list[int], excuse: str = "") -> bool:
         """Whether the round has ended with this verdict, as opposed to another rank's."""
-        verdict = json.dumps([number + 1, missing])
+        verdict = json.dumps([number + 1, missing, excuse])
         return self._store.compare_set("state", state.decode(), verdict).decode() == verdict
 
     def _keys(self, kind: str) -> list[str]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 
-from fxvae._torch.distributed import existing_groups
+from fxvae._torch.distributed import backend_of, existing_groups
 from fxvae.errors import GroupError
 
 
@@ -40,6 +41,19 @@ def find_team(group: dist.ProcessGroup | dist.DeviceMesh | None) -> Team:
         group = _group_of(group)
     group = group or dist.group.WORLD
     return Team(group, dist.get_rank(group), dist.get_world_size(group))
+
+
+def require_backend(team: Team, device: torch.device) -> None:
+    """Raise unless the group can carry tensors that are on ``device``."""
+    if team.group is None or backend_of(team.group, device) is not None:
+        return
+    backends = dist.get_backend_config(team.group)
+    needed = dist.Backend.default_device_backend_map.get(device.type, "a backend for it")
+    raise GroupError(
+        f"The model runs on {device.type}, but the process group has no backend for that device, "
+        f"only {backends}. Move the model and its input to this rank's device of the group's "
+        f"kind, or start the group with {needed}."
+    )
 
 
 def _group_of(mesh: dist.DeviceMesh) -> dist.ProcessGroup | None:

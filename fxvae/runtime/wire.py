@@ -64,8 +64,9 @@ def guarded(
 ) -> Iterator[None]:
     """Run collectives so that an error on this rank leaves no other rank waiting in one.
 
-    A rank that raises goes through the rest of ``schedule`` with zeros. The others thus reach the
-    end of their graphs, learn there that their results are void, and keep a working group.
+    A rank that raises, or is interrupted, goes through the rest of ``schedule`` with zeros. The
+    others thus reach the end of their graphs, learn there that their results are void, and keep a
+    working group.
     """
     backend = backend_of(group, device)
     if backend is None or backend.name() not in ("gloo", "nccl"):
@@ -76,7 +77,7 @@ def guarded(
     with _waiting_at_most(timeout, backend) if backend.name() == "gloo" else nullcontext():
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
             if not is_lost_connection(error):
                 with suppress(RuntimeError):  # The first error is the one to report.
