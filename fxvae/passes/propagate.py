@@ -77,6 +77,8 @@ def _apply_rule(op: Op) -> Any:
     rule = find_rule(op.target)
     if all(value.layout.is_whole for value in op.operands) and not (rule and rule.always):
         return op.run()
+    if op.operands and not any(value.type.numel for value in op.operands):
+        return op.run()  # There is nothing to split, and no statistic to merge.
     if rule is None:
         return gather_and_run(op, "it has no rule")
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from fxvae.rules.alignment import Operand, broadcast, keep_tiles, keep_tiles_exc
 from fxvae.rules.formulas import accumulation_dtype, elementwise
 from fxvae.rules.op import Op, cut_error
 from fxvae.rules.registry import rule
-from fxvae.rules.statistics import moments
+from fxvae.rules.statistics import moments, reduce_over
 from fxvae.rules.value import Value
 
 aten = torch.ops.aten
@@ -87,13 +89,23 @@ def normalise_trailing(
     op: Op, dims: range, gain: Value | None, shift: Value | None, eps: float, *, centred: bool
 ) -> Value:
     x = op.input
-    variance, mean = moments(op, x, dims)
+    if centred:
+        variance, mean = moments(op, x, dims)
+    else:
+        squares = partial(_share_of_squares, count=math.prod(x.shape[dim] for dim in dims))
+        dtype = accumulation_dtype(x.type.dtype)
+        variance, mean = reduce_over(op, x, dims, squares, aten.sum.dim_IntList, dtype), None
     weight, bias = (
         value and op.draft.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
         for value in (gain, shift)
     )
-    statistics = variance, mean, eps, centred
+    statistics = variance, mean, eps
     return op.compute(x.layout, _norm, op.fetch(x), *statistics, weight, bias, op.type.dtype)
+
+
+def _share_of_squares(x: Any, dims: list[int], keepdim: bool, count: int) -> Any:
+    """What a tile adds to the mean square of ``count`` elements."""
+    return aten.div.Tensor(aten.sum.dim_IntList(aten.mul.Tensor(x, x), dims, keepdim), count)
 
 
 def _norm(
@@ -101,15 +113,12 @@ def _norm(
     variance: Any,
     mean: Any,
     eps: float,
-    centred: bool,
     weight: Any,
     bias: Any,
     dtype: torch.dtype,
 ) -> Any:
-    if centred:
+    if mean is not None:
         x = aten.sub.Tensor(x, mean)
-    else:
-        variance = aten.addcmul.default(variance, mean, mean)
     x = aten.mul.Tensor(x, aten.rsqrt.default(aten.add.Tensor(variance, eps)))
     x = x if weight is None else aten.mul.Tensor(x, weight)
     return aten.to.dtype(x if bias is None else aten.add.Tensor(x, bias), dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fxvae.rules.formulas import accumulation_dtype
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
 from fxvae.rules.shape import tile_shapes
-from fxvae.rules.statistics import moments, reduce_over
+from fxvae.rules.statistics import exponential_sum, moments, reduce_over
 from fxvae.rules.value import Value
 
 aten = torch.ops.aten
@@ -24,6 +24,8 @@ aten = torch.ops.aten
 
 def _reduced_dims(op: Op) -> list[int]:
     dims, ndim = op.args.get("dim"), op.input.ndim
+    if op.target in (aten.any.dims, aten.all.dims) and dims is not None:
+        return sorted(dim % ndim for dim in dims)  # To these two, no dims does not mean all.
     listed = [dims] if isinstance(dims, int) else dims or range(ndim)
     return sorted(dim % ndim for dim in listed)
 
@@ -44,16 +46,20 @@ def _require_real(op: Op) -> None:
         raise Unsplittable("it reduces complex numbers over a cut dim")
 
 
-def _finish(op: Op, merged: Buffer, scale: float = 1, root: bool = False) -> Value:
+def _finish(op: Op, merged: Buffer, divisor: float = 1, root: bool = False) -> Value:
     """Turn merged summaries, which have kept their dims, into a result of the op."""
     dims = {own: dim for own, dim in enumerate(_surviving(op)) if dim is not None}
     layout: Layout = op.input.layout.carried(op.shape, dims)
-    return op.compute(layout, _result, merged, scale, root, tile_shapes(layout), op.type.dtype)
+    return op.compute(layout, _result, merged, divisor, root, tile_shapes(layout), op.type.dtype)
 
 
-def _result(x: Any, scale: float, root: bool, shape: list[int], dtype: torch.dtype) -> Any:
-    x = x if scale == 1 else aten.mul.Tensor(x, scale)
-    x = aten.sqrt.default(x) if root else x
+def _result(x: Any, divisor: float, root: bool, shape: list[int], dtype: torch.dtype) -> Any:
+    if divisor != 1:
+        x = aten.div.Tensor(x, divisor)
+    if root:  # As in torch's std, the gradient at 0 is 0.
+        is_zero = aten.eq.Scalar(x, 0)
+        x = aten.sqrt.default(aten.masked_fill.Scalar(x, is_zero, 1))
+        x = aten.masked_fill.Scalar(x, is_zero, 0)
     return aten.to.dtype(aten.reshape.default(x, shape), dtype)
 
 
@@ -88,7 +94,6 @@ _ASSOCIATIVE: dict[Any, Callable[..., Any]] = {
     aten.min: aten.amin.default,
     aten.any: aten.any.dims,
     aten.all: aten.all.dims,
-    aten.logsumexp: aten.logsumexp.default,
 }
 
 
@@ -109,7 +114,7 @@ def associative(op: Op) -> Any:
     merge = aten.sum.dim_IntList if summarise == _Norm(0) else summarise
     dtype = accumulation_dtype(op.type.dtype)
     merged = reduce_over(op, op.input, _reduced_dims(op), summarise, merge, dtype)
-    result = _finish(op, merged, 1 / _count(op) if packet is aten.mean else 1)
+    result = _finish(op, merged, _count(op) if packet is aten.mean else 1)
     return (result, None) if has_indices else result
 
 
@@ -119,24 +124,54 @@ def spread(op: Op) -> Any:
         return local_reduction(op)
     _require_real(op)
     packet = op.target.overloadpacket
-    variance, mean = moments(op, op.input, _reduced_dims(op))
-    freedom = _count(op) - (1 if op["correction"] is None else op["correction"])
-    scale = _count(op) / freedom if freedom > 0 else math.inf
-    result = _finish(op, variance, scale, root=packet in (aten.std, aten.std_mean))
+    # Torch's CPU kernel accumulates in float64, and so is right at a larger mean or spread.
+    dtype = torch.float64 if op.type.device.type == "cpu" else None
+    variance, mean = moments(op, op.input, _reduced_dims(op), dtype)
+    freedom = max(_count(op) - (1 if op["correction"] is None else op["correction"]), 0)
+    result = _finish(op, variance, freedom / _count(op), root=packet in (aten.std, aten.std_mean))
     return result if packet in (aten.var, aten.std) else (result, _finish(op, mean))
+
+
+@rule(aten.logsumexp.default)
+def logsumexp(op: Op) -> Any:
+    if _is_local(op):
+        return local_reduction(op)
+    _require_real(op)
+    peak, total = exponential_sum(op, op.input, _reduced_dims(op))
+    return _finish(op, op.draft.call(_logarithm, peak, total, returns=replace(peak)))
+
+
+def _logarithm(peak: Any, total: Any) -> Any:
+    # At a peak of +inf the sum is NaN, as it has met inf - inf.
+    total = aten.masked_fill.Scalar(total, aten.eq.Scalar(peak, math.inf), 1)
+    return aten.add.Tensor(peak, aten.log.default(total))
 
 
 @rule(aten._softmax, aten._log_softmax, aten._safe_softmax)
 def softmax(op: Op) -> Any:
-    x, target = op.input, op.target
-    if _is_local(op) or target is aten._safe_softmax.default:
+    x = op.input
+    if _is_local(op):
         return keep_tiles_except(op, [op["dim"]], "normalises")
-    dtype, total = accumulation_dtype(x.type.dtype), aten.logsumexp.default
-    merged = reduce_over(op, x, _reduced_dims(op), total, total, dtype)
-    is_log = target is aten._log_softmax.default
-    return op.compute(x.layout, _normalise, op.fetch(x), merged, is_log, op.type.dtype)
+    peak, total = exponential_sum(op, x, _reduced_dims(op))
+    formula = _SOFTMAXES[op.target.overloadpacket]
+    return op.compute(x.layout, formula, op.fetch(x), peak, total, op.type.dtype)
 
 
-def _normalise(x: Any, log_total: Any, is_log: bool, dtype: torch.dtype) -> Any:
-    x = aten.sub.Tensor(x, log_total)
-    return aten.to.dtype(x if is_log else aten.exp.default(x), dtype)
+def _softmax(x: Any, peak: Any, total: Any, dtype: torch.dtype) -> Any:
+    return aten.to.dtype(aten.div.Tensor(aten.exp.default(aten.sub.Tensor(x, peak)), total), dtype)
+
+
+def _log_softmax(x: Any, peak: Any, total: Any, dtype: torch.dtype) -> Any:
+    return aten.to.dtype(aten.sub.Tensor(aten.sub.Tensor(x, peak), aten.log.default(total)), dtype)
+
+
+def _safe_softmax(x: Any, peak: Any, total: Any, dtype: torch.dtype) -> Any:
+    """Zeros, and not NaN, where all entries are ``-inf``."""
+    return _softmax(x, peak, aten.masked_fill.Scalar(total, aten.eq.Scalar(total, 0), 1), dtype)
+
+
+_SOFTMAXES = {
+    aten._softmax: _softmax,
+    aten._log_softmax: _log_softmax,
+    aten._safe_softmax: _safe_softmax,
+}

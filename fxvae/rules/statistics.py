@@ -5,7 +5,7 @@ The summaries travel in one fetch and are merged in a fixed order, so every rank
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,16 +73,30 @@ class Summaries:
         return [numbers.get(part, Indices()) for part in self._reduced()]
 
 
-def moments(op: Op, x: Value, dims: Sequence[int]) -> tuple[Buffer, Buffer]:
+def _reduce_pairs(
+    op: Op,
+    parts: Summaries,
+    x: Value,
+    dtype: torch.dtype,
+    summarise: Callable[..., tuple[Any, Any]],
+    merge: Callable[..., tuple[Any, Any]],
+    *args: Any,
+) -> tuple[Buffer, Buffer]:
+    """Reduce with a summary of two numbers. ``merge`` gets all of each, and then ``args``."""
+    local = parts.buffer(dtype, x.type.device), parts.buffer(dtype, x.type.device)
+    op.draft.call(summarise, op.fetch(x), list(parts.dims), dtype, returns=local)
+    first, second = (Buffer.holding(parts.layout.tiles, each) for each in local)
+    op.draft.call(merge, *parts.collect(op, *local), *args, returns=(first, second))
+    return first, second
+
+
+def moments(
+    op: Op, x: Value, dims: Sequence[int], dtype: torch.dtype | None = None
+) -> tuple[Buffer, Buffer]:
     """The variance and the mean of ``x`` over ``dims``, which stay with size 1."""
-    parts = Summaries.of(x.layout, dims)
-    dtype, device = accumulation_dtype(x.type.dtype), x.type.device
-    local = parts.buffer(dtype, device), parts.buffer(dtype, device)
-    op.draft.call(_local_moments, op.fetch(x), list(dims), dtype, returns=local)
-    merged = tuple(Buffer.holding(parts.layout.tiles, local[0]) for _ in local)
+    parts, dtype = Summaries.of(x.layout, dims), dtype or accumulation_dtype(x.type.dtype)
     shares = parts.shares, x.ndim + 1, dtype
-    op.draft.call(_merge_moments, *parts.collect(op, *local), *shares, returns=merged)
-    return merged[0], merged[1]
+    return _reduce_pairs(op, parts, x, dtype, _local_moments, _merge_moments, *shares)
 
 
 def _local_moments(x: Any, dims: list[int], dtype: torch.dtype) -> tuple[Any, Any]:
@@ -94,10 +108,38 @@ def _merge_moments(
     variances: Any, means: Any, shares: list[float], ndim: int, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     # The law of total variance. Unlike a mean of squares, it does not cancel at a large mean.
+    # The rounded weights do not quite add up to 1, so they weigh offsets from the first mean.
     weights = along_dim(shares, 0, ndim, dtype)
-    mean = aten.sum.dim_IntList(aten.mul.Tensor(means, weights), [0])
-    spread = aten.add.Tensor(variances, aten.square.default(aten.sub.Tensor(means, mean)))
-    return aten.sum.dim_IntList(aten.mul.Tensor(spread, weights), [0]), mean
+    pivot = aten.select.int(means, 0, 0)
+    offsets = aten.sub.Tensor(means, pivot)
+    offset = aten.sum.dim_IntList(aten.mul.Tensor(offsets, weights), [0])
+    spread = aten.add.Tensor(variances, aten.square.default(aten.sub.Tensor(offsets, offset)))
+    variance = aten.sum.dim_IntList(aten.mul.Tensor(spread, weights), [0])
+    return variance, aten.add.Tensor(pivot, offset)
+
+
+def exponential_sum(op: Op, x: Value, dims: Sequence[int]) -> tuple[Buffer, Buffer]:
+    """The peak of ``x`` over ``dims``, and the sum there of ``exp(x - peak)``.
+
+    The two stay apart: ``peak + log(sum)`` would round the sum away at a large peak. The peak is
+    never ``-inf``, so that a tile that is masked out has a sum of 0. It carries no gradient.
+    """
+    parts, dtype = Summaries.of(x.layout, dims), accumulation_dtype(op.type.dtype)
+    return _reduce_pairs(op, parts, x, dtype, _local_exponentials, _merge_exponentials)
+
+
+def _local_exponentials(x: Any, dims: list[int], dtype: torch.dtype) -> tuple[Any, Any]:
+    x = aten.to.dtype(x, dtype)
+    peak = aten.amax.default(aten.detach.default(x), dims, True)
+    peak = aten.clamp_min.default(peak, torch.finfo(dtype).min)
+    return peak, aten.sum.dim_IntList(aten.exp.default(aten.sub.Tensor(x, peak)), dims, True)
+
+
+def _merge_exponentials(peaks: Any, sums: Any) -> tuple[Any, Any]:
+    peaks = aten.detach.default(peaks)
+    peak = aten.amax.default(peaks, [0])
+    rescaled = aten.mul.Tensor(sums, aten.exp.default(aten.sub.Tensor(peaks, peak)))
+    return peak, aten.sum.dim_IntList(rescaled, [0])
 
 
 def reduce_over(
@@ -106,11 +148,12 @@ def reduce_over(
     """``merge(summaries, [0])`` of each tile's ``summarise(tile, dims, keepdim=True)``."""
     parts = Summaries.of(x.layout, dims)
     local = parts.buffer(dtype, x.type.device)
-    op.draft.call(_summarise, op.fetch(x), summarise, list(dims), dtype, returns=local)
+    op.draft.call(_reduce_as, op.fetch(x), summarise, list(dims), True, dtype, returns=local)
     merged = Buffer.holding(parts.layout.tiles, local)
-    op.draft.call(merge, *parts.collect(op, local), [0], returns=merged)
+    op.draft.call(_reduce_as, *parts.collect(op, local), merge, [0], False, dtype, returns=merged)
     return merged
 
 
-def _summarise(x: Any, summarise: Any, dims: list[int], dtype: torch.dtype) -> Any:
-    return summarise(aten.to.dtype(x, dtype), dims, True)
+def _reduce_as(x: Any, reduce: Any, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Any:
+    # A sum or a product of narrow integers comes back as int64.
+    return aten.to.dtype(reduce(aten.to.dtype(x, dtype), dims, keepdim), dtype)
