@@ -106,6 +106,19 @@ def test_a_sequence_of_uneven_length_beside_an_input_that_lacks_it():
     assert fxvae.explain(fn, ramp(2, 12, 4), world_size=3, split_dims=(1,)).work_share == 1
 
 
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+def test_statistics_of_tiles_that_are_masked_out_or_constant(fill):
+    is_hidden = (torch.arange(7) < 3)[:, None]
+
+    def fn(x):
+        logits = x + torch.where(is_hidden, fill, 1e9).double()
+        spread = (x * 0 + 1).std(2, keepdim=True) + x.std(2, keepdim=True)
+        logs = logits.log_softmax(2).exp() + (logits - 1e9).logsumexp(2, keepdim=True)
+        return logits.softmax(2) + logs + spread + F.rms_norm(x, [7, 5])
+
+    check_gradients(fn, ramp(1, 2, 7, 5), [], (3, 1))
+
+
 def _frozen(x):
     with torch.no_grad():
         return x.sin()
