@@ -17,6 +17,9 @@ from fxvae.geometry.routing import Route
 from fxvae.plan.collective import Collective
 from fxvae.program import Program, TensorType
 
+#: From this many elements on, kernels that index with 32 bits go silently wrong.
+SAFE_ELEMENTS = 2**31
+
 
 class Rewrite(StrEnum):
     """What became of a node."""

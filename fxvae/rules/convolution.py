@@ -13,7 +13,7 @@ from fxvae.geometry.grid import even_cuts
 from fxvae.geometry.indices import Indices, Placement, along, everything, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window, per_dim
-from fxvae.plan.steps import Buffer, PerRank, Rewrite
+from fxvae.plan.steps import SAFE_ELEMENTS, Buffer, PerRank, Rewrite
 from fxvae.rules import sliding
 from fxvae.rules.hiding import Patch, hide_exchange
 from fxvae.rules.op import Op
@@ -35,7 +35,9 @@ def convolution(op: Op) -> Any:
     if out.is_whole:
         return op.run()
     is_strided = any(windows[dim].stride > 1 for dim in out.cut_dims if dim in windows)
-    if is_strided and not scaled and op.draft.options.strided_conv == "channel_split":
+    # A channel split holds the whole input on each rank, where it may be too large for the kernel.
+    may_gather = op.draft.options.strided_conv == "channel_split" and x.type.numel < SAFE_ELEMENTS
+    if is_strided and not scaled and may_gather:
         return _channel_split(op, out, sliding.sources(x, out, windows))
 
     patch = partial(_spreading if scaled else _sliding, op, out, windows)

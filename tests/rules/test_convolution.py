@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxvae
 from tests.splitting import check_split, ramp, weight
 
 
@@ -72,6 +73,16 @@ def test_a_channel_split_shares_the_work_and_says_what_a_halo_would_save():
     assert 'strided_conv="halo" would move' in by_channel["reason"]
     assert sum(by_halo["bytes_received"]) * 10 < sum(by_channel["bytes_received"])
     assert split.plan.work_share == halo.plan.work_share == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "rewrite"), [(4088, "channel-split all-to-all"), (4096, "halo exchange")]
+)
+def test_an_input_past_32_bits_is_not_gathered(rows, rewrite):
+    x, w = torch.empty(1, 128, rows, 4096, device="meta"), weight(128, 128, 3, 3).float().to("meta")
+    plan = fxvae.explain(lambda x: F.conv2d(x.sin(), w, None, 2, 1), x, world_size=4)
+    assert plan.rewrites[rewrite] == 1
+    assert not plan.warnings
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
