@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp
+import fxvae
+from tests.splitting import check_split, ramp, weight
 
 MODES = {"nearest": 0, "nearest-exact": 0, "area": 0, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
@@ -39,3 +40,72 @@ def test_by_any_ratio(rng, grid, mode):
 def test_nearest_picks_the_pixels_that_torch_rounds_to(dtype, how):
     x = torch.randint(0, 100, (1, 1, 14, 6)).to(dtype)
     check_split(lambda x: F.interpolate(x + 1, **how), x, grid=(3, 2), tolerance=0)
+
+
+def in_both_formats(*shape, dtype=torch.float32):
+    x = ramp(*shape, dtype=dtype)
+    return x, x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (2, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 99, 99), (3, 99, 99), (5, 19, 19), (5, 1, 19, 19)], ids=str)
+def test_nearest_picks_as_the_kernel_of_the_whole_does(shape, grid):
+    """Only some kernels take these scales for 1 and 2, and each rounds in its own precision."""
+    near = 0.99 / shape[-1]
+    calls = [{"scale_factor": 1 + near}, {"scale_factor": 2 + near}, {"size": 2 * shape[-1] + 16}]
+
+    def fn(*images):
+        return [F.interpolate(x + 1, **how) for x in images for how in calls]
+
+    images = *in_both_formats(1, *shape), ramp(1, *shape)
+    outcome = check_split(fn, *images, grid=grid, tolerance=0)
+    assert outcome.stays_cut == (grid != (1, 1))
+
+
+@pytest.mark.parametrize("size", [(8, 4), (4, 8), (8, 1), (20, 4)], ids=str)
+def test_antialiasing_to_tiles_of_one_column(size):
+    modes = ["bilinear", "bicubic"]
+    if hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+        modes.append("lanczos")
+
+    def fn(*images):
+        return [F.interpolate(x + 1, size, mode=m, antialias=True) for x in images for m in modes]
+
+    images = in_both_formats(1, 3, 16, 16, dtype=torch.float64)
+    for grid in ((1, 4), (4, 1)):
+        check_split(fn, *images, grid=grid)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_scale_that_leaves_the_size_as_it_is(mode):
+    def fn(x):
+        return [F.interpolate(x + 1, scale_factor=s, mode=mode) for s in (1.1, (2, 1.1), (1.1, 3))]
+
+    check_split(fn, ramp(1, 2, 9, 7), grid=(2, 1))
+
+
+def test_an_infinite_pixel_stays_infinite():
+    x = ramp(1, 1, 9, 4)
+    x[0, 0, 4] = torch.inf
+    check_split(lambda x: F.interpolate(x + 1, (7, 4), mode="area"), x, grid=(2, 1))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_split_by_a_whole_factor_and_otherwise_gathered(mode):
+    def resize(size):
+        return lambda x: F.interpolate(x + 1, size, mode=mode)
+
+    x = torch.randint(0, 255, (1, 3, 9, 7), dtype=torch.uint8)
+    check_split(resize((18, 21)), x, grid=(3, 2), tolerance=0)
+    check_split(resize((13, 5)), x, grid=(3, 2), tolerance=0, on_unsupported="gather")
+    with pytest.raises(fxvae.UnsupportedOpError, match="fixed point"):
+        check_split(resize((13, 5)), x, grid=(3, 2))
+
+
+@pytest.mark.parametrize(("scale", "is_folded"), [(2, True), (5, True), (2.1, False), (41, False)])
+def test_nearest_is_folded_into_a_convolution_only_if_it_repeats(scale, is_folded):
+    w = weight(2, 2, 3, 3)
+    outcome = check_split(
+        lambda x: F.conv2d(F.interpolate(x, scale_factor=scale), w), ramp(1, 2, 5, 3), grid=(2, 1)
+    )
+    assert bool(outcome.nodes("upsample")) != is_folded

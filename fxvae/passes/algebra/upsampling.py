@@ -10,6 +10,7 @@ from torch import fx
 
 from fxvae.passes.algebra.editor import Editor, Replacement, convolution_arguments
 from fxvae.program import arguments, type_of
+from fxvae.rules.taps import nearest_repeats
 
 aten = torch.ops.aten
 
@@ -19,8 +20,6 @@ _NEAREST = (
     aten._upsample_nearest_exact2d.vec,
     aten._upsample_nearest_exact3d.vec,
 )
-#: For larger factors, nearest's floating-point source index need not be ``o // factor``.
-_FACTORS = (1, 2, 3, 4, 8)
 
 
 def fold_upsampling(editor: Editor, node: fx.Node) -> Replacement | None:
@@ -57,12 +56,11 @@ def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:
     if x.target not in _NEAREST:
         return None
     source = x.all_input_nodes[0]
-    sizes = zip(type_of(x).shape[2:], type_of(source).shape[2:], strict=True)
-    ratios = [new / old for new, old in sizes]
-    scales = arguments(x)["scale_factors"] or ratios
-    if list(scales) != ratios or not set(ratios) <= set(_FACTORS):
+    sizes, new_sizes = type_of(source).shape[2:], type_of(x).shape[2:]
+    scales = arguments(x)["scale_factors"] or [None] * len(sizes)
+    if not all(map(nearest_repeats, sizes, new_sizes, scales)):
         return None
-    return source, list(map(int, ratios))
+    return source, [new // size for size, new in zip(sizes, new_sizes, strict=True)]
 
 
 def _fold(editor: Editor, weight: fx.Node, factors: list[int], groups: int) -> fx.Node:
