@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,6 +107,13 @@ class Indices:
     def within(self, size: int) -> bool:
         """Whether no index stands for padding, on a dim of this size."""
         return not self or (self.distinct.start >= 0 and self.distinct.stop <= size)
+
+    def places_in(self, picked: range) -> Indices:
+        """The positions in ``picked``, which ascends, of the indices that are also here."""
+        return Indices.join(
+            range(bisect_left(picked, run.start), bisect_left(picked, run.stop))
+            for run in self.runs
+        )
 
     def at(self, positions: Indices) -> Indices:
         """``self[positions]``, where a position outside ``self`` gives padding."""

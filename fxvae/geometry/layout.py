@@ -58,6 +58,16 @@ class Split:
             return self.moved(lambda cut: cut - phase, after)
         return replace(self, phase=phase)
 
+    def thinned(self, kept: range, before: int) -> Split | None:
+        """Keep the owners of the indices ``kept`` of ``before``; None if no split can say that."""
+        if self.is_plain(before):
+            return self.moved(lambda cut: -((kept.start - cut) // kept.step), len(kept))
+        if self.period % kept.step or len(kept) <= 1:
+            return None
+        # Within a period, the kept indices are those at offset + k * step.
+        phase, offset = divmod((kept.start + self.phase) % self.period, kept.step)
+        return Split(self.dim, tuple(-((offset - cut) // kept.step) for cut in self.cuts), phase)
+
     def __str__(self) -> str:
         return "|".join(map(str, self.cuts))
 

@@ -9,25 +9,18 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry.indices import Indices, Placement, along
+from fxvae.geometry.indices import Indices, Shape, along, locate
 from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import Buffer, PerRank
 from fxvae.rules.alignment import Operand, common_layout, keep_tiles, keep_tiles_except
-from fxvae.rules.op import Op, cut_error
+from fxvae.rules.op import Op
 from fxvae.rules.registry import rule
-from fxvae.rules.value import Joined, Need, Value
+from fxvae.rules.value import Filled, Joined, Need, Value
 
 aten = torch.ops.aten
 
 #: A tensor, and the index at which it starts in the result.
 Part = tuple[Value, int]
-
-
-def _share(layout: Layout, dim: int, part: Part) -> Placement:
-    """The region of a part that lies in each rank's tile of the result."""
-    value, start = part
-    span = Indices.span(start, start + value.shape[dim])
-    return tuple(along(tile, dim, (tile[dim] & span).shifted(-start)) for tile in layout.tiles)
 
 
 def _joined_layout(op: Op, dim: int, parts: Sequence[Part]) -> Layout:
@@ -67,13 +60,22 @@ def _joined_split(op: Op, axis: int, dim: int, parts: Sequence[Part]) -> Split |
     return max(filter(None, (*extended, fresh)), key=staying)
 
 
-@rule(aten.cat.default)
-def cat(op: Op) -> Value:
+@rule(aten.cat.default, always=True)
+def cat(op: Op) -> Any:
+    if all(x.layout.is_whole for x in op.operands) and not all(map(_is_filled, op.operands)):
+        return op.run()
     dim = op["dim"]
     tensors = [_cast(op, x) for x in op["tensors"]]
     parts = list(zip(tensors, accumulate((x.shape[dim] for x in tensors), initial=0), strict=False))
     flat = (part for x in tensors for part in _parts(x, dim))
     return Value(op.type, _joined_layout(op, dim, parts), Joined(tuple(flat), dim))
+
+
+def _is_filled(x: Value) -> bool:
+    """Whether ``x`` is blocks of constants, of which a rank makes only what it goes on to need."""
+    if isinstance(x.deferred, Joined):
+        return all(map(_is_filled, x.deferred.parts))
+    return isinstance(x.deferred, Filled)
 
 
 def _cast(op: Op, x: Value) -> Value:
@@ -97,15 +99,60 @@ def slice_scatter(op: Op) -> Any:
     base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
     if dim not in (*base.layout.cut_dims, *source.layout.cut_dims):
         return keep_tiles_except(op, [dim])
-    if op["step"] != 1:
-        raise cut_error(base if dim in base.layout.cut_dims else source, dim, "interleaves")
-    start = range(base.shape[dim])[op["start"] : op["end"]].start
-    layout = _joined_layout(op, dim, [(base, 0), (source, start)])
-    shares = _share(layout, dim, (source, start))
+    written = range(base.shape[dim])[op["start"] : op["end"] : op["step"]]
+    if written.step == 1:
+        layout = _joined_layout(op, dim, [(base, 0), (source, written.start)])
+    else:
+        layout = _interleaved_layout(op, dim, written)
+    shares = tuple(along(own, dim, own[dim].places_in(written)) for own in layout.tiles)
     tile, share = op.draft.fetch(Need(base, layout.tiles), Need(source, shares))
-    starts = [len(own[dim] & Indices.span(0, start)) for own in layout.tiles]
-    stops = [first + len(own[dim]) for first, own in zip(starts, shares, strict=True)]
-    return op.run(layout, self=tile, src=share, start=PerRank(starts), end=PerRank(stops))
+    places = [_places(own[dim], written) for own in layout.tiles]
+    bounds = [(each.start, each.stop, each.step) for each in places if isinstance(each, range)]
+    if len(bounds) == len(places):
+        start, end, step = map(PerRank, zip(*bounds, strict=True))
+        return op.run(layout, self=tile, src=share, start=start, end=end, step=step)
+    shapes = PerRank(tile.shapes)
+    return op.compute(layout, _write_at, tile, share, dim, PerRank(places), shapes, op.type.dtype)
+
+
+def _interleaved_layout(op: Op, dim: int, written: range) -> Layout:
+    """The cuts of the base. Where it has none, those of the source, spread out by the step."""
+    base, source, step = op["self"], op["src"], written.step
+    # Cuts fall between groups of ``step``, so that the writes which fill up a group line up.
+    first = written.start // step
+
+    def spread(split: Split) -> Split | None:
+        if split.dim != dim:
+            return split
+        if split.is_plain(len(written)):
+            return split.moved(lambda cut: (first + cut) * step, op.shape[dim])
+        cuts = tuple(cut * step for cut in split.cuts)
+        return Split(dim, cuts, (split.phase - first) % split.period * step)
+
+    pairs = zip(base.layout.splits, source.layout.mapped(op.shape, spread).splits, strict=True)
+    return Layout(op.shape, op.draft.grid, tuple(own or other for own, other in pairs))
+
+
+def _places(owned: Indices, written: range) -> Sequence[int]:
+    """Where the written indices lie in a tile: a range, if they are evenly spaced."""
+    indices = Indices.of(written[i] for i in owned.places_in(written))
+    places = [place for segment in locate(indices, [owned]) for place in segment.positions]
+    if not places:
+        return range(0)
+    even = range(places[0], places[-1] + 1, places[1] - places[0] if len(places) > 1 else 1)
+    return even if list(even) == places else places
+
+
+def _write_at(
+    tile: Any, share: Any, dim: int, places: Sequence[int], shape: Shape, dtype: torch.dtype
+) -> Any:
+    """A gather from the tile and the share side by side, since every target has one."""
+    if not places:
+        return tile
+    sources = torch.arange(shape[dim], device="cpu")
+    sources[list(places)] = shape[dim] + torch.arange(len(places), device="cpu")
+    both = aten.cat.default([tile, aten.to.dtype(share, dtype)], dim)
+    return aten.index_select.default(both, dim, sources)
 
 
 @rule(aten.select_scatter.default)

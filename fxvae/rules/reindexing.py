@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from fxvae.geometry.indices import Indices, everything
-from fxvae.geometry.layout import Split
+from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import Rewrite
 from fxvae.rules.alignment import keep_tiles, keep_tiles_except
 from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
 from fxvae.rules.shape import squeezed
-from fxvae.rules.value import Reindexed, Value
+from fxvae.rules.value import Filled, Reindexed, Value
 
 aten = torch.ops.aten
 
@@ -74,18 +75,20 @@ def slice_(op: Op) -> Any:
     kept = range(start, op["end"], step)
     if step == 1 and (x.deferred or not x.layout.is_whole):
         return reindexed(x, {dim: Indices.join([kept])}, {dim: -start})
+    if isinstance(x.deferred, Filled):
+        return Value(op.type, Layout(op.shape, op.draft.grid), x.deferred)
     if dim not in x.layout.cut_dims:
         return keep_tiles_except(op, [dim])
 
-    def thinned(split: Split) -> Split | None:
-        if split.dim != dim:
+    def thinned(axis: int, split: Split | None) -> Split | None:
+        if not split or split.dim != dim:
             return split
-        if not x.layout.is_plain(dim):
-            return None
-        return split.moved(lambda cut: -((start - cut) // step), len(kept))
+        found = split.thinned(kept, x.shape[dim])
+        is_alone = sum(each.dim == dim for each in x.layout.splits if each) == 1
+        return op.draft.even_split(axis, dim, len(kept)) if is_alone and not found else found
 
-    value = reindexed(x, {dim: Indices.of(kept)}, {})
-    return replace(value, layout=x.layout.mapped(op.shape, thinned))
+    layout = Layout(op.shape, op.draft.grid, tuple(starmap(thinned, enumerate(x.layout.splits))))
+    return replace(reindexed(x, {dim: Indices.of(kept)}, {}), layout=layout)
 
 
 @rule(aten.select.int)
