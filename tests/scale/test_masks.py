@@ -1,12 +1,14 @@
 """A block mask is found from the graph, and never made."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fxvae
 from fxvae.integrations.presets import PRESETS
-from fxvae.passes.algebra import masks
+from fxvae.passes.algebra import blocks, constants
 from fxvae.plan.steps import Rewrite
 from tests.splitting import check_split, ramp
 
@@ -33,6 +35,21 @@ def by_assignment():
     return mask
 
 
+def by_rows(hidden=-torch.inf, area=ROWS * COLS):
+    mask = torch.full((FRAMES * area,) * 2, hidden, dtype=torch.float64)
+    for row in range(len(mask)):
+        mask[row, : (row // area + 1) * area] = 0
+    return mask[None].expand(2, -1, -1).repeat_interleave(1, 0).view(2, 1, *mask.shape)
+
+
+def by_columns():
+    area = ROWS * COLS
+    is_hidden = torch.zeros(1, FRAMES * area, FRAMES * area, dtype=torch.bool)
+    for column in range(FRAMES * area):
+        is_hidden[:, : column // area * area, column] = True
+    return ~is_hidden.repeat(2, 1, 1)[:, None]
+
+
 def attend(make_mask, grid=(2, 2)):
     def fn(x):
         tokens = x.flatten(2).transpose(1, 2)[:, None]
@@ -42,10 +59,10 @@ def attend(make_mask, grid=(2, 2)):
 
 
 @pytest.mark.parametrize(
-    ("make_mask", "small"), [(by_comparison, 100), (by_meshgrid, 100), (by_assignment, 10**4)]
+    "make_mask", [by_comparison, by_meshgrid, by_assignment, by_rows, by_columns]
 )
-def test_each_frame_attends_by_itself_after_one_gather(make_mask, small, monkeypatch):
-    monkeypatch.setattr(masks, "_SMALL", small)  # As if the mask were too large to compute.
+def test_each_frame_attends_by_itself_after_one_gather(make_mask, monkeypatch):
+    monkeypatch.setattr(constants, "_SMALL", 100)  # As if the mask were too large to compute.
     outcome = attend(make_mask)
     assert len(outcome.nodes("attention")) == FRAMES
     assert outcome.exchanges == 1
@@ -63,6 +80,52 @@ def test_each_frame_attends_by_itself_after_one_gather(make_mask, small, monkeyp
 )
 def test_other_masks_stay(make_mask):
     assert len(attend(make_mask, (2, 1)).nodes("attention")) == 1
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["a bias", "attention by hand"])
+def test_of_any_other_mask_that_is_filled_by_rows_a_rank_makes_only_its_own(by_hand):
+    def fn(x):
+        tokens, mask = x.flatten(2).mT[:, None], by_rows(hidden=-2, area=12)
+        if by_hand:
+            return (tokens @ tokens.mT + mask).softmax(-1) @ tokens
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, mask)
+
+    outcome = check_split(fn, ramp(2, 3, FRAMES, 4, 3), grid=(2, 1))
+    plan = outcome.partitions[0].plan
+    shapes = [s for each in plan.instructions for result in each.results for s in result.shapes]
+    assert (36, 36) not in [shape[-2:] for shape in shapes]
+    assert not outcome.nodes("scatter")
+
+
+def test_a_row_costs_the_same_however_many_there_are(monkeypatch):
+    sizes = []
+    merged = blocks.Blocks.merged
+    monkeypatch.setattr(
+        blocks.Blocks, "merged", lambda x: sizes.append(x.values.numel()) or merged(x)
+    )
+    attend(by_rows, (2, 1))
+    assert 0 < max(sizes) <= (FRAMES + 2) * FRAMES
+
+
+def test_constants_that_are_written_at_random_keep_their_values():
+    rng = random.Random(0)
+
+    def index():
+        start = rng.randrange(7)
+        return rng.choice([start, slice(start, rng.randint(start, 7), rng.choice([1, 1, 2]))])
+
+    scripts = [[(index(), index()) for _ in range(5)] for _ in range(10)]
+
+    def fn(x):
+        results = []
+        for script in scripts:
+            table = torch.ones(7, 7, dtype=x.dtype)
+            for value, where in enumerate(script):
+                table[where] = table.T[where] * 2 + value
+            results.append(x * table[:, :].T.reshape(1, 7, 1, 7).transpose(1, 2))
+        return results
+
+    assert not check_split(fn, ramp(1, 2, 7, 7), grid=(2, 2)).nodes("scatter")
 
 
 @pytest.mark.slow

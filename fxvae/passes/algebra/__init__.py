@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from fxvae.passes.algebra.constants import fold_writes
 from fxvae.passes.algebra.editor import Editor
 from fxvae.passes.algebra.masks import attend_by_blocks
 from fxvae.passes.algebra.padding import drop_idle_taps, flatten_single_frame
@@ -44,6 +45,9 @@ def simplify(program: Program) -> Program:
         copy.meta["captured"] = original.name
     editor = Editor(graph, program.constants)
     for op, rewrite in _REWRITES:
-        editor.apply(op, rewrite)
+        editor.apply(graph.find_nodes(op="call_function", target=op), rewrite)
+    graph.eliminate_dead_code()
+    # Last, as a mask that attention has taken in is gone by now.
+    fold_writes(editor, graph)
     graph.eliminate_dead_code()
     return replace(program, graph=graph)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,9 +27,12 @@ class Editor:
         self._made: dict[Hashable, fx.Node] = {}
         self._new: list[fx.Node] = []
 
-    def apply(self, op: Any, rewrite: Callable[[Editor, fx.Node], Replacement | None]) -> None:
+    def apply(
+        self, nodes: Iterable[fx.Node], rewrite: Callable[[Editor, fx.Node], Replacement | None]
+    ) -> None:
+        """Offer ``rewrite`` each of ``nodes``, which come in the order of the graph."""
         self._made.clear()
-        for node in self._graph.find_nodes(op="call_function", target=op):
+        for node in nodes:
             self._new, self._owner = [], node.meta.get("owner")
             with self._graph.inserting_before(node):
                 replacement = rewrite(self, node)
