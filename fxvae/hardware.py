@@ -24,7 +24,7 @@ class Hardware:
         arithmetic = multiply_adds / self.multiply_adds_per_second
         return self.launch + max(arithmetic, touched_bytes / self.memory_bytes_per_second)
 
-    def exchange_seconds(self, received_bytes: float, ranks: int = 2) -> float:
+    def exchange_seconds(self, received_bytes: float, ranks: int) -> float:
         """The time of a collective in a group of ``ranks``.
 
         NCCL sends a message even where the count is zero, so a halo exchange involves every rank

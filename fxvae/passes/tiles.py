@@ -47,7 +47,7 @@ def share_out(program: Program, entry: Entry, options: Options) -> Program:
         loads[owners[window]] += amount
     hardware = options.hardware_for(program.device.type)
     idle = (max(loads) - work.total() / ranks) / hardware.multiply_adds_per_second
-    exchanges = sum(map(cost.is_heavy, branches)) * hardware.latency
+    exchanges = sum(map(cost.is_heavy, branches)) * hardware.exchange_seconds(0, ranks)
     if options.tiles == "auto" and (len(work) < ranks or idle > exchanges):
         return program
     return with_owners(program, {node: owners[window] for node, window in branches.items()})

@@ -119,7 +119,7 @@ def _pays(op: Op, out: Layout, strips: list[Placement]) -> bool:
     )
     halo = sum(sizes) * op.input.type.nbytes / op.type.numel
     inside = out.largest_tile * per_output / hardware.multiply_adds_per_second
-    return min(hardware.exchange_seconds(halo), inside) > 2 * extra
+    return min(hardware.exchange_seconds(halo, len(out.tiles)), inside) > 2 * extra
 
 
 def _overwrite(tile: Any, strip: Any, dim: int, bounds: tuple[int, int] | None) -> Any:
