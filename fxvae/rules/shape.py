@@ -64,16 +64,18 @@ def unfold(op: Op) -> Any:
     return keep_tiles(op, lambda _, x: [None if d == along else d for d in range(x.ndim)], "slides")
 
 
-@rule(aten.view_as_real, aten.view_as_complex, aten.view.dtype)
+@rule(aten.view_as_real, aten.view_as_complex, aten.view.dtype, always=True)
 def reinterpret(op: Op) -> Any:
-    """Only the last dim changes."""
+    """Only the last dim changes. To regroup bytes, torch asks for certain strides and offsets."""
     x = op.input
     for dim in x.layout.cut_dims:
         if op.shape[dim : dim + 1] != (x.shape[dim],):
             raise cut_error(x, dim, "regroups bytes")
     tile = op.fetch(x)
-    dense = op.draft.call(aten.contiguous.default, tile, returns=replace(tile))
-    return op.run(x.layout.carried(op.shape), self=dense)
+    if op.target is not aten.view_as_real.default and tile.dtype.itemsize != op.type.dtype.itemsize:
+        dense = torch.contiguous_format
+        tile = op.draft.call(aten.clone.default, tile, memory_format=dense, returns=replace(tile))
+    return op.run(x.layout.carried(op.shape), self=tile)
 
 
 @rule(aten.expand.default)

@@ -65,3 +65,13 @@ def test_rotary_embedding_by_complex_numbers(grid):
 
     outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (2, 1)], ids=str)
+def test_bytes_are_regrouped_however_a_tile_lies_in_memory(grid):
+    def fn(x):
+        # On one device this copy is dense. On a rank it is a slice that begins at an odd offset.
+        pairs = F.pad(x.sin(), [-1, 0]).clone()
+        return torch.view_as_complex(pairs) * 2, pairs.view(torch.complex128) * 2
+
+    check_split(fn, ramp(1, 1, 4, 3), grid=grid)
