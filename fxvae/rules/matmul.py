@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fxvae.geometry.layout import Layout, Split
 from fxvae.plan.steps import Buffer, Rewrite
-from fxvae.rules.alignment import Dims, Operand, broadcast, common_layout, fetch_aligned
+from fxvae.rules.alignment import (
+    Dims,
+    Operand,
+    broadcast,
+    common_layout,
+    fetch_aligned,
+    tiled_layout,
+)
 from fxvae.rules.formulas import accumulation_dtype
-from fxvae.rules.op import Op
+from fxvae.rules.op import Op, Unsplittable
 from fxvae.rules.registry import rule
 from fxvae.rules.statistics import Summaries
 from fxvae.rules.value import Value
@@ -89,3 +97,24 @@ def _add_shares(shares: Any, term: Any, alpha: float, beta: float, dtype: torch.
     total = total if alpha == 1 else aten.mul.Tensor(total, alpha)
     total = aten.add.Tensor(total, term, alpha=beta) if term is not None and beta else total
     return aten.to.dtype(total, dtype)
+
+
+@rule(aten._int_mm.default, aten._weight_int8pack_mm.default, aten._scaled_mm.default)
+def quantised_matmul(op: Op) -> Any:
+    """Each rank multiplies its own rows, with their scales. These kernels take only dense ones."""
+    rows, scale = op.shape[0], op.args.get("scale_a")
+    if scale and scale.type.numel != 1 and scale.shape != (rows, 1):
+        raise Unsplittable("it has a scale for each block, and not for each row")
+
+    def dims(name: str, value: Value) -> Dims:
+        has_rows = name in ("self", "scale_a") and value.ndim == 2
+        return [0, None] if has_rows else [None] * value.ndim
+
+    layout = tiled_layout(op, dims, "multiplies")
+    is_thin = any(0 < len(tile[0]) <= 16 for tile in layout.tiles)
+    if op.target is aten._int_mm.default and op.type.device.type == "cuda" and is_thin:
+        raise Unsplittable("its CUDA kernel needs more than 16 rows on each rank")
+    operands = fetch_aligned(op, layout, dims)
+    tile = operands["self"]
+    operands["self"] = op.draft.call(aten.contiguous.default, tile, returns=replace(tile))
+    return op.run(layout, **operands)

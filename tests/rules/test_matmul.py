@@ -54,3 +54,19 @@ def test_a_product_along_rows_or_columns(grid):
     check_split(
         lambda x: (rows @ x.sin() @ cols, x.sin() @ x.cos().mT), ramp(1, 2, 7, 5), grid=grid
     )
+
+
+def test_quantised_products_keep_their_rows():
+    w = torch.randint(-5, 5, (16, 32), dtype=torch.int8)
+    scales, one, fp8 = torch.rand(16), torch.ones(()), torch.float8_e4m3fn
+
+    def fn(x):
+        rows = (x * 4).round().flatten(2)[0].T
+        return (
+            torch._int_mm(rows.to(torch.int8).contiguous(), w.T),
+            torch._weight_int8pack_mm(rows.contiguous(), w, scales),
+            torch._scaled_mm(rows.to(fp8).contiguous(), w.to(fp8).T, one, one, None, None, x.dtype),
+        )
+
+    outcome = check_split(fn, ramp(1, 32, 7, 5, dtype=torch.float32), grid=(2, 2), tolerance=1e-5)
+    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
