@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
-from fxvae.errors import OptionError
 from fxvae.integrations.tiling import tiling_hints
-from fxvae.options import Options
+from fxvae.modes import apply_mode, parse_with_mode
 from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
 from fxvae.targets.cache import forget_compiled
@@ -38,15 +38,17 @@ def vae_pp(
     def run(*args: Any) -> Any:
         nonlocal driver
         if driver is None:
-            if mode is not None:
-                raise OptionError(
-                    f"mode={mode!r} is Inductor's. Pass its settings as "
-                    'options={"compiler_options": {...}}.'
-                )
-            driver = Driver(source, Options.parse(options), hints)
+            parsed, chosen = parse_with_mode({"mode": mode, **(options or {})})
+            driver = Driver(source, apply_mode(parsed, chosen, _device_of(args)), hints)
         return driver(*args)
 
     return run
+
+
+def _device_of(args: Sequence[Any]) -> torch.device:
+    """A graph for an accelerator may also take scalars that lie on the CPU."""
+    devices = (x.device for x in args if isinstance(x, Tensor) and x.device.type != "cpu")
+    return next(devices, torch.device("cpu"))
 
 
 vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

@@ -49,7 +49,7 @@ class _Switched:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Inside another split method, this one is part of that graph.
-        if torch.compiler.is_compiling() or (options := self._options()) is None:
+        if torch.compiler.is_dynamo_compiling() or (options := self._options()) is None:
             return self.unsplit(*args, **kwargs)
         self._split = self._split or SplitMethod(self._owner, self._name, options)
         return self._split(*args, **kwargs)

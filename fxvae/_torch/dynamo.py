@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -46,6 +47,38 @@ def spare_a_recompile() -> None:
         config._config[name].default += 1
         if getattr(config, name) < limit:
             setattr(config, name, limit)
+
+
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Give a closure a code object that no other has, as Dynamo keeps its graphs by those."""
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
+
+
+def forget_graphs(backend: Callable[..., Any]) -> None:
+    """Drop all that ``torch.compile`` has traced for one backend, in any function."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+    from torch._dynamo import convert_frame, eval_frame
+    from torch._dynamo.guards import DeletedGuardManagerWrapper
+
+    def is_its(wrapper: Any) -> bool:
+        return getattr(wrapper, "compiler_fn", None) is backend
+
+    for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
+        for entry in _debug_get_cache_entry_list(code):
+            if is_its(entry.backend):  # Dynamo does this itself when a guarded object dies.
+                guards: Any = entry.guard_manager
+                guards.extra_state.invalidate(entry, DeletedGuardManagerWrapper("fxvae dropped it"))
+    for key, wrapper in list(eval_frame.cached_backends.items()):
+        if is_its(wrapper):
+            eval_frame.cached_backends.pop(key, None)
+
+
+def inductor_modes() -> Mapping[str, Mapping[str, Any]]:
+    """The settings behind each ``mode`` of ``torch.compile``."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
 
 
 def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
@@ -92,6 +125,6 @@ def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
     return exc.Unsupported, exc.TorchDynamoException
 
 
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+def uncompiled(module: Any) -> Any:
     """The module inside ``torch.compile(module)``, or else ``module``."""
     return getattr(module, "_orig_mod", module)

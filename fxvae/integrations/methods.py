@@ -1,25 +1,35 @@
-"""What stands in for ``decode`` or ``encode`` on a parallelized VAE."""
+"""What stands in for a method, such as ``decode``, on a parallelized VAE."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxvae._torch.dispatch import tree_map
-from fxvae.backend import vae_pp
+from fxvae._torch.modules import hook_counts
+from fxvae.integrations.generators import resumed_by
+from fxvae.integrations.holders import models_of, modules_of
+from fxvae.integrations.layers import Layers
 from fxvae.integrations.offloading import weights_in_place
-from fxvae.runtime.observation import Observation, observe
+from fxvae.integrations.traces import Trace, Traces
+from fxvae.modes import parse_with_mode
+from fxvae.runtime.caller import whole_call
+from fxvae.runtime.observation import Observation, observing
 from fxvae.runtime.warning import warn_once
+
+_in_split_call: ContextVar[bool] = ContextVar("in a split call", default=False)
 
 
 class SplitMethod:
-    """Calls a method of ``vae`` compiled, and hands what it observed to ``report``.
+    """Calls a method of ``owner`` compiled, and hands what it observes to ``report``.
 
     With ``fills_blanks``, a rank that gets no picture gets one black pixel for each sample:
     pipelines cannot post-process an empty batch.
@@ -27,60 +37,112 @@ class SplitMethod:
 
     def __init__(
         self,
-        vae: nn.Module,
+        owner: Any,
         name: str,
         options: Mapping[str, Any],
         report: Callable[[Observation], None] = lambda _: None,
         fills_blanks: bool = False,
     ) -> None:
+        present = getattr(owner, name)
         #: The method as it was. ``explain`` and its like trace this one.
-        self.unsplit: Callable[..., Any] = getattr(
-            present := getattr(vae, name), "unsplit", present
-        )
+        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
         functools.update_wrapper(self, self.unsplit, updated=())
-        self._vae, self._name, self._report = vae, name, report
+        self._owner, self._name, self._report = owner, name, report
+        self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
         self._signature = inspect.signature(self.unsplit)
-        self._compiled = torch.compile(
-            _with_own_code(self.unsplit, name), backend=vae_pp, dynamic=False, options=dict(options)
-        )
+        self._is_generator = inspect.isgeneratorfunction(self.unsplit)
+        self._traces = Traces(self.unsplit, name, options)
+        self._layers = Layers()
+        self._is_removed = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not self._is_generator and _is_nested():
+            return self.unsplit(*args, **kwargs)  # It is part of the calling method's graph.
+        return self._call(args, kwargs)
+
+    def remove(self) -> None:
+        """Free all that was compiled. Whoever has wrapped this since now calls the plain method."""
+        self._is_removed = True
+        self._traces.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the VAE gets its own plain method, and not one that runs on our weights."""
+        return getattr, (self._owner, self._name)
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._is_removed:
+            return self.unsplit(*args, **kwargs)
+        if self._is_generator and _in_split_call.get():
+            return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.
         # Dynamo traces again for each way to spell the same arguments, so there is only one.
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-        with observe() as seen, weights_in_place(self._vae) as device:
-            self._report(seen)
+        hooks = hook_counts(modules_of(models_of(self._owner)))
+        trace, seen = self._traces.of_call((args, kwargs), hooks), Observation()
+        self._report(seen)
+        with self._splitting(seen) as device:
             if device is not None:
                 args, kwargs = send_to_device((args, kwargs), device)
-            result = self._compiled(*args, **kwargs)
+            result = (self.unsplit if self._is_generator else trace.call)(*args, **kwargs)
+        if inspect.isgenerator(result):
+            return self._items(result, trace, seen)
+        self._warn_if_unsplit(seen)
+        return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
+
+    def _items(
+        self, generator: Generator[Any, Any, Any], trace: Trace, seen: Observation
+    ) -> Generator[Any, Any, Any]:
+        """Each item is a split call. Between two, the model is as its other users know it."""
+
+        def run(step: Callable[[], Any]) -> Any:
+            return step()
+
+        compiled = trace.compile(run, self._name)
+
+        def resume(step: Callable[[], Any]) -> Any:
+            with self._splitting(seen):
+                return compiled(step)
+
+        returned = yield from resumed_by(resume, generator)
+        self._warn_if_unsplit(seen)
+        return returned
+
+    @contextmanager
+    def _splitting(self, seen: Observation) -> Iterator[torch.device | None]:
+        """Gives the device to which hooks would have sent the arguments."""
+        models = models_of(self._owner)
+        token = _in_split_call.set(True)
+        try:
+            with (
+                whole_call(self._options),
+                observing(seen),
+                weights_in_place(models) as device,
+                self._layers.compilable(modules_of(models)),
+            ):
+                yield device
+        finally:
+            _in_split_call.reset(token)
+
+    def _warn_if_unsplit(self, seen: Observation) -> None:
         if seen.explanation is None:
             warn_once(
                 "no graph",
-                f"{type(self._vae).__name__}.{self._name} ran unsplit, as torch.compile made no "
+                f"{type(self._owner).__name__}.{self._name} ran unsplit, as torch.compile made no "
                 "graph of it. Is compilation switched off, as by TORCHDYNAMO_DISABLE?",
             )
-        return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the VAE gets its own plain method, and not one that runs on our weights."""
-        return getattr, (self._vae, self._name)
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_nested() -> bool:
+    """Whether Dynamo is tracing for a split method, and not for a ``torch.compile`` around one."""
+    return _in_split_call.get()
 
 
 def _filled(args: Sequence[Any], x: Any) -> Any:
-    if isinstance(x, Tensor) and x.ndim >= 4 and not len(x):
-        return x.new_zeros(len(args[0]), *x.shape[1:-2], 1, 1)
-    return x
-
-
-def _with_own_code(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Dynamo keeps graphs, and counts recompiles, by code object. Through a decorator, all the
-    VAEs of diffusers share one."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace(co_name=name)
-    return call
+    if not isinstance(x, Tensor) or x.ndim < 4 or len(x):
+        return x
+    samples = len(args[0]) if args and isinstance(args[0], Tensor) else 1
+    return x.new_zeros(samples, *x.shape[1:-2], 1, 1)

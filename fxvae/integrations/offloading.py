@@ -6,8 +6,9 @@ call, since users add them at any time and pipelines renew them after each run.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from diffusers.hooks.layerwise_casting import LayerwiseCastingHook
 from torch import nn
 
 from fxvae.errors import InputError
+from fxvae.integrations.holders import modules_of
+from fxvae.integrations.sharing import replace, shared
 
 _DIFFUSERS_HOOKS = (
     GroupOffloadingHook,
@@ -33,39 +36,74 @@ _IDLE = ModelHook()
 
 
 @contextmanager
-def weights_in_place(model: nn.Module) -> Iterator[torch.device | None]:
+def weights_in_place(models: Sequence[nn.Module]) -> Iterator[torch.device | None]:
     """Bring in all weights, and idle their hooks. Gives the device that the hooks run on."""
     with ExitStack() as stack:
-        devices, groups = set(), {}
-        for module in model.modules():
-            hook = vars(module).get("_hf_hook")
-            # Diffusers runs the model's own hook, of any kind, at the start of decode and encode.
-            if hook is not None and (module is model or _moves_weights(hook)):
-                devices |= {getattr(each, "execution_device", None) for each in _parts(hook)}
-                _run_accelerate_hook(stack, module, hook, is_root=module is model)
-            for hook in _diffusers_hooks(module):
-                _replace(stack, hook.fn_ref, "pre_forward", _IDLE.pre_forward)
-                _replace(stack, hook.fn_ref, "post_forward", _IDLE.post_forward)
-                if isinstance(hook, GroupOffloadingHook):
-                    groups[id(hook.group)] = hook.group
-                elif isinstance(hook, LayerwiseCastingHook):
-                    hook.pre_forward(module)
-                    stack.callback(hook.post_forward, module, None)
-        for group in groups.values():
-            devices.add(group.onload_device)
-            stack.callback(group.offload_)
-            group.onload_()
-            if group.stream is not None:
-                group.stream.synchronize()
+        devices = set()
+        for module in modules_of(models):
+            if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
+                run_hooks = partial(_run_hooks, module, module in models)
+                devices |= stack.enter_context(shared(("hooks", module), run_hooks))
         yield _only(devices - {None})
 
 
-def _run_accelerate_hook(stack: ExitStack, module: nn.Module, hook: Any, is_root: bool) -> None:
-    if hasattr(hook, "pre_forward"):
-        hook.pre_forward(module)
-    if not is_root:
-        stack.callback(hook.post_forward, module, None)
-    _replace(stack, module, "_hf_hook", _IDLE)
+def _run_hooks(module: nn.Module, is_root: bool, undo: ExitStack) -> set[Any]:
+    """Do what the hooks would do before ``forward``, and leave the rest to ``undo``.
+
+    Their order decides the values: weights that are loaded and then cast to float8 are rounded,
+    and those that are loaded into a cast module are not. Returns the devices that they name.
+    """
+    devices = set()
+    for hook in _outermost_first(module):
+        if isinstance(hook, _DIFFUSERS_HOOKS):
+            replace(undo, hook.fn_ref, "pre_forward", _IDLE.pre_forward)
+            replace(undo, hook.fn_ref, "post_forward", _IDLE.post_forward)
+            if isinstance(hook, GroupOffloadingHook):
+                undo.enter_context(shared(hook.group, partial(_onload, hook.group)))
+                devices.add(hook.group.onload_device)
+            elif isinstance(hook, LayerwiseCastingHook):
+                _enter(hook, module, undo)
+        elif hook is vars(module).get("_hf_hook") and _moves_weights(hook, is_root):
+            _enter(hook, module, undo)
+            replace(undo, module, "_hf_hook", _IDLE)
+            devices |= {part.execution_device for part in _parts(hook)}
+    return devices
+
+
+def _outermost_first(module: nn.Module) -> list[Any]:
+    """The hooks of both libraries, in the order in which a call passes them.
+
+    Each hook wraps the ``forward`` that it found, so only the wrappers tell which came first.
+    """
+    registered = getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values()
+    by_reference = {id(hook.fn_ref): hook for hook in registered}
+    accelerates = vars(module).get("_hf_hook")
+    hooks, forward = [], vars(module).get("forward")
+    while forward is not None:
+        wrapper = getattr(forward, "func", None)
+        captured = (id(cell.cell_contents) for cell in getattr(wrapper, "__closure__", None) or ())
+        if hook := next((by_reference.pop(key) for key in captured if key in by_reference), None):
+            hooks.append(hook)
+            forward = hook.fn_ref.original_forward or hook.fn_ref.forward
+        else:
+            if getattr(wrapper, "__module__", None) == ModelHook.__module__:
+                hooks.append(accelerates)
+            forward = getattr(forward, "__wrapped__", None)
+    if accelerates is not None and accelerates not in hooks:
+        hooks.insert(0, accelerates)  # Diffusers calls it from decode and encode by itself.
+    return hooks
+
+
+def _enter(hook: Any, module: nn.Module, undo: ExitStack) -> None:
+    hook.pre_forward(module)
+    undo.callback(hook.post_forward, module, None)
+
+
+def _onload(group: Any, undo: ExitStack) -> None:
+    undo.callback(group.offload_)
+    group.onload_()
+    if group.stream is not None:
+        group.stream.synchronize()
 
 
 def _parts(hook: Any) -> list[Any]:
@@ -74,18 +112,11 @@ def _parts(hook: Any) -> list[Any]:
     return [hook]
 
 
-def _moves_weights(hook: Any) -> bool:
+def _moves_weights(hook: Any, is_root: bool) -> bool:
+    """Tools bring hooks of their own to move whole models, which name a device as these do."""
+    if is_root:
+        return all(hasattr(part, "execution_device") for part in _parts(hook))
     return all(isinstance(part, AlignDevicesHook | CpuOffload) for part in _parts(hook))
-
-
-def _diffusers_hooks(module: nn.Module) -> list[Any]:
-    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-    return [hook for hook in hooks.values() if isinstance(hook, _DIFFUSERS_HOOKS)]
-
-
-def _replace(stack: ExitStack, owner: object, name: str, value: object) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
 
 
 def _only(devices: set[Any]) -> torch.device | None:

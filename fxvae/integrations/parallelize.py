@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -11,66 +11,90 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from fxvae._torch.dispatch import tree_leaves, tree_map
 from fxvae._torch.dynamo import uncompiled
 from fxvae.errors import InputError
+from fxvae.integrations.holders import COMPONENTS, models_of
 from fxvae.integrations.methods import SplitMethod
 from fxvae.integrations.offloading import weights_in_place
 from fxvae.integrations.scalars import use_python_scalars
+from fxvae.integrations.sharing import replace
 from fxvae.integrations.torchrun import ensure_group
-from fxvae.options import Options
+from fxvae.integrations.upcasting import in_float32, may_upcast
+from fxvae.modes import parse_with_mode
 from fxvae.report import Explanation
-from fxvae.runtime import pulse
+from fxvae.runtime import plans, pulse
 from fxvae.runtime.groups import find_team
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.randomness import Generators
+from fxvae.runtime.warning import warn_once
+from fxvae.wording import spelling_hint
 
-#: The names under which pipelines keep the autoencoder of their pictures.
-_COMPONENTS = ("vae", "vqvae", "movq", "vqgan")
-_METHODS = ("decode", "encode")
+_USUAL_METHODS = ("decode", "encode")
 
 #: The handle of each parallelized VAE, by the VAE's id. The VAE's methods keep it alive.
 _handles: WeakValueDictionary[int, Handle] = WeakValueDictionary()
 
 
-def parallelize(vae_or_pipeline: Any, /, **options: Any) -> Handle:
-    """Split ``decode`` and ``encode`` across the ranks. All ranks must make the same calls.
+def parallelize(
+    vae_or_pipeline: Any, /, *, methods: str | Iterable[str] | None = None, **options: Any
+) -> Handle:
+    """Split a VAE's methods across the ranks, in place. All ranks must make the same calls.
+
+    ::
+
+        fxvae.parallelize(pipe)
+        fxvae.parallelize(decoder, methods=("forward", "tiled_decode"), mode="max-autotune")
 
     Under torchrun this starts the process group if there is none. A second call for the same VAE
-    replaces the first. In a pipeline ``output`` applies to ``decode`` alone, as the denoiser of
-    every rank needs the whole of what ``encode`` gives.
+    replaces the first.
+
+    Args:
+        vae_or_pipeline: A module, any other object that has the methods, or a pipeline that has
+            either as its ``vae``.
+        methods: The methods to split. By default ``decode`` and ``encode``, of those that exist.
+            A generator is split for each item.
+        options: Those of the backend, and ``mode``. In a pipeline ``output`` does not apply to
+            encoding, as the denoiser of every rank needs the whole of the latents.
     """
-    parsed = Options.parse(options)
-    vae = _find_vae(vae_or_pipeline)
-    ensure_group(_first_weight(vae).device)
+    parsed, _ = parse_with_mode(options)
+    vae, names = _find_vae(vae_or_pipeline, None if methods is None else _names(methods))
+    ensure_group(_first_weight(models_of(vae)).device)
     parsed.check_grid(find_team(parsed.group).size)
     pulse.start()
     if earlier := _handles.get(id(vae)):
         earlier.remove()
-    _handles[id(vae)] = handle = Handle(vae, options, not isinstance(vae_or_pipeline, nn.Module))
+    is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)
+    pipeline = vae_or_pipeline if is_pipeline else None
+    _handles[id(vae)] = handle = Handle(vae, names, options, pipeline)
     return handle
 
 
 class Handle:
     """What :func:`parallelize` returns. As a context manager, it ends with :meth:`remove`."""
 
-    def __init__(self, vae: nn.Module, options: Mapping[str, Any], in_pipeline: bool) -> None:
+    def __init__(
+        self, vae: Any, names: Sequence[str], options: Mapping[str, Any], pipeline: Any
+    ) -> None:
         self._vae = vae
-        self._in_pipeline = in_pipeline
+        self._in_pipeline = pipeline is not None
+        self._pipeline_type = type(pipeline)
         self._last = Observation()
         self._methods: dict[str, SplitMethod] = {}
         with ExitStack() as changes:
             changes.callback(use_python_scalars(vae))
-            for name in filter(lambda name: hasattr(vae, name), _METHODS):
-                own = {**options, "output": "all"} if in_pipeline and name == "encode" else options
-                fills_blanks = in_pipeline and own.get("output") == "first"
-                changes.callback(self._put_back, name, vars(vae).get(name))
-                self._methods[name] = SplitMethod(vae, name, own, self._note, fills_blanks)
-                setattr(vae, name, self._methods[name])
+            for name in names:
+                feeds_denoiser = self._in_pipeline and "encode" in name
+                own = {**options, "output": "all"} if feeds_denoiser else options
+                fills_blanks = self._in_pipeline and own.get("output") == "first"
+                self._methods[name] = method = SplitMethod(vae, name, own, self._note, fills_blanks)
+                replace(changes, vae, name, method)
+                changes.callback(method.remove)
             self._changes = changes.pop_all()
 
     @property
     def was_split(self) -> bool:
-        """Whether several ranks shared the last ``decode`` or ``encode``."""
+        """Whether several ranks shared the last call, as :attr:`Observation.was_split` has it."""
         return self._last.was_split
 
     @property
@@ -78,13 +102,17 @@ class Handle:
         """How the last call was split. None before the first."""
         return self._last.explanation
 
-    def warm_up(
-        self, shapes: Iterable[Sequence[int] | Tensor], method: str = "decode", **kwargs: Any
-    ) -> None:
-        """Compile now, by one call for each shape or example tensor. All ranks must do so.
+    def warm_up(self, shapes: Iterable[Any], method: str | None = None, **kwargs: Any) -> None:
+        """Compile now, by calling a method as pipelines do. All ranks must do so.
 
-        ``kwargs`` go to the method. Calls with other arguments compile again.
+        Args:
+            shapes: One entry for each call: the shape of the first argument, or an example of it,
+                which is a tensor or a list of tensors.
+            method: By default ``decode``, or else the first method that is split.
+            kwargs: These go to the method. Calls with other arguments compile again.
         """
+        if method is None:
+            method = "decode" if "decode" in self._methods else next(iter(self._methods), "decode")
         if method not in self._methods:
             split = " and ".join(self._methods) or "nothing, since it was removed"
             raise InputError(f"Cannot warm up {method!r}: this handle splits {split}.")
@@ -92,12 +120,21 @@ class Handle:
         as_in_pipelines = self._in_pipeline and method == "decode"
         if as_in_pipelines and "return_dict" in inspect.signature(call).parameters:
             kwargs.setdefault("return_dict", False)
-        with weights_in_place(self._vae):
-            like = _first_weight(self._vae).new_empty(0)
+        models = models_of(self._vae)
+        with weights_in_place(models):
+            like = _first_weight(models).new_empty(0)
+        upcasts = like.dtype == torch.float16 and may_upcast(self._vae, self._pipeline_type)
+        _warn_past_limit(len(examples) * (2 if upcasts else 1))
         generators = Generators(like.device)
         with torch.no_grad(), generators.replaying(generators.state()):
             for example in examples:
-                call(example if isinstance(example, Tensor) else like.new_zeros(example), **kwargs)
+                first = like.new_zeros(example) if _is_shape(example) else example
+                dtypes = {x.dtype for x in tree_leaves(first)}
+                if not upcasts or torch.float32 not in dtypes:
+                    _call_to_the_end(call, first, kwargs)
+                if upcasts:
+                    with in_float32(models):
+                        _call_to_the_end(call, tree_map(_upcast, first), kwargs)
 
     def remove(self) -> None:
         """Leave the VAE as it was. A process group that was started stays up."""
@@ -113,32 +150,78 @@ class Handle:
     def _note(self, observation: Observation) -> None:
         self._last = observation
 
-    def _put_back(self, name: str, own: Any) -> None:
-        """``own`` is what the instance had under ``name``, as opposed to its class."""
-        vars(self._vae).pop(name, None)
-        if own is not None:
-            setattr(self._vae, name, own)
+
+def _names(methods: Any) -> list[str]:
+    is_several = isinstance(methods, Iterable) and not isinstance(methods, str)
+    names = list(methods) if is_several else [methods]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f'methods={methods!r} is not valid. Pass names, such as ("decode",).')
+    if "__call__" in names:
+        raise InputError(
+            "Cannot split __call__, as Python looks it up on the class. Name a method that it "
+            'calls: for a module, "forward".'
+        )
+    return list(dict.fromkeys(names))
 
 
-def _find_vae(target: Any) -> nn.Module:
-    for found in (target, *(getattr(target, name, None) for name in _COMPONENTS)):
-        if isinstance(found, nn.Module) and any(hasattr(found, name) for name in _METHODS):
-            return uncompiled(found)
+def _find_vae(target: Any, named: Sequence[str] | None) -> tuple[Any, list[str]]:
+    """The object whose methods are to be split, and their names."""
+    components = [getattr(target, name, None) for name in COMPONENTS]
+    # A pipeline may have a decode of its own, which does more than call the VAE.
+    candidates = [target, *components] if isinstance(target, nn.Module) else [*components, target]
+    found = [
+        (each, [name for name in named or _USUAL_METHODS if callable(getattr(each, name, None))])
+        for each in map(uncompiled, candidates)
+        if hasattr(each, "__dict__") and not isinstance(each, type)
+    ]
+    for vae, names in found:
+        if names and named in (None, names):
+            return vae, names
+    if named and found:
+        vae, names = max(found, key=lambda each: len(each[1]))
+        missing = next(name for name in named if name not in names)
+        raise InputError(
+            f"{type(vae).__name__} has no method {missing!r}.{spelling_hint(missing, dir(vae))}"
+        )
     raise InputError(
-        "Expected a module with decode or encode, or a pipeline that has one as its vae, "
-        f"not {type(target).__name__}. For any other function, use "
-        'torch.compile(function, backend="vae_pp").'
+        "Expected an object with decode or encode whose attributes can be set, or a pipeline that "
+        f"has one as its vae, not {type(target).__name__}. Name other methods with methods=(...). "
+        'For a plain function, use torch.compile(function, backend="vae_pp").'
     )
 
 
-def _first_weight(vae: nn.Module) -> Tensor:
-    return next((x for x in vae.parameters() if x.is_floating_point()), torch.empty(0))
+def _first_weight(models: Sequence[nn.Module]) -> Tensor:
+    weights = (weight for model in models for weight in model.parameters())
+    return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+
+
+def _is_shape(example: Any) -> bool:
+    return isinstance(example, Sequence) and all(type(n) is int and n > 0 for n in example)
 
 
 def _checked(example: Any) -> Any:
-    is_shape = isinstance(example, Sequence) and all(type(n) is int and n > 0 for n in example)
-    if not (is_shape or isinstance(example, Tensor)):
+    if not (_is_shape(example) or all(isinstance(x, Tensor) for x in tree_leaves(example))):
         raise InputError(
             f"warm_up takes a list of shapes, such as [(1, 4, 64, 64)], but one is {example!r}."
         )
     return example
+
+
+def _warn_past_limit(calls: int) -> None:
+    if calls > plans.limit():
+        warn_once(
+            "warm-up",
+            f"This warm-up makes {calls} kinds of call, but a process keeps the plans of "
+            f"{plans.limit()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
+        )
+
+
+def _upcast(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def _call_to_the_end(method: Callable[..., Any], first: Any, kwargs: Mapping[str, Any]) -> None:
+    result = method(first, **kwargs)
+    if inspect.isgenerator(result):
+        for _ in result:
+            pass

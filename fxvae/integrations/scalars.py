@@ -6,20 +6,19 @@ Dynamo takes one for a tensor, and so breaks the graph at each ``if`` on it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from torch import nn
+from fxvae.integrations.holders import models_of, modules_of
 
 
-def use_python_scalars(model: nn.Module) -> Callable[[], None]:
+def use_python_scalars(model: Any) -> Callable[[], None]:
     """Replace them with Python's own numbers, also inside lists and tuples. Returns the undo."""
     changes = [
-        (vars(module), name, value, _plain(value))
-        for module in model.modules()
-        for name, value in vars(module).items()
+        (attributes, name, value, _plain(value))
+        for attributes in map(vars, [model, *modules_of(models_of(model))])
+        for name, value in attributes.items()
         if _has_scalar(value)
     ]
     for attributes, name, _, plain in changes:

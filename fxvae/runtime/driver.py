@@ -18,11 +18,13 @@ from fxvae.capture.trace import Source
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
 from fxvae.plan.digest import digest, plan_digest, program_digest
+from fxvae.program import Program
+from fxvae.rules.registry import has_rule
 from fxvae.runtime.agreement import Facts
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.fingerprint import fingerprints
 from fxvae.runtime.gradients import Backward, attach, trainable
-from fxvae.runtime.groups import Team, find_team
+from fxvae.runtime.groups import Team, find_team, require_backend
 from fxvae.runtime.observation import record
 from fxvae.runtime.randomness import Generators
 from fxvae.runtime.warning import warn_of_gathers, warn_once
@@ -51,7 +53,8 @@ class Driver:
     def __call__(self, *args: Any) -> list[Any]:
         team = find_team(self._options.group)
         key, inputs = self._source.signature(args), self._source.tensors(args)
-        built, returned = self._caller(team, key, inputs, partial(self._build, args, team))
+        build, trace = partial(self._build, args, team), partial(self._trace, args)
+        built, returned = self._caller(team, key, inputs, build, trace)
         planned = built.partition
         record(planned)
         if built.backward is None:
@@ -60,10 +63,15 @@ class Driver:
         results, saved = returned[:count], returned[count + bool(built.schedule) :]
         return attach(self._source, planned, inputs, results, saved, built.backward)
 
+    def _trace(self, args: Sequence[Any]) -> Program:
+        return self._source.capture(args, has_rule)[0]
+
     def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
         with progress.logged() if team.rank == 0 else nullcontext():
             planned = partition(self._source, args, team.size, self._options)
+            if planned.plan.collectives:
+                require_backend(team, planned.plan.program.device)
             self._tell(planned, team)
             if self._source.trains:
                 module, backward = trainable(self._source, planned, team)
@@ -78,6 +86,7 @@ class Driver:
             facts=_facts(planned) if team.size > 1 else {},
             schedule=schedule_of(planned.plan, team.rank),
             generators=Generators(program.device, held) if program.is_random else None,
+            nodes=len(program.graph.nodes),
             partition=planned,
             backward=backward,
         )

@@ -45,7 +45,13 @@ def observe() -> Iterator[Observation]:
             image = vae.decode(latents).sample
         assert seen.was_split
     """
-    observation = Observation()
+    with observing(Observation()) as observation:
+        yield observation
+
+
+@contextmanager
+def observing(observation: Observation) -> Iterator[Observation]:
+    """Add the calls inside the block to those that ``observation`` has seen."""
     token = _open.set((*_open.get(), observation._plans))
     try:
         yield observation

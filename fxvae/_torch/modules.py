@@ -1,0 +1,34 @@
+"""What ``nn.Module`` keeps to itself: its hooks, and how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+#: If an instance has this attribute, a call from Python goes there, and not to ``_call_impl``.
+#: Dynamo ignores it when it traces the call.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def hook_counts(modules: Sequence[nn.Module]) -> Hashable:
+    """Changes when a module gets its first hook of a kind, which Dynamo's guards overlook."""
+    counts = (
+        (place, kind, len(hooks))
+        for place, module in enumerate(modules)
+        for kind in _HOOKS
+        if (hooks := vars(module)[kind])
+    )
+    return *counts, *(len(getattr(every_module, f"_global{kind}")) for kind in _HOOKS)
+
+
+def has_own_weights(module: nn.Module) -> bool:
+    return bool(module._parameters)
+
+
+def call_with_hooks(module: nn.Module, *args: object, **kwargs: object) -> object:
+    """``module(...)``, past any :data:`CALL_OVERRIDE`."""
+    return module._call_impl(*args, **kwargs)

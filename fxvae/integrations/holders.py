@@ -1,0 +1,48 @@
+"""The modules of a VAE that need not be one itself, such as a plain class around a model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from fxvae._torch.dynamo import uncompiled
+
+#: The names under which pipelines keep the autoencoder of their pictures.
+COMPONENTS = ("vae", "vqvae", "movq", "vqgan")
+#: How many attributes or containers may lie between a holder and its modules.
+_DEPTH = 3
+
+
+def models_of(owner: Any) -> list[nn.Module]:
+    """``owner`` if it is a module, and otherwise the modules that are nearest to it.
+
+    Those further away may belong to something else, such as a pipeline that it refers back to.
+    """
+    level = [owner]
+    for _ in range(_DEPTH + 1):
+        if models := [uncompiled(each) for each in level if isinstance(each, nn.Module)]:
+            return list(dict.fromkeys(models))
+        level = [member for each in level for member in _members(each)]
+    return []
+
+
+def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """The models and all their submodules, once each, and parents before their children."""
+    return list(dict.fromkeys(module for model in models for module in model.modules()))
+
+
+def _members(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, list | tuple):
+        return holder
+    if isinstance(holder, dict):
+        return holder.values()
+    if inspect.ismodule(holder) or inspect.isroutine(holder) or not hasattr(holder, "__dict__"):
+        return ()
+    scopes = (*reversed(type(holder).__mro__), holder)
+    attributes = {name: value for scope in scopes for name, value in vars(scope).items()}
+    # A pipeline also holds its denoiser, whose weights must stay where they are.
+    components = [attributes[name] for name in COMPONENTS if attributes.get(name) is not None]
+    return components or [value for name, value in attributes.items() if name[:2] != "__"]

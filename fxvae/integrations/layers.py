@@ -1,0 +1,44 @@
+"""Splits the layers that are called from code which Dynamo does not trace.
+
+Such code is a generator, or a loop with a graph break. Dynamo compiles each function that it calls,
+except those of ``torch.nn``. So an ``nn.Conv2d`` or an ``nn.Sequential`` would run whole on every
+rank, if a function of ours did not stand between the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fxvae._torch.dynamo import with_own_code
+from fxvae._torch.modules import CALL_OVERRIDE, call_with_hooks, has_own_weights
+from fxvae.integrations.sharing import replace, shared
+
+
+class Layers:
+    """Keeps the function of each layer between calls, as Dynamo keeps graphs by function."""
+
+    def __init__(self) -> None:
+        self._calls: dict[nn.Module, Callable[..., Any]] = {}
+
+    def compilable(self, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        """A block in which Dynamo compiles each of the layers that Python calls."""
+        return shared(self, partial(self._override_calls, modules))
+
+    def _override_calls(self, modules: Sequence[nn.Module], undo: ExitStack) -> None:
+        layers = (m for m in modules if has_own_weights(m) or isinstance(m, nn.Sequential))
+        self._calls = {layer: self._calls.get(layer) or _compilable(layer) for layer in layers}
+        for layer, call in self._calls.items():
+            if getattr(layer, CALL_OVERRIDE) is None:
+                replace(undo, layer, CALL_OVERRIDE, call)
+
+
+def _compilable(layer: nn.Module) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return call_with_hooks(layer, *args, **kwargs)
+
+    return with_own_code(call, type(layer).__name__)

@@ -1,0 +1,88 @@
+"""Dynamo's graphs of one method, kept for the kinds of call that were made most recently.
+
+Dynamo never drops a graph, and its guards overlook a new hook. But it uses a graph only with the
+backend that compiled it. So each kind of call gets a backend of its own, whose graphs go with it.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae._torch.dispatch import tree_leaves
+from fxvae._torch.dynamo import forget_graphs, with_own_code
+from fxvae.backend import vae_pp
+from fxvae.runtime import plans
+from fxvae.targets.cache import forget_compiled
+
+
+class _Backend:
+    """``vae_pp`` under another identity. Dynamo holds on to it, so it must not hold the model."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self.graphs = 0
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
+        return vae_pp(module, inputs, options=self._options)
+
+    def reset(self) -> None:
+        forget_compiled()
+
+
+class Trace:
+    """The method, compiled for one kind of call. Its graphs last as long as this object."""
+
+    def __init__(self, method: Callable[..., Any], name: str, options: Mapping[str, Any]) -> None:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
+
+        self._backend = _Backend(options)
+        self._graphs_at_calls: set[int] = set()
+        self.call = self.compile(call, name)
+        weakref.finalize(self, forget_graphs, self._backend).atexit = False
+
+    def compile(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return torch.compile(with_own_code(function, name), backend=self._backend, dynamic=False)
+
+    def count_retraces(self) -> int:
+        """Note that a call begins, and return how many calls so far made Dynamo trace."""
+        self._graphs_at_calls.add(self._backend.graphs)
+        return len(self._graphs_at_calls) - 1
+
+
+class Traces:
+    """The most recently used traces of one method, as many as the process keeps plans."""
+
+    def __init__(self, method: Callable[..., Any], name: str, options: Mapping[str, Any]) -> None:
+        self._method, self._name, self._options = method, name, dict(options)
+        self._traces: dict[Hashable, Trace] = {}
+        self._lock = threading.Lock()
+
+    def of_call(self, arguments: Any, hooks: Hashable) -> Trace:
+        key = hooks, *map(_kind, tree_leaves(arguments))
+        limit = plans.limit()
+        with self._lock:
+            trace = self._traces.pop(key, None)
+            # Dynamo also traces again for what the key leaves out, such as the model's settings.
+            if trace is None or trace.count_retraces() > limit:
+                trace = Trace(self._method, self._name, self._options)
+            self._traces[key] = trace
+            for oldest in list(self._traces)[:-limit]:
+                del self._traces[oldest]
+        return trace
+
+    def clear(self) -> None:
+        with self._lock:
+            self._traces.clear()
+
+
+def _kind(argument: Any) -> Hashable:
+    """Only what is sure to need other graphs. Dynamo's guards tell all else apart."""
+    return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None
