@@ -21,7 +21,7 @@ from fxvae.program import Program, TensorType
 from fxvae.runtime import pulse
 from fxvae.runtime.agreement import Advice, Facts, Meeting, meet, meetings_held
 from fxvae.runtime.devices import connect
-from fxvae.runtime.groups import Team, find_team
+from fxvae.runtime.groups import Team, find_team, require_backend
 from fxvae.runtime.order import Origin, Traffic, have_raced
 from fxvae.runtime.plans import Plans
 from fxvae.runtime.randomness import Generators
@@ -171,7 +171,7 @@ class Caller(Generic[E]):
             if len(set(summaries)) > 1:
                 values.agree(data, self._advice)
             if kept is None or None in seals or len(set(seals)) > 1:
-                connect(meeting, team, inputs)
+                connect(meeting, team, _device_of(inputs))
                 with pulse.compiling():
                     kept = kept or self._keep(key, build(_with_blanks(inputs, sent)), unread)
                     self._agree_on_model(meeting, values, kept.executable, inputs)
@@ -266,6 +266,8 @@ def _run(
     sent: Sequence[int],
 ) -> Sequence[Tensor]:
     """Run the graph, with the first rank's inputs in the places ``sent``."""
+    if sent:
+        require_backend(team, executable.device)
     drawing = _first_ranks_draws(meeting, team, executable.generators)
     broadcasts = (Exchange("broadcast", torch.uint8, [inputs[i].nbytes], []) for i in sent)
     collectives = meeting.collectives(executable.device, (*broadcasts, *executable.schedule))
@@ -274,6 +276,10 @@ def _run(
         for i in sent:
             used[i].copy_(_first_ranks(inputs[i], team, executable.device))
         return executable.run(*used)
+
+
+def _device_of(inputs: Sequence[Tensor]) -> torch.device:
+    return next((x.device for x in inputs if not x.is_cpu), torch.device("cpu"))
 
 
 def _with_blanks(inputs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fxvae._torch.distributed import backend_name, backend_of
 from fxvae.errors import GroupError
@@ -18,7 +15,7 @@ from fxvae.wording import listed
 _EXCLUSIVE = ("nccl", "hccl")
 
 
-def connect(meeting: Meeting, team: Team, inputs: Sequence[Tensor]) -> None:
+def connect(meeting: Meeting, team: Team, device: torch.device) -> None:
     """Refuse ranks that share an accelerator, and open HCCL's communicator.
 
     By default HCCL waits two minutes for the last rank to open it. Left to torchair, that would
@@ -26,7 +23,6 @@ def connect(meeting: Meeting, team: Team, inputs: Sequence[Tensor]) -> None:
     """
     if team.group is None or team.size == 1:
         return
-    device = next((x.device for x in inputs if x.device.type != "cpu"), torch.device("cpu"))
     name = backend_name(team.group, device)
     everyone = meeting.share(_identity(device) if name in _EXCLUSIVE else None)
     users: dict[str, list[int]] = {}

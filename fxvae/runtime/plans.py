@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
+from fxvae._torch.caches import forget_traced_shapes
 from fxvae.errors import FxvaeWarning, OptionError
 
 _VARIABLE, _DEFAULT = "FXVAE_MAX_PLANS", 32
@@ -66,6 +67,7 @@ def _make_room(room: int) -> None:
         (owner, key), _ = _shares.popitem(last=False)
         if plans := owner():
             plans._drop(key)
+        forget_traced_shapes()
 
 
 def _warn_of_recompiling(room: int) -> None:

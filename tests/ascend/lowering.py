@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fxvae.targets.ascend import compile_ge, vendor
+from tests.ascend import standin
 
 
 def trace(fn, *inputs):
@@ -39,13 +39,14 @@ def on_npu(tensors, dtype=torch.float16):
 
 
 @contextlib.contextmanager
-def as_rank(rank, world_size):
+def as_rank(rank, world_size, backend="hccl"):
     """Be one rank of a group whose other ranks do not exist. Yields the group's name."""
-    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
-    try:
-        yield dist.group.WORLD.group_name
-    finally:
-        dist.destroy_process_group()
+    with standin.hccl():
+        dist.init_process_group(backend, rank=rank, world_size=world_size, store=dist.HashStore())
+        try:
+            yield dist.group.WORLD.group_name
+        finally:
+            dist.destroy_process_group()
 
 
 class Lowered:
@@ -53,6 +54,8 @@ class Lowered:
 
     def __init__(self, concrete):
         self.config, self.fx_graph = concrete.config, concrete.fx_graph
+        #: An export has no group, and names the ranks in place of a communicator.
+        self.is_on_hccl = dist.is_initialized() and dist.get_backend() == "hccl"
         self.nodes = {op.name: op for op in concrete.graph.op}
         self.types = Counter(op.type for op in self.nodes.values())
         self.values = [
@@ -66,6 +69,7 @@ class Lowered:
         return [self._collective(node) for node in self._live() if node.type.startswith("Hcom")]
 
     def _collective(self, node):
+        assert node.attr["group"].s.decode() == standin.COMMUNICATOR or not self.is_on_hccl
         if node.type == "HcomAllGather":
             (length,) = self._shape(self._producer(node, 0))
             counts = [length] * node.attr["rank_size"].i

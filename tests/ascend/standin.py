@@ -3,12 +3,15 @@
 Dispatch, meta kernels, decompositions, FX passes and converters all stay the vendor's own.
 """
 
+import contextlib
 import sys
 import types
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 import torch_npu
+from torch._C._distributed_c10d import FakeProcessGroup
 
 NO_DEVICE = "this step needs CANN and an NPU"
 
@@ -20,10 +23,31 @@ def _refuse(*args, **kwargs):
 class _Engine:
     """GE itself, which compiles and runs what the converter made."""
 
-    load = compile = run = _refuse
+    load = set_hint_shape = compile = run = _refuse
 
     def __init__(self, name):
         pass
+
+
+COMMUNICATOR = "the_hccl_communicator"
+
+
+@contextlib.contextmanager
+def hccl():
+    """Put a backend that sends nothing in HCCL's slot. Gives a mock of opening its communicator."""
+
+    def create(options, _):
+        return FakeProcessGroup._create_internal(options.group_rank, options.group_size)
+
+    plugin = dist.Backend._BackendPlugin(create, extended_api=True)
+    name = mock.Mock(return_value=COMMUNICATOR)
+    with (
+        mock.patch.dict(dist.Backend._plugins, HCCL=plugin),
+        mock.patch.object(
+            torch._C._distributed_c10d.Backend, "get_hccl_comm_name", name, create=True
+        ),
+    ):
+        yield name
 
 
 def _native_torchair():

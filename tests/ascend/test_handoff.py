@@ -91,6 +91,5 @@ def test_bad_options_are_named(target, options, message):
 
 
 def test_a_failure_inside_cann_is_a_compiler_error():
-    run = compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})
-    with pytest.raises(CompilerError, match=NO_DEVICE):
-        run(torch.ones(4))
+    with pytest.raises(CompilerError, match=f"CANN could not compile.*{NO_DEVICE}"):
+        compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})

@@ -2,8 +2,8 @@
 
 A rank's graph is checked (``check``), rewritten (``legalize``, into one of the ``dialects``)
 and handed over (``compilers``). The rewrites are in ``attention``, ``arithmetic``, ``movement``
-and ``spatial``. The vendor's packages are imported on first use, by ``vendor``. Nothing here
-imports the partitioner.
+and ``spatial``. ACL graphs share the memory in ``capturing``. The vendor's packages are imported on
+first use, by ``vendor``. Nothing here imports the partitioner.
 """
 
 from fxvae.targets.ascend.compilers import compile_aclgraph, compile_ge

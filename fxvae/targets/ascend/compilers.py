@@ -11,26 +11,55 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx
 
-from fxvae._torch.distributed import functional_collectives
+from fxvae._torch.dispatch import FakeTensor
+from fxvae._torch.distributed import backend_of, functional_collectives, group_named
 from fxvae._torch.inductor import as_compiler_of
-from fxvae.errors import CompilerError, FxvaeError, OptionError
+from fxvae.errors import CompilerError, FxvaeError, GroupError, OptionError
+from fxvae.program import arguments, is_collective
 from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor
+from fxvae.targets.ascend.capturing import Pool, WeightWatch
 from fxvae.targets.ascend.legalize import Dialect, legalize
 from fxvae.wording import spelling_hint
 
+#: With one of these, the user manages the memory of ACL graphs.
+_POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}
+
 
 def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Runner:
-    """Convert ``gm`` to a GE graph, which CANN compiles on the first call.
+    """Convert ``gm`` to a GE graph, and have CANN compile it, unless the inputs are fake.
+
+    Left to the first call, that would come after the ranks have last met, and one that is done
+    would wait for the others inside HCCL, which gives up after two minutes.
 
     ``options`` are fields of ``torchair.CompilerConfig``, as dotted names or nested mappings.
     """
     torchair = vendor.load_front_end("torchair")
     config = torchair.CompilerConfig()
     _configure(config, options)
-    return _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
+    if any(x.device.type == "npu" for x in inputs):
+        _refuse_cpu_groups(gm)
+    compiled, run = _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
+    if vendor.is_for_cann(compiled) and not any(isinstance(x, FakeTensor) for x in inputs):
+        with _vendor_errors("CANN could not compile the graph"), vendor.compiling_only(compiled):
+            run(*inputs)
+    return _reporting(run, dialects.ge().name)
+
+
+def _refuse_cpu_groups(gm: fx.GraphModule) -> None:
+    """Torchair takes any group with a CPU backend for a CPU group, and names no communicator."""
+    for node in filter(is_collective, gm.graph.nodes):
+        name = arguments(node).get("group_name")
+        if name is not None and backend_of(group := group_named(name), torch.device("cpu")):
+            raise GroupError(
+                f'compiler="ascend_ge" needs a process group of HCCL alone, but this one has '
+                f"{dist.get_backend_config(group)}. Start it with "
+                'init_process_group("hccl"), or pass group=torch.distributed.new_group('
+                'backend="hccl"), or compiler="ascend_aclgraph".'
+            )
 
 
 def torchair_dialect() -> Dialect:
@@ -50,16 +79,29 @@ def compile_aclgraph(
     npugraph_ex = vendor.load_front_end("npugraph_ex")
     config = npugraph_ex.CompilerConfig()
     # Without the clone, a replay overwrites the picture that the call before it returned.
-    _configure(config, {"clone_output": True, **options})
-    if any(x.device.type == "npu" for x in inputs):
+    settings, pool = {"clone_output": True, **options}, None
+    if device := next((x.device for x in inputs if x.device.type == "npu"), None):
         # Kernels for the private formats, which convolutions otherwise use, cannot be captured.
         vendor.load_torch_npu().npu.config.allow_internal_format = False
-    return _compile(gm, inputs, dialects.aclgraph(), npugraph_ex.get_compiler(config))
+        if settings["clone_output"] and not options.keys() & _POOL_OPTIONS:
+            pool = Pool.on(device)
+            settings |= {"use_graph_pool": pool.handle, "reuse_graph_pool_in_same_fx": False}
+    _configure(config, settings)
+    _, run = _compile(gm, inputs, dialects.aclgraph(), npugraph_ex.get_compiler(config))
+    reporting, weights = _reporting(run, dialects.aclgraph().name), WeightWatch()
+
+    def replay(*args: Tensor) -> Sequence[Tensor]:
+        weights.see(args)
+        with pool.turn if pool else contextlib.nullcontext():
+            return reporting(*args)
+
+    return replay
 
 
 def _compile(
     gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect, compiler: Callable[..., Runner]
-) -> Runner:
+) -> tuple[Any, Runner]:
+    """What the vendor's compiler returns, and a call of that with the inputs of ``gm``."""
     legal = legalize(gm, inputs, dialect)
     with (
         _vendor_errors(f"{dialect.name} refused the graph"),
@@ -67,10 +109,13 @@ def _compile(
         as_compiler_of(legal.fake_mode),
         legal.fake_mode,
     ):
-        compiled = legal.bind(compiler(legal.gm, list(legal.inputs)))
+        compiled = compiler(legal.gm, list(legal.inputs))
+    return compiled, torch.no_grad()(legal.bind(compiled))
 
+
+def _reporting(compiled: Runner, name: str) -> Runner:
     def run(*args: Tensor) -> Sequence[Tensor]:
-        with _vendor_errors(f"{dialect.name} could not build or run the graph"), torch.no_grad():
+        with _vendor_errors(f"{name} could not build or run the graph"):
             return compiled(*args)
 
     return run

@@ -75,6 +75,35 @@ def all_to_all_decomposition() -> Any:
     return load_front_end(name).decomp_c10d_functional_all_to_all_single
 
 
+class _CompiledError(Exception):
+    """Ends a call of a GE graph between its compilation and its run."""
+
+
+@contextlib.contextmanager
+def compiling_only(compiled: Any) -> Iterator[None]:
+    """In this block, a call of what torchair returned makes CANN compile, and runs nothing.
+
+    Torchair has no entry for that: a graph's first call loads it, compiles it and runs it.
+    """
+
+    def stop(*_: Any) -> None:
+        raise _CompiledError
+
+    graph = compiled.runner.graph
+    graph.run = stop
+    try:
+        with contextlib.suppress(_CompiledError):
+            yield
+    finally:
+        del graph.run
+
+
+def is_for_cann(compiled: Any) -> bool:
+    """Whether CANN is to compile what torchair returned. Its debugging modes run op by op."""
+    converter = load_front_end("torchair._ge_concrete_graph.fx2ge_converter")
+    return isinstance(compiled.runner, converter.GeConcreteGraph)
+
+
 def _import(name: str) -> Any:
     with _signal_handlers_kept():
         return importlib.import_module(name)
