@@ -45,8 +45,8 @@ def connect(meeting: Meeting, team: Team, device: torch.device) -> None:
 def _identity(device: torch.device) -> str:
     """A name for the physical device, or an empty one if its driver gives none.
 
-    An index would not do: each rank may see one device only, and call it 0.
+    The index alone would not do: each rank may see one device only, and call it 0.
     """
     properties = torch.get_device_module(device.type).get_device_properties(device.index)
     uuid = str(getattr(properties, "uuid", ""))
-    return f"the {device.type} device {uuid}" if uuid.strip("0-") else ""
+    return f"{device} (UUID {uuid})" if uuid.strip("0-") else ""

@@ -12,6 +12,7 @@ import fxvae
 from fxvae.runtime.agreement import meet
 from fxvae.runtime.fingerprint import fingerprints
 from fxvae.runtime.groups import find_team
+from fxvae.runtime.plans import Plans
 from tests.ranks import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8]
@@ -91,3 +92,19 @@ def test_ranks_reach_one_verdict_in_a_race_and_the_store_does_not_grow():
     _, second, third = on_ranks(3, _race, seconds=240, may_die=[0])
     assert second == third
     assert False not in second
+
+
+def test_plans_are_bounded_across_functions_and_end_with_their_own(monkeypatch):
+    monkeypatch.setenv("FXVAE_MAX_PLANS", "2")
+    functions = [Plans() for _ in range(4)]
+    for plans in functions[:3]:
+        plans.keep("shape", "plan", share=1)
+    assert [plans.get("shape") for plans in functions] == [None, "plan", "plan", None]
+    del plans, functions[2]
+    for part in range(4):
+        functions[2].keep(part, "small graph", share=0.25)
+    functions[2].keep("artifact", "loaded", share=0)
+    assert all([functions[1].get("shape"), *map(functions[2].get, [*range(4), "artifact"])])
+    monkeypatch.setenv("FXVAE_MAX_PLANS", "none")
+    with pytest.raises(fxvae.OptionError, match="FXVAE_MAX_PLANS must be a positive integer"):
+        functions[0].keep("shape", "plan", share=1)

@@ -1,11 +1,16 @@
 """Ranks that hold different things, or of which only some call."""
 
+import gc
+import os
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import fxvae
-from tests.faults.toys import Decoder, assert_split_and_exact, latent, split, within
+from tests.faults.toys import Decoder, assert_split_and_exact, latent, our_warnings, split, within
 from tests.ranks import on_ranks
 
 
@@ -42,8 +47,58 @@ def _disagree():
     assert_split_and_exact(decode, model.decode(z), own)
 
 
+def _keep_few_plans():
+    """Only one rank drops plans, so it compiles alone what the other still has."""
+    os.environ["FXVAE_MAX_PLANS"] = "100" if dist.get_rank() else "2"
+    reference, model, made = Decoder(), Decoder(), []
+
+    def compiler(module, inputs):
+        made.append(weakref.ref(module))
+        return module.forward
+
+    decode = split(model.decode, compiler=compiler)
+    with our_warnings() as texts:
+        for rows in (5, 6, 7, 8, 7, 9, 7, 6):
+            assert_split_and_exact(decode, reference.decode(latent(rows)), latent(rows))
+    gc.collect()
+    if dist.get_rank() == 0:
+        assert (len(made), sum(each() is not None for each in made)) == (6, 2)
+        assert ["FXVAE_MAX_PLANS" in text for text in texts] == [True]
+    else:
+        assert (len(made), texts) == (5, [])
+
+
 def test_each_difference_is_named_on_every_rank_and_the_next_call_works():
     on_ranks(2, _disagree, seconds=240)
+
+
+def test_a_process_keeps_its_most_recent_plans_and_ranks_may_keep_others():
+    on_ranks(2, _keep_few_plans, seconds=240)
+
+
+def _use_the_wrong_devices():
+    model, z, compiled = Decoder(), latent(), []
+
+    def compiler(module, inputs):
+        compiled.append(module)
+        return module.forward
+
+    no_cpu = dist.new_group(backend="cuda:gloo")  # As a bare init_process_group() beside a GPU.
+    with pytest.raises(fxvae.GroupError, match=r"runs on cpu.*only cuda:gloo.*with gloo"):
+        split(model.decode, compiler=compiler, group=no_cpu)(z)
+
+    # The CPU stands in for an accelerator, and gloo for a backend that needs one for each rank.
+    decode, properties = split(model.decode, compiler=compiler), mock.Mock()
+    with (
+        mock.patch("fxvae.runtime.devices._EXCLUSIVE", ["gloo"]),
+        mock.patch.object(torch.cpu, "get_device_properties", create=True, return_value=properties),
+    ):
+        properties.uuid = ["a1", "b2", "a1"][dist.get_rank()]
+        with pytest.raises(fxvae.GroupError, match=r"ranks 0, 2 share cpu .UUID a1.*gpu_id"):
+            decode(z)
+        assert not compiled
+        properties.uuid = f"c{dist.get_rank()}"
+        assert_split_and_exact(decode, model.decode(z), z)
 
 
 def _inputs_and_outputs():
@@ -89,6 +144,10 @@ def _only_the_first_calls():
 
 def test_a_call_on_one_rank_names_the_others_and_leaves_the_group_usable():
     on_ranks(3, _only_the_first_calls, seconds=240)
+
+
+def test_a_group_that_cannot_carry_the_tensors_is_refused_before_compiling():
+    on_ranks(3, _use_the_wrong_devices, seconds=240)
 
 
 def _in_two_groups():

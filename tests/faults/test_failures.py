@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.hooks import ModelHook, add_hook_to_module
 
 import fxvae
 from tests.faults.toys import Decoder, Trap, assert_split_and_exact, latent, split, within
@@ -32,8 +33,9 @@ def _fail_to_compile():
         expected = pytest.raises(fxvae.CompilerError, match="no kernel")
     else:
         expected = pytest.raises(fxvae.RankFailedError, match=r"Rank 1 failed: Comp.*no kernel")
-    with expected:
+    with expected as caught:
         decode(z)
+    assert not isinstance(caught.value, torch.OutOfMemoryError)
     assert_split_and_exact(decode, model.decode(z), z)
 
 
@@ -61,19 +63,81 @@ def _raise_in_the_graph():
         expected = torch.OutOfMemoryError if trap.action else fxvae.RankFailedError
         with within(SLACK), pytest.raises(expected, match="no room") as caught:
             decode(z)
+        assert isinstance(caught.value, torch.OutOfMemoryError)
         assert caught.value.__traceback__
         _assert_freed(held)
         trap.action = None
         assert_split_and_exact(decode, model.decode(z), z)
 
 
-def _fail_twice():
+def _raising(error):
+    def action(*_):
+        raise error
+
+    return action
+
+
+def _fail_in_two_ways():
+    """No rank may take this for a lack of memory, or it would retry alone."""
+    model, z, trap, rank = Decoder(), latent(), Trap(), dist.get_rank()
+    decode = split(model.decode, compiler=trap)
+    trap.action = [None, _raising(torch.OutOfMemoryError()), _raising(ValueError("bug"))][rank]
+    with pytest.raises(ValueError if rank == 2 else fxvae.RankFailedError, match="bug") as caught:
+        decode(z)
+    assert not isinstance(caught.value, torch.OutOfMemoryError)
+
+
+def _find_no_room_for_the_weights():
+    model, z = Decoder(), latent()
+    expected, hook = model.decode(z), ModelHook()
+    add_hook_to_module(model, hook)
+    fxvae.parallelize(model, compiler="eager", timeout=120)
+    if dist.get_rank() == 1:
+        hook.pre_forward = _raising(torch.OutOfMemoryError("no room"))
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        model.decode(z)
+    vars(hook).pop("pre_forward", None)
+    assert_split_and_exact(model.decode, expected, z)
+
+
+def _be_interrupted():
+    model, z, trap, is_hit = Decoder(), latent(), Trap(), dist.get_rank() == 1
+    when_compiling = [is_hit]
+
+    def press_ctrl_c(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    def compiler(module, inputs):
+        if when_compiling and when_compiling.pop():
+            press_ctrl_c()
+        return trap(module, inputs)
+
+    def assert_all_stop():
+        named = "Rank 1 failed: it was interrupted by KeyboardInterrupt"
+        others = pytest.raises(fxvae.RankFailedError, match=named)
+        with within(60), pytest.raises(KeyboardInterrupt) if is_hit else others:
+            decode(z)
+        trap.action = None
+        assert_split_and_exact(decode, model.decode(z), z)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    decode = split(model.decode, compiler=compiler)
+    assert_all_stop()
+    for after in (1, trap.collectives):
+        trap.action, trap.after = press_ctrl_c if is_hit else None, after
+        assert_all_stop()
+
+
+def _fail_in_each_way():
     _fail_to_compile()
+    _fail_in_two_ways()
+    _find_no_room_for_the_weights()
+    _be_interrupted()
     _raise_in_the_graph()
 
 
-def test_an_error_on_one_rank_is_raised_on_all_and_frees_its_memory_and_the_group():
-    on_ranks(3, _fail_twice, seconds=240)
+def test_an_error_or_interrupt_on_one_rank_is_raised_on_all_and_frees_its_memory_and_the_group():
+    on_ranks(3, _fail_in_each_way, seconds=240)
 
 
 def _kill(received=None):
