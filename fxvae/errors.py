@@ -56,7 +56,8 @@ class MissingRankError(GroupError):
 class RankFailedError(GroupError):
     """Another rank raised an error, which the message repeats, or was interrupted.
 
-    If that was a ``torch.OutOfMemoryError``, this is one too, so that all ranks can retry alike.
+    If that was a ``torch.OutOfMemoryError`` or a ``MemoryLimitError``, this is one too, so that all
+    ranks can retry alike.
     """
 
 

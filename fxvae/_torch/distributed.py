@@ -25,7 +25,8 @@ def backend_name(group: Any, device: torch.device) -> str | None:
 
 def group_named(name: Any) -> Any:
     """The group that a functional collective refers to."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._resolve_process_group(name)
 
 
 def collectives_started(backend: Any) -> int:

@@ -21,7 +21,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fxvae.errors import GroupError, MismatchError, MissingRankError, RankFailedError
+from fxvae.errors import (
+    GroupError,
+    MemoryLimitError,
+    MismatchError,
+    MissingRankError,
+    RankFailedError,
+)
 from fxvae.plan.digest import digest
 from fxvae.runtime import wire
 from fxvae.runtime.board import Board, Round
@@ -42,6 +48,10 @@ _NEW_GROUP = "The process group has lost its connections: make a new one, or res
 
 class RankOutOfMemoryError(RankFailedError, torch.OutOfMemoryError):
     """Another rank ran out of memory. Code that catches that, to retry, does so on all ranks."""
+
+
+class RankMemoryLimitError(RankFailedError, MemoryLimitError):
+    """Another rank cannot meet ``memory_limit``. All ranks can retry with ``smallest``."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,7 @@ class Meeting:
         self._steps += 1
         ended = self._exchange({"step": self._steps, "value": value}, self._timeout)
         if failures := _failures(ended):
-            raise _class_of_failure(ended)(f"{failures}\n{_NO_RESULT}")
+            raise _failed(ended, f"{failures}\n{_NO_RESULT}")
         if ended.missing:
             raise MissingRankError(self._absence(ended))
         if any(note["step"] != self._steps for note in ended.notes.values()):
@@ -160,18 +170,18 @@ class Meeting:
         if self._is_over:
             return
         if not wire.is_lost_connection(error):
-            failure = f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE]
-            is_memory = isinstance(error, torch.OutOfMemoryError)
             try:
-                ended = self._exchange({"failure": failure, "memory": is_memory}, self._timeout)
+                ended = self._exchange(_note_of(error), self._timeout)
             except GroupError:
                 return
-            if is_memory and _class_of_failure(ended) is RankFailedError:  # Or it retries alone.
-                raise RankFailedError(f"{_failures(ended)}\n{_NO_RESULT}") from error
+            theirs = _failed(ended, f"{_failures(ended)}\n{_NO_RESULT}")
+            may_retry = isinstance(error, torch.OutOfMemoryError | MemoryLimitError)
+            if may_retry and type(theirs) is RankFailedError:  # This rank would retry alone.
+                raise theirs from error
             return
         ended = self._exchange({"lost": True}, min(_ROLL_CALL, self._timeout))
         if failures := _failures(ended, lost=False):
-            raise _class_of_failure(ended)(f"{failures}\n{_NEW_GROUP}") from error
+            raise _failed(ended, f"{failures}\n{_NEW_GROUP}") from error
         assert self._board is not None
         if self._board.rank in ended.missing:
             raise MissingRankError(
@@ -233,12 +243,23 @@ def _failures(ended: Round, lost: bool = True) -> str:
     return "\n".join(f"{_names(ranks).capitalize()} failed: {text}" for text, ranks in _by(said))
 
 
-def _class_of_failure(ended: Round) -> type[RankFailedError]:
-    """It is a lack of memory only if it is that on every rank that failed."""
-    is_memory = [note["memory"] for note in ended.notes.values() if "failure" in note]
-    if is_memory and all(is_memory) and not ended.excuse:
-        return RankOutOfMemoryError
-    return RankFailedError
+def _note_of(error: Exception) -> dict[str, Any]:
+    return {
+        "failure": f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE],
+        "out of memory": isinstance(error, torch.OutOfMemoryError),
+        "smallest": error.smallest if isinstance(error, MemoryLimitError) else None,
+    }
+
+
+def _failed(ended: Round, message: str) -> RankFailedError:
+    """The error is also one to retry after, if it is that on every rank that failed."""
+    notes = [note for note in ended.notes.values() if "failure" in note]
+    if notes and not ended.excuse:
+        if all(note["out of memory"] for note in notes):
+            return RankOutOfMemoryError(message)
+        if all(note["smallest"] is not None for note in notes):
+            return RankMemoryLimitError(message, max(note["smallest"] for note in notes))
+    return RankFailedError(message)
 
 
 def _differences(facts: Mapping[int, Facts]) -> str:

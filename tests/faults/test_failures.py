@@ -87,9 +87,18 @@ def _fail_in_two_ways():
     assert not isinstance(caught.value, torch.OutOfMemoryError)
 
 
+def _miss_the_memory_limit():
+    error = fxvae.MemoryLimitError("too low", smallest=123)
+    compiler = _raising(error) if dist.get_rank() == 1 else Trap()
+    with pytest.raises(fxvae.MemoryLimitError, match="too low") as caught:
+        split(Decoder().decode, compiler=compiler)(latent())
+    assert caught.value.smallest == 123
+
+
 def _find_no_room_for_the_weights():
     model, z = Decoder(), latent()
     expected, hook = model.decode(z), ModelHook()
+    hook.execution_device = "cpu"
     add_hook_to_module(model, hook)
     fxvae.parallelize(model, compiler="eager", timeout=120)
     if dist.get_rank() == 1:
@@ -131,6 +140,7 @@ def _be_interrupted():
 def _fail_in_each_way():
     _fail_to_compile()
     _fail_in_two_ways()
+    _miss_the_memory_limit()
     _find_no_room_for_the_weights()
     _be_interrupted()
     _raise_in_the_graph()
