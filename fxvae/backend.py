@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxvae._torch import frames
 from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.integrations.tiling import tiling_hints
@@ -16,7 +17,9 @@ from fxvae.runtime import pulse
 from fxvae.runtime.driver import Driver
 from fxvae.targets.cache import forget_compiled
 
-pulse.start()  # torch.compile imports this module before its first trace, which may be long.
+# torch.compile imports this module before its first trace, which may be long, or give no graph.
+pulse.start()
+frames.watch()
 
 
 def vae_pp(

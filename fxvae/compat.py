@@ -1,4 +1,4 @@
-"""The entry points of MindIE, vLLM-Omni and DistVAE, so that their users change only the import.
+"""The entry points of MindIE, vLLM-Omni and DistVAE, so that their users change little.
 
 No global function is patched. docs/moving.md says what differs from each tool.
 """
@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
-from fxvae.integrations.methods import SplitMethod
+from fxvae.integrations.methods import SplitMethod, in_split_call
+from fxvae.integrations.parallelize import parallelize
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
 from fxvae.runtime.groups import find_team
@@ -25,6 +26,7 @@ from fxvae.runtime.groups import find_team
 __all__ = [
     "PatchParallel",
     "VAE_patch_parallel",
+    "VllmOmniExtension",
     "get_vae_patch_parallel",
     "maybe_wrap_vae_decode_with_patch_parallelism",
     "parallelize_decoder",
@@ -163,6 +165,57 @@ def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[
 
 
 # vLLM-Omni
+
+
+class VllmOmniExtension:
+    """Splits the VAE's ``decode`` across vLLM-Omni's diffusion workers, as they load the model.
+
+    ::
+
+        Omni(model=..., worker_extension_cls="fxvae.compat.VllmOmniExtension")
+
+    vLLM-Omni mixes this class into its worker's, ahead of it.
+    """
+
+    #: Options for :func:`fxvae.parallelize`. A subclass may set its own.
+    fxvae_options: ClassVar[Mapping[str, Any]] = {}
+
+    od_config: Any
+    model_runner: Any
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        config = self.od_config
+        if (config.parallel_config.data_parallel_size or 1) > 1:
+            raise GroupError(
+                "fxvae splits one decode across all workers, but with data_parallel_size="
+                f"{config.parallel_config.data_parallel_size} they serve different requests. "
+                "Start one engine for each replica."
+            )
+        config.vae_fast_path = "off"  # Its Triton kernels take whole tensors.
+        tiles = config.vae_use_tiling
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        if (pipeline := self.model_runner.pipeline) is None:
+            return  # A custom pipeline is loaded by a later call.
+        vae = getattr(pipeline, "vae", None)
+        if not callable(getattr(vae, "decode", None)):
+            raise InputError(
+                f"{type(pipeline).__name__} has no vae.decode for fxvae to split. Leave out "
+                "worker_extension_cls."
+            )
+        _leave_decode_to_fxvae(vae, tiles)
+        config.vae_use_tiling = tiles
+        size = config.parallel_config.vae_patch_parallel_size
+        options = {"methods": "decode", "max_ranks": size if size > 1 else None}
+        parallelize(vae, **{**options, **self.fxvae_options})
+
+
+def _leave_decode_to_fxvae(vae: Any, tiles: bool) -> None:
+    if hasattr(vae, "use_tiling"):
+        vae.use_tiling = tiles  # vLLM-Omni turns it on for its own way to share the work.
+    if hasattr(vae, "is_distributed_enabled"):
+        # Pipelines ask this to learn whether every rank must call decode, and decode asks it
+        # before it shares out tiles by itself.
+        vae.is_distributed_enabled = lambda: not in_split_call()
 
 
 def maybe_wrap_vae_decode_with_patch_parallelism(

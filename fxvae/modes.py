@@ -11,7 +11,7 @@ import torch
 from fxvae._torch.dynamo import inductor_modes
 from fxvae.errors import OptionError
 from fxvae.options import Options
-from fxvae.runtime.warning import warn_once
+from fxvae.runtime.once import warn_once
 from fxvae.targets import choose_compiler
 from fxvae.wording import choices_hint
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -10,13 +11,10 @@ from typing import Any
 from fxvae.pipeline import Partition
 from fxvae.plan import cost
 from fxvae.plan.memory import memory_at_nodes
-from fxvae.plan.steps import Rewrite, Step
+from fxvae.plan.steps import SAFE_ELEMENTS, Plan, Rewrite, Step
 from fxvae.program import module_path, op_name, source_line
 from fxvae.units import in_bytes, in_multiply_adds, in_seconds
 from fxvae.wording import columns, counted
-
-#: Some kernels index with 32 bits, and go silently wrong on larger tensors.
-_SAFE_ELEMENTS = 2**31
 
 
 class Explanation:
@@ -88,22 +86,12 @@ class Explanation:
     @property
     def warnings(self) -> list[str]:
         """Ops that are gathered for, graph breaks, and tensors too large for some kernels."""
-        gathered = {op_name(s.node): s.reason for s in self._steps(Rewrite.FALLBACK)}
-        found = list(gathered.values())
+        found = list(plan_warnings(self._plans).values())
         if self.graphs > 1:
-            found.append(f"Graph breaks make {self.graphs} graphs, each ending in a gather.")
-        sizes = (
-            (result.on(rank).numel, step)
-            for step in self._steps()
-            for instruction in step.instructions
-            for result in instruction.results
-            for rank in range(self.world_size)
-        )
-        elements, step = max(sizes, key=lambda pair: pair[0], default=(0, None))
-        if step and elements >= _SAFE_ELEMENTS:
+            by_rank = zip(*map(output_traffic, self._plans[:-1]), strict=False)
             found.append(
-                f"{_title(step)} holds {elements:,} elements on one rank. Past 2³¹ some kernels "
-                "go silently wrong: use more ranks."
+                f"Graph breaks make {self.graphs} graphs, each ending in a gather. That costs the "
+                f"busiest rank an extra {in_bytes(max(map(sum, by_rank)))}."
             )
         return found
 
@@ -195,6 +183,33 @@ class Explanation:
             "bytes_received": [cost.traffic(step, rank) for rank in ranks],
             "work": [cost.work(step, rank) for rank in ranks],
         }
+
+
+def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
+    """By subject: the ops that are gathered for, and a tensor too large for some kernels."""
+    steps = [step for plan in plans for step in plan.steps]
+    found: dict[str, str] = {}
+    for step in steps:
+        if step.rewrite is Rewrite.FALLBACK:
+            found.setdefault(op_name(step.node), step.reason)
+    sizes = (
+        (max(map(math.prod, result.shapes)), step)
+        for step in steps
+        for instruction in step.instructions
+        for result in instruction.results
+    )
+    elements, largest = max(sizes, key=lambda pair: pair[0], default=(0, None))
+    if largest and elements >= SAFE_ELEMENTS:
+        found["too many elements"] = (
+            f"{_title(largest)} holds {elements:,} elements on one rank. Past 2³¹ some kernels "
+            "go silently wrong: use more ranks."
+        )
+    return found
+
+
+def output_traffic(plan: Plan) -> tuple[int, ...]:
+    """The bytes that each rank receives to make the plan's results whole."""
+    return tuple(cost.traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
 
 
 def _title(step: Step) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
+
+from fxvae._torch import frames
 
 #: Ends the user's own list of dynamic sources while ours follows it. It matches no source.
 _RETRACING = ",fxvae_retracing"
@@ -23,55 +24,22 @@ def graph_break_reason(module: fx.GraphModule) -> str | None:
     """Why the graph that Dynamo is compiling now is not all of the compiled function, if so."""
     reason = getattr(module, "compile_subgraph_reason", None)
     if reason and reason.graph_break:
-        return str(reason.reason).strip().splitlines()[0].rstrip(".")
+        return frames.describe_break(str(reason.reason), reason.user_stack)
     # A graph that runs to the end of its frame is still only a part if the frame was called by
     # user code that Dynamo could not trace, which then lies between us and torch.compile.
-    caller = None
-    for frame, _ in traceback.walk_stack(None):
-        package, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if (package, name) == ("torch._dynamo.eval_frame", "compile_wrapper"):
-            return caller and f"part of {caller}() runs outside the graph"
-        if package == "torch._dynamo.convert_frame":
-            caller = None  # All so far was Dynamo calling the backend.
-        elif not package.startswith("torch."):
-            caller = caller or name
-    return None
+    return frames.cause_around()
 
 
 def spare_a_recompile() -> None:
-    """Let Dynamo compile one more frame before it gives up and runs functions as they are."""
-    config: Any = torch._dynamo.config
-    for name in ("recompile_limit", "accumulated_recompile_limit"):
-        # An assignment holds for this thread alone; the default reaches a server's other threads.
-        limit = getattr(config, name) + 1
-        config._config[name].default += 1
-        if getattr(config, name) < limit:
-            setattr(config, name, limit)
+    """Keep Dynamo from giving up on fxvae's frames, and running functions as they are."""
+    frames.raise_recompile_limits()
+    frames.watch()
 
 
 def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Give a closure a code object that no other has, as Dynamo keeps its graphs by those."""
     function.__code__ = function.__code__.replace(co_name=name)
     return function
-
-
-def forget_graphs(backend: Callable[..., Any]) -> None:
-    """Drop all that ``torch.compile`` has traced for one backend, in any function."""
-    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-    from torch._dynamo import convert_frame, eval_frame
-    from torch._dynamo.guards import DeletedGuardManagerWrapper
-
-    def is_its(wrapper: Any) -> bool:
-        return getattr(wrapper, "compiler_fn", None) is backend
-
-    for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
-        for entry in _debug_get_cache_entry_list(code):
-            if is_its(entry.backend):  # Dynamo does this itself when a guarded object dies.
-                guards: Any = entry.guard_manager
-                guards.extra_state.invalidate(entry, DeletedGuardManagerWrapper("fxvae dropped it"))
-    for key, wrapper in list(eval_frame.cached_backends.items()):
-        if is_its(wrapper):
-            eval_frame.cached_backends.pop(key, None)
 
 
 def inductor_modes() -> Mapping[str, Mapping[str, Any]]:

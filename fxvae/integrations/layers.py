@@ -12,11 +12,13 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fxvae._torch.dynamo import with_own_code
 from fxvae._torch.modules import CALL_OVERRIDE, call_with_hooks, has_own_weights
 from fxvae.integrations.sharing import replace, shared
+from fxvae.runtime.audit import note_unsplit_layer
 
 
 class Layers:
@@ -39,6 +41,15 @@ class Layers:
 
 def _compilable(layer: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            _note_call(layer, args)
         return call_with_hooks(layer, *args, **kwargs)
 
     return with_own_code(call, type(layer).__name__)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _note_call(layer: nn.Module, args: Sequence[Any]) -> None:
+    """Even so, it runs outside any graph. That matters unless its input is a mere embedding."""
+    if has_own_weights(layer) and any(isinstance(x, Tensor) and x.ndim >= 3 for x in args):
+        note_unsplit_layer(type(layer).__name__)

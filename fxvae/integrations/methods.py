@@ -21,11 +21,11 @@ from fxvae.integrations.layers import Layers
 from fxvae.integrations.offloading import weights_in_place
 from fxvae.integrations.traces import Trace, Traces
 from fxvae.modes import parse_with_mode
+from fxvae.runtime.audit import Audit, auditing
 from fxvae.runtime.caller import whole_call
 from fxvae.runtime.observation import Observation, observing
-from fxvae.runtime.warning import warn_once
 
-_in_split_call: ContextVar[bool] = ContextVar("in a split call", default=False)
+_is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
 
 
 class SplitMethod:
@@ -48,6 +48,7 @@ class SplitMethod:
         self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
         functools.update_wrapper(self, self.unsplit, updated=())
         self._owner, self._name, self._report = owner, name, report
+        self._title = f"{type(owner).__name__}.{name}"
         self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
         self._signature = inspect.signature(self.unsplit)
@@ -57,7 +58,7 @@ class SplitMethod:
         self._is_removed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not self._is_generator and _is_nested():
+        if torch.compiler.is_dynamo_compiling() and not self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # It is part of the calling method's graph.
         return self._call(args, kwargs)
 
@@ -74,7 +75,7 @@ class SplitMethod:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._is_removed:
             return self.unsplit(*args, **kwargs)
-        if self._is_generator and _in_split_call.get():
+        if self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.
         # Dynamo traces again for each way to spell the same arguments, so there is only one.
         bound = self._signature.bind(*args, **kwargs)
@@ -83,13 +84,14 @@ class SplitMethod:
         hooks = hook_counts(modules_of(models_of(self._owner)))
         trace, seen = self._traces.of_call((args, kwargs), hooks), Observation()
         self._report(seen)
-        with self._splitting(seen) as device:
+        audit = Audit(self._title, sees_layers=True)
+        with self._splitting(seen, audit) as device:
             if device is not None:
                 args, kwargs = send_to_device((args, kwargs), device)
             result = (self.unsplit if self._is_generator else trace.call)(*args, **kwargs)
+            audit.expects_graph = not inspect.isgenerator(result)
         if inspect.isgenerator(result):
             return self._items(result, trace, seen)
-        self._warn_if_unsplit(seen)
         return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
 
     def _items(
@@ -103,42 +105,35 @@ class SplitMethod:
         compiled = trace.compile(run, self._name)
 
         def resume(step: Callable[[], Any]) -> Any:
-            with self._splitting(seen):
+            is_first = seen.explanation is None
+            audit = Audit(self._title, sees_layers=True, is_item=True, expects_graph=is_first)
+            with self._splitting(seen, audit):
                 return compiled(step)
 
-        returned = yield from resumed_by(resume, generator)
-        self._warn_if_unsplit(seen)
-        return returned
+        return (yield from resumed_by(resume, generator))
 
     @contextmanager
-    def _splitting(self, seen: Observation) -> Iterator[torch.device | None]:
+    def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
         """Gives the device to which hooks would have sent the arguments."""
         models = models_of(self._owner)
-        token = _in_split_call.set(True)
+        token = _is_inside.set(True)
         try:
             with (
                 whole_call(self._options),
                 observing(seen),
+                auditing(audit),
                 weights_in_place(models) as device,
                 self._layers.compilable(modules_of(models)),
             ):
                 yield device
         finally:
-            _in_split_call.reset(token)
-
-    def _warn_if_unsplit(self, seen: Observation) -> None:
-        if seen.explanation is None:
-            warn_once(
-                "no graph",
-                f"{type(self._owner).__name__}.{self._name} ran unsplit, as torch.compile made no "
-                "graph of it. Is compilation switched off, as by TORCHDYNAMO_DISABLE?",
-            )
+            _is_inside.reset(token)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_nested() -> bool:
-    """Whether Dynamo is tracing for a split method, and not for a ``torch.compile`` around one."""
-    return _in_split_call.get()
+def in_split_call() -> bool:
+    """Whether a split method is running. Under Dynamo: whether the trace is for one."""
+    return _is_inside.get()
 
 
 def _filled(args: Sequence[Any], x: Any) -> Any:

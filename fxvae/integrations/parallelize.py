@@ -26,8 +26,8 @@ from fxvae.report import Explanation
 from fxvae.runtime import plans, pulse
 from fxvae.runtime.groups import find_team
 from fxvae.runtime.observation import Observation
+from fxvae.runtime.once import warn_once
 from fxvae.runtime.randomness import Generators
-from fxvae.runtime.warning import warn_once
 from fxvae.wording import spelling_hint
 
 _USUAL_METHODS = ("decode", "encode")

@@ -8,17 +8,24 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxvae._torch.caches import forget_traced_shapes
 from fxvae._torch.dispatch import tree_leaves
-from fxvae._torch.dynamo import forget_graphs, with_own_code
+from fxvae._torch.dynamo import with_own_code
+from fxvae._torch.eviction import forget_graphs
 from fxvae.backend import vae_pp
 from fxvae.runtime import plans
+from fxvae.runtime.once import warn_once
 from fxvae.targets.cache import forget_compiled
+
+#: How many dropped kinds of call are recognised if they come back.
+_REMEMBERED = 1024
 
 
 class _Backend:
@@ -63,6 +70,7 @@ class Traces:
     def __init__(self, method: Callable[..., Any], name: str, options: Mapping[str, Any]) -> None:
         self._method, self._name, self._options = method, name, dict(options)
         self._traces: dict[Hashable, Trace] = {}
+        self._dropped: deque[Hashable] = deque(maxlen=_REMEMBERED)
         self._lock = threading.Lock()
 
     def of_call(self, arguments: Any, hooks: Hashable) -> Trace:
@@ -76,6 +84,15 @@ class Traces:
             self._traces[key] = trace
             for oldest in list(self._traces)[:-limit]:
                 del self._traces[oldest]
+                self._dropped.append(oldest)
+                forget_traced_shapes()
+            if key in self._dropped:
+                self._dropped.clear()
+                warn_once(
+                    "traced again",
+                    f"A shape was compiled again, as {self._name} keeps only its last {limit}. Use "
+                    "fewer shapes, or raise the environment variable FXVAE_MAX_PLANS.",
+                )
         return trace
 
     def clear(self) -> None:

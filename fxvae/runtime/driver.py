@@ -21,19 +21,22 @@ from fxvae.plan.digest import digest, plan_digest, program_digest
 from fxvae.program import Program
 from fxvae.rules.registry import has_rule
 from fxvae.runtime.agreement import Facts
+from fxvae.runtime.audit import GraphFacts, note_graph
 from fxvae.runtime.caller import Caller, Executable
 from fxvae.runtime.fingerprint import fingerprints
 from fxvae.runtime.gradients import Backward, attach, trainable
 from fxvae.runtime.groups import Team, find_team, require_backend
 from fxvae.runtime.observation import record
+from fxvae.runtime.once import warn_once
 from fxvae.runtime.randomness import Generators
-from fxvae.runtime.warning import warn_of_gathers, warn_once
+from fxvae.runtime.warning import warn_of_plan
 from fxvae.runtime.wire import schedule_of
 
 
 @dataclass(frozen=True)
 class _Planned(Executable):
     partition: Partition
+    audited: GraphFacts
     #: In a call that records gradients, where ``run`` also returns what this needs.
     backward: Backward | None
 
@@ -57,6 +60,7 @@ class Driver:
         built, returned = self._caller(team, key, inputs, build, trace)
         planned = built.partition
         record(planned)
+        note_graph(built.audited)
         if built.backward is None:
             return planned.finish(inputs, returned)
         count = len(planned.plan.outputs)
@@ -88,13 +92,15 @@ class Driver:
             generators=Generators(program.device, held) if program.is_random else None,
             nodes=len(program.graph.nodes),
             partition=planned,
+            audited=GraphFacts.of(planned, self._source.graph_break),
             backward=backward,
         )
 
     def _tell(self, planned: Partition, team: Team) -> None:
-        warn_of_gathers(planned, self._source)
-        for subject, hint in self._hints.items() if team.size > 1 else ():
-            warn_once(subject, hint)
+        warn_of_plan(planned)
+        if team.size > 1:
+            for subject, hint in self._hints.items():
+                warn_once(subject, hint)
         if team.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
             from fxvae.debug.live import write_report
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from fxvae._torch import frames
 from fxvae.pipeline import Partition
-from fxvae.plan.steps import Rewrite
+from fxvae.plan import cost
+from fxvae.plan.steps import Plan, Rewrite
 from fxvae.report import Explanation
+from fxvae.runtime.once import warn_once
 
-_open: ContextVar[tuple[list[Partition], ...]] = ContextVar("observations", default=())
+_open: ContextVar[tuple[Observation, ...]] = ContextVar("observations", default=())
 
 
 class Observation:
@@ -18,16 +21,17 @@ class Observation:
 
     def __init__(self) -> None:
         self._plans: list[Partition] = []
+        self._ran_outside = False
 
     @property
     def was_split(self) -> bool:
-        """Whether several ranks shared the work on some tensor."""
-        steps = (step for each in self._plans for step in each.plan.steps)
-        return any(
-            step.rewrite is Rewrite.SHARED_OUT
-            or not all(layout.is_whole for layout in step.layouts)
-            for step in steps
-        )
+        """Whether several ranks shared the work.
+
+        It is false if most of the work of the graphs was done whole, or if layers are known to
+        have run outside any graph.
+        """
+        graphs = [(is_split(p.plan), cost.unsplit_work(p.plan.program)) for p in self._plans]
+        return is_mostly_split(graphs) and not self._ran_outside
 
     @property
     def explanation(self) -> Explanation | None:
@@ -45,14 +49,25 @@ def observe() -> Iterator[Observation]:
             image = vae.decode(latents).sample
         assert seen.was_split
     """
+    frames.watch()
+    generators = frames.refused_generators()
     with observing(Observation()) as observation:
         yield observation
+    # No backend hears of a generator function that is compiled, so only this block can tell.
+    is_unexplained = not observation._plans and not observation._ran_outside
+    if is_unexplained and frames.refused_generators() > generators:
+        warn_once(
+            "generator",
+            "A generator ran unsplit, as torch.compile does not compile one. Compile the function "
+            "that it calls for each item, or use fxvae.parallelize(model, methods=...), which "
+            "splits a generator method.",
+        )
 
 
 @contextmanager
 def observing(observation: Observation) -> Iterator[Observation]:
     """Add the calls inside the block to those that ``observation`` has seen."""
-    token = _open.set((*_open.get(), observation._plans))
+    token = _open.set((*_open.get(), observation))
     try:
         yield observation
     finally:
@@ -60,5 +75,25 @@ def observing(observation: Observation) -> Iterator[Observation]:
 
 
 def record(planned: Partition) -> None:
-    for plans in _open.get():
-        plans.append(planned)
+    for observation in dict.fromkeys(_open.get()):
+        observation._plans.append(planned)
+
+
+def record_unsplit() -> None:
+    """Note that a function or some of its layers ran outside any graph."""
+    for observation in _open.get():
+        observation._ran_outside = True
+
+
+def is_split(plan: Plan) -> bool:
+    """Whether several ranks share the work on some tensor."""
+    return any(
+        step.rewrite is Rewrite.SHARED_OUT or not all(layout.is_whole for layout in step.layouts)
+        for step in plan.steps
+    )
+
+
+def is_mostly_split(graphs: Sequence[tuple[bool, int]]) -> bool:
+    """Of graphs, each given as whether it is split and its work."""
+    shared = [work for is_shared, work in graphs if is_shared]
+    return bool(shared) and 2 * sum(shared) >= sum(work for _, work in graphs)

@@ -12,6 +12,7 @@ import fxvae
 from fxvae import targets
 from fxvae.compat import (
     VAE_patch_parallel,
+    VllmOmniExtension,
     get_vae_patch_parallel,
     maybe_wrap_vae_decode_with_patch_parallelism,
     parallelize_decoder,
@@ -121,6 +122,67 @@ def _vllm_omni(group):
     assert list(map(bool, seen.explanation.work)) == [True, True, True, False]
 
 
+class OmniVae(OriginalWan):
+    """As vLLM-Omni's VAEs: it shares out tiles by itself, if the engine has told it to."""
+
+    use_tiling, parallel_size = False, 1
+
+    def is_distributed_enabled(self):
+        return self.parallel_size > 1 and self.use_tiling
+
+    def decode(self, z):
+        assert not self.is_distributed_enabled()
+        return super().decode(z)
+
+
+class OmniWorker:
+    """Loads its pipeline as it starts, in the steps of vLLM-Omni 0.30's worker and registry."""
+
+    def __init__(self, ranks=1, replicas=1, make_vae=OmniVae):
+        parallel = SimpleNamespace(vae_patch_parallel_size=ranks, data_parallel_size=replicas)
+        self.od_config = SimpleNamespace(
+            parallel_config=parallel, vae_use_tiling=False, vae_fast_path="lossless"
+        )
+        self.model_runner, self.make_vae = SimpleNamespace(pipeline=None), make_vae
+        self.load_model(load_format="default")
+
+    def load_model(self, load_format):
+        config, vae = self.od_config, self.make_vae()
+        vae.parallel_size = config.parallel_config.vae_patch_parallel_size
+        config.vae_use_tiling |= vae.parallel_size > 1
+        vae.use_tiling, vae.has_fused_kernels = config.vae_use_tiling, config.vae_fast_path != "off"
+        self.model_runner.pipeline = nn.ModuleDict({"vae": vae})
+
+    def decode(self, z):
+        """As LTX-2's pipeline, where only the first rank decodes unless the VAE asks for all."""
+        vae = self.model_runner.pipeline.vae
+        return vae.decode(z) if dist.get_rank() == 0 or vae.is_distributed_enabled() else None
+
+
+class ExtendedWorker(VllmOmniExtension, OmniWorker):
+    """What ``worker_extension_cls`` makes."""
+
+
+def _vllm_omni_workers():
+    z = torch.randn(1, 2, 2, 8, 5, generator=torch.Generator().manual_seed(0))
+    for ranks, working in ((1, 4), (3, 3)):
+        worker = ExtendedWorker(ranks)
+        with fxvae.observe() as seen:
+            torch.testing.assert_close(worker.decode(z), OriginalWan().decode(z))
+        assert sum(map(bool, seen.explanation.work)) == working
+        assert seen.explanation.graphs == 1
+        vae = worker.model_runner.pipeline.vae
+        assert not vae.use_tiling
+        assert not vae.has_fused_kernels
+
+
+def test_vllm_omni_workers_that_cannot_share_a_decode_are_refused():
+    with pytest.raises(fxvae.GroupError, match="data_parallel_size=2"):
+        ExtendedWorker(replicas=2)
+    with pytest.raises(fxvae.InputError, match=r"no vae\.decode"):
+        ExtendedWorker(make_vae=nn.Identity)
+
+
 def _distvae(group):
     vae = OriginalWan()
     parallelize_decoder(vae, group)
@@ -133,6 +195,7 @@ def _all():
     group = [dist.new_group(ranks) for ranks in GROUPS][dist.get_rank() // 2]
     _mindie()
     _vllm_omni(group)
+    _vllm_omni_workers()
     _distvae(group)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.runtime.warning import WARNED
+from fxvae.runtime.once import WARNED
 from fxvae.targets import inductor
 from tests.faults.toys import Decoder, assert_exact, latent, our_warnings
 
