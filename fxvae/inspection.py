@@ -33,6 +33,9 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
 
     def visit(source: Source, values: Sequence[Any]) -> list[Any]:
         partitions.append(planned := partition(source, values, world_size, parsed))
+        if parsed.memory_limit:  # Any rank may refuse it.
+            for rank in range(world_size):
+                planned.peak_memory(rank)
         return skip(planned, source, values)
 
     visit_graphs(fn, args, visit, options=parsed)

@@ -5,16 +5,17 @@ capture → simplify → plan → verify → emit one rank → fit in memory →
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxvae._torch.dispatch import without_autocast
+from fxvae.capture.results import Results, Sharing
 from fxvae.capture.trace import Source
-from fxvae.errors import OptionError
+from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.options import Options
 from fxvae.passes.algebra import simplify
 from fxvae.passes.bands import fit
@@ -34,6 +35,7 @@ from fxvae.rules.registry import has_rule
 from fxvae.targets import Runner, choose_compiler, compile_graph
 from fxvae.targets.bodies import compile_bodies
 from fxvae.targets.cache import compile_once
+from fxvae.units import in_bytes
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,7 @@ class Partition:
     captured: Program
     plan: Plan
     options: Options
-    #: Puts what Dynamo's graph returns besides tensors back among them.
-    restore: Callable[[Sequence[Tensor]], list[Any]]
+    results: Results
     _peaks: dict[int, int] = field(default_factory=dict)
 
     def emit(
@@ -62,8 +63,33 @@ class Partition:
         mark_rounds(module.graph)
         if limit := self.options.memory_limit:
             announce("fitting into the memory limit")
-            module = fit(module, limit, self.options.split_dims)
+            try:
+                module = fit(module, limit, self.options.split_dims)
+            except MemoryLimitError:
+                smallest = self._smallest_limit()
+                raise MemoryLimitError(
+                    f"memory_limit={limit} ({in_bytes(limit)}) cannot be met at this size. The "
+                    f"smallest limit that can is {smallest} bytes ({in_bytes(smallest)}). Raise "
+                    "it, or use more ranks.",
+                    smallest,
+                ) from None
         return module
+
+    def _smallest_limit(self) -> int:
+        """Raise the limit until every rank meets it. Each limit may bring another plan."""
+        limit, ranks = self.options.memory_limit or 0, self.plan.grid.size
+        needed = limit
+        for rank in range(ranks):
+            module = self.emit(rank, "")
+            mark_rounds(module.graph)
+            try:
+                fit(module, limit, self.options.split_dims)
+            except MemoryLimitError as refusal:
+                needed = max(needed, refusal.smallest)
+        if needed == limit:
+            return limit
+        options = replace(self.options, memory_limit=needed)
+        return _planned(self.captured, self.results, ranks, options)._smallest_limit()
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         """Compile a rank's graph, whose casts are already explicit."""
@@ -96,19 +122,25 @@ class Partition:
 
     def finish(self, inputs: Sequence[Tensor], returned: Sequence[Tensor]) -> list[Any]:
         """From what a rank's graph returned to what Dynamo's would have, side effects included."""
-        mutated = self.captured.mutated
-        with torch.no_grad():
-            for index, value in zip(mutated, returned, strict=False):
-                inputs[index].copy_(value)
-        return self.restore(returned[len(mutated) : len(self.plan.outputs)])
+        return self.results.finish(inputs, returned[: len(self.plan.outputs)])
 
 
-def partition(source: Source, args: Sequence[Any], world_size: int, options: Options) -> Partition:
-    """Plan a call of ``source`` with ``args``. It needs no process group, and reads no data."""
+def partition(
+    source: Source,
+    args: Sequence[Any],
+    world_size: int,
+    options: Options,
+    sharing: Sharing | None = None,
+) -> Partition:
+    """Plan a call of ``source`` with ``args``. It needs no process group, and reads no data.
+
+    By default the results share as much memory as the options allow.
+    """
     options.check_grid(world_size)
     _check_source(source, options)
     announce("tracing")
-    captured, restore = source.capture(args, has_rule)
+    sharing = sharing or _possible_sharing(source, world_size, options)
+    captured, results = source.capture(args, has_rule, sharing)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
         entry, *_ = plan_entries(captured, world_size, options)
         captured = with_margins(
@@ -118,16 +150,29 @@ def partition(source: Source, args: Sequence[Any], world_size: int, options: Opt
             lambda shapes: source.capture(source.resized(args, shapes), has_rule)[0],
         )
     announce("planning")
+    planned = _planned(captured, results, world_size, options)
+    if options.memory_limit:  # Every rank tries the fullest one, so that most refusals come early.
+        plan = planned.plan
+        planned.peak_memory(max(range(world_size), key=lambda r: max(memory_over_time(plan, r))))
+    return planned
+
+
+def _planned(captured: Program, results: Results, world_size: int, options: Options) -> Partition:
     with torch.no_grad(), without_autocast():
         program = simplify(captured) if options.optimize else captured
         plan = choose_plan(program, world_size, options)
-        if not source.trains:  # Backward would copy the canvas once for each write.
+        if not results.trains:  # Backward would copy the canvas once for each write.
             plan = write_results_once(plan, options)
         verify(plan)
-    planned = Partition(captured, plan, options, restore)
-    if options.memory_limit:  # Every rank tries the fullest one, so that all refuse alike.
-        planned.peak_memory(max(range(world_size), key=lambda r: max(memory_over_time(plan, r))))
-    return planned
+    return Partition(captured, plan, options, results)
+
+
+def _possible_sharing(source: Source, world_size: int, options: Options) -> Sharing:
+    if options.output != "all" or options.strategy == "overlap":
+        return Sharing.NONE  # Each result is cut or cropped by its own shape.
+    if options.inputs == "broadcast" and world_size > 1 and not source.graph_break:
+        return Sharing.AMONG_RESULTS
+    return Sharing.ALL
 
 
 def _check_source(source: Source, options: Options) -> None:

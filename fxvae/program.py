@@ -84,8 +84,8 @@ class Program:
 
     @property
     def device(self) -> torch.device:
-        """Where the work happens: the device of the largest output."""
-        types = map(type_of, self.outputs)
+        """Where the work happens: the device of the largest output, or input if there is none."""
+        types = map(type_of, self.outputs or self.inputs)
         largest = max(types, key=lambda type_: type_.numel, default=None)
         return largest.device if largest else torch.device("cpu")
 

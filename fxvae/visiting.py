@@ -65,4 +65,4 @@ def skip(planned: Partition, source: Source, values: Sequence[Any]) -> list[Any]
         return list(fx.Interpreter(source.module).run(*values))
     types = map(type_of, program.outputs[len(program.mutated) :])
     zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
-    return planned.restore(zeros)
+    return planned.results.build(source.tensors(values), zeros)

@@ -57,8 +57,9 @@ def run_split(fn, *args, grid, **options):
     def visit(source, values):
         planned, inputs = partition(source, values, ranks, parsed), source.tensors(values)
         plans.append(planned)
-        returned.append([r[: len(planned.plan.outputs)] for r in run_simulated(planned, inputs)])
-        return planned.finish(inputs, returned[-1][0])
+        outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
+        returned.append([[x.clone() for x in own] for own in outputs])  # Later code may write.
+        return planned.finish(inputs, outputs[0])
 
     return Outcome(
         visit_graphs(fn, args, visit, options=parsed), Explanation(plans), returned, plans

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_structure as tree_structure
@@ -25,6 +26,18 @@ DATA_DEPENDENT_ERRORS = (
     fake_tensor.DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
 )
+
+#: The views that only mark a tensor as conjugated or negated. Each undoes itself.
+SIGN_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+
+
+def negated_view(x: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(x)
+
+
+def is_wrapper_subclass(x: Any) -> bool:
+    """Whether ``x`` is a tensor subclass that can be taken apart into other tensors."""
+    return bool(is_traceable_wrapper_subclass(x))
 
 
 def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxvae.aot import results
 from fxvae.aot.arguments import Signature, flatten
 from fxvae.aot.manifest import Entry, Manifest, Tree, spell_call
+from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
 from fxvae.options import Options
 from fxvae.runtime.agreement import meet
@@ -116,4 +117,11 @@ class Artifact:
                     f"An argument is on {x.device}, and the artifact takes it on {device}. Move "
                     "it, or pass device= to fxvae.load."
                 )
+        inputs = (program.entry.inputs[index] for index in program.entry.mutated)
+        written = {each["argument"] for each in inputs if "argument" in each}
+        if written and any(group.keys() & written for group in overlapping(tensors)):
+            raise InputError(
+                "This function writes to an argument that shares memory with another, or with "
+                "itself, and an artifact takes each argument apart. Pass a .clone() of it."
+            )
         return program, tensors, as_tuple

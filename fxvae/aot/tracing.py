@@ -15,6 +15,7 @@ from fxvae._torch.dynamo import dynamo_errors
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Entry, Files, Tree
+from fxvae.capture.results import Sharing
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
 from fxvae.options import Options
@@ -43,7 +44,8 @@ class Example:
                 kwargs = {}
             case _:
                 args, kwargs = [given], {}
-        # A tensor's identity tells which argument it is, so none may be there twice.
+        # A tensor's identity tells which argument it is, so none may be there twice. And what
+        # the examples share in memory, later calls need not.
         args, kwargs = tree_map(_fresh, (tuple(args), kwargs))
         return Example(args, kwargs, *flatten(signature.bind(args, kwargs)))
 
@@ -117,7 +119,7 @@ def trace(
     def visit(source: Source, values: Sequence[Any]) -> list[Any]:
         inputs = source.tensors(values)
         _check_values(inputs)
-        planned = partition(source, values, world_size, options)
+        planned = partition(source, values, world_size, options, Sharing.NONE)
         _check_constants(planned.plan.program.constants.values())
         warn_of_gathers(planned, source, warned)
         outputs = skip(planned, source, values)
@@ -151,7 +153,9 @@ def trace(
 
 
 def _fresh(value: Any) -> Any:
-    return value.detach().contiguous() if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _check_values(inputs: Iterable[Tensor]) -> None:

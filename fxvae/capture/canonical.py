@@ -47,6 +47,12 @@ def _select(out: Tensor, x: Tensor, dim: int, index: int) -> Spelling:
     return Spelling(aten.select.int, (x, dim % x.ndim, index % x.shape[dim]), {})
 
 
+def _expand(out: Tensor, x: Tensor, *_: Any, **__: Any) -> Spelling:
+    if out.numel() == x.numel():
+        return _reshape(out, x)
+    return Spelling(aten.expand.default, (x, list(out.shape)), {})
+
+
 def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Spelling:
     kept = [x for x in tensors if x.numel()] or list(tensors)
     return Spelling(aten.cat.default, (kept, dim % out.ndim), {})
@@ -76,6 +82,7 @@ _SPELLINGS: dict[Any, Callable[..., Spelling]] = {
     aten.permute: _permute,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
+    aten.expand.default: _expand,
     aten.cat.default: _cat,
     aten.constant_pad_nd: _pad("constant"),
     aten.fill.Scalar: _full(lambda args: args[1]),

@@ -39,6 +39,12 @@ def _batch_norm(*args: Any) -> Tensor:
     return result
 
 
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """When idle, eager returns ``x`` itself. Torch's definition for compilers returns a copy."""
+    result: Tensor = aten.dropout.default.decompose(x, p, train) if train and p else x
+    return result
+
+
 def _masked_assignment(
     x: Tensor, indices: Sequence[Tensor | None], value: Tensor, adds: bool = False
 ) -> Any:
@@ -83,6 +89,7 @@ _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.unbind.int: _unbind,
     aten.stack.default: _stack,
     aten.batch_norm.default: _batch_norm,
+    aten.dropout.default: _dropout,
     aten.index_put_.default: _masked_assignment,
     aten._native_multi_head_attention.default: _multi_head_attention,
     **decompositions(

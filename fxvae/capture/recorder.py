@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves, tr
 from fxvae.capture.aliases import Alias
 from fxvae.capture.canonical import spell
 from fxvae.capture.expansions import expansion
+from fxvae.capture.mutation import OnCopies, pure_twin
+from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
 from fxvae.program import TensorType, body_format, type_of
 
@@ -44,16 +45,20 @@ class Recorder(TorchDispatchMode):
         self._has_rule = has_rule
         # Holding the tensor keeps its id from being reused.
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
+        #: The tensor that each storage was made for. Any later one there is a view.
+        self._roots: dict[torch.UntypedStorage, Alias] = {}
 
     def add_input(self, name: str, tensor: Tensor) -> None:
         node = self.graph.placeholder(name)
         node.meta["type"] = TensorType.of(tensor)
-        self._bind(tensor, Alias(node))
+        self._define(tensor, node)
 
     def read(self, value: Any) -> Any:
         """What stands for ``value`` in the graph now."""
+        if isinstance(value, Alias):
+            return value.read(self._append)
         if isinstance(value, Tensor):
-            return self._alias(value).read(self._append)
+            return self.alias(value).read(self._append)
         is_object = isinstance(value, torch.nn.Module | torch.Generator)
         return self._constant(value) if is_object else value
 
@@ -61,13 +66,16 @@ class Recorder(TorchDispatchMode):
         """A view of ``tensor`` through which no gradient flows."""
         node = self._append(aten.detach.default, (self.read(tensor),), {}, _types(tensor))
         view = tensor.view(tensor.shape)
-        self._bind(view, Alias(node, self._alias(tensor)))
+        self._define(view, node, self.alias(tensor))
         return view
 
     def keep_whole(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a higher-order op, and record that call in place of the ops inside it."""
         read, named = tree_map(self.read, (args, kwargs))
         out = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, op(*args, **kwargs))
+        for x in tree_leaves(out):
+            if isinstance(x, Tensor):  # From now on it comes of that call, and not of the copy.
+                del self._roots[x.untyped_storage()]
         self._bind_results(out, self._append(op, read, named, _types(out)))
         return out
 
@@ -78,6 +86,10 @@ class Recorder(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return op(*args)
         if isinstance(op, OpOverload):
+            if any(hasattr(type_, "__tensor_flatten__") for type_ in types):
+                # As outside inference mode, the subclass gets primitives. Its own ops come back.
+                with self:
+                    return op.decompose(*args, **kwargs)
             if expand := expansion(op, self._has_rule(op)):
                 with self:
                     expanded = expand(*args, **kwargs)
@@ -88,14 +100,20 @@ class Recorder(TorchDispatchMode):
         out = op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # Its argument is a real constant.
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(out)):
-            is_view = getattr(op, "is_view", False) and isinstance(out, Tensor)
-            if op is aten.as_strided.default:
-                args = self._in_memory_order(*args, **kwargs)
-                kwargs = {}
-            node = self._record(op, args, kwargs, out)
-            self._bind_results(out, node, self._alias(args[0]) if is_view else None)
+        if isinstance(out, Tensor) and self._is_view_of_first(op, args, out):
+            self._define(out, self._record(op, args, kwargs, out), self.alias(args[0]))
+        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(out)):
+            self._bind_results(out, self._record(op, args, kwargs, out))
         return out
+
+    def _is_view_of_first(self, op: Any, args: tuple[Any, ...], out: Tensor) -> bool:
+        """Whether ``out`` is made of elements of the first argument, and shares their memory.
+
+        Only the tensors can tell: a ``reshape`` is a view or a copy, depending on the strides.
+        """
+        if op is aten.as_strided.default or not (args and isinstance(args[0], Tensor)):
+            return False
+        return out.untyped_storage() is args[0].untyped_storage()
 
     def _constant(self, value: Any) -> fx.Node:
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
@@ -103,17 +121,25 @@ class Recorder(TorchDispatchMode):
         self.constants[str(node.target)] = value
         return node
 
-    def _alias(self, tensor: Tensor) -> Alias:
+    def alias(self, tensor: Tensor) -> Alias:
+        """What the recorder knows of a tensor. One that it has not seen is a constant."""
         if id(tensor) not in self._aliases:
-            self._bind(tensor, Alias(self._constant(tensor)))
+            self._define(tensor, self._constant(tensor))
         return self._aliases[id(tensor)][1]
 
     def _bind(self, tensor: Tensor, alias: Alias) -> None:
         self._aliases[id(tensor)] = tensor, alias
 
-    def _bind_results(self, out: Any, node: fx.Node, base: Alias | None = None) -> None:
+    def _define(self, tensor: Tensor, node: fx.Node, base: Alias | None = None) -> None:
+        self._bind(tensor, alias := Alias(node, Strided.of(tensor), base))
+        self._roots.setdefault(tensor.untyped_storage(), alias)
+
+    def _bind_results(self, out: Any, node: fx.Node) -> None:
         if isinstance(out, Tensor):
-            self._bind(out, Alias(node, base))
+            if root := self._roots.get(out.untyped_storage()):
+                self._bind(out, self._view_by_strides(out, root))
+            else:
+                self._define(out, node)
         elif isinstance(out, tuple | list):
             for index, item in enumerate(out):
                 self._bind_results(item, self._item(node, index))
@@ -144,15 +170,21 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _mutate(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        pure = _pure_twin(op)
+        pure = pure_twin(op)
         if torch.Tag.inplace_view in op.tags:
             if pure is None or not pure.is_view:
                 raise CaptureError(f"{op} changes a tensor's size in place. Make a new tensor.")
             with self:
                 view = pure(*args, **kwargs)
-            self._bind(args[0], self._alias(view))
+            self._bind(args[0], self.alias(view))
             return op(*args, **kwargs)
-        if pure:
+        if pure and "out" in kwargs:
+            operands = {name: value for name, value in kwargs.items() if name != "out"}
+            result = pure(*args, **operands)
+            if _types(result) == _types(kwargs["out"]):  # Or else `out` decides how to compute.
+                self._write(kwargs["out"], self._record(pure, args, operands, result))
+                return kwargs["out"]
+        elif pure:
             self._write(args[0], self._record(pure, args, kwargs, pure(*args, **kwargs)))
             return args[0]
         call = OnCopies(op)
@@ -169,58 +201,32 @@ class Recorder(TorchDispatchMode):
         if type_of(node).dtype != tensor.dtype:  # `half += float` stays half.
             type_ = replace(type_of(node), dtype=tensor.dtype)
             node = self._append(aten._to_copy.default, (node,), {"dtype": tensor.dtype}, type_)
-        self._alias(tensor).write(self._append, node)
+        self.alias(tensor).write(self._append, node)
 
-    def _in_memory_order(
-        self, x: Tensor, size: list[int], stride: list[int], storage_offset: int | None = None
-    ) -> tuple[Any, ...]:
-        """Arguments for ``as_strided`` that hold however a rank lays out ``x``."""
+    def _view_by_strides(self, view: Tensor, root: Alias) -> Alias:
+        """Record ops that take ``view`` of ``root``, however a rank lays that out."""
+        memory = Strided.of(view)
+        if not (root.memory.is_dense and root.memory.spans(memory)):
+            raise CaptureError(
+                "as_strided reads the memory around a slice of a tensor, which a rank does not "
+                "have. Call .contiguous() on the slice first."
+            )
+        self._bind(whole := root.memory.counted_from(memory.start).view_of(view), root)
+        memory = memory.counted_from(root.memory.start)
         with self:
-            dense = x.permute(dim_order(x))
-            if not dense.is_contiguous() or x.storage_offset():
-                raise CaptureError(
-                    "as_strided reads the memory around a slice of a tensor, which a rank does "
-                    "not have. Call .contiguous() on the slice first."
-                )
-            return dense.view(-1).clone(), size, stride, storage_offset or 0
-
-
-@dataclass(frozen=True)
-class OnCopies:
-    """A mutating op made pure. It returns the op's new tensors, then the arguments it wrote."""
-
-    op: OpOverload
-
-    @property
-    def __name__(self) -> str:
-        return str(self.op.overloadpacket)
-
-    def _is_written(self) -> dict[str, bool]:
-        return {argument.name: argument.is_write for argument in self.op._schema.arguments}
-
-    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        is_written = self._is_written()
-        named = dict(zip(is_written, args, strict=False)) | kwargs
-        leaves = tree_leaves([value for name, value in named.items() if is_written[name]])
-        return [leaf for leaf in leaves if leaf is not None]
-
-    def results(self, out: Any) -> list[Any]:
-        returns = self.op._schema.returns
-        items = [out] if len(returns) == 1 else [out[i] for i in range(len(returns))]
-        return [item for item, kind in zip(items, returns, strict=True) if not kind.alias_info]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        copies = {id(x): aten.clone.default(x) for x in self.written(args, kwargs)}
-        args, kwargs = tree_map(lambda x: copies.get(id(x), x), (args, kwargs))
-        return *self.results(self.op(*args, **kwargs)), *self.written(args, kwargs)
-
-
-def dim_order(tensor: Tensor) -> tuple[int, ...]:
-    """The dims from outermost to innermost in memory."""
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return tuple(range(tensor.ndim))
-    strides = tensor.stride()
-    return tuple(sorted(range(tensor.ndim), key=lambda dim: -strides[dim]))
+            dense = whole.permute(root.memory.dim_order)
+            if dense.dtype != view.dtype:
+                words = root.memory.stop - root.memory.start
+                used = words - words % max(view.element_size(), dense.element_size())
+                dense = dense.view(-1)[: used // dense.element_size()].view(view.dtype)
+            if (sliced := by_slicing(dense, memory)) is not None:
+                return self.alias(sliced)
+            flat = self.alias(dense.view(-1))
+        # The copy starts a storage on every rank, from which as_strided counts.
+        copy = self._append(aten.clone.default, (self.read(flat),), {}, type_of(flat.node))
+        how = list(view.shape), list(view.stride()), memory.start // view.element_size()
+        node = self._append(aten.as_strided.default, (copy, *how), {}, _types(view))
+        return Alias(node, Strided.of(view), Alias(copy, flat.memory, flat))
 
 
 def _is_channels_last(x: Any) -> bool:
@@ -233,18 +239,3 @@ def _types(out: Any) -> Any:
     if isinstance(out, tuple | list):
         return tuple(map(_types, out))
     return TensorType.of(out) if isinstance(out, Tensor) else None
-
-
-@cache
-def _pure_twin(op: OpOverload) -> OpOverload | None:
-    """``aten.add.Tensor`` for ``aten.add_.Tensor``."""
-    name = op.overloadpacket.__name__
-    if op.namespace != "aten" or not name.endswith("_") or not op._schema.returns:
-        return None
-
-    def signature(candidate: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in candidate._schema.arguments]
-
-    packets = (getattr(aten, twin, None) for twin in (f"{name}functional", name[:-1]))
-    overloads = (getattr(p, overload) for p in packets if p for overload in p.overloads())
-    return next((twin for twin in overloads if signature(twin) == signature(op)), None)

@@ -16,12 +16,16 @@ from fxvae._torch.dispatch import (
     DATA_DEPENDENT_ERRORS,
     FakeTensorMode,
     OpOverload,
+    is_wrapper_subclass,
     tree_leaves,
     tree_map,
 )
 from fxvae._torch.dynamo import graph_break_reason, is_weight
-from fxvae.capture.recorder import Recorder, dim_order
+from fxvae.capture.inputs import Group, fake_like, group_key, overlapping, share_memory
+from fxvae.capture.recorder import Recorder
+from fxvae.capture.results import Results, Sharing, find_bases
 from fxvae.capture.sizes import SymbolicSizes
+from fxvae.capture.subclasses import unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
 from fxvae.program import SOURCE_KEYS, Program, describe
@@ -38,8 +42,7 @@ class Source:
         #: Why this graph is only part of the compiled function, if it is.
         self.graph_break = graph_break_reason(module)
         nodes = module.graph.find_nodes(op="placeholder")
-        self._names = [re.sub(r"_(modules|parameters|buffers)_", "_", node.name) for node in nodes]
-        self._weights = list(map(is_weight, nodes, example_inputs))
+        weights = list(map(is_weight, nodes, example_inputs))
         # Dynamo passes a Python float that has varied as a tensor, and calls .item() on it.
         self._numbers = [
             bool(node.users) and all(user.target == "item" for user in node.users) for node in nodes
@@ -48,35 +51,49 @@ class Source:
             isinstance(example, Tensor) and not is_number
             for example, is_number in zip(example_inputs, self._numbers, strict=True)
         ]
-        returned: Any = module.graph.output_node().args[0]
-        #: Which of the program's inputs require gradients, and which of the returned tensors do.
-        self.wanted_gradients = self.tensors(list(map(_needs_grad, nodes)))
-        self.differentiable = [_needs_grad(x) for x in returned if isinstance(_example(x), Tensor)]
-        written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
-        self.trains = any(self.differentiable) or (torch.is_grad_enabled() and any(written))
-        data = [
-            n for n, w, i in zip(nodes, self._weights, self._is_input, strict=True) if i and not w
+        # A subclass stands for several inputs, each of which has the name and role of the whole.
+        owners = [
+            (node, weight)
+            for node, weight, x in compress(
+                zip(nodes, weights, example_inputs, strict=True), self._is_input
+            )
+            for _ in unwrapped([x])
         ]
+        self._names = [re.sub(r"_(modules|parameters|buffers)_", "_", n.name) for n, _ in owners]
+        self._weights = [weight for _, weight in owners]
+        #: Which of the program's inputs require gradients.
+        self.wanted_gradients = [_needs_grad(node) for node, _ in owners]
+        returned: Any = module.graph.output_node().args[0]
+        self._differentiable = list(map(_needs_grad, returned))
+        written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
+        self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
+        # No other op can tell where in its storage an input starts.
+        self._reads_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
+        data = [node for node, weight in owners if not weight]
         self._sizes = SymbolicSizes(nodes, data) if resizable and not self.graph_break else None
 
     @property
     def weights(self) -> dict[int, str]:
         """The names of the parameters and buffers, by their place among the program's inputs."""
-        inputs = compress(zip(self._names, self._weights, strict=True), self._is_input)
-        return {place: name for place, (name, is_weight) in enumerate(inputs) if is_weight}
+        return dict(compress(enumerate(self._names), self._weights))
 
-    def tensors(self, args: Sequence[Any]) -> list[Any]:
-        """The arguments that are the program's inputs. All others are baked into it."""
-        return list(compress(args, self._is_input))
+    def tensors(self, args: Sequence[Any]) -> list[Tensor]:
+        """The program's inputs. All other arguments are baked into it."""
+        return unwrapped(compress(args, self._is_input))
+
+    def with_tensors(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+        """``args`` with other tensors as the program's inputs."""
+        remaining = iter(tensors)
+        return [
+            wrapper_like(arg)(remaining) if is_input else arg
+            for arg, is_input in zip(args, self._is_input, strict=True)
+        ]
 
     def resized(self, args: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         """``args`` for a call whose inputs have other shapes. The tensors hold no values."""
         assert self._sizes
-        remaining = iter(shapes)
-        resized = [
-            _blank(arg, shape) if is_input and (shape := next(remaining)) != arg.shape else arg
-            for arg, is_input in zip(args, self._is_input, strict=True)
-        ]
+        pairs = zip(self.tensors(args), shapes, strict=True)
+        resized = self.with_tensors(args, [x if x.shape == s else _blank(x, s) for x, s in pairs])
         if (fitted := self._sizes.fitted(resized)) is None:
             raise CaptureError(
                 'strategy="overlap" runs the function on parts of its input, but the function '
@@ -87,51 +104,84 @@ class Source:
 
     def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """Equal for two calls that may share a program."""
-        return tuple(
-            (arg.shape, arg.stride(), arg.dtype, arg.device)
-            if is_input
-            else (arg.item() if is_number else arg)
-            for arg, is_input, is_number in zip(args, self._is_input, self._numbers, strict=True)
+        inputs = self.tensors(args)
+        others = zip(args, self._is_input, self._numbers, strict=True)
+        return (
+            *((x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()) for x in inputs),
+            *(x.storage_offset() for x in inputs if self._reads_offsets),
+            *map(group_key, overlapping(inputs)),
+            *(x.item() if is_number else x for x, is_input, is_number in others if not is_input),
         )
 
     def capture(
-        self, args: Sequence[Any], has_rule: Callable[[OpOverload], bool]
-    ) -> tuple[Program, Callable[[Sequence[Tensor]], list[Any]]]:
-        """Return the program for ``args``, and a function from its results to Dynamo's.
+        self,
+        args: Sequence[Any],
+        has_rule: Callable[[OpOverload], bool],
+        sharing: Sharing = Sharing.NONE,
+    ) -> tuple[Program, Results]:
+        """Return the program for ``args``, and how to get from its outputs to Dynamo's results.
 
         A composite op stays whole only if it ``has_rule``. If the call records gradients, the
         program also has all that stops one or defines one.
         """
-        recorder = Recorder(has_rule)
+        for x in filter(is_wrapper_subclass, args):
+            if self.trains and x.requires_grad:
+                raise CaptureError(
+                    f"Cannot record the gradients of {type(x).__name__}, a tensor subclass. Call "
+                    "under torch.no_grad(), or freeze it with requires_grad_(False)."
+                )
+        program, results = self._record(args, has_rule, sharing, [])
+        # Memory that inputs share matters only if it is written, which the first run has shown.
+        groups = overlapping(self.tensors(args))
+        if written := [group for group in groups if group.keys() & program.mutated]:
+            return self._record(args, has_rule, sharing, written)
+        return program, results
+
+    def _record(
+        self,
+        args: Sequence[Any],
+        has_rule: Callable[[OpOverload], bool],
+        sharing: Sharing,
+        groups: Sequence[Group],
+    ) -> tuple[Program, Results]:
+        recorder, real = Recorder(has_rule), self.tensors(args)
         values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
         with _restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-            for index, is_input in enumerate(self._is_input):
-                if is_input:
-                    values[index] = _fake_like(args[index])
-                    recorder.add_input(self._names[index], values[index])
-            inputs = self.tensors(values)
+            fakes = [fake_like(x, self._reads_offsets) for x in real]
+            for name, x in zip(self._names, fakes, strict=True):
+                recorder.add_input(name, x)
+            held = set(range(len(fakes)))
+            with recorder:
+                for group in groups:
+                    held -= group.keys() - share_memory(group, fakes, self.wanted_gradients)
+            inputs = list(map(recorder.alias, fakes))
+            before = [alias.root.node for alias in inputs]
+            values = self.with_tensors(values, fakes)
             with recorder:
                 returned = list(_Tracer(self.module, recorder, self.trains).run(*values))
-            mutated = [i for i, x in enumerate(inputs) if recorder.read(x).op != "placeholder"]
-            outputs = [inputs[i] for i in mutated] + [x for x in returned if isinstance(x, Tensor)]
+
+            mutated = tuple(i for i in sorted(held) if inputs[i].root.node is not before[i])
+            plain = [
+                (recorder.alias(x), is_differentiable)
+                for value, is_differentiable in zip(returned, self._differentiable, strict=True)
+                if isinstance(value, Tensor)
+                for x in unwrapped([value])
+            ]
+            bases, tensors = find_bases(plain, inputs, sharing, bool(self.graph_break))
+            outputs = [*(inputs[i] for i in mutated), *bases]
             recorder.graph.output(tuple(map(recorder.read, outputs)))
         recorder.graph.eliminate_dead_code()
         program = Program(
             recorder.graph,
             recorder.constants,
-            activations=tuple(not weight for weight in compress(self._weights, self._is_input)),
-            mutated=tuple(mutated),
-            dim_orders=tuple(map(dim_order, outputs)),
+            activations=tuple(not weight for weight in self._weights),
+            mutated=mutated,
+            dim_orders=tuple(alias.memory.dim_order for alias in outputs),
         )
-        others = {i: x for i, x in enumerate(returned) if not isinstance(x, Tensor)}
-
-        def restore(results: Sequence[Tensor]) -> list[Any]:
-            restored: list[Any] = list(results)
-            for index, value in others.items():
-                restored.insert(index, value)
-            return restored
-
-        return program, restore
+        wrappers = tuple(map(wrapper_like, returned))
+        return program, Results(
+            mutated, tuple(bases.values()), tuple(tensors), wrappers, self.trains
+        )
 
 
 class _Tracer(fx.Interpreter):
@@ -213,10 +263,6 @@ def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
 def _blank(like: Tensor, shape: Shape) -> Tensor:
     with FakeTensorMode():
         return torch.empty(shape, dtype=like.dtype, device=like.device)
-
-
-def _fake_like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 def _restoring_modes() -> ExitStack:

@@ -37,9 +37,9 @@ def check_definitions(
     checker = _Checker(source.module, origins, tolerance)
     if OVERRIDES:
         program, inputs = origins.planned.captured, source.tensors(values)
-        copies = {id(inputs[index]): inputs[index].clone() for index in program.mutated}
+        copies = [x.clone() if i in program.mutated else x for i, x in enumerate(inputs)]
         with keeping_random_state(program.device), torch.inference_mode(), _Twice(checker):
-            checker.run(*(copies.get(id(value), value) for value in values))
+            checker.run(*source.with_tensors(values, copies))
     return checker.verdict
 
 

@@ -28,13 +28,10 @@ Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
 
-def differentiable_outputs(source: Source, planned: Partition) -> list[bool]:
-    return [source.wanted_gradients[i] for i in planned.captured.mutated] + source.differentiable
-
-
 def adjoint_of(source: Source, planned: Partition, seat: Seat) -> Adjoint:
     """The two graphs of a rank, after the static check of the second."""
-    pairs = zip(differentiable_outputs(source, planned), planned.plan.destinations, strict=True)
+    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
+    pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[seat.rank]) for has_history, regions in pairs]
     module = planned.emit(seat.rank, seat.group_name)
     with without_autocast():
@@ -122,15 +119,10 @@ def attach(
         for x in saved
     ]
     wanted = compress(inputs, source.wanted_gradients)
+    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
     with torch.enable_grad():
-        results = _Split.apply(  # type: ignore[no-untyped-call]
-            backward, saved, results, differentiable_outputs(source, planned), *wanted
-        )
-    for index, value in zip(mutated, results, strict=False):
-        # A leaf that requires grad can only have been written under no_grad.
-        with torch.set_grad_enabled(not (inputs[index].is_leaf and inputs[index].requires_grad)):
-            inputs[index].copy_(value)
-    return planned.restore(results[len(mutated) :])
+        results = _Split.apply(backward, saved, results, differentiable, *wanted)  # type: ignore[no-untyped-call]
+    return planned.finish(inputs, results)
 
 
 class _Split(torch.autograd.Function):

@@ -117,6 +117,15 @@ def test_writes_in_place_happen_once_a_call(round_trip):
     assert_exact(loaded(x), 4 * Z + 2)
 
 
+def test_a_written_argument_may_not_share_memory_with_another(round_trip):
+    room = Z.clone()
+    loaded = round_trip(lambda a, b: a + b.mul_(2), (room, room))
+    assert_exact(loaded(Z + 1, Z.clone()), 3 * Z + 1)
+    with pytest.raises(fxvae.InputError, match=r"shares memory.*\.clone\(\)"):
+        loaded(room, room.view_as(room))
+    assert room.equal(Z)
+
+
 def test_noise_is_the_originals(tmp_path):
     def fn(x, generator=None):
         return x + torch.randn_like(x)

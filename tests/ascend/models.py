@@ -68,7 +68,7 @@ def partitions(fn, args, world_size, *variants):
         types = map(type_of, planned.captured.outputs[len(planned.captured.mutated) :])
         with args[0].fake_mode:
             outputs = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in types]
-        return planned.restore(outputs)
+            return planned.results.build(source.tensors(values), outputs)
 
     torch.compiler.reset()
     visit_graphs(fn, args, visit)

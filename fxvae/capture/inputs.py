@@ -1,0 +1,116 @@
+"""Fake tensors for a call's inputs, which share memory where the real ones do."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fxvae.capture.strides import Strided, without_broadcast
+
+#: Inputs that lie in one stretch of memory, by their place among the inputs.
+Group = Mapping[int, Strided]
+
+
+def overlapping(inputs: Sequence[Tensor]) -> list[Group]:
+    """The groups of inputs in which a write to one element may change another.
+
+    A tensor that repeats its own elements is such a group by itself. Addresses count from near the
+    group's first byte, so that equal groups in two calls compare equal.
+    """
+    found = sorted(
+        (*_address(x), index) for index, x in enumerate(inputs) if x.numel() and not x.is_sparse
+    )
+    groups: list[list[tuple[int, int]]] = []
+    reached = None
+    for space, start, stop, index in found:
+        if reached is None or (space, start) >= reached:
+            groups.append([])
+        groups[-1].append((index, start))
+        reached = max((space, stop), reached or (space, stop))
+    return [
+        _placed(inputs, group)
+        for group in sorted(groups, key=min)
+        if len(group) > 1 or _may_repeat(inputs[group[0][0]])
+    ]
+
+
+def _address(x: Tensor) -> tuple[tuple[str, int], int, int]:
+    """An address space, and the bytes there from the first of ``x`` to its last."""
+    storage = x.untyped_storage()
+    start = int(x.storage_offset()) * x.element_size()
+    stop = start + x.nbytes if x.is_contiguous() else Strided.of(x).stop
+    if storage.device.type == "meta":  # It has no address. This includes fake tensors.
+        return ("meta", id(storage)), start, stop
+    # Two storages can wrap one buffer, as `torch.from_numpy` makes them do.
+    return (x.device.type, x.get_device()), storage.data_ptr() + start, storage.data_ptr() + stop
+
+
+def _may_repeat(x: Tensor) -> bool:
+    return not x.is_contiguous() and Strided.of(x).may_repeat
+
+
+def _placed(inputs: Sequence[Tensor], starts: Sequence[tuple[int, int]]) -> Group:
+    members = {i: replace(Strided.of(inputs[i]), start=start) for i, start in sorted(starts)}
+    first, lowest = starts[0]
+    origin = lowest - Strided.of(inputs[first]).start % _period(members)
+    return {index: member.counted_from(origin) for index, member in members.items()}
+
+
+def _period(group: Group) -> int:
+    """The largest stride in bytes. Rows keep their places in a buffer cut at multiples of it."""
+    widest = max(member.dtype.itemsize for member in group.values())
+    strides = (
+        stride * member.dtype.itemsize
+        for member in group.values()
+        for size, stride in zip(member.shape, member.strides, strict=True)
+        if size > 1
+    )
+    return -(-max((1, *strides)) // widest) * widest
+
+
+def group_key(group: Group) -> Hashable:
+    return tuple((index, member.start) for index, member in group.items())
+
+
+def fake_like(x: Tensor, keep_offset: bool) -> Tensor:
+    """Must be called in a fake mode."""
+    memory = Strided.of(x)
+    if keep_offset and memory.start:
+        storage = torch.empty(memory.stop // x.element_size(), dtype=x.dtype, device=x.device)
+        return memory.view_of(storage)
+    return memory.empty(x.device)
+
+
+def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[bool]) -> list[int]:
+    """Replace the group's ``fakes`` by views of one tensor. Returns those that hold all of it.
+
+    It runs under the recorder, so the program does the same. That tensor is one of the inputs if it
+    contains the others, and else a new buffer into which all are copied.
+    """
+    needs_gradient = any(wants_gradient[index] for index in group)
+    for index, outer in group.items():
+        contains_all = outer.is_dense and all(map(outer.spans, group.values()))
+        if contains_all and wants_gradient[index] == needs_gradient:
+            for other in group.keys() - {index}:
+                fakes[other] = group[other].counted_from(outer.start).view_of(fakes[index])
+            return [index]
+
+    dtypes = {member.dtype for member in group.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.uint8
+    period = _period(group)
+    size = -(-max(member.stop for member in group.values()) // period) * period
+    buffer = fakes[min(group)].new_zeros(size // dtype.itemsize, dtype=dtype)
+    # Where inputs overlap, the gradient goes to the one that is copied last.
+    for index in sorted(group, key=wants_gradient.__getitem__):
+        view = group[index].view_of(buffer)
+        write_back(view, fakes[index])
+        fakes[index] = view
+    return list(group)
+
+
+def write_back(x: Tensor, value: Tensor) -> None:
+    """``x.copy_(value)``, which torch refuses if ``x`` was expanded."""
+    without_broadcast(x, x).copy_(without_broadcast(value, x))

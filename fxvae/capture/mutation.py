@@ -1,0 +1,65 @@
+"""Ops that write to their arguments, as ops that return what they would write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from fxvae._torch.dispatch import OpOverload, tree_leaves, tree_map
+
+aten = torch.ops.aten
+
+
+@cache
+def pure_twin(op: OpOverload) -> OpOverload | None:
+    """``aten.add.Tensor`` for ``aten.add_.Tensor``, and for ``aten.add.out``."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not op._schema.returns:
+        return None
+    if name.endswith("_"):
+        names = [f"{name}functional", name[:-1]]
+    elif len(op._schema.returns) == 1 and torch.Tag.nondeterministic_seeded not in op.tags:
+        names = [name]
+    else:
+        return None
+
+    def signature(candidate: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in candidate._schema.arguments]
+
+    wanted = [each for each in signature(op) if each[0] != "out"]
+    packets = (getattr(aten, twin, None) for twin in names)
+    overloads = (getattr(p, overload) for p in packets if p for overload in p.overloads())
+    return next((x for x in overloads if signature(x) == wanted and not x._schema.is_mutable), None)
+
+
+@dataclass(frozen=True)
+class OnCopies:
+    """A mutating op made pure. It returns the op's new tensors, then the arguments it wrote."""
+
+    op: OpOverload
+
+    @property
+    def __name__(self) -> str:
+        return str(self.op.overloadpacket)
+
+    def _is_written(self) -> dict[str, bool]:
+        return {argument.name: argument.is_write for argument in self.op._schema.arguments}
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        is_written = self._is_written()
+        named = dict(zip(is_written, args, strict=False)) | kwargs
+        leaves = tree_leaves([value for name, value in named.items() if is_written[name]])
+        return [leaf for leaf in leaves if leaf is not None]
+
+    def results(self, out: Any) -> list[Any]:
+        returns = self.op._schema.returns
+        items = [out] if len(returns) == 1 else [out[i] for i in range(len(returns))]
+        return [item for item, kind in zip(items, returns, strict=True) if not kind.alias_info]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        copies = {id(x): aten.clone.default(x) for x in self.written(args, kwargs)}
+        args, kwargs = tree_map(lambda x: copies.get(id(x), x), (args, kwargs))
+        return *self.results(self.op(*args, **kwargs)), *self.written(args, kwargs)

@@ -1,0 +1,42 @@
+"""Tensor subclasses that wrap plain tensors, as quantised weights do.
+
+A program takes and returns the plain tensors. While it is captured they are wrapped again, so that
+the recorder sees what the subclass does with them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from fxvae._torch.dispatch import is_wrapper_subclass
+
+#: Takes plain tensors from an iterator, and makes one value of them.
+Wrapper = Callable[[Iterator[Tensor]], Any]
+
+
+def unwrapped(tensors: Iterable[Any]) -> list[Tensor]:
+    """The plain tensors inside each of ``tensors``, in order."""
+    found: list[Tensor] = []
+    for x in tensors:
+        found += unwrapped(_inner(x).values()) if is_wrapper_subclass(x) else [x]
+    return found
+
+
+def wrapper_like(x: Any) -> Wrapper:
+    """The inverse of ``unwrapped([x])``. It keeps no tensor alive, and passes on what is none."""
+    if not isinstance(x, Tensor):
+        return lambda _: x
+    if not is_wrapper_subclass(x):
+        return next
+    subclass: Any = x
+    parts = {name: wrapper_like(inner) for name, inner in _inner(x).items()}
+    rebuild = type(subclass).__tensor_unflatten__
+    rest = subclass.__tensor_flatten__()[1], x.shape, x.stride()
+    return lambda plain: rebuild({name: part(plain) for name, part in parts.items()}, *rest)
+
+
+def _inner(x: Any) -> dict[str, Tensor]:
+    return {name: getattr(x, name) for name in x.__tensor_flatten__()[0]}
