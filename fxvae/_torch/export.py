@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 
 def export_verifier() -> Any:
     """The dialect of ``torch.export.export``, which keeps composite ops whole."""
@@ -21,3 +23,12 @@ def export_enums() -> dict[str, dict[Any, Any]]:
         "memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
         "layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
     }
+
+
+def cpu_features() -> list[str]:
+    """The instruction sets of this CPU. Torch 2.10 has only a private function for each."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    probes = (name for name in dir(torch.cpu) if name.endswith("_supported"))
+    found = (name for name in probes if getattr(torch.cpu, name)())
+    return sorted(name.removeprefix("_is_").removesuffix("_supported") for name in found)

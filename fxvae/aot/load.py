@@ -25,7 +25,8 @@ from fxvae.options import Options
 from fxvae.progress import announce
 from fxvae.runtime import pulse
 from fxvae.runtime.agreement import meet
-from fxvae.runtime.groups import Team, find_team
+from fxvae.runtime.devices import connect
+from fxvae.runtime.groups import Team, find_team, require_backend
 from fxvae.runtime.randomness import Generators
 from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
 from fxvae.targets.bodies import calls_of, example_inputs, with_runners
@@ -64,6 +65,9 @@ def load(
         meeting.agree(facts, "Every rank must load a copy of the same artifact, in the same way.")
         with pulse.compiling():
             chosen = _choose_device(device, manifest, merged)
+            if team.size > 1:
+                require_backend(team, chosen)
+            connect(meeting, team, chosen)
             artifact = _Binder(folder, manifest, team, merged, chosen).bind(weights)
     if warm_up:
         announce("warming up")

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from fxvae._torch.dispatch import below_autograd, without_autocast
 from fxvae._torch.distributed import stand_in_group
+from fxvae._torch.export import cpu_features
 from fxvae._torch.inductor import aoti_compile, aoti_loader
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
@@ -97,7 +98,6 @@ def load_package(data: bytes, group_name: str, device: torch.device) -> Runner:
 
 def this_machine(device: torch.device) -> dict[str, Any]:
     """What compiled code depends on."""
-    features = torch.cpu.get_capabilities()
     is_cuda = device.type == "cuda"
     return {
         "torch": str(torch.__version__),
@@ -105,7 +105,7 @@ def this_machine(device: torch.device) -> dict[str, Any]:
         "device": "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         if is_cuda
         else device.type,
-        "cpu_features": sorted(name for name, value in features.items() if value is True),
+        "cpu_features": cpu_features(),
     }
 
 

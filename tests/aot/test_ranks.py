@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import safetensors.torch
-import torch
 import torch.distributed as dist
 
 import fxvae
@@ -67,7 +66,7 @@ def call_often(path):
 
 
 def load_on_an_older_cpu(path):
-    with mock.patch.object(torch.cpu, "get_capabilities", dict):
+    with mock.patch("fxvae.aot.packages.cpu_features", list):
         message = refusal(fxvae.load, path)
         z, decode = latent(*SIZES[0]), fxvae.load(path, compiler="eager")
     assert_exact(decode(z).sample, Small().decode(z).sample)
