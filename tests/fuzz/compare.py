@@ -1,0 +1,84 @@
+"""Runs a program eagerly and split, and says how the two differ."""
+
+import traceback
+import warnings
+from typing import NamedTuple
+
+import torch
+
+import fxvae
+from tests.fuzz.programs import BOUNDS
+from tests.splitting import run_split
+
+#: These name a cause and a remedy. Any other error is a fault.
+_REFUSALS = (fxvae.OptionError, fxvae.UnsupportedOpError, fxvae.CaptureError)
+
+
+class Verdict(NamedTuple):
+    #: One of `GOOD`, or what went wrong.
+    kind: str
+    detail: str = ""
+
+    @property
+    def is_fault(self):
+        return self.kind not in GOOD
+
+
+GOOD = ("equal and split", "equal", "refused")
+
+
+@torch.no_grad()
+def compare(program):
+    function, make_arguments = program.load()
+    torch.manual_seed(0)
+    expected = [*(arguments := make_arguments()), *function(*arguments)]
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    arguments = make_arguments()
+    try:
+        with warnings.catch_warnings(action="ignore", category=fxvae.FxvaeWarning):
+            results, plans = _run(program, function, arguments)
+    except _REFUSALS as error:
+        return Verdict("refused", f"{type(error).__name__}: {error}")
+    except Exception as error:
+        return Verdict(type(error).__name__, traceback.format_exc(-3))
+
+    actual, (_, tolerance) = [*arguments, *results], BOUNDS[program.dtype]
+    names = [f"the argument {each.defines}" for each in program.arguments] + list(program.returns)
+    if difference := _difference(names, actual, expected, tolerance):
+        return Verdict("wrong value", difference)
+    if "output" not in program.options:  # With that option each result is a tensor of its own.
+        for number, name in enumerate(names):
+            _overwrite(actual[number], number)
+            _overwrite(expected[number], number)
+            if difference := _difference(names, actual, expected, tolerance):
+                return Verdict("wrong sharing", f"After a write to {name}: {difference}")
+    layouts = (layout for plan in plans for step in plan.steps for layout in step.layouts)
+    return Verdict("equal" if all(each.is_whole for each in layouts) else "equal and split")
+
+
+def _run(program, function, arguments):
+    if program.ranks == 1:
+        return torch.compile(function, backend="vae_pp", options=program.options)(*arguments), []
+    options = {"on_unsupported": "gather", **program.options}
+    outcome = run_split(function, *arguments, grid=options.pop("grid", program.ranks), **options)
+    if "output" not in options:
+        for first, *others in outcome.returned:
+            torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
+    return outcome.result, [each.plan for each in outcome.partitions]
+
+
+def _difference(names, actual, expected, tolerance):
+    for name, own, wanted in zip(names, actual, expected, strict=True):
+        try:
+            torch.testing.assert_close(own, wanted, rtol=tolerance, atol=tolerance)
+        except AssertionError as error:
+            return f"{name}: {' '.join(str(error).split())}"
+    return None
+
+
+def _overwrite(x, number):
+    """Give each element a value of its own, so that any other view of it shows where it lies."""
+    for dim, stride in enumerate(x.stride()):
+        x = x if stride else x.narrow(dim, 0, 1)
+    x.copy_(torch.arange(x.numel()).view(x.shape).cos() + 2 * number)

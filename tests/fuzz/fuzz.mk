@@ -1,0 +1,9 @@
+# Generated programs against eager. FIRST is the first seed: another gives other programs.
+FIRST ?= 0
+FUZZ = OMP_NUM_THREADS=1 $(PY) -m tests.fuzz --jobs $(JOBS) --first $(FIRST)
+
+.PHONY: fuzz
+
+fuzz: setup
+	$(FUZZ) --count 2000
+	$(FUZZ) --count 50 --compiler inductor

@@ -1,0 +1,49 @@
+"""A few generated programs, and proof that the comparison sees faults. `make fuzz` runs more."""
+
+import pytest
+import torch
+
+from tests.fuzz import compare as comparing
+from tests.fuzz.compare import compare
+from tests.fuzz.generate import generate
+from tests.fuzz.programs import Program, Statement
+from tests.fuzz.shrink import shrink
+
+_BATCH = 10
+
+
+@pytest.mark.parametrize("first", range(0, 60, _BATCH))
+def test_generated_programs_equal_eager(first):
+    kinds = []
+    for seed in range(first, first + _BATCH):
+        verdict = compare(program := generate(seed))
+        if verdict.is_fault:
+            program, verdict = shrink(program, verdict)
+            pytest.fail(f"Seed {seed}: {verdict.kind}\n{program}{verdict.detail}")
+        kinds.append(verdict.kind)
+    assert kinds.count("equal and split") >= _BATCH / 2
+
+
+def test_a_seed_always_gives_the_same_program():
+    assert str(generate(5)) == str(generate(5)) != str(generate(6))
+
+
+def test_results_that_lose_their_sharing_are_found_and_shrunk(monkeypatch):
+    def run_and_copy(program, function, arguments):
+        return [x.clone() for x in function(*arguments)], []
+
+    monkeypatch.setattr(comparing, "_run", run_and_copy)
+    body = (
+        Statement("t1 = x0.sin()", "t1", ("x0",)),
+        Statement("t1.add_(1)", None, ("t1",)),
+        Statement("t2 = t1[:, 1:]", "t2", ("t1",)),
+        Statement("t3 = t2.flip(2)", "t3", ("t2",)),
+    )
+    arguments = (Statement("x0 = noise(0, 1, 2, 4, 4)", "x0"),)
+    program = Program(
+        torch.float64, arguments, (), body, ("t1", "t2", "t3"), 3, {"optimize": False}
+    )
+    verdict = compare(program)
+    assert verdict.kind == "wrong sharing"
+    smallest, _ = shrink(program, verdict)
+    assert (smallest.body, smallest.ranks, list(smallest.options)) == ((), 1, ["grid"])
