@@ -159,6 +159,12 @@ def along(region: Region, dim: int, indices: Indices) -> Region:
     return (*region[:dim], indices, *region[dim + 1 :])
 
 
+def converges(have: Placement, want: Placement) -> bool:
+    """Whether two ranks that hold different regions want the same one."""
+    pairs = {(wanted, held) for wanted, held in zip(want, have, strict=True) if volume(wanted)}
+    return len({wanted for wanted, _ in pairs}) < len(pairs)
+
+
 class Segment(NamedTuple):
     """Consecutive positions of one block, or padding if ``block`` is None."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxvae._torch.distributed import functional_collectives
-from fxvae.geometry.indices import Indices, along, extents, volume
+from fxvae.geometry.indices import Indices, along, converges, extents, volume
 from fxvae.passes.assembly import Assembler, Block
 from fxvae.passes.writer import Writer
 from fxvae.plan.collective import TOKEN, Collective, Content, Parcel, length
@@ -40,14 +40,18 @@ class Exchanger:
         results = []
         for operand, transfer in enumerate(transfers):
             assembler = Assembler(self._writer, transfer.result, transfer.fill)
+            # Kernels add up in the order of memory. So that ranks with the same region get the same
+            # bits from it, a rank's own piece must then lie as it does on the others.
+            is_shared = converges(transfer.route.have, transfer.route.want)
             stacked = inbox and inbox.stacked(operand, transfer)
             blocks = [stacked] if stacked else []
             for source, _, region in () if stacked else transfer.route.arriving(rank):
-                if source == rank:
-                    blocks.append(Block(assembler.build([tiles[operand]], region), region))
-                elif inbox:
-                    parcel = inbox.parcel(Parcel(operand, source, region))
-                    blocks.append(Block(_cast(parcel, transfer.result.dtype), region))
+                parcel = Parcel(operand, source, region)
+                if inbox and (source != rank or (is_shared and inbox.holds(parcel))):
+                    blocks.append(Block(_cast(inbox.parcel(parcel), transfer.result.dtype), region))
+                elif source == rank:
+                    own = assembler.build([tiles[operand]], region)
+                    blocks.append(Block(_as_parcel(own) if is_shared else own, region))
             for buffer, regions in transfer.arrived:
                 if volume(regions[rank]):
                     blocks.append(Block(lookup(buffer), regions[rank]))
@@ -98,6 +102,12 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
     return x if type_of(x.node).dtype == dtype else aten.to.dtype(x, dtype)
 
 
+def _as_parcel(x: Any) -> Any:
+    """``x`` with the strides that it would have after a collective."""
+    flat = aten.contiguous.default(aten.reshape.default(x, [type_of(x.node).numel]))
+    return aten.reshape.default(flat, type_of(x.node).shape)
+
+
 class _Inbox:
     """The receive buffer of a collective."""
 
@@ -105,6 +115,9 @@ class _Inbox:
         self._collective = collective
         self._buffer = buffer
         self._offsets = dict(collective.received(rank))
+
+    def holds(self, parcel: Parcel) -> bool:
+        return parcel in self._offsets
 
     def flat(self, content: Content) -> Any:
         start = self._offsets[content]

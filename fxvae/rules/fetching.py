@@ -16,6 +16,7 @@ from fxvae.geometry.indices import (
     Shape,
     along,
     bounds_within,
+    converges,
     locate,
     volume,
 )
@@ -179,6 +180,8 @@ def _unsqueezed(regions: Placement, shape: Shape, source: Shape) -> Placement | 
 
 @lru_cache(maxsize=4096)
 def _bounds(regions: Placement, held: Placement) -> PerRank | None:
+    if converges(held, regions):  # Replicas would differ in their strides, and so in their sums.
+        return None
     found = [
         bounds_within(*pair) if volume(pair[0]) else [] for pair in zip(regions, held, strict=True)
     ]

@@ -89,3 +89,23 @@ def test_hiding_goes_by_the_links():
     assert "travels" in explain(hardware=slow).table()
     saved = explain(hardware=slow, hide_exchanges=False).seconds - explain(hardware=slow).seconds
     assert saved == pytest.approx(1e-3, rel=0.2)
+
+
+@pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
+@pytest.mark.parametrize("grid", [(2, 1), (2, 2), (1, 3)], ids=str)
+def test_ranks_get_the_same_bits_from_what_they_all_hold(grid, exchange):
+    """A sum goes by strides, and a rank's own piece has others than the pieces that it receives."""
+
+    def fn(x):
+        y = (x * 2).permute(1, 0, 2, 3, 4)
+        last = y.contiguous(memory_format=torch.channels_last_3d)
+        rows = [
+            y.select(3, 6),
+            y.select(4, 1),
+            last.select(3, 2),
+            last.sort(3).values.sort(4).values,
+        ]
+        return [each.sum(dims) for each in rows for dims in ((0, 1), (1, 2, 3))]
+
+    options = {"exchange": exchange, "on_unsupported": "gather"}
+    check_split(fn, ramp(8, 5, 3, 11, 5), grid=grid, **options)
