@@ -20,7 +20,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import callback_handler, convert_frame, eval_frame, exc, utils
+from torch._dynamo import convert_frame, eval_frame, exc, utils
+from torch._dynamo.callback import callback_handler
 
 #: Each is called with the backend and the cause, when Dynamo leaves code out of a graph.
 listeners: list[Callable[[Any, str], None]] = []

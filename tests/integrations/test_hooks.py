@@ -13,7 +13,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import nn
 
 import fxvae
-from tests.faults.toys import Decoder, assert_exact, latent
+from tests.faults.toys import Decoder, assert_exact, latent, split
 
 CPU = torch.device("cpu")
 
@@ -65,6 +65,15 @@ def test_a_hook_applies_from_when_it_is_added_until_it_is_removed(register, betw
         assert handle.explanation
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_exact(vae.decode(z), before)
+
+
+def test_a_bare_torch_compile_takes_a_late_hook_after_a_reset():
+    vae, z = Decoder(), latent()
+    decode = split(vae.decode)
+    before = decode(z)
+    vae.second[1].register_forward_hook(lambda module, args, out: out * 2)
+    torch.compiler.reset()
+    assert_exact(decode(z), before * 2)
 
 
 def test_a_late_hook_of_accelerates_kind_applies_too():
