@@ -21,6 +21,7 @@ from fxvae.passes.algebra import simplify
 from fxvae.passes.bands import fit
 from fxvae.passes.canvas import write_results_once
 from fxvae.passes.choosing import choose_plan
+from fxvae.passes.dims import with_dims_for
 from fxvae.passes.emit import emit
 from fxvae.passes.entry import plan_entries
 from fxvae.passes.margins import with_margins
@@ -141,6 +142,7 @@ def partition(
     announce("tracing")
     sharing = sharing or _possible_sharing(source, world_size, options)
     captured, results = source.capture(args, has_rule, sharing)
+    options = with_dims_for(captured, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
         entry, *_ = plan_entries(captured, world_size, options)
         captured = with_margins(
