@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from diffusers import AutoencoderKL
+from torch import nn
 from torchao import quantization
 
 import fxvae
@@ -16,25 +16,35 @@ CONFIGS = (
 )
 
 
+class Decoder(nn.Module):
+    """The quantised layer comes first. After another, rounding could move an int8 by a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.convolve = nn.Linear(32, 32), nn.Conv2d(32, 3, 3, padding=1)
+
+    def decode(self, z):
+        return self.convolve(self.mix(z.movedim(1, -1)).movedim(-1, 1))
+
+
 def quantised(config):
     torch.manual_seed(0)
-    vae = AutoencoderKL(block_out_channels=[32], norm_num_groups=4).eval()
-    quantization.quantize_(vae, getattr(quantization, config)())
-    assert type(vae.decoder.mid_block.attentions[0].to_q.weight).__module__.startswith("torchao")
+    quantization.quantize_(vae := Decoder(), getattr(quantization, config)())
+    assert type(vae.mix.weight).__module__.startswith("torchao")
     return vae
 
 
 def decode_with_each_config():
     for config in CONFIGS:
-        vae, z = quantised(config), torch.randn(1, 4, 8, 6)
-        expected = vae.decode(z).sample
+        vae, z = quantised(config), torch.randn(1, 32, 8, 6)
+        expected = vae.decode(z)
         with fxvae.parallelize(vae, compiler="eager", on_unsupported="error") as handle:
             for _ in range(2):
-                assert relative_error(vae.decode(z).sample, expected) < 1e-4, config
+                assert relative_error(vae.decode(z), expected) < 1e-5, config
             assert handle.explanation.graphs == 1
             assert handle.explanation.work_share < 1.05
 
-    vae.decoder.mid_block.attentions[0].to_q.weight.scale.mul_(1 + dist.get_rank())
+    vae.mix.weight.scale.mul_(1 + dist.get_rank())
     try:
         fxvae.parallelize(vae, compiler="eager")
         vae.decode(z)
@@ -44,4 +54,4 @@ def decode_with_each_config():
 
 def test_they_are_exact_and_split_and_compared_between_ranks():
     for refusal in on_ranks(2, decode_with_each_config):
-        assert "to_q" in refusal
+        assert "mix" in refusal
