@@ -117,6 +117,16 @@ def _nothing_to_cut():
     assert "split_dims" in said
 
 
+def _sound():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv1d(4, 4, 3), nn.ELU(), nn.ConvTranspose1d(4, 1, 4, 2))
+    sound = torch.randn(1, 4, 101)
+    seen, said = call_twice(split(lambda x: layers(x)), layers(sound), sound)
+    assert seen.was_split
+    assert seen.explanation.work_share < 1.1
+    assert not said
+
+
 class Curious(nn.Conv2d):
     """Dynamo traces its first line again for each layer, and makes no graph of it."""
 
@@ -161,6 +171,7 @@ def _a_limit_of_the_users():
 def _all():
     _loops_and_generators()
     _nothing_to_cut()
+    _sound()
     _a_break_in_each_layer()
     _a_limit_of_the_users()
 
