@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from fxvae.errors import InputError
 from fxvae.integrations.presets import PRESETS, Architecture, build_preset, cast
-from fxvae.integrations.scalars import use_python_scalars
 from fxvae.wording import choices_hint
 
 if TYPE_CHECKING:
@@ -210,6 +209,8 @@ def _read_config(path: Path) -> Architecture:
 
 
 def _ready(model: Any) -> Any:
+    from fxvae.integrations.scalars import use_python_scalars
+
     # A model with a fixed `kernel` of tiles has no untiled path, yet starts with tiling off.
     if hasattr(model, "kernel") and hasattr(model, "enable_tiling"):
         model.enable_tiling()
