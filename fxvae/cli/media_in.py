@@ -119,10 +119,33 @@ def _read_video(path: Path, size: SizeFlags, channels: int) -> Clip:
     with path.open("rb") as file, av.open(file, "r") as container:
         if not container.streams.video:
             raise InputError("it has no video stream")
+        if "mp4" in container.format.name and (missing := _missing_bytes(path)):
+            raise InputError(f"it is truncated by {missing} bytes")
         stream = container.streams.video[0]
         stacked = _stack(map(_upright_rgba, _decode(container, stream)), size, channels)
         rate = stream.average_rate or stream.guessed_rate
     return Clip(stacked, float(rate) if rate else None)
+
+
+def _missing_bytes(path: Path) -> int:
+    """How far the samples of an MP4 or a MOV file reach past its end.
+
+    Counting frames would not tell, as a clip that was trimmed states more than it plays.
+    """
+    start, end = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while start < end:
+            # A box begins with its size and its kind. A size of 1 says that 64 bits follow.
+            file.seek(start)
+            size, kind = int.from_bytes(file.read(4)), file.read(4)
+            if size == 1:
+                size = int.from_bytes(file.read(8))
+            if size < 8:  # The last box need not state its size.
+                break
+            start += size
+            if kind == b"mdat" and start > end:
+                return start - end
+    return 0
 
 
 def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
@@ -137,8 +160,6 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
             packets += packet.size > 0
             yield from stream.decode(packet)
     # Other containers only estimate their length.
-    if "mp4" in container.format.name and packets < len(stream.index_entries):
-        raise InputError(f"it is truncated after {packets} of {len(stream.index_entries)} frames")
     stated = (container.duration or 0) / av.time_base
     slack = max(0.1, 1.5 * seconds / max(packets, 1))  # The last frame may state no duration.
     if "matroska" in container.format.name and seconds + slack < stated:
@@ -147,7 +168,13 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
 
 def _upright_rgba(frame: av.VideoFrame) -> Tensor:
     deep = frame.format.components[0].bits > 8
-    array = frame.to_ndarray(format="rgba64le" if deep else "rgba").astype(np.float32)
+    array = frame.to_ndarray(
+        format="rgba64le" if deep else "rgba",
+        src_color_range=frame.color_range,
+        dst_color_range="JPEG",
+        # RGB has no matrix. But PyAV 16 heeds the frame's own only if this one differs from it.
+        dst_colorspace="FCC",
+    ).astype(np.float32)
     rgba = torch.from_numpy(array).permute(2, 0, 1) / (65535 if deep else 255)
     # Phones store portrait clips sideways, with the turn that sets them upright.
     return rgba.rot90(round(frame.rotation / 90), (1, 2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _PIXEL_RANGES = {
 
 def decode_keywords(vae: Any) -> Callable[[Tensor], dict[str, Any]]:
     """Return a function from latents to what else ``decode`` needs."""
-    parameters = inspect.signature(vae.decode).parameters
+    parameters = _parameters(vae.decode)
     takes_timestep = "temb" in parameters and vae.config.get("timestep_conditioning", False)
     takes_frame_count = "num_frames" in parameters
 
@@ -80,6 +80,14 @@ def to_picture(vae: Any, pixels: Tensor) -> Tensor:
     """The inverse of ``to_pixels``."""
     mean, std = _pixel_range(vae, pixels)
     return pixels.float() * std + mean
+
+
+def _parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """In diffusers 0.37, ``apply_forward_hook`` hides a method behind ``*args, **kwargs``."""
+    function = inspect.unwrap(method)
+    if getattr(function, "__qualname__", "").startswith("apply_forward_hook."):
+        method = inspect.getclosurevars(function).nonlocals["method"]
+    return inspect.signature(method).parameters
 
 
 def _main_tensor(output: Any) -> Tensor:

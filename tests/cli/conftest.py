@@ -22,6 +22,8 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def save(name):
+        if not ZOO[name].available:
+            pytest.skip(f"This diffusers has no {ZOO[name].class_name}.")
         folder = tmp_path_factory.mktemp(name)
         ZOO[name].build().save_pretrained(folder)
         return str(folder)

@@ -67,6 +67,23 @@ def test_phone_photo_is_upright_and_one_frame():
     assert_near(frames[..., :15, :], 1.0, 3)
 
 
+@pytest.mark.parametrize(
+    ("matrix", "levels", "yuv"),
+    [(1, 1, (63, 102, 240)), (1, 2, (54, 99, 255)), (5, 2, (76, 85, 255)), (2, 0, (81, 90, 240))],
+    ids=["BT.709", "BT.709 at full range", "BT.601 at full range", "untagged"],
+)
+def test_red_is_read_by_the_videos_own_matrix_and_range(matrix, levels, yuv):
+    planes = np.array(yuv, np.uint8)[:, None, None].repeat(16, 1).repeat(16, 2)
+    with av.open("a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 30, width=16, height=16, pix_fmt="yuv444p")
+        frame = av.VideoFrame.from_ndarray(planes, "yuv444p")
+        for tagged in (stream.codec_context, frame):
+            tagged.colorspace, tagged.color_range = matrix, levels
+        container.mux(stream.encode(frame) + stream.encode())
+    assert_near(read("a.mkv").frames[0, :, 8, 8], torch.tensor([1.0, 0.0, 0.0]), 3)
+
+
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="an older PyAV")
 def test_phone_clip_is_upright():
     sideways = np.zeros((16, 32, 3), np.uint8)
     sideways[:, :16] = 255
@@ -124,6 +141,12 @@ def test_truncated_pictures(name):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(InputError, match=f"Cannot read {name}"):
         read(name)
+
+
+def test_what_a_camera_appends_to_an_mp4_is_no_truncation():
+    media_out.write(path := Path("a.mp4"), torch.rand(1, 3, 4, 32, 32), fps=10)
+    path.write_bytes(path.read_bytes() + b"a maker's own trailer")
+    assert len(read("a.mp4").frames) == 4
 
 
 def test_truncated_streamable_mp4():

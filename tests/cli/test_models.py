@@ -20,6 +20,15 @@ from tests.zoo import ZOO
 CPU = torch.device("cpu")
 
 
+def apply_forward_hook(method):
+    """As in diffusers 0.37, the wrapper does not take on the method's signature."""
+
+    def wrapper(self, *args, **kwargs):
+        return method(self, *args, **kwargs)
+
+    return wrapper
+
+
 def assert_loads_as(source, name):
     torch.testing.assert_close(
         source.load(torch.float32, CPU).state_dict(), ZOO[name].build().state_dict(), rtol=0, atol=0
@@ -79,10 +88,18 @@ def test_frames_become_latent_frames(name, frames, latent_frames, shapes):
 
 @pytest.mark.parametrize("name", ["ltx", "vidtok", "h3"])
 def test_padded_videos_lose_no_frame(name, shapes):
-    vae = ZOO[name].build()
+    pixels, vae = torch.zeros(shapes(name).pixel_shape(9, 9, 6)), ZOO[name].build()
     with torch.no_grad():
-        latents = conventions.encoder(vae)(torch.zeros(shapes(name).pixel_shape(9, 9, 6)))
+        latents = conventions.encoder(vae)(pixels)
         assert conventions.decoder(vae)(latents).shape[2] >= 6
+
+
+def test_decodes_keywords_are_found_behind_the_hook_of_an_older_diffusers():
+    class Model:
+        @apply_forward_hook
+        def decode(self, z, num_frames): ...
+
+    assert conventions.decode_keywords(Model())(torch.zeros(3, 4, 2, 2)) == {"num_frames": 3}
 
 
 def test_scaling_by_factor_and_shift():
