@@ -1,0 +1,54 @@
+"""Stops Inductor once it has written a graph's code, before it would load that on a GPU."""
+
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest import mock
+
+from torch._inductor.graph import GraphLowering
+
+from tests.smallest import SMALLEST
+from tests.zoo import unwrap
+
+
+@dataclass(frozen=True)
+class Code:
+    source: str
+    #: The tensors that the source expects among its globals.
+    constants: dict
+
+    @property
+    def kernels(self):
+        """The source of each Triton kernel, by its name."""
+        return dict(re.findall(r"\.triton\('(\w+)', '''(.*?)''', device_str", self.source, re.S))
+
+    @property
+    def call(self):
+        """What runs on each call, without comments."""
+        body = self.source.partition("def call(")[2].partition("\nrunner = ")[0]
+        return re.sub(r"#.*", "", body)
+
+
+@contextmanager
+def generating():
+    """Yield a list that gets the code of each graph. What Inductor returns cannot be called."""
+    generated = []
+
+    def generate(graph):
+        wrapper, _ = graph.codegen()
+        generated.append(Code(wrapper.value, dict(graph.constants)))
+        return SimpleNamespace(call=None)
+
+    with mock.patch.object(GraphLowering, "compile_to_module", generate):
+        yield generated
+
+
+def workload(name, direction):
+    """A small model, a function that calls it, and an argument that no grid cuts evenly."""
+    case = SMALLEST[name]
+    if direction == "encode":  # Only a layer can change the width of SD's encoder.
+        vae = replace(case, config={**case.config, "layers_per_block": 1}).build()
+        return vae, lambda x: unwrap(vae.encode(x)), case.sample(5, 7)
+    vae = case.build()
+    return vae, lambda z: case.decode(vae, z), case.latent(5, 7)
