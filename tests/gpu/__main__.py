@@ -1,0 +1,5 @@
+import sys
+
+from tests.gpu.runner import main
+
+sys.exit(main())
