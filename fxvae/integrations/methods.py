@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class SplitMethod:
         self._title = f"{type(owner).__name__}.{name}"
         self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
-        self._signature = inspect.signature(self.unsplit)
+        self.__signature__ = _signature(self.unsplit)
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
         self._traces = Traces(self.unsplit, name, options)
         self._layers = Layers()
@@ -78,7 +79,7 @@ class SplitMethod:
         if self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.
         # Dynamo traces again for each way to spell the same arguments, so there is only one.
-        bound = self._signature.bind(*args, **kwargs)
+        bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
         hooks = hook_counts(modules_of(models_of(self._owner)))
@@ -134,6 +135,15 @@ class SplitMethod:
 def in_split_call() -> bool:
     """Whether a split method is running. Under Dynamo: whether the trace is for one."""
     return _is_inside.get()
+
+
+def _signature(method: Callable[..., Any]) -> inspect.Signature:
+    """In diffusers 0.37, the decorator of ``decode`` and ``encode`` hides their arguments."""
+    is_hidden = getattr(method, "__qualname__", "") == "apply_forward_hook.<locals>.wrapper"
+    if is_hidden and inspect.ismethod(method):
+        decorated = inspect.getclosurevars(method).nonlocals["method"]
+        method = MethodType(decorated, method.__self__)
+    return inspect.signature(method)
 
 
 def _filled(args: Sequence[Any], x: Any) -> Any:

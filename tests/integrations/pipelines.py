@@ -1,5 +1,6 @@
 """Tiny diffusers pipelines, with and without ``parallelize``. Run it under torchrun."""
 
+import inspect
 import sys
 from unittest import mock
 
@@ -99,9 +100,10 @@ def check_image_to_video():
     mesh = dist.init_device_mesh(
         "cpu", (1, dist.get_world_size()), mesh_dim_names=("ring", "ulysses")
     )
-    config = diffusers.ContextParallelConfig(ulysses_degree=mesh.size(), mesh=mesh)
-    with mock.patch("torch.accelerator.device_count", return_value=1):  # Diffusers divides by it.
-        pipe.transformer.enable_parallelism(config=config)
+    if "mesh" in inspect.signature(diffusers.ContextParallelConfig).parameters:  # Not in 0.37.
+        config = diffusers.ContextParallelConfig(ulysses_degree=mesh.size(), mesh=mesh)
+        with mock.patch("torch.accelerator.device_count", return_value=1):  # It divides by that.
+            pipe.transformer.enable_parallelism(config=config)
     with fxvae.parallelize(pipe, compiler="eager", group=mesh), fxvae.observe() as seen:
         assert_same(generate(pipe, arguments), expected)
     assert seen.explanation.graphs == 2  # One encode and one decode.
