@@ -140,7 +140,7 @@ def partition(
     options.check_grid(world_size)
     _check_source(source, options)
     announce("tracing")
-    sharing = sharing or _possible_sharing(source, world_size, options)
+    sharing = sharing or possible_sharing(source, world_size, options)
     captured, results = source.capture(args, has_rule, sharing)
     options = with_dims_for(captured, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
@@ -169,7 +169,8 @@ def _planned(captured: Program, results: Results, world_size: int, options: Opti
     return Partition(captured, plan, options, results)
 
 
-def _possible_sharing(source: Source, world_size: int, options: Options) -> Sharing:
+def possible_sharing(source: Source, world_size: int, options: Options) -> Sharing:
+    """How much memory the results of a call can share under these options."""
     if options.output != "all" or options.strategy == "overlap":
         return Sharing.NONE  # Each result is cut or cropped by its own shape.
     if options.inputs == "broadcast" and world_size > 1 and not source.graph_break:

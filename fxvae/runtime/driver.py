@@ -16,7 +16,7 @@ from fxvae import progress
 from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.options import Options
-from fxvae.pipeline import Partition, partition
+from fxvae.pipeline import Partition, partition, possible_sharing
 from fxvae.plan.digest import digest, plan_digest, program_digest
 from fxvae.program import Program
 from fxvae.rules.registry import has_rule
@@ -56,7 +56,7 @@ class Driver:
     def __call__(self, *args: Any) -> list[Any]:
         team = find_team(self._options.group)
         key, inputs = self._source.signature(args), self._source.tensors(args)
-        build, trace = partial(self._build, args, team), partial(self._trace, args)
+        build, trace = partial(self._build, args, team), partial(self._trace, args, team)
         built, returned = self._caller(team, key, inputs, build, trace)
         planned = built.partition
         record(planned)
@@ -67,8 +67,9 @@ class Driver:
         results, saved = returned[:count], returned[count + bool(built.schedule) :]
         return attach(self._source, planned, inputs, results, saved, built.backward)
 
-    def _trace(self, args: Sequence[Any]) -> Program:
-        return self._source.capture(args, has_rule)[0]
+    def _trace(self, args: Sequence[Any], team: Team) -> Program:
+        sharing = possible_sharing(self._source, team.size, self._options)
+        return self._source.capture(args, has_rule, sharing)[0]
 
     def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()

@@ -110,9 +110,10 @@ def _fill_buffers():
         room[:, :, 1:10] = conv(z)
         torch._dynamo.graph_break()
         room = room.flip(-1)
+        bottom = room[:, :, 10]  # A view, which is no output of its own.
         room[:, :, 0] = 1
         torch._dynamo.graph_break()
-        room[:, :, 10, :last] = 2
+        bottom[..., :last] = 2
         return conv(room)
 
     for inputs in ("check", "trust"):
