@@ -54,11 +54,7 @@ def fit(module: fx.GraphModule, limit: int, split_dims: tuple[int, ...]) -> fx.G
         if (peak := max(memory_at_nodes(banded.graph))) <= room:
             return banded
     smallest = _rounded_up(int(min(peak, max(curve)) * _HEADROOM))
-    raise MemoryLimitError(
-        f"memory_limit={limit} ({in_bytes(limit)}) cannot be met at this size. The smallest limit "
-        f"that can is {smallest} bytes ({in_bytes(smallest)}). Raise it, or use more ranks.",
-        smallest,
-    )
+    raise MemoryLimitError(f"This rank needs {in_bytes(smallest)}.", smallest)
 
 
 def _rows(graph: fx.Graph, dim: int) -> int:
@@ -70,8 +66,8 @@ def _rows(graph: fx.Graph, dim: int) -> int:
 
 
 def _rounded_up(size: int) -> int:
-    """To three digits of its unit, with a little room for the other ranks."""
-    size += size // 500 + 1
+    """To three digits of its unit."""
+    size += 1
     unit = 1024 ** min((size.bit_length() - 1) // 10, 4)
     step = unit * 10 ** (len(str(size // unit)) - 1) / 100
     return -int(-(size // step + 1) * step // 1)
