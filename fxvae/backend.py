@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import frames
+from fxvae._torch import explaining_missing_names, frames
 from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.integrations.tiling import tiling_hints
@@ -22,6 +22,7 @@ pulse.start()
 frames.watch()
 
 
+@explaining_missing_names()
 def vae_pp(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -38,6 +39,7 @@ def vae_pp(
     driver: Driver | None = None
 
     # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
+    @explaining_missing_names()
     def run(*args: Any) -> Any:
         nonlocal driver
         if driver is None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxvae._torch import explaining_missing_names
 from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, InputError
@@ -19,6 +20,7 @@ from fxvae.program import type_of
 Visitor = Callable[[Source, Sequence[Any]], list[Any]]
 
 
+@explaining_missing_names()
 def visit_graphs(
     fn: Callable[..., Any],
     args: Sequence[Any],

@@ -1,6 +1,9 @@
 """Torch's process-wide caches that grow with every shape."""
 
-from torch._subclasses.fake_tensor import FakeTensorMode
+from fxvae._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._subclasses.fake_tensor import FakeTensorMode
 
 
 def forget_traced_shapes() -> None:

@@ -6,9 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo import convert_frame, eval_frame, utils
-from torch._dynamo.guards import CheckFunctionManager, DeletedGuardManagerWrapper
+from fxvae._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+    from torch._dynamo import convert_frame, eval_frame, utils
+    from torch._dynamo.guards import CheckFunctionManager, DeletedGuardManagerWrapper
 
 
 def forget_graphs(backend: Callable[..., Any]) -> None:

@@ -20,8 +20,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, eval_frame, exc, utils
-from torch._dynamo.callback import callback_handler
+
+from fxvae._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._dynamo import convert_frame, eval_frame, exc, utils
+    from torch._dynamo.callback import callback_handler
 
 #: Each is called with the backend and the cause, when Dynamo leaves code out of a graph.
 listeners: list[Callable[[Any, str], None]] = []
@@ -36,6 +40,7 @@ _before: tuple[int, Counter[str], int] = 0, Counter(), 0
 _PLUMBING = tuple(f"{path}/" for path in (torch.__path__[0], PurePath(__file__).parents[1]))
 
 
+@explaining_missing_names()
 def watch() -> None:
     """Follow the frames that Dynamo compiles for fxvae, until ``torch.compiler.reset()``."""
     if _on_start not in callback_handler.start_callbacks:
@@ -57,7 +62,7 @@ def raise_recompile_limits() -> None:
 
 def describe_break(reason: str, stack: Sequence[traceback.FrameSummary] | None) -> str:
     """Such as ``Dynamo cannot trace print (model.py:88)``, from Dynamo's longer account."""
-    explained = re.search(r"Explanation: (.+)", reason)
+    explained = re.search(r"Explanation: (?!Dynamo does not support this\.)(.+)", reason)
     sentence = (explained[1] if explained else reason.strip().partition("\n")[0]).split(". ")[0]
     sentence = re.sub(r" at 0x\w+| in file `.*?`", "", sentence).rstrip(". ")
     place = _place(stack or ())

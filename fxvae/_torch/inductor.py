@@ -7,8 +7,12 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fxvae._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 
 def as_compiler_of(fake_mode: FakeTensorMode) -> Any:

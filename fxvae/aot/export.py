@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae._torch import explaining_missing_names
 from fxvae.aot import folder, owners, packages
 from fxvae.aot.arguments import Signature
 from fxvae.aot.manifest import WEIGHTS, Manifest, spell_call
@@ -46,6 +47,7 @@ def export(
     return write_artifact(fn, examples, Path(path).expanduser(), world_size, options)
 
 
+@explaining_missing_names()
 def write_artifact(
     fn: Callable[..., Any],
     examples: Sequence[Any],

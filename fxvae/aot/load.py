@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxvae._torch import explaining_missing_names
 from fxvae._torch.dispatch import without_autocast
 from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
@@ -35,6 +36,7 @@ from fxvae.targets.bodies import calls_of, example_inputs, with_runners
 _OPEN_OPTIONS = frozenset(("compiler", "compiler_options", "inputs", "timeout"))
 
 
+@explaining_missing_names()
 def load(
     path: str | os.PathLike[str],
     group: dist.ProcessGroup | dist.DeviceMesh | None = None,

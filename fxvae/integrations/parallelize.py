@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from fxvae._torch import explaining_missing_names
 from fxvae._torch.dispatch import tree_leaves, tree_map
 from fxvae._torch.dynamo import uncompiled
 from fxvae.errors import InputError
@@ -36,6 +37,7 @@ _USUAL_METHODS = ("decode", "encode")
 _handles: WeakValueDictionary[int, Handle] = WeakValueDictionary()
 
 
+@explaining_missing_names()
 def parallelize(
     vae_or_pipeline: Any, /, *, methods: str | Iterable[str] | None = None, **options: Any
 ) -> Handle:
