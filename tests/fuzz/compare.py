@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -32,12 +33,15 @@ def compare(program):
     function, make_arguments = program.load()
     torch.manual_seed(0)
     expected = [*(arguments := make_arguments()), *function(*arguments)]
-    torch.compiler.reset()
     torch.manual_seed(0)
     arguments = make_arguments()
     try:
         with warnings.catch_warnings(action="ignore", category=fxvae.FxvaeWarning):
             results, plans = _run(program, function, arguments)
+    except fxvae.MemoryLimitError as error:
+        if error.smallest <= program.options["memory_limit"]:
+            return Verdict("wrong smallest limit", str(error))
+        return compare(replace(program, options=program.options | {"memory_limit": error.smallest}))
     except _REFUSALS as error:
         return Verdict("refused", f"{type(error).__name__}: {error}")
     except Exception as error:

@@ -18,7 +18,7 @@ _OPTIONS = {
     "hide_exchanges": [True, False],
     "hardware": ["accelerator"],
 }
-#: The same, one time in twelve.
+#: The same, one time in 24.
 _RARE_OPTIONS = {
     "split_dims": [(-1,), (-2,), (1, 2), (-1, -2)],
     "max_ranks": [1, 2, "auto"],
@@ -101,7 +101,7 @@ def generate(seed, compiler="eager"):
 
 def _options(d, ranks):
     options = {}
-    for table, chance in ((_OPTIONS, 1 / 4), (_RARE_OPTIONS, 1 / 12)):
+    for table, chance in ((_OPTIONS, 1 / 4), (_RARE_OPTIONS, 1 / 24)):
         options |= {name: d.choice(values) for name, values in table.items() if d.random() < chance}
     if d.flip() and not options.keys() & {"split_dims", "max_ranks"}:
         rows = d.choice([rows for rows in range(1, ranks + 1) if ranks % rows == 0])

@@ -2,6 +2,7 @@
 
 import linecache
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +64,7 @@ class Program:
         scope = self._scope()
         torch.manual_seed(0)
         for each in (*self.arguments, *self.weights, *self.body):
-            with Jitter(jitter and each.rounds):
+            with Jitter() if jitter and each.rounds else nullcontext():
                 exec(each.code, scope)
             if each.defines and not 0 < scope[each.defines].numel() <= _MOST_ELEMENTS:
                 raise ValueError("The tensor is empty or too large.")
@@ -100,13 +101,12 @@ class Program:
 class Jitter(TorchDispatchMode):
     """Moves the last digits of each operand, as another order of summing would seem to."""
 
-    def __init__(self, is_on):
+    def __init__(self):
         super().__init__()
-        self._is_on = is_on
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if self._is_on and not (op.is_view or op._schema.is_mutable):
+        if not (op.is_view or op._schema.is_mutable):
             args = tree_map_only(torch.Tensor, self._moved, args)
         return op(*args, **kwargs or {})
 
