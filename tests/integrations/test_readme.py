@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -18,11 +19,33 @@ assert seen.was_split
 """
 
 
+def first_example(page):
+    return re.search(r"```python\n(.*?)```", page.read_text(), re.S)[1]
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("cpu", "gloo"), ("cuda", "nccl"), ("npu", "hccl")])
+def test_the_example_puts_model_input_and_group_on_the_ranks_device(
+    kind, backend, monkeypatch, pytestconfig
+):
+    """Torch and diffusers are mocks that report one kind of machine."""
+    torch, diffusers = mock.MagicMock(), mock.MagicMock()
+    torch.cuda.is_available.return_value = kind == "cuda"
+    if kind != "npu":
+        del torch.npu
+    torch.distributed.get_default_backend_for_device = {kind: backend}.get
+    modules = {"torch": torch, "torch.distributed": torch.distributed, "diffusers": diffusers}
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with mock.patch.dict(sys.modules, modules):
+        exec(first_example(pytestconfig.rootpath / "README.md"), {})
+    assert mock.call.get_device_module(kind).set_device(1) in torch.mock_calls
+    torch.distributed.init_process_group.assert_called_once_with(backend)
+    diffusers.AutoencoderKL.from_pretrained().to.assert_called_once_with(kind)
+    torch.randn().to.assert_called_once_with(kind)
+
+
 @pytest.mark.slow
 def test_the_example(tmp_path, pytestconfig):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (pytestconfig.rootpath / "README.md").read_text(), re.S
-    )
+    example = first_example(pytestconfig.rootpath / "README.md")
     (model,) = re.findall(r'from_pretrained\("(.+?)"\)', example)
     ZOO["sd"].build().save_pretrained(tmp_path / model)  # A folder of that name comes first.
     (tmp_path / "example.py").write_text(example + CHECK)

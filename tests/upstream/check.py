@@ -22,7 +22,7 @@ MOST_WORK = 1.4
 class Row(NamedTuple):
     call: str
     error: float
-    #: The busiest rank's multiply-adds in even shares, and all ranks' against one device's.
+    #: The busiest rank's multiply-adds in even shares.
     work_share: float
     graphs: int
     warnings: list
