@@ -20,9 +20,7 @@ def overlapping(inputs: Sequence[Tensor]) -> list[Group]:
     A tensor that repeats its own elements is such a group by itself. Addresses count from near the
     group's first byte, so that equal groups in two calls compare equal.
     """
-    found = sorted(
-        (*_address(x), index) for index, x in enumerate(inputs) if x.numel() and not x.is_sparse
-    )
+    found = sorted((*_address(x), index) for index, x in enumerate(inputs) if x.numel())
     groups: list[list[tuple[int, int]]] = []
     reached = None
     for space, start, stop, index in found:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
+from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, is_composite, tree_leaves, tree_map
 from fxvae.capture.aliases import Alias
 from fxvae.capture.canonical import spell
 from fxvae.capture.expansions import expansion
@@ -92,7 +92,7 @@ class Recorder(TorchDispatchMode):
                     return op.decompose(*args, **kwargs)
             if expand := expansion(op, self._has_rule(op)):
                 with self:
-                    expanded = expand(*args, **kwargs)
+                    expanded = _as_promised(op, args, expand(*args, **kwargs))
                 if expanded is not NotImplemented:
                     return expanded
             if op._schema.is_mutable:
@@ -227,6 +227,14 @@ class Recorder(TorchDispatchMode):
         how = list(view.shape), list(view.stride()), memory.start // view.element_size()
         node = self._append(aten.as_strided.default, (copy, *how), {}, _types(view))
         return Alias(node, Strided.of(view), Alias(copy, flat.memory, flat))
+
+
+def _as_promised(op: OpOverload, args: tuple[Any, ...], expanded: Any) -> Any:
+    """Copy a view that an op's expansion has made, if the op's own kernel gives a new tensor."""
+    if not isinstance(expanded, Tensor) or is_composite(op) or op._schema.returns[0].alias_info:
+        return expanded
+    given = {x.untyped_storage() for x in tree_leaves(args) if isinstance(x, Tensor)}
+    return expanded.clone() if expanded.untyped_storage() in given else expanded
 
 
 def _is_channels_last(x: Any) -> bool:

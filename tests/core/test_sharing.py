@@ -195,6 +195,29 @@ def test_a_write_reaches_the_source_only_through_a_view(name):
     check(fn, on_unsupported="error" if name in VIEWS else "gather")
 
 
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda x: x.data,
+        lambda x: +x,
+        lambda x: x.mT.ravel(),
+        lambda x: x.conj_physical(),
+        lambda x: x.unsafe_chunk(2, 1)[1],
+        lambda x: torch.einsum("abcd->badc", x),
+        lambda x: torch.broadcast_tensors(x, x[:1])[0],
+        lambda x: torch.cat([x]),
+        lambda x: F.channel_shuffle(x, 1),
+        lambda x: F.pad(x, (-1, 0)),
+        lambda x: F.interpolate(x, x.shape[2:]),
+    ],
+)
+def test_an_op_with_nothing_to_do_copies_only_if_eager_does(take):
+    def fn(x):
+        return take(x).add_(1), x.cos()
+
+    assert_as_eager(on_one_rank(fn), fn, lambda: [ramp(2, 2, 6, 8)])
+
+
 def test_gradients_flow_through_results_and_arguments_that_share():
     w = weight(2, 2, 3, 3).requires_grad_()
 
