@@ -45,10 +45,10 @@ def generating():
 
 
 def workload(name, direction):
-    """A small model, a function that calls it, and an argument that no grid cuts evenly."""
+    """A small model, a function that calls it, and an argument of an odd width."""
     case = SMALLEST[name]
     if direction == "encode":  # Only a layer can change the width of SD's encoder.
         vae = replace(case, config={**case.config, "layers_per_block": 1}).build()
-        return vae, lambda x: unwrap(vae.encode(x)), case.sample(5, 7)
+        return vae, lambda x: unwrap(vae.encode(x)), case.sample(8, 11)
     vae = case.build()
-    return vae, lambda z: case.decode(vae, z), case.latent(5, 7)
+    return vae, lambda z: case.decode(vae, z), case.latent(8, 11)
