@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fxvae.aot.manifest import Tree
 from fxvae.errors import InputError
+from fxvae.integrations.signatures import signature_of
 
 Scalar = bool | int | float | str | None
 
@@ -26,7 +26,7 @@ class Signature:
     @staticmethod
     def of(fn: Callable[..., Any]) -> Signature:
         try:
-            declared = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+            declared = signature_of(getattr(fn, "forward", fn)).parameters.values()
         except (TypeError, ValueError):
             return Signature([], {})
         return Signature(

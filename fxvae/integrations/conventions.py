@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fxvae.integrations.signatures import signature_of
 
 # The (mean, std) that take a picture in [0, 1] to a model's pixels. No config records them.
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,7 +23,7 @@ _PIXEL_RANGES = {
 
 def decode_keywords(vae: Any) -> Callable[[Tensor], dict[str, Any]]:
     """Return a function from latents to what else ``decode`` needs."""
-    parameters = _parameters(vae.decode)
+    parameters = signature_of(vae.decode).parameters
     takes_timestep = "temb" in parameters and vae.config.get("timestep_conditioning", False)
     takes_frame_count = "num_frames" in parameters
 
@@ -80,14 +81,6 @@ def to_picture(vae: Any, pixels: Tensor) -> Tensor:
     """The inverse of ``to_pixels``."""
     mean, std = _pixel_range(vae, pixels)
     return pixels.float() * std + mean
-
-
-def _parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """In diffusers 0.37, ``apply_forward_hook`` hides a method behind ``*args, **kwargs``."""
-    function = inspect.unwrap(method)
-    if getattr(function, "__qualname__", "").startswith("apply_forward_hook."):
-        method = inspect.getclosurevars(function).nonlocals["method"]
-    return inspect.signature(method).parameters
 
 
 def _main_tensor(output: Any) -> Tensor:

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from fxvae.integrations.generators import resumed_by
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.integrations.layers import Layers
 from fxvae.integrations.offloading import weights_in_place
+from fxvae.integrations.signatures import signature_of
 from fxvae.integrations.traces import Trace, Traces
 from fxvae.modes import parse_with_mode
 from fxvae.runtime.audit import Audit, auditing
@@ -52,7 +52,7 @@ class SplitMethod:
         self._title = f"{type(owner).__name__}.{name}"
         self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
-        self.__signature__ = _signature(self.unsplit)
+        self.__signature__ = signature_of(self.unsplit)
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
         self._traces = Traces(self.unsplit, name, options)
         self._layers = Layers()
@@ -135,15 +135,6 @@ class SplitMethod:
 def in_split_call() -> bool:
     """Whether a split method is running. Under Dynamo: whether the trace is for one."""
     return _is_inside.get()
-
-
-def _signature(method: Callable[..., Any]) -> inspect.Signature:
-    """In diffusers 0.37, the decorator of ``decode`` and ``encode`` hides their arguments."""
-    is_hidden = getattr(method, "__qualname__", "") == "apply_forward_hook.<locals>.wrapper"
-    if is_hidden and inspect.ismethod(method):
-        decorated = inspect.getclosurevars(method).nonlocals["method"]
-        method = MethodType(decorated, method.__self__)
-    return inspect.signature(method)
 
 
 def _filled(args: Sequence[Any], x: Any) -> Any:
