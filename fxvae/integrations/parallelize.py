@@ -67,8 +67,8 @@ def parallelize(
     if earlier := _handles.get(id(vae)):
         earlier.remove()
     is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)
-    pipeline = vae_or_pipeline if is_pipeline else None
-    _handles[id(vae)] = handle = Handle(vae, names, options, pipeline)
+    handle = Handle(vae, options, is_pipeline, methods=names, pipeline_type=type(vae_or_pipeline))
+    _handles[id(vae)] = handle
     return handle
 
 
@@ -76,16 +76,22 @@ class Handle:
     """What :func:`parallelize` returns. As a context manager, it ends with :meth:`remove`."""
 
     def __init__(
-        self, vae: Any, names: Sequence[str], options: Mapping[str, Any], pipeline: Any
+        self,
+        vae: Any,
+        options: Mapping[str, Any],
+        in_pipeline: bool,
+        *,
+        methods: Sequence[str] = _USUAL_METHODS,
+        pipeline_type: type = object,
     ) -> None:
         self._vae = vae
-        self._in_pipeline = pipeline is not None
-        self._pipeline_type = type(pipeline)
+        self._in_pipeline = in_pipeline
+        self._pipeline_type = pipeline_type
         self._last = Observation()
         self._methods: dict[str, SplitMethod] = {}
         with ExitStack() as changes:
             changes.callback(use_python_scalars(vae))
-            for name in names:
+            for name in (name for name in methods if hasattr(vae, name)):
                 feeds_denoiser = self._in_pipeline and "encode" in name
                 own = {**options, "output": "all"} if feeds_denoiser else options
                 fills_blanks = self._in_pipeline and own.get("output") == "first"
