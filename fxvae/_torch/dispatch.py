@@ -15,6 +15,7 @@ with explaining_missing_names():
     from torch._ops import HigherOrderOperator as HigherOrderOperator
     from torch._ops import OpOverload as OpOverload
     from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch._prims_common import suggest_memory_format
     from torch._subclasses import fake_tensor
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -42,6 +43,19 @@ def negated_view(x: torch.Tensor) -> torch.Tensor:
 def is_wrapper_subclass(x: Any) -> bool:
     """Whether ``x`` is a tensor subclass that can be taken apart into other tensors."""
     return bool(is_traceable_wrapper_subclass(x))
+
+
+def run_on_fakes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an op on fake tensors, and give the result the strides that the real kernel would.
+
+    A CPU's resize keeps its input's memory format, but the fake one drops it for a single channel.
+    The next convolution inherits that, and it decides whether a ``reshape`` after it is a copy.
+    """
+    out = op(*args, **kwargs)
+    is_resize = getattr(op, "__name__", "").lstrip("_").startswith("upsample_")
+    if is_resize and out.device.type == "cpu" and out.shape[1] == 1:
+        return torch.empty_like(out, memory_format=suggest_memory_format(args[0]))
+    return out
 
 
 def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:

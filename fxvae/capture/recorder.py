@@ -14,7 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, is_composite, tree_leaves, tree_map
+from fxvae._torch.dispatch import (
+    OpOverload,
+    TorchDispatchMode,
+    is_composite,
+    run_on_fakes,
+    tree_leaves,
+    tree_map,
+)
 from fxvae.capture.aliases import Alias
 from fxvae.capture.canonical import spell
 from fxvae.capture.expansions import expansion
@@ -97,7 +104,7 @@ class Recorder(TorchDispatchMode):
                     return expanded
             if op._schema.is_mutable:
                 return self._mutate(op, args, kwargs)
-        out = op(*args, **kwargs)
+        out = run_on_fakes(op, args, kwargs)
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # Its argument is a real constant.
         if isinstance(out, Tensor) and self._is_view_of_first(op, args, out):

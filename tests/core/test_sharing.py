@@ -103,6 +103,16 @@ def test_results_share_as_on_one_device(fn):
     check(fn)
 
 
+def test_one_channel_keeps_its_memory_format_through_a_resize():
+    narrow, widen = weight(1, 2, 3, 3), weight(2, 1, 3, 3)
+
+    def fn(x):
+        y = F.conv2d(F.interpolate(F.conv2d(x, narrow), scale_factor=2), widen)
+        return y, y.contiguous(memory_format=torch.channels_last)
+
+    check(fn, lambda: [ramp(1, 2, 6, 8).contiguous(memory_format=torch.channels_last)])
+
+
 def test_results_that_share_are_gathered_once():
     def fn(x):
         return (y := x.sin()), *y.chunk(2, 1), x[1:]
