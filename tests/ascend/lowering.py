@@ -121,7 +121,8 @@ def ge_graphs():
 
 
 def lower(gm, inputs, options=None):
-    with ge_graphs() as graphs:
+    """Stops before CANN, which would be asked to compile if the inputs are real."""
+    with ge_graphs() as graphs, mock.patch.object(vendor, "is_for_cann", return_value=False):
         compile_ge(gm, inputs, options or {})
     (graph,) = graphs
     return graph

@@ -67,6 +67,14 @@ def test_cann_compiles_before_the_first_run():
     assert result is cann.run.return_value[0]
 
 
+def test_compiling_early_leaves_the_generators_as_they_were():
+    before = torch.get_rng_state()
+    steps = {name: mock.Mock() for name in ("load", "set_hint_shape")}
+    with mock.patch.multiple(standin._Engine, compile=lambda _: torch.rand(1), **steps):
+        compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})
+    assert torch.get_rng_state().equal(before)
+
+
 def _pool_of(op, **options):
     """A compiled graph, and the pool that the vendor's own object would capture it in."""
     module = vendor.load_front_end("npugraph_ex._acl_concrete_graph.fx2acl_converter")

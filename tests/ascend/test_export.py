@@ -37,9 +37,11 @@ def test_ge_gets_from_an_artifact_what_it_gets_from_the_backend(tmp_path):
             ge_graphs() as graphs,
             FakeTensorMode(allow_non_fake_inputs=True),
             mock.patch.object(torch.npu, "is_available", return_value=True),
+            mock.patch("fxvae.aot.load.connect") as connect,
             mock.patch("fxvae.aot.load.meet", lambda _, timeout: meet(Team(), timeout)),
         ):
             fxvae.load(tmp_path, compiler="ascend_ge", warm_up=False)
+    connect.assert_called_once()
     (ours,) = graphs
     assert {value.device.type for value in ours.values} == {"npu"}
     assert ours.collectives() == theirs.collectives() == planned_collectives(tmp_path, 1)

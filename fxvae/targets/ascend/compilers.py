@@ -44,7 +44,12 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
         _refuse_cpu_groups(gm)
     compiled, run = _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
     if vendor.is_for_cann(compiled) and not any(isinstance(x, FakeTensor) for x in inputs):
-        with _vendor_errors("CANN could not compile the graph"), vendor.compiling_only(compiled):
+        npus = list({x.device for x in inputs if x.device.type == "npu"})
+        with (
+            _vendor_errors("CANN could not compile the graph"),
+            torch.random.fork_rng(npus, device_type="npu"),  # A call first reserves its draws.
+            vendor.compiling_only(compiled),
+        ):
             run(*inputs)
     return _reporting(run, dialects.ge().name)
 
