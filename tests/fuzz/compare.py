@@ -67,8 +67,10 @@ def _run(program, function, arguments):
     options = {"on_unsupported": "gather", **program.options}
     outcome = run_split(function, *arguments, grid=options.pop("grid", program.ranks), **options)
     if "output" not in options:
+        # Inductor fuses each rank's graph in its own way, so their sums may round differently.
+        apart = 0 if options["compiler"] == "eager" else BOUNDS[program.dtype][1]
         for first, *others in outcome.returned:
-            torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
+            torch.testing.assert_close(others, [first] * len(others), rtol=apart, atol=apart)
     return outcome.result, [each.plan for each in outcome.partitions]
 
 
