@@ -6,8 +6,9 @@ PYTHON ?= python3
 VENV ?= .venv
 PY := $(VENV)/bin/python
 JOBS ?= 2
-PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/ascend
-CORE_TESTS := tests/core tests/rules tests/scale tests/training tests/faults
+PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/targets/ascend
+CORE_TESTS := tests/test_*.py $(addprefix tests/,support geometry cost capture simplify partition \
+	optimize lower targets runtime)
 
 .PHONY: setup demo test test-slow test-all models test-torch test-core lint bench scaling
 .DEFAULT_GOAL := test
@@ -42,7 +43,7 @@ test-core: setup
 	$(PYTEST) tests/integrations/test_pipelines.py
 
 models: setup
-	$(PYTEST) -p tests.model_table tests/core/test_zoo.py::test_model
+	$(PYTEST) -p tests.model_table tests/test_zoo.py::test_model
 
 lint: setup
 	$(PY) -m ruff check .
@@ -61,4 +62,4 @@ $(VENV)/.bench $(VENV)/.demo: $(VENV)/.%: $(VENV)/.ready
 	$(PY) -m pip install -q "$(TORCH)" -e ".[$*]"
 	touch $@
 
-include $(wildcard tests/*/*.mk)
+include $(wildcard tests/*/*.mk tests/*/*/*.mk)

@@ -1,6 +1,6 @@
 import pytest
 
-from fxvae.cli import devices
+from fxvae.cli.launch import devices
 
 _LINES = pytest.StashKey[list]()
 

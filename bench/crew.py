@@ -10,7 +10,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from fxvae.cli import devices
+from fxvae.cli.launch import devices
 
 #: The longest wait for one command, compilation included.
 SECONDS = 1800

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bench.crew import Crew, seconds_of
-from fxvae.integrations.presets import build_preset
+from fxvae.models.presets import build_preset
 
 #: The smallest picture in common use, on which the agreement weighs the most: 512 px.
 PRESET, SHAPE = "sd", (1, 4, 64, 64)

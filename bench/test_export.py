@@ -8,8 +8,8 @@ import torch
 
 import fxvae
 from bench.crew import Crew, seconds_of
-from fxvae.cli import devices
-from fxvae.integrations.presets import build_preset
+from fxvae.cli.launch import devices
+from fxvae.models.presets import build_preset
 
 PRESET, SHAPE, RANKS = "sd", (1, 4, 16, 16), 2
 MOST_SLOWDOWN = 1.5

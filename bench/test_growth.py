@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import fxvae
 from bench.crew import Crew, seconds_of
-from fxvae.integrations.presets import build_preset
+from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
-from tests.scale.models import Recording
+from tests.small_models import Recording
 from tests.zoo import ZOO
 
 MOST_NODES = 1.2

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.crew import Crew, seconds_of
-from fxvae.integrations.presets import build_preset
+from fxvae.models.presets import build_preset
 
 PRESET, SHAPE = "qwen-image", (1, 16, 1, 32, 32)
 LATENCY = 0.015

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fxvae
 from bench.crew import Crew, seconds_of
-from fxvae.integrations.presets import build_preset
+from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
 
 #: The latent's shape, and the most that the lowest limit may be, in even shares of one device's.

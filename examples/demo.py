@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from fxvae import InputError
-from fxvae.integrations.loading import locate
+from fxvae.models.loading import locate
 
 TRAINED = "stabilityai/sd-vae-ft-mse"
 #: The preset with the same architecture.

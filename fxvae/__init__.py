@@ -31,14 +31,14 @@ if TYPE_CHECKING:
     from fxvae import compat
     from fxvae.aot.export import export
     from fxvae.aot.load import load
+    from fxvae.api.inspection import explain, simulate
+    from fxvae.api.register_rule import register_rule
     from fxvae.debug.api import diff
     from fxvae.debug.divergence import Divergence
     from fxvae.debug.report import Diff
-    from fxvae.extension import register_rule
-    from fxvae.inspection import explain, simulate
+    from fxvae.explanation import Explanation
     from fxvae.integrations.parallelize import Handle, parallelize
-    from fxvae.report import Explanation
-    from fxvae.rules.local import Local
+    from fxvae.partition.rules.custom import Local
     from fxvae.runtime.observation import Observation, observe
 
 __all__ = [
@@ -75,20 +75,20 @@ __all__ = [
 
 #: These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
-    "Local": "fxvae.rules.local",
-    "register_rule": "fxvae.extension",
+    "Local": "fxvae.partition.rules.custom",
+    "register_rule": "fxvae.api.register_rule",
     "Diff": "fxvae.debug.report",
     "Divergence": "fxvae.debug.divergence",
-    "Explanation": "fxvae.report",
+    "Explanation": "fxvae.explanation",
     "Handle": "fxvae.integrations.parallelize",
     "Observation": "fxvae.runtime.observation",
     "diff": "fxvae.debug.api",
-    "explain": "fxvae.inspection",
+    "explain": "fxvae.api.inspection",
     "export": "fxvae.aot.export",
     "load": "fxvae.aot.load",
     "observe": "fxvae.runtime.observation",
     "parallelize": "fxvae.integrations.parallelize",
-    "simulate": "fxvae.inspection",
+    "simulate": "fxvae.api.inspection",
 }
 
 

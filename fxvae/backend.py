@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch import explaining_missing_names, frames
-from fxvae._torch.dynamo import spare_a_recompile
 from fxvae.capture.trace import Source
 from fxvae.integrations.tiling import tiling_hints
-from fxvae.modes import apply_mode, parse_with_mode
-from fxvae.runtime import pulse
-from fxvae.runtime.driver import Driver
+from fxvae.runtime.compiled_function import Driver
+from fxvae.runtime.modes import apply_mode, parse_with_mode
+from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.support._torch import explaining_missing_names, frames
+from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.targets.cache import forget_compiled
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.

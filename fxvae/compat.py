@@ -21,7 +21,7 @@ from fxvae.integrations.methods import SplitMethod, in_split_call
 from fxvae.integrations.parallelize import parallelize
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
-from fxvae.runtime.groups import find_team
+from fxvae.runtime.sync.groups import find_team
 
 __all__ = [
     "PatchParallel",

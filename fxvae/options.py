@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from fxvae.cost.hardware import HARDWARE, Hardware
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
-from fxvae.hardware import HARDWARE, Hardware
-from fxvae.units import parse_bytes
-from fxvae.wording import choices_hint
+from fxvae.support.messages import choices_hint
+from fxvae.support.units import parse_bytes
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup

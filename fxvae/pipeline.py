@@ -12,31 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import without_autocast
 from fxvae.capture.results import Results, Sharing
 from fxvae.capture.trace import Source
+from fxvae.cost.memory import memory_at_nodes, memory_over_time
 from fxvae.errors import MemoryLimitError, OptionError
+from fxvae.ir.plan import Plan
+from fxvae.ir.program import Program
+from fxvae.lower.bands import fit
+from fxvae.lower.emit import emit
+from fxvae.lower.find_loops import mark_rounds
+from fxvae.lower.outline import outline
+from fxvae.optimize.inplace_output import write_results_once
 from fxvae.options import Options
-from fxvae.passes.algebra import simplify
-from fxvae.passes.bands import fit
-from fxvae.passes.canvas import write_results_once
-from fxvae.passes.choosing import choose_plan
-from fxvae.passes.dims import with_dims_for
-from fxvae.passes.emit import emit
-from fxvae.passes.entry import plan_entries
-from fxvae.passes.margins import with_margins
-from fxvae.passes.outline import outline
-from fxvae.passes.rounds import mark_rounds
-from fxvae.passes.verify import verify
-from fxvae.plan.memory import memory_at_nodes, memory_over_time
-from fxvae.plan.steps import Plan
-from fxvae.program import Program
-from fxvae.progress import announce
-from fxvae.rules.registry import has_rule
+from fxvae.partition.input_layouts import plan_entries
+from fxvae.partition.registry import has_rule
+from fxvae.partition.search import choose_plan
+from fxvae.partition.split_dims import with_dims_for
+from fxvae.partition.tiling.overlapped_tiles import with_margins
+from fxvae.partition.verify import verify
+from fxvae.simplify import simplify
+from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support.progress import announce
+from fxvae.support.units import in_bytes
 from fxvae.targets import Runner, choose_compiler, compile_graph
 from fxvae.targets.bodies import compile_bodies
 from fxvae.targets.cache import compile_once
-from fxvae.units import in_bytes
 
 
 @dataclass(frozen=True)

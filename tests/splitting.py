@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fxvae.inspection import run_simulated
+from fxvae.api.inspection import run_simulated
+from fxvae.api.offline import visit_graphs
+from fxvae.explanation import Explanation
 from fxvae.options import Options
 from fxvae.pipeline import partition
-from fxvae.report import Explanation
-from fxvae.visiting import visit_graphs
 
 GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch.dispatch import FakeTensorMode
-from fxvae._torch.distributed import as_only_rank
-from fxvae._torch.inductor import as_compiler_of
 from fxvae.aot.reader import Portable
 from fxvae.errors import CompilerError, FxvaeWarning
+from fxvae.support._torch.dispatch import FakeTensorMode
+from fxvae.support._torch.distributed import as_only_rank
+from fxvae.support._torch.inductor import as_compiler_of
 from fxvae.targets.ascend import vendor
 from fxvae.targets.ascend.compilers import torchair_dialect
 from fxvae.targets.ascend.legalize import Legal, legalize

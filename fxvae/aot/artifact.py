@@ -16,10 +16,10 @@ from fxvae.aot.manifest import Entry, Manifest, Tree, spell_call
 from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
 from fxvae.options import Options
-from fxvae.runtime.agreement import meet
-from fxvae.runtime.caller import Caller, Executable
-from fxvae.runtime.groups import Team
-from fxvae.runtime.randomness import keeping_random_state
+from fxvae.runtime.dispatch import Caller, Executable
+from fxvae.runtime.rng import keeping_random_state
+from fxvae.runtime.sync.consistency import meet
+from fxvae.runtime.sync.groups import Team
 
 
 @dataclass(frozen=True)

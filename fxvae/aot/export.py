@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae._torch import explaining_missing_names
 from fxvae.aot import folder, owners, packages
 from fxvae.aot.arguments import Signature
 from fxvae.aot.manifest import WEIGHTS, Manifest, spell_call
@@ -24,7 +23,8 @@ from fxvae.aot.tracing import Example, Traced, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
 from fxvae.options import Options
-from fxvae.progress import announce
+from fxvae.support._torch import explaining_missing_names
+from fxvae.support.progress import announce
 from fxvae.targets import choose_compiler
 
 _LIBRARIES = ("fxvae", "torch", "diffusers", "safetensors", "torch-npu")

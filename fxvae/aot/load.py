@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae._torch import explaining_missing_names
-from fxvae._torch.dispatch import without_autocast
 from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
 from fxvae.aot.artifact import Artifact, Loaded
@@ -23,12 +21,14 @@ from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
 from fxvae.options import Options
-from fxvae.progress import announce
-from fxvae.runtime import pulse
-from fxvae.runtime.agreement import meet
-from fxvae.runtime.devices import connect
-from fxvae.runtime.groups import Team, find_team, require_backend
-from fxvae.runtime.randomness import Generators
+from fxvae.runtime.rng import Generators
+from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync.consistency import meet
+from fxvae.runtime.sync.devices import connect
+from fxvae.runtime.sync.groups import Team, find_team, require_backend
+from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support.progress import announce
 from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
 from fxvae.targets.bodies import calls_of, example_inputs, with_runners
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fxvae.errors import ArtifactError
-from fxvae.wording import counted
+from fxvae.support.messages import counted
 
 FORMAT = "fxvae"
 #: Raise it when an older release would run a new artifact wrongly, and keep reading the old ones.

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from fxvae._torch.dynamo import uncompiled
 from fxvae.aot.arguments import Scalar
+from fxvae.support._torch.dynamo import uncompiled
 
 #: Enough for a closure over an object that holds a pipeline that holds a model.
 _DEPTH = 4

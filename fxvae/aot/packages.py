@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import below_autograd, without_autocast
-from fxvae._torch.distributed import stand_in_group
-from fxvae._torch.export import cpu_features
-from fxvae._torch.inductor import aoti_compile, aoti_loader
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
+from fxvae.support._torch.dispatch import below_autograd, without_autocast
+from fxvae.support._torch.distributed import stand_in_group
+from fxvae.support._torch.export import cpu_features
+from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.targets import Runner
-from fxvae.targets.hints import add_hints
 from fxvae.targets.inductor import inductor_settings
+from fxvae.targets.inductor.workarounds import add_hints
 
 _SETTINGS: Mapping[str, Any] = {
     # Or the kernels would use as many threads as the exporting process had.

@@ -23,12 +23,12 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from fxvae._torch.dispatch import FakeTensorMode, tree_structure
-from fxvae._torch.export import export_verifier
 from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
-from fxvae.program import module_path, type_of
-from fxvae.runtime.wire import Exchange
+from fxvae.ir.program import module_path, type_of
+from fxvae.runtime.sync.recovery import Exchange
+from fxvae.support._torch.dispatch import FakeTensorMode, tree_structure
+from fxvae.support._torch.export import export_verifier
 
 
 def write_portable(path: Path, module: fx.GraphModule, schedule: Sequence[Exchange]) -> None:

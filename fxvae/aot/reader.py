@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import OpOverload
-from fxvae._torch.export import export_enums
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
 from fxvae.errors import ArtifactError
-from fxvae.program import TensorType
-from fxvae.runtime.wire import Exchange
+from fxvae.ir.program import TensorType
+from fxvae.runtime.sync.recovery import Exchange
+from fxvae.support._torch.dispatch import OpOverload
+from fxvae.support._torch.export import export_enums
 
 #: An extra file in the archive, with the kind, dtype and counts of each collective.
 SCHEDULE = "collectives.json"

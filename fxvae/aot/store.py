@@ -13,9 +13,9 @@ from fxvae.aot.manifest import GROUP_ALIAS, Files
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Traced
-from fxvae.passes.outline import outline
+from fxvae.lower.outline import outline
 from fxvae.pipeline import Partition
-from fxvae.runtime.wire import schedule_of
+from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.targets.bodies import bodies_of
 from fxvae.targets.cache import likeness
 

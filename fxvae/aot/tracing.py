@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxvae._torch.dispatch import tree_map
-from fxvae._torch.dynamo import dynamo_errors
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Entry, Files, Tree
+from fxvae.api.offline import skip, visit_graphs
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import Source
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
+from fxvae.ir.digest import digest, plan_digest, program_digest
+from fxvae.ir.program import type_of
 from fxvae.options import Options
 from fxvae.pipeline import Partition, partition
-from fxvae.plan.digest import digest, plan_digest, program_digest
-from fxvae.program import type_of
 from fxvae.runtime.warning import warn_of_gathers
-from fxvae.visiting import skip, visit_graphs
+from fxvae.support._torch.dispatch import tree_map
+from fxvae.support._torch.dynamo import dynamo_errors
 
 
 @dataclass(frozen=True)

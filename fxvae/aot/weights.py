@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fxvae.aot.arguments import dtype_of, stored_type
 from fxvae.aot.manifest import Manifest
 from fxvae.errors import InputError
-from fxvae.integrations.tensor_files import read_tensors
+from fxvae.support.tensor_files import read_tensors
 
 OtherWeights = Mapping[str, Tensor] | nn.Module | str | os.PathLike[str]
 

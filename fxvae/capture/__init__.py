@@ -1,4 +1,4 @@
-"""From Dynamo's graph to a :class:`~fxvae.program.Program` at one concrete shape.
+"""From Dynamo's graph to a :class:`~fxvae.ir.program.Program` at one concrete shape.
 
-Imports ``fxvae.program`` only: the caller says which ops have rules.
+Imports ``fxvae.ir.program`` only: the caller says which ops have rules.
 """

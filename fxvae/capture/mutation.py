@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxvae._torch.dispatch import OpOverload, tree_leaves, tree_map
+from fxvae.support._torch.dispatch import OpOverload, tree_leaves, tree_map
 
 aten = torch.ops.aten
 

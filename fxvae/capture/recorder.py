@@ -14,7 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import (
+from fxvae.capture.canonicalize import spell
+from fxvae.capture.decompositions import expansion
+from fxvae.capture.functionalize import Alias
+from fxvae.capture.mutation import OnCopies, pure_twin
+from fxvae.capture.strides import Strided, by_slicing
+from fxvae.errors import CaptureError
+from fxvae.ir.program import TensorType, body_format, type_of
+from fxvae.support._torch.dispatch import (
     OpOverload,
     TorchDispatchMode,
     is_composite,
@@ -22,13 +29,6 @@ from fxvae._torch.dispatch import (
     tree_leaves,
     tree_map,
 )
-from fxvae.capture.aliases import Alias
-from fxvae.capture.canonical import spell
-from fxvae.capture.expansions import expansion
-from fxvae.capture.mutation import OnCopies, pure_twin
-from fxvae.capture.strides import Strided, by_slicing
-from fxvae.errors import CaptureError
-from fxvae.program import TensorType, body_format, type_of
 
 aten = torch.ops.aten
 

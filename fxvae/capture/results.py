@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.capture.aliases import Alias
+from fxvae.capture.functionalize import Alias
 from fxvae.capture.inputs import write_back
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import Wrapper

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dynamo import retrace_with_symbolic_sizes, size_conditions, size_expression
+from fxvae.support._torch.dynamo import (
+    retrace_with_symbolic_sizes,
+    size_conditions,
+    size_expression,
+)
 
 
 class SymbolicSizes:

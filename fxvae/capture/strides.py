@@ -10,8 +10,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fxvae._torch.dispatch import negated_view
 from fxvae.geometry.indices import Shape
+from fxvae.support._torch.dispatch import negated_view
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxvae._torch.dispatch import is_wrapper_subclass
+from fxvae.support._torch.dispatch import is_wrapper_subclass
 
 #: Takes plain tensors from an iterator, and makes one value of them.
 Wrapper = Callable[[Iterator[Tensor]], Any]

@@ -12,15 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import (
-    DATA_DEPENDENT_ERRORS,
-    FakeTensorMode,
-    OpOverload,
-    is_wrapper_subclass,
-    tree_leaves,
-    tree_map,
-)
-from fxvae._torch.dynamo import graph_break_reason, is_weight
 from fxvae.capture.inputs import Group, fake_like, group_key, overlapping, share_memory
 from fxvae.capture.recorder import Recorder
 from fxvae.capture.results import Results, Sharing, find_bases
@@ -28,7 +19,16 @@ from fxvae.capture.sizes import SymbolicSizes
 from fxvae.capture.subclasses import unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
-from fxvae.program import SOURCE_KEYS, Program, describe
+from fxvae.ir.program import SOURCE_KEYS, Program, describe
+from fxvae.support._torch.dispatch import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensorMode,
+    OpOverload,
+    is_wrapper_subclass,
+    tree_leaves,
+    tree_map,
+)
+from fxvae.support._torch.dynamo import graph_break_reason, is_weight
 
 
 class Source:

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import click
 
 from fxvae.cli import console
-from fxvae.cli.check import check
-from fxvae.cli.decode import decode
-from fxvae.cli.diff import diff
-from fxvae.cli.encode import encode
-from fxvae.cli.export import export
-from fxvae.cli.plan import plan
+from fxvae.cli.commands.check import check
+from fxvae.cli.commands.decode import decode
+from fxvae.cli.commands.diff import diff
+from fxvae.cli.commands.encode import encode
+from fxvae.cli.commands.export import export
+from fxvae.cli.commands.plan import plan
 
 __all__ = ["main"]
 

@@ -23,10 +23,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fxvae.cli import artifacts
+from fxvae.cli.io import artifacts
 from fxvae.errors import OptionError
-from fxvae.integrations.loading import ModelSource, locate
-from fxvae.integrations.presets import PRESETS
+from fxvae.models.loading import ModelSource, locate
+from fxvae.models.presets import PRESETS
 from fxvae.options import CHOICES, Options
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fxvae.api.offline import skip, visit_graphs
 from fxvae.capture.trace import Source
 from fxvae.debug.definitions import check_definitions
 from fxvae.debug.findings import Findings, Variant
@@ -15,8 +16,7 @@ from fxvae.debug.report import Diff
 from fxvae.errors import InputError, OptionError
 from fxvae.options import Options
 from fxvae.pipeline import partition
-from fxvae.progress import announce
-from fxvae.visiting import skip, visit_graphs
+from fxvae.support.progress import announce
 
 
 def diff(

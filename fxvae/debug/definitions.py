@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves
-from fxvae.capture.expansions import OVERRIDES, expansion
+from fxvae.capture.decompositions import OVERRIDES, expansion
 from fxvae.capture.trace import Source
 from fxvae.debug import measure
 from fxvae.debug.divergence import locate
@@ -23,8 +22,9 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import everything
 from fxvae.geometry.layout import Layout
-from fxvae.program import SOURCE_KEYS, is_random
-from fxvae.runtime.randomness import keeping_random_state
+from fxvae.ir.program import SOURCE_KEYS, is_random
+from fxvae.runtime.rng import keeping_random_state
+from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves
 
 #: A definition rounds in each of its ops.
 _SLACK = 4

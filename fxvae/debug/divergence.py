@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.debug.plane import Axis, Plane
-from fxvae.program import describe, module_path, op_name, source_line
-from fxvae.wording import listed
+from fxvae.ir.program import describe, module_path, op_name, source_line
+from fxvae.support.messages import listed
 
 #: The most cells along each side of a heat map.
 _HEAT_CELLS = 96

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import compress
 from typing import Any
 
+from fxvae.cost.memory import memory_at_nodes
 from fxvae.debug import notation
 from fxvae.debug.divergence import Divergence, finite_or_none
 from fxvae.debug.listings import PER_RANK, STAGES, Lines, listing
@@ -16,10 +17,9 @@ from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Picture
 from fxvae.debug.view import Side, View
+from fxvae.explanation import Explanation
 from fxvae.options import Options
-from fxvae.plan.memory import memory_at_nodes
-from fxvae.report import Explanation
-from fxvae.wording import counted
+from fxvae.support.messages import counted
 
 #: Of the JSON. It goes up when a key is removed or changes its meaning.
 FORMAT = 1

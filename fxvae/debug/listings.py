@@ -17,11 +17,11 @@ from fxvae.debug import notation
 from fxvae.debug.origins import Origins, is_computed
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.routing import Route
-from fxvae.plan.collective import Collective
-from fxvae.plan.steps import Buffer, Call, Fetch
-from fxvae.program import module_path
-from fxvae.units import in_bytes
-from fxvae.wording import listed
+from fxvae.ir.collective import Collective
+from fxvae.ir.plan import Buffer, Call, Fetch
+from fxvae.ir.program import module_path
+from fxvae.support.messages import listed
+from fxvae.support.units import in_bytes
 
 #: In the order of the pipeline. The last two differ from rank to rank.
 STAGES = ("captured", "simplified", "planned", "emitted")

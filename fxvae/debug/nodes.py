@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
+from fxvae.cost import time as cost
+from fxvae.cost.memory import memory_over_time
 from fxvae.debug import notation
 from fxvae.debug.listings import listing
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Picture
 from fxvae.geometry.layout import Layout
-from fxvae.plan import cost
-from fxvae.plan.memory import memory_over_time
-from fxvae.plan.steps import Buffer, Fetch, Rewrite, Step, leaves
-from fxvae.program import TensorType, module_path, op_name, source_line
+from fxvae.ir.plan import Buffer, Fetch, Rewrite, Step, leaves
+from fxvae.ir.program import TensorType, module_path, op_name, source_line
 
 ALGEBRAIC = "algebraic"
 #: Every name that :attr:`Fate.rewrites` may hold.

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import OpOverload
 from fxvae.geometry.indices import Indices, Region
-from fxvae.plan.steps import Buffer
-from fxvae.program import TensorType
+from fxvae.ir.plan import Buffer
+from fxvae.ir.program import TensorType
+from fxvae.support._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import without_autocast
 from fxvae.debug import measure
 from fxvae.debug.divergence import Divergence, locate
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import Region, extents
 from fxvae.geometry.layout import Layout
-from fxvae.plan.steps import Buffer, Rewrite, leaves
-from fxvae.program import Program
-from fxvae.runtime.randomness import keeping_random_state, random_state, set_random_state
+from fxvae.ir.plan import Buffer, Rewrite, leaves
+from fxvae.ir.program import Program
+from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
+from fxvae.support._torch.dispatch import without_autocast
 
 aten = torch.ops.aten
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
+from fxvae.ir.plan import Buffer, Step
 from fxvae.pipeline import Partition
-from fxvae.plan.steps import Buffer, Step
 
 
 class Origins:

@@ -13,7 +13,7 @@ from fxvae.debug.divergence import Divergence
 from fxvae.debug.findings import Findings
 from fxvae.debug.view import View, is_inside
 from fxvae.errors import OptionError
-from fxvae.wording import spelling_hint
+from fxvae.support.messages import spelling_hint
 
 
 class Diff:

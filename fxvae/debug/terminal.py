@@ -14,8 +14,8 @@ import click
 from fxvae.debug.findings import Findings
 from fxvae.debug.nodes import Node
 from fxvae.debug.view import View
-from fxvae.units import in_bytes
-from fxvae.wording import columns, plural
+from fxvae.support.messages import columns, plural
+from fxvae.support.units import in_bytes
 
 #: Lines kept on each side of a change within one node.
 _CONTEXT = 2

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fxvae.debug.listings import PER_RANK, STAGES
 from fxvae.debug.nodes import REWRITES, Node
 from fxvae.errors import OptionError
-from fxvae.wording import choices_hint
+from fxvae.support.messages import choices_hint
 
 
 class Side(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fxvae._torch.dynamo import uncompiled
+from fxvae.support._torch.dynamo import uncompiled
 
 #: The names under which pipelines keep the autoencoder of their pictures.
 COMPONENTS = ("vae", "vqvae", "movq", "vqgan")

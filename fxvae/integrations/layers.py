@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxvae._torch.dynamo import with_own_code
-from fxvae._torch.modules import CALL_OVERRIDE, call_with_hooks, has_own_weights
 from fxvae.integrations.sharing import replace, shared
 from fxvae.runtime.audit import note_unsplit_layer
+from fxvae.support._torch.dynamo import with_own_code
+from fxvae.support._torch.modules import CALL_OVERRIDE, call_with_hooks, has_own_weights
 
 
 class Layers:

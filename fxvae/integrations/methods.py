@@ -13,18 +13,18 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from fxvae._torch.dispatch import tree_map
-from fxvae._torch.modules import hook_counts
 from fxvae.integrations.generators import resumed_by
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.integrations.layers import Layers
 from fxvae.integrations.offloading import weights_in_place
 from fxvae.integrations.signatures import signature_of
 from fxvae.integrations.traces import Trace, Traces
-from fxvae.modes import parse_with_mode
 from fxvae.runtime.audit import Audit, auditing
-from fxvae.runtime.caller import whole_call
+from fxvae.runtime.dispatch import whole_call
+from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation, observing
+from fxvae.support._torch.dispatch import tree_map
+from fxvae.support._torch.modules import hook_counts
 
 _is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
 

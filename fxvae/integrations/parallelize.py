@@ -11,10 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from fxvae._torch import explaining_missing_names
-from fxvae._torch.dispatch import tree_leaves, tree_map
-from fxvae._torch.dynamo import uncompiled
 from fxvae.errors import InputError
+from fxvae.explanation import Explanation
 from fxvae.integrations.holders import COMPONENTS, models_of
 from fxvae.integrations.methods import SplitMethod
 from fxvae.integrations.offloading import weights_in_place
@@ -22,14 +20,17 @@ from fxvae.integrations.scalars import use_python_scalars
 from fxvae.integrations.sharing import replace
 from fxvae.integrations.torchrun import ensure_group
 from fxvae.integrations.upcasting import in_float32, may_upcast
-from fxvae.modes import parse_with_mode
-from fxvae.report import Explanation
-from fxvae.runtime import plans, pulse
-from fxvae.runtime.groups import find_team
+from fxvae.runtime import plan_cache as plans
+from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.once import warn_once
-from fxvae.runtime.randomness import Generators
-from fxvae.wording import spelling_hint
+from fxvae.runtime.rng import Generators
+from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync.groups import find_team
+from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.dispatch import tree_leaves, tree_map
+from fxvae.support._torch.dynamo import uncompiled
+from fxvae.support.messages import spelling_hint
 
 _USUAL_METHODS = ("decode", "encode")
 

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.caches import forget_traced_shapes
-from fxvae._torch.dispatch import tree_leaves
-from fxvae._torch.dynamo import with_own_code
-from fxvae._torch.eviction import forget_graphs
 from fxvae.backend import vae_pp
-from fxvae.runtime import plans
+from fxvae.runtime import plan_cache as plans
 from fxvae.runtime.once import warn_once
+from fxvae.support._torch.caches import forget_traced_shapes
+from fxvae.support._torch.dispatch import tree_leaves
+from fxvae.support._torch.dynamo import with_own_code
+from fxvae.support._torch.eviction import forget_graphs
 from fxvae.targets.cache import forget_compiled
 
 #: How many dropped kinds of call are recognised if they come back.

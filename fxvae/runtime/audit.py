@@ -13,15 +13,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxvae._torch import frames
+from fxvae.cost import time as cost
+from fxvae.explanation import output_traffic
+from fxvae.ir.program import type_of
 from fxvae.pipeline import Partition
-from fxvae.plan import cost
-from fxvae.program import type_of
-from fxvae.report import output_traffic
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
 from fxvae.runtime.once import WARNED, warn_once
-from fxvae.units import in_bytes
-from fxvae.wording import counted
+from fxvae.support._torch import frames
+from fxvae.support.messages import counted
+from fxvae.support.units import in_bytes
 
 #: How many causes a warning lists.
 _CAUSES = 3
@@ -188,7 +188,7 @@ def note_unsplit_layer(name: str) -> None:
 
 
 def _note_obstacle(backend: Any, cause: str) -> None:
-    if backend.__module__ == "fxvae.visiting":  # It plans or simulates, and has its own errors.
+    if backend.__module__ == "fxvae.api.offline":  # It plans or simulates, and has its own errors.
         return
     if audit := _current.get() or _audit_compiled_call(WARNED):
         audit.obstacles.append(cause)

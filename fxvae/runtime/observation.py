@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fxvae._torch import frames
+from fxvae.cost import time as cost
+from fxvae.explanation import Explanation
+from fxvae.ir.plan import Plan, Rewrite
 from fxvae.pipeline import Partition
-from fxvae.plan import cost
-from fxvae.plan.steps import Plan, Rewrite
-from fxvae.report import Explanation
 from fxvae.runtime.once import warn_once
+from fxvae.support._torch import frames
 
 _open: ContextVar[tuple[Observation, ...]] = ContextVar("observations", default=())
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.distributed import functional_collectives
 from fxvae.errors import PlanError
-from fxvae.runtime.randomness import random_state, set_random_state
+from fxvae.runtime.rng import random_state, set_random_state
+from fxvae.support._torch.distributed import functional_collectives
 
 _this_thread = threading.local()
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fxvae.capture.trace import Source
+from fxvae.explanation import plan_warnings
 from fxvae.pipeline import Partition
-from fxvae.report import plan_warnings
 from fxvae.runtime.audit import GraphFacts, note_graph
 from fxvae.runtime.once import WARNED, warn_once
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import trace_npu_tensors_as_contiguous
-from fxvae._torch.inductor import has_cpp_compiler
 from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.options import Options
+from fxvae.support._torch.dispatch import trace_npu_tensors_as_contiguous
+from fxvae.support._torch.inductor import has_cpp_compiler
 from fxvae.targets.eager import in_place
-from fxvae.targets.kernels import turn_flat_tiles
+from fxvae.targets.onednn import turn_flat_tiles
 
 Runner = Callable[..., Sequence[Tensor]]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae.program import body_format, type_of
-from fxvae.progress import announce
+from fxvae.ir.program import body_format, type_of
+from fxvae.support.progress import announce
 from fxvae.targets import Runner
 from fxvae.targets.eager import in_place
 

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, fx
 
+from fxvae.ir.program import attribute_of, identity
 from fxvae.options import Options
-from fxvae.program import attribute_of, identity
 from fxvae.targets import Runner
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.distributed import functional_collectives
-from fxvae.plan.memory import storages
-from fxvae.program import arguments, type_of
+from fxvae.cost.memory import storages
+from fxvae.ir.program import arguments, type_of
+from fxvae.support._torch.distributed import functional_collectives
 
 aten = torch.ops.aten
 

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from fxvae.cli import media_in, media_out
-from fxvae.cli.comparison import full_float32
 from fxvae.cli.flags import SizeFlags
-from fxvae.cli.job import Job
+from fxvae.cli.io import media_in, media_out
+from fxvae.cli.launch.comparison import full_float32
+from fxvae.cli.launch.job import Job
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"

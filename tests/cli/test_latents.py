@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fxvae.cli import latents
 from fxvae.cli.flags import SizeFlags
+from fxvae.cli.io import latents
 from fxvae.errors import InputError
 
 IMAGE = torch.arange(4 * 6 * 10.0).reshape(1, 4, 6, 10)

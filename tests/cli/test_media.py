@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from fxvae.cli import media_in, media_out
 from fxvae.cli.flags import SizeFlags
+from fxvae.cli.io import media_in, media_out
 from fxvae.errors import InputError
 
 COLOURS = torch.tensor([[0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.2, 0.9]])

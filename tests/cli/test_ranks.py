@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from fxvae.cli import devices
+from fxvae.cli.launch import devices
 from tests.zoo import ZOO
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import fxvae
 from fxvae.cli import main
-from fxvae.rules import registry
+from fxvae.partition import registry
 from tests.debug.models import Block, picture
 from tests.ranks import on_ranks
 from tests.zoo import ZOO

@@ -8,9 +8,9 @@ import zipfile
 import pytest
 import torch.distributed as dist
 
+from fxvae.api.offline import visit_graphs
 from fxvae.options import Options
 from fxvae.pipeline import partition
-from fxvae.visiting import visit_graphs
 from tests.gpu import runner, wheels
 from tests.gpu.replay import COLLECTIVES, replay
 from tests.gpu.report import Report

@@ -18,12 +18,12 @@ import torch.distributed as dist
 from torch._inductor import config as inductor_config
 
 import fxvae
+from fxvae.api.offline import visit_graphs
 from fxvae.backend import vae_pp
-from fxvae.integrations.presets import build_preset, cast
+from fxvae.explanation import Explanation
+from fxvae.models.presets import build_preset, cast
 from fxvae.options import Options
 from fxvae.pipeline import partition
-from fxvae.report import Explanation
-from fxvae.visiting import visit_graphs
 from tests.gpu.replay import replay
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error, run_split

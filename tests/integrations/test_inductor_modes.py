@@ -6,7 +6,7 @@ import torch
 import fxvae
 from fxvae.runtime.once import WARNED
 from fxvae.targets import inductor
-from tests.faults.toys import Decoder, assert_exact, latent, our_warnings
+from tests.runtime.toys import Decoder, assert_exact, latent, our_warnings
 
 MODES = torch._inductor.list_mode_options()
 

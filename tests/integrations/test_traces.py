@@ -11,10 +11,10 @@ from torch import fx, nn
 import fxvae
 from fxvae.capture.trace import Source
 from fxvae.integrations.upcasting import may_upcast
-from fxvae.runtime.driver import Driver
+from fxvae.runtime.compiled_function import Driver
 from fxvae.runtime.once import WARNED
-from tests.faults.toys import Decoder, assert_exact, latent
 from tests.integrations.test_hooks import Breaks
+from tests.runtime.toys import Decoder, assert_exact, latent
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae._torch.dispatch import OpOverload, decompositions
+from fxvae.support._torch.dispatch import OpOverload, decompositions
 from fxvae.targets.ascend.legalize import Rewrites
 
 aten = torch.ops.aten

@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import FakeTensor
-from fxvae._torch.distributed import backend_of, functional_collectives, group_named
-from fxvae._torch.inductor import as_compiler_of
 from fxvae.errors import CompilerError, FxvaeError, GroupError, OptionError
-from fxvae.program import arguments, is_collective
+from fxvae.ir.program import arguments, is_collective
+from fxvae.support._torch.dispatch import FakeTensor
+from fxvae.support._torch.distributed import backend_of, functional_collectives, group_named
+from fxvae.support._torch.inductor import as_compiler_of
+from fxvae.support.messages import spelling_hint
 from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor
 from fxvae.targets.ascend.capturing import Pool, WeightWatch
 from fxvae.targets.ascend.legalize import Dialect, legalize
-from fxvae.wording import spelling_hint
 
 #: With one of these, the user manages the memory of ACL graphs.
 _POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fxvae._torch.dispatch import OpOverload, is_composite
+from fxvae.support._torch.dispatch import OpOverload, is_composite
 from fxvae.targets.ascend import arithmetic, attention, check, movement, spatial
 from fxvae.targets.ascend.legalize import Dialect, Rewrite
 

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae._torch.dispatch import (
+from fxvae.errors import CompilerError
+from fxvae.ir.program import SOURCE_KEYS, describe
+from fxvae.support._torch.dispatch import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
@@ -20,8 +22,6 @@ from fxvae._torch.dispatch import (
     decomposition_of,
     unset_fake_temporarily,
 )
-from fxvae.errors import CompilerError
-from fxvae.program import SOURCE_KEYS, describe
 
 aten = torch.ops.aten
 Rewrite = Callable[..., Any]

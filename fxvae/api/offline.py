@@ -1,0 +1,70 @@
+"""Calls a function under Dynamo with a stand-in for each graph, and no process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.capture.trace import Source
+from fxvae.errors import CaptureError, InputError
+from fxvae.ir.program import type_of
+from fxvae.options import Options
+from fxvae.pipeline import Partition
+from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.dynamo import spare_a_recompile
+
+#: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
+Visitor = Callable[[Source, Sequence[Any]], list[Any]]
+
+
+@explaining_missing_names()
+def visit_graphs(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    visit: Visitor,
+    kwargs: Mapping[str, Any] | None = None,
+    options: Options | None = None,
+    *,
+    fullgraph: bool = False,
+    grad: bool = False,
+) -> Any:
+    """Call ``fn(*args)``, with ``visit`` in place of each graph of Dynamo's."""
+    if not callable(fn):
+        raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
+    fn = getattr(fn, "unsplit", fn)  # A method of a parallelized VAE would start a real call.
+    visits = 0
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        spare_a_recompile()
+        source = Source(module, example_inputs, bool(options and options.strategy == "overlap"))
+
+        def run(*values: Any) -> list[Any]:
+            nonlocal visits
+            visits += 1
+            return visit(source, values)
+
+        return run
+
+    spare_a_recompile()
+    with torch.set_grad_enabled(grad):
+        compiled = torch.compile(fn, backend=backend, dynamic=False, fullgraph=fullgraph)
+        result = compiled(*args, **kwargs or {})
+    if not visits:
+        raise CaptureError(
+            f"torch.compile found no graph in {getattr(fn, '__qualname__', fn)}. It runs no tensor "
+            "op, or compilation is switched off."
+        )
+    return result
+
+
+def skip(planned: Partition, source: Source, values: Sequence[Any]) -> list[Any]:
+    """Results that let the function go on, at the least cost."""
+    program = planned.captured
+    if source.graph_break and program.device.type != "meta":
+        return list(fx.Interpreter(source.module).run(*values))
+    types = map(type_of, program.outputs[len(program.mutated) :])
+    zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
+    return planned.results.build(source.tensors(values), zeros)

@@ -1,0 +1,62 @@
+"""Rules for ops of the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from fxvae.capture.decompositions import OVERRIDES
+from fxvae.errors import InputError
+from fxvae.ir.plan import map_leaves
+from fxvae.partition.context import Op
+from fxvae.partition.registry import op_key, rule
+from fxvae.partition.rules.custom import Local, run_locally
+from fxvae.partition.value import Value
+from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket, custom_op_overload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def register_rule(op: Any) -> Callable[[F], F]:
+    """Decorate a function that says how to split ``op``. Register it before the first call.
+
+    The function gets the op's arguments, whose tensors have their global shapes and no data. It
+    returns either a :class:`Local`, and then the op itself runs on each tile, or the op's result
+    computed with other torch ops, and then those are split in its place.
+
+    ``op`` is a ``torch.library.custom_op``, an op or an overload from ``torch.ops``, or a name such
+    as ``"mylib::blur"``.
+    """
+    op = custom_op_overload(op)
+    if not isinstance(op, OpOverload | OpOverloadPacket) and not (
+        isinstance(op, str) and "::" in op
+    ):
+        raise InputError(
+            f"register_rule needs an op from torch.ops or a name such as 'mylib::blur', not {op!r}."
+            " A plain Python function needs no rule: the ops inside it are split."
+        )
+
+    def register(function: F) -> F:
+        def expand(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if result is None:
+                raise InputError(f"The rule for {op} must return fxvae.Local(...) or the result.")
+            return NotImplemented if isinstance(result, Local) else result
+
+        def split(call: Op) -> Any:
+            args, kwargs = map_leaves(_on_meta, call.given)
+            return run_locally(call, function(*args, **kwargs))
+
+        OVERRIDES[op_key(op)] = expand
+        rule(op)(split)
+        return function
+
+    return register
+
+
+def _on_meta(argument: Any) -> Any:
+    if not isinstance(argument, Value):
+        return argument
+    return torch.empty(argument.shape, dtype=argument.type.dtype, device="meta")

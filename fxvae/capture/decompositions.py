@@ -1,0 +1,120 @@
+"""Ops that are recorded as the simpler ops that they consist of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxvae.support._torch.dispatch import OpOverload, decompositions
+
+aten = torch.ops.aten
+
+
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    starts = accumulate(sizes, initial=0)
+    return [aten.slice.Tensor(x, dim, a, a + n) for a, n in zip(starts, sizes, strict=False)]
+
+
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    starts = range(0, max(x.shape[dim], 1), max(size, 1))
+    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
+
+
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+def _batch_norm(*args: Any) -> Tensor:
+    # The composite picks a vendor's kernel, which would make the graph depend on the device.
+    result: Tensor = aten.native_batch_norm.default(*args[:8])[0]
+    return result
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """When idle, eager returns ``x`` itself. Torch's definition for compilers returns a copy."""
+    result: Tensor = aten.dropout.default.decompose(x, p, train) if train and p else x
+    return result
+
+
+def _masked_assignment(
+    x: Tensor, indices: Sequence[Tensor | None], value: Tensor, adds: bool = False
+) -> Any:
+    """``x[mask] = number`` is pointwise."""
+    mask = indices[0]
+    if adds or len(indices) > 1 or value.ndim or mask is None or mask.dtype != torch.bool:
+        return NotImplemented
+    mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+    return x.copy_(torch.where(mask, value.to(x.device, x.dtype), x))
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    *parameters: Any,
+) -> Any:
+    """The fused kernel of ``nn.MultiheadAttention``, when it has no mask."""
+    in_weight, in_bias, out_weight, out_bias, *options = parameters
+    mask, need_weights, average, _ = options + [None, True, True, None][len(options) :]
+    if mask is not None:
+        return NotImplemented
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip(
+            (query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True
+        )
+    )
+    mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    weights = (q @ k.mT * (width // heads) ** -0.5).softmax(-1) if need_weights else None
+    if weights is not None and average:
+        weights = weights.mean(1)
+    return F.linear(mixed, out_weight, out_bias), weights
+
+
+_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.unbind.int: _unbind,
+    aten.stack.default: _stack,
+    aten.batch_norm.default: _batch_norm,
+    aten.dropout.default: _dropout,
+    aten.index_put_.default: _masked_assignment,
+    aten._native_multi_head_attention.default: _multi_head_attention,
+    **decompositions(
+        aten.native_batch_norm,
+        aten._native_batch_norm_legit,
+        aten._native_batch_norm_legit_no_training,
+        aten.cudnn_batch_norm,
+        aten.native_group_norm,
+        aten.native_group_norm_backward,
+        aten.native_layer_norm,
+        aten._euclidean_dist,
+        aten.channel_shuffle,
+        aten.glu,
+        aten.rot90,
+    ),
+}
+
+
+#: Users' definitions of ops, by the name of an overload or of a packet.
+OVERRIDES: dict[str, Callable[..., Any]] = {}
+
+
+def expansion(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
+    """What runs ``op`` as simpler ops. It returns ``NotImplemented`` for a primitive."""
+    override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
+    if override or has_rule:
+        return override or None
+    return _EXPANSIONS.get(op) or op.decompose

@@ -1,0 +1,84 @@
+"""``fxvae decode``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from fxvae.cli import console, flags, outputs
+from fxvae.cli.flags import ModelFlags, RunFlags, SizeFlags, SplitFlags
+from fxvae.cli.io import artifacts
+from fxvae.cli.launch.ranks import Ranks
+
+
+@click.command()
+@click.argument("path", metavar="[LATENTS]", type=click.Path(path_type=Path), required=False)
+@flags.output_flag("FILE", "An image, a video or a tensor file, by its suffix.")
+@flags.model_flags
+@flags.size_flags
+@click.option(
+    "--scaled/--unscaled",
+    default=None,
+    help="Whether the latents are as a pipeline's denoiser leaves them, or as vae.decode takes "
+    "them. Default: scaled, unless the file says otherwise.",
+)
+@click.option("--key", metavar="NAME", help="Which tensor to take from a file that has several.")
+@click.option(
+    "--fps",
+    type=click.FloatRange(0.01, 1000),
+    metavar="RATE",
+    help="Of a video. Default: that of the clip that was encoded, or else 24.",
+)
+@flags.run_flags
+@flags.split_flags
+def decode(
+    path: Path | None,
+    output: Path,
+    model: ModelFlags,
+    size: SizeFlags,
+    scaled: bool | None,
+    key: str | None,
+    fps: float | None,
+    run: RunFlags,
+    split: SplitFlags,
+) -> None:
+    """Decode latents to an image or a video.
+
+    LATENTS is a .safetensors, .pt or .npy file; without it, seeded ones are made up. The command
+    starts --ranks processes (default: 1), or joins those that torchrun started.
+    """
+    model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
+    ranks = Ranks(split)
+    with ranks.preparing(), console.progress() as stage:
+        if console.is_first_rank():
+            outputs.check_writable(output)
+        source = model.locate()
+
+        stage("reading the input")
+        from fxvae.cli.io import latents, media_out, workload
+        from fxvae.cli.launch import job
+        from fxvae.models.shapes import Shapes
+
+        outputs.check_suffix(output, media_out.SUFFIXES)
+        device = ranks.device_type(run.device)
+        shapes = Shapes.of(source)
+        if path is None:
+            tensor = workload.made_up_input(shapes, size, encode=False, seed=run.seed)
+            record = latents.Record()
+        else:
+            tensor, record = latents.read(path, shapes, size, key)
+        scaled = record.scaled if scaled is None else scaled
+
+    origin = path or f"made up from seed {run.seed}"
+    scaling = "scaled as in a pipeline (see --unscaled)" if scaled else "unscaled"
+    console.report("model", source)
+    console.report("latents", f"{origin}, {list(tensor.shape)}, taken as {scaling}")
+    work = job.Job("decode", source, model.dtype, tensor, scaled, split.options, run)
+    if outcome := ranks.run(work, device):
+        outcome.report()
+        picture = record.crop(outcome.result)
+        with console.progress() as stage:
+            stage("writing")
+            written = media_out.write(output, picture, fps or record.fps or 24)
+        console.report("wrote", written)

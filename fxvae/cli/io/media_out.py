@@ -1,0 +1,85 @@
+"""Decoded pictures as image, video or tensor files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fxvae.cli import console, outputs
+from fxvae.support import tensor_files
+
+_STILLS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+_CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
+SUFFIXES = (*_STILLS, ".gif", *_CODECS, *tensor_files.SUFFIXES)
+
+_BT709 = 1  # FFmpeg's number for its matrix, its primaries and its transfer curve alike.
+
+
+def write(path: Path, picture: Tensor, fps: float) -> str:
+    """Write [B, C, (T,) H, W] in [0, 1], to numbered files if one cannot hold it; say what to."""
+    suffix = path.suffix.lower()
+    if suffix in tensor_files.SUFFIXES:
+        with outputs.staged([path]) as (temporary,):
+            tensor_files.write_tensor(temporary, "picture", picture, {})
+        return f"{path}, {list(picture.shape)}"
+
+    # [clips, T, C, H, W]. A batch of stills counts as one clip.
+    clips = picture.transpose(1, 2) if picture.ndim == 5 else picture[None]
+    if suffix in _STILLS:
+        clips = clips.flatten(0, 1)[:, None]
+    paths = outputs.numbered(path, len(clips))
+    with outputs.staged(paths) as temporaries:
+        for temporary, clip in zip(temporaries, clips, strict=True):
+            if suffix in _CODECS:
+                _write_video(temporary, clip, _CODECS[suffix], fps)
+            else:
+                _write_image(temporary, clip, fps)
+    names = str(path) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
+    return f"{names}, {console.extent((clips.shape[1], *clips.shape[-2:]))}"
+
+
+def _images(clip: Tensor, *, alpha: bool) -> Iterator[Image.Image]:
+    for frame in clip.clamp(0, 1):
+        if len(frame) == 4 and not alpha:
+            frame = frame[:3] * frame[3] + (1 - frame[3])
+        levels = (frame * 255).round().to(torch.uint8)
+        yield Image.fromarray(levels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+
+
+def _write_image(path: Path, clip: Tensor, fps: float) -> None:
+    suffix = path.suffix.lower()
+    first, *rest = _images(clip, alpha=suffix in (".png", ".webp", ".tif", ".tiff"))
+    if rest:
+        first.save(path, save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    elif suffix in (".jpg", ".jpeg", ".webp"):
+        first.save(path, quality=95)
+    else:
+        first.save(path)
+
+
+def _write_video(path: Path, clip: Tensor, codec: str, fps: float) -> None:
+    import av
+
+    height, width = clip.shape[-2:]
+    # Every player takes 4:2:0, but it has no room for an odd row or column.
+    pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), {"crf": "17"})
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height, stream.pix_fmt = width, height, pixel_format
+        # Players guess the colours of an untagged video from its size.
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = _BT709
+        for image in _images(clip, alpha=False):
+            frame = av.VideoFrame.from_ndarray(np.array(image.convert("RGB")))
+            frame = frame.reformat(
+                format=pixel_format, dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())

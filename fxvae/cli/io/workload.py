@@ -1,0 +1,33 @@
+"""A model's decode or encode with an input of a given size, for commands that only inspect it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fxvae.cli.flags import SizeFlags
+from fxvae.models import conventions
+from fxvae.models.loading import ModelSource
+from fxvae.models.shapes import Shapes
+
+
+def made_up_input(
+    shapes: Shapes, size: SizeFlags, *, encode: bool, seed: int = 0, device: str = "cpu"
+) -> Tensor:
+    """Return seeded latents, or seeded noise in [0, 1] of the size that a picture is padded to."""
+    shape = (shapes.pixel_shape if encode else shapes.latent_shape)(*size.or_default())
+    if device == "meta":
+        return torch.empty(shape, device=device)
+    draw = torch.rand if encode else torch.randn
+    return draw(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def on_meta(
+    source: ModelSource, dtype: torch.dtype, size: SizeFlags, *, encode: bool
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Return the function and its argument, with no weights read or allocated."""
+    vae = source.skeleton(dtype)
+    argument = made_up_input(Shapes(vae), size, encode=encode, device="meta")
+    return (conventions.encoder if encode else conventions.decoder)(vae), argument.to(dtype)

@@ -1,0 +1,1 @@
+"""What a plan costs each rank: work, traffic, and predictions of time and memory."""

@@ -1,0 +1,149 @@
+"""Predictions of live memory: of a plan that runs op by op, and of a typed graph.
+
+They count activations. Inputs, weights and the workspace of kernels are left out.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxvae.ir.plan import Buffer, Fetch, Instruction, Plan, is_on_canvas
+from fxvae.ir.program import TensorType, is_elementwise, type_of
+from fxvae.support._torch.distributed import functional_collectives
+
+aten = torch.ops.aten
+
+#: Views that a reshape must copy.
+_SCATTERED = (aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)
+
+
+class _Event(NamedTuple):
+    read: Sequence[Hashable]
+    #: Each new tensor, with its bytes or with the tensor that it views.
+    made: Sequence[tuple[Hashable, Any]]
+    scratch: int = 0
+
+
+def memory_over_time(plan: Plan, rank: int) -> list[int]:
+    """For each step, the most bytes that one rank holds."""
+    events = [_Event(i.operands, _made(i, rank), _scratch(i, rank)) for i in plan.instructions]
+    live = iter(_live_bytes([*events, _Event(plan.outputs, [])]))
+    peaks: list[int] = []
+    for step in plan.steps:
+        during = [next(live) for _ in step.instructions]
+        peaks.append(max(during, default=peaks[-1] if peaks else 0))
+    return peaks
+
+
+def _made(instruction: Instruction, rank: int) -> list[tuple[Buffer, Any]]:
+    if isinstance(instruction, Fetch):
+        return [
+            (t.result, t.source if t.route.is_slice(rank) else t.result.on(rank).nbytes)
+            for t in instruction.transfers
+        ]
+    viewed = instruction.viewed
+    return [(result, viewed or result.on(rank).nbytes) for result in instruction.results]
+
+
+def _scratch(instruction: Instruction, rank: int) -> int:
+    """The receive buffer of a collective. The send buffer is gone before the result is made."""
+    if not isinstance(instruction, Fetch) or not (collective := instruction.collective):
+        return 0
+    is_in_place = collective.kind == "all_reduce"
+    return 0 if is_in_place else sum(collective.receive_counts(rank)) * collective.dtype.itemsize
+
+
+def may_alias(node: fx.Node) -> bool:
+    """Whether a node of a typed graph may share the memory of its first argument."""
+    if node.target is operator.getitem:
+        return may_alias(node.all_input_nodes[0])
+    if node.target is aten.to.dtype:
+        return type_of(node).dtype == type_of(node.all_input_nodes[0]).dtype
+    is_wait = node.target is functional_collectives.wait_tensor.default
+    return is_wait or getattr(node.target, "is_view", False)
+
+
+def storages(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the first one whose memory it may share."""
+    found: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        found[node] = found[node.all_input_nodes[0]] if may_alias(node) else node
+    return found
+
+
+def size_of(node: fx.Node) -> int:
+    """Several results count at the nodes that pick them."""
+    type_ = node.meta.get("type")
+    return type_.nbytes if isinstance(type_, TensorType) and node.op == "call_function" else 0
+
+
+def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
+    """For each node, the bytes that are live while it runs.
+
+    The nodes of one ``meta["body"]`` run as one call, whose caller holds what they read of others.
+    ``fused`` is for a compiler that does not store what it can compute on the way.
+    """
+    events, nodes = [], list(graph.nodes)
+    held: list[fx.Node] = []
+    for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
+        read, body = node.all_input_nodes, node.meta.get("body")
+        is_in_place = is_on_canvas(node) and any(map(is_on_canvas, read))
+        made = read[0] if is_in_place or (may_alias(node) and not _copies(node)) else size_of(node)
+        if fused and (source := _fused_source(node)):
+            made = source
+        if body is not None:
+            held += (x for x in read if x.meta.get("body") != body)
+            if following.meta.get("body") != body:
+                read, held = [*read, *held], []
+        events.append(_Event(read, [(node, made)]))
+    return _live_bytes(events)
+
+
+def _fused_source(node: fx.Node) -> fx.Node | None:
+    """The one large operand of a node that its readers compute for themselves, if it is such."""
+    readers = [user for user in node.users if user.target is not aten.slice.Tensor]
+    if len(readers) != 1 or readers[0].meta.get("body") != node.meta.get("body"):
+        return None
+    if not all(map(_is_fusible, (node, *readers))) or not size_of(node):
+        return None
+    large = [x for x in node.all_input_nodes if 2 * type_of(x).numel > type_of(node).numel]
+    stored = [x for x in large if x.target is not aten.expand.default]
+    return stored[0] if len(stored) == 1 else None
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    return is_elementwise(node.target) or node.target in (aten.to.dtype, aten.cat.default)
+
+
+def _copies(node: fx.Node) -> bool:
+    if node.target not in (aten.reshape.default, aten.contiguous.default):
+        return False
+    source = node.all_input_nodes[0]
+    return source.target in _SCATTERED and type_of(source).ndim > 1
+
+
+def _live_bytes(events: Sequence[_Event]) -> list[int]:
+    storage: dict[Any, Any] = {}
+    size: dict[Any, int] = {}
+    last_use: dict[Any, int] = {}
+    for time, (read, made, _) in enumerate(events):
+        for tensor, how in made:
+            is_view = not isinstance(how, int)
+            storage[tensor] = storage.get(how, how) if is_view else tensor
+            size[tensor] = 0 if is_view else how
+        for tensor in (*read, *(tensor for tensor, _ in made)):
+            last_use[storage.get(tensor, tensor)] = time
+    freed = [0] * len(events)
+    for tensor, time in last_use.items():
+        freed[time] += size.get(tensor, 0)
+    live, curve = 0, []
+    for (_, made, scratch), released in zip(events, freed, strict=True):
+        live += sum(size[tensor] for tensor, _ in made)
+        curve.append(live + scratch)
+        live -= released
+    return curve

@@ -1,0 +1,216 @@
+"""A plan as people read it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from fxvae.cost import time as cost
+from fxvae.cost.memory import memory_at_nodes
+from fxvae.ir.plan import SAFE_ELEMENTS, Plan, Rewrite, Step
+from fxvae.ir.program import module_path, op_name, source_line
+from fxvae.pipeline import Partition
+from fxvae.support.messages import columns, counted
+from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
+
+
+class Explanation:
+    """What each rank would do and what it would cost. ``print`` it for a summary.
+
+    Work and traffic are counted from the plan. Memory and time are predictions.
+    """
+
+    def __init__(self, partitions: Sequence[Partition]) -> None:
+        self._partitions = partitions
+        self._plans = [each.plan for each in partitions]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of ranks; after graph breaks, those of the graph with the most work."""
+        rows, cols = max(self._plans, key=lambda plan: cost.unsplit_work(plan.program)).grid
+        return rows, cols
+
+    @property
+    def world_size(self) -> int:
+        return self._plans[0].grid.size
+
+    @property
+    def graphs(self) -> int:
+        """More than one means graph breaks."""
+        return len(self._plans)
+
+    @cached_property
+    def work(self) -> tuple[int, ...]:
+        """The multiply-adds of each rank."""
+        return self._per_rank(cost.work)
+
+    @property
+    def work_share(self) -> float:
+        """The busiest rank's work, in even shares of one device's. 1 is a perfect split."""
+        return max(self.work) * self.world_size / self._unsplit_work if self._unsplit_work else 1.0
+
+    @property
+    def collectives(self) -> int:
+        """How many collectives each rank joins."""
+        return sum(len(plan.collectives) for plan in self._plans)
+
+    @cached_property
+    def bytes_received(self) -> tuple[int, ...]:
+        """What each rank receives from the others."""
+        return self._per_rank(cost.traffic)
+
+    @cached_property
+    def peak_memory(self) -> tuple[int, ...]:
+        """The predicted peak of each rank's activations, in bytes."""
+        return tuple(
+            max(each.peak_memory(rank) for each in self._partitions)
+            for rank in range(self.world_size)
+        )
+
+    @cached_property
+    def seconds(self) -> float:
+        """The predicted time of a call, by the option ``hardware``."""
+        return sum(
+            cost.seconds(each.plan, each.options.hardware_for(each.plan.program.device.type))
+            for each in self._partitions
+        )
+
+    @property
+    def rewrites(self) -> dict[str, int]:
+        """How many nodes each rewrite handles."""
+        return dict(Counter(step.rewrite.value for step in self._steps()))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Ops that are gathered for, graph breaks, and tensors too large for some kernels."""
+        found = list(plan_warnings(self._plans).values())
+        if self.graphs > 1:
+            by_rank = zip(*map(output_traffic, self._plans[:-1]), strict=False)
+            found.append(
+                f"Graph breaks make {self.graphs} graphs, each ending in a gather. That costs the "
+                f"busiest rank an extra {in_bytes(max(map(sum, by_rank)))}."
+            )
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, ready for ``json.dump``."""
+        names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
+        totals = {
+            name: getattr(self, name)
+            for name in (*names.split(), "seconds", "rewrites", "warnings")
+        }
+        return totals | {"nodes": [self._node(step) for step in self._steps()]}
+
+    def table(self) -> str:
+        """One line for each node that is cut or that communicates."""
+        rows = [("node", "module", "shape", "layout", "rewrite", "received", "why")]
+        for step in self._steps():
+            if step.rewrite is not Rewrite.WHOLE:
+                node, layout = self._node(step), step.layouts[0] if step.layouts else None
+                received = (
+                    in_bytes(max(node["bytes_received"])) if any(node["bytes_received"]) else ""
+                )
+                shape = "×".join(map(str, layout.shape)) if layout else ""
+                cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
+                rows.append((*cells, received, step.reason))
+        return "\n".join(columns(rows))
+
+    def __str__(self) -> str:
+        rows, cols = self.grid
+        unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
+        ranks = [("rank", "work", "received", "peak memory (predicted)")]
+        for rank in range(self.world_size):
+            sizes = in_bytes(self.bytes_received[rank]), in_bytes(self.peak_memory[rank])
+            ranks.append((str(rank), in_multiply_adds(self.work[rank]), *sizes))
+        ranks.append(("unsplit", in_multiply_adds(self._unsplit_work), "", in_bytes(unsplit)))
+        rewrites = [("rewrite", "nodes", "collectives", "received by the busiest rank")]
+        for rewrite in Rewrite:
+            if steps := list(self._steps(rewrite)):
+                collectives = sum(len(step.collectives) for step in steps)
+                received = in_bytes(max(self._per_rank(cost.traffic, rewrite)))
+                rewrites.append((rewrite.value, str(len(steps)), str(collectives), received))
+        notes = [f"{_title(s)}: {s.reason}." for s in self._steps(Rewrite.CHANNEL_SPLIT)]
+        sections = [
+            f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid. The "
+            f"busiest does {self.work_share:.3f} of an even share of the work, and each joins "
+            f"{self.collectives} collectives.",
+            f"Predicted time: {in_seconds(self.seconds)}, at {self._hardware}.",
+            "\n".join(columns(ranks)),
+            "\n".join(columns(rewrites)),
+            "\n".join(dict.fromkeys(notes)),
+            "\n".join(f"Warning: {warning}" for warning in self.warnings),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+    __repr__ = __str__
+
+    @property
+    def _hardware(self) -> str:
+        figures = self._partitions[0].options.hardware_for(self._plans[0].program.device.type)
+        return (
+            f"{in_multiply_adds(figures.multiply_adds_per_second)}/s, with links of "
+            f"{in_bytes(figures.link_bytes_per_second)}/s and {in_seconds(figures.latency)}"
+        )
+
+    @cached_property
+    def _unsplit_work(self) -> int:
+        return sum(cost.unsplit_work(plan.program) for plan in self._plans)
+
+    def _steps(self, rewrite: Rewrite | None = None) -> Iterator[Step]:
+        return (s for plan in self._plans for s in plan.steps if rewrite in (None, s.rewrite))
+
+    def _per_rank(
+        self, measure: Callable[[Step, int], int], rewrite: Rewrite | None = None
+    ) -> tuple[int, ...]:
+        steps = list(self._steps(rewrite))
+        return tuple(sum(measure(s, rank) for s in steps) for rank in range(self.world_size))
+
+    def _node(self, step: Step) -> dict[str, Any]:
+        ranks = range(self.world_size)
+        return {
+            "name": step.node.name,
+            "op": op_name(step.node),
+            "module": module_path(step.node),
+            "source": source_line(step.node),
+            "shapes": [layout.shape for layout in step.layouts],
+            "layouts": list(map(str, step.layouts)),
+            "rewrite": step.rewrite.value,
+            "reason": step.reason,
+            "collectives": [collective.kind for collective in step.collectives],
+            "bytes_received": [cost.traffic(step, rank) for rank in ranks],
+            "work": [cost.work(step, rank) for rank in ranks],
+        }
+
+
+def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
+    """By subject: the ops that are gathered for, and a tensor too large for some kernels."""
+    steps = [step for plan in plans for step in plan.steps]
+    found: dict[str, str] = {}
+    for step in steps:
+        if step.rewrite is Rewrite.FALLBACK:
+            found.setdefault(op_name(step.node), step.reason)
+    sizes = (
+        (max(map(math.prod, result.shapes)), step)
+        for step in steps
+        for instruction in step.instructions
+        for result in instruction.results
+    )
+    elements, largest = max(sizes, key=lambda pair: pair[0], default=(0, None))
+    if largest and elements >= SAFE_ELEMENTS:
+        found["too many elements"] = (
+            f"{_title(largest)} holds {elements:,} elements on one rank. Past 2³¹ some kernels "
+            "go silently wrong: use more ranks."
+        )
+    return found
+
+
+def output_traffic(plan: Plan) -> tuple[int, ...]:
+    """The bytes that each rank receives to make the plan's results whole."""
+    return tuple(cost.traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
+
+
+def _title(step: Step) -> str:
+    return module_path(step.node) or op_name(step.node)

@@ -1,0 +1,123 @@
+"""Writes an FX graph by calling ATen ops on proxies."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.ir.plan import Buffer, leaves, map_leaves
+from fxvae.ir.program import TensorType, attribute_of, identity
+from fxvae.ir.type_inference import result_type
+
+
+class _Proxy(fx.Proxy):
+    """Only ATen ops are called on it, which spares most of what FX does for each call."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> fx.Proxy:
+        writer: Writer = leaves((args, kwargs), fx.Proxy)[0].tracer
+        return writer.call(op, *args, **(kwargs or {}))
+
+
+class Writer(fx.proxy.GraphAppendingTracer):
+    """Every node gets a ``meta["type"]``, as in a program.
+
+    Tensors and subgraphs that are passed to an op become attributes of the module.
+    """
+
+    def __init__(self, constants_device: torch.device | None = None) -> None:
+        self._root = torch.nn.Module()
+        super().__init__(fx.Graph(self._root))  # type: ignore[arg-type]
+        #: Copied to each new node.
+        self.meta: dict[str, Any] = {}
+        self._device = constants_device
+        self._constants: dict[Hashable, fx.Node] = {}
+
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Proxy:
+        """Append a call, even one with no proxy among its arguments."""
+        args, kwargs = map_leaves(self.create_arg, (args, kwargs))
+        return self.proxy(self.create_node("call_function", target, args, kwargs))
+
+    def call_as(self, type_: Any, target: Any, args: Any, kwargs: Any) -> fx.Proxy:
+        """Like :meth:`call`, when the type of the result is known."""
+        args, kwargs = map_leaves(self.create_arg, (args, kwargs))
+        return self.proxy(self._append("call_function", target, args, kwargs, type_))
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def full(self, shape: Sequence[int], fill: float, like: Buffer) -> fx.Proxy:
+        where = {"dtype": like.dtype, "device": like.device}
+        return self.call(torch.ops.aten.full.default, list(shape), fill, **where)
+
+    def input(self, name: str, type_: TensorType) -> fx.Proxy:
+        return self.proxy(self._append("placeholder", name, (), {}, type_))
+
+    def attribute(self, value: Any) -> fx.Proxy:
+        """Small tensors with equal values are one attribute."""
+        is_tensor = isinstance(value, Tensor)
+        key = identity(value)
+        if key not in self._constants:
+            name = f"constant_{len(self._constants)}"
+            (self._root.register_buffer if is_tensor else self._root.__setattr__)(name, value)
+            type_ = TensorType.of(value) if is_tensor else None
+            self._constants[key] = self._append("get_attr", name, (), {}, type_)
+        return self.proxy(self._constants[key])
+
+    def submodule(self, module: fx.GraphModule) -> str:
+        name = f"body_{len(list(self._root.children()))}"
+        self._root.add_module(name, module)
+        return name
+
+    def copy(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        """Append a node of another module's graph, and enter it in ``copies``."""
+        copies[node] = self.graph.node_copy(node, lambda x: self.copied(x, copies))
+        copies[node].meta.update(self.meta)
+        return copies[node]
+
+    def copied(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        """Constants are copied when they are first read."""
+        return copies.get(node) or self.attribute(attribute_of(node)).node
+
+    def finish(self, outputs: Sequence[Any]) -> fx.GraphModule:
+        self._append("output", "output", (self.create_arg(tuple(outputs)),), {}, None)
+        self.graph.eliminate_dead_code()
+        return fx.GraphModule(self._root, self.graph, "RankGraph")
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, fx.Proxy):
+            return a.node
+        if isinstance(a, fx.Node):
+            return a
+        if isinstance(a, Tensor):
+            return self.attribute(a.to(self._device or a.device, copy=True)).node
+        return super().create_arg(a)
+
+    def create_node(
+        self,
+        kind: str,
+        target: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        name: str | None = None,
+        type_expr: Any = None,
+    ) -> fx.Node:
+        return self._append(kind, target, args, kwargs, result_type(target, args, kwargs))
+
+    def _append(self, kind: str, target: Any, args: Any, kwargs: Any, type_: Any) -> fx.Node:
+        name = getattr(getattr(target, "overloadpacket", None), "__name__", None)
+        node = self.graph.create_node(kind, target, args, kwargs, name)
+        node.meta.update(self.meta, type=type_)
+        return node
+
+
+def call_like(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Insert a typed call into a finished graph, with the origin of ``like``."""
+    node = like.graph.call_function(op, args, kwargs)
+    node.meta.update(like.meta, type=result_type(op, args, kwargs))
+    return node

@@ -1,0 +1,53 @@
+"""Short names for programs and plans, equal in any two processes that would do the same."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.ir.plan import Plan
+from fxvae.ir.program import Program, op_name
+
+#: Whether these are traced depends on the memory format of the inputs. They change no value.
+_COPIES = frozenset(("aten.clone", "aten.contiguous"))
+#: Arguments that matter, and that print alike in every process.
+_PLAIN = (int, float, complex, str, torch.dtype)
+
+
+def digest(items: Iterable[object]) -> str:
+    """Sixteen hex digits for the ``repr`` of each item."""
+    state = hashlib.blake2b(digest_size=8)
+    for item in items:
+        state.update(f"{item!r}\n".encode())
+    return state.hexdigest()
+
+
+def plan_digest(plan: Plan) -> str:
+    """Covers the grid, the layouts, and the counts of each collective."""
+    layouts = (step.layouts for step in plan.steps if op_name(step.node) not in _COPIES)
+    collectives = ((each.kind, each.dtype, each.counts) for each in plan.collectives)
+    return digest((plan.grid, *layouts, *collectives))
+
+
+def program_digest(program: Program) -> str:
+    """Covers the ops, their wiring and their plain arguments, but no name and no device."""
+    places: dict[fx.Node, str] = {}
+    lines: list[object] = []
+
+    def plain(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return places[argument]
+        return argument if isinstance(argument, _PLAIN) else None
+
+    for node in program.graph.nodes:
+        if op_name(node) in _COPIES:
+            places[node] = plain(node.args[0])
+            continue
+        places[node] = f"%{len(lines)}"
+        name = op_name(node) if node.op == "call_function" else node.op
+        lines.append((name, fx.node.map_aggregate((node.args, node.kwargs), plain)))
+    return digest(lines)

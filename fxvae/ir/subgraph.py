@@ -1,0 +1,46 @@
+"""A run of nodes of a typed graph, as a function of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxvae.ir.builder import Writer
+from fxvae.ir.program import attribute_of, identity, is_random, type_of
+
+
+class Subgraph:
+    """``numbers`` is shared by all subgraphs that are to be compared."""
+
+    def __init__(self, nodes: Sequence[fx.Node], numbers: dict[Hashable, int]) -> None:
+        inside = set(nodes)
+        read = (x for node in nodes for x in node.all_input_nodes)
+        self.nodes = nodes
+        self.inputs = [x for x in dict.fromkeys(read) if x not in inside and x.op != "get_attr"]
+        self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        #: The types of the inputs, and for each output a number that tells how it comes of them.
+        self.signature = tuple(map(type_of, self.inputs))
+        self.results = self._number(numbers)
+
+    def module(self, finish: Callable[[fx.Node, fx.Proxy], Any] = lambda _, x: x) -> fx.GraphModule:
+        """It returns ``finish`` of each output and its copy."""
+        writer = Writer()
+        copies = {x: writer.input(f"input_{i}", type_of(x)).node for i, x in enumerate(self.inputs)}
+        for node in self.nodes:
+            writer.copy(node, copies)
+        return writer.finish([finish(node, writer.proxy(copies[node])) for node in self.outputs])
+
+    def _number(self, numbers: dict[Hashable, int]) -> tuple[int, ...]:
+        known = {x: f"input {place}" for place, x in enumerate(self.inputs)}
+        draws = 0
+
+        def name(x: fx.Node) -> Any:
+            return known[x] if x in known else identity(attribute_of(x))
+
+        for node in self.nodes:
+            draws += is_random(node)
+            key = node.target, repr(fx.map_arg((node.args, node.kwargs), name)), draws
+            known[node] = f"%{numbers.setdefault(key, len(numbers))}"
+        return tuple(int(known[node][1:]) for node in self.outputs)

@@ -1,0 +1,51 @@
+"""The type of an op's result, from the types of its arguments."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.ir.plan import leaves, map_leaves
+from fxvae.ir.program import TensorType
+
+_KNOWN: dict[tuple[Any, str], Any] = {}
+_MOST_KNOWN = 2**16
+
+
+def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What ``meta["type"]`` is for a call whose arguments are typed nodes."""
+    args, kwargs = map_leaves(_type, (args, dict(kwargs)))
+    if op is operator.getitem:
+        return args[0][args[1]]
+    key = op, repr((args, kwargs))
+    if key not in _KNOWN:
+        if len(_KNOWN) >= _MOST_KNOWN:
+            _KNOWN.clear()
+        _KNOWN[key] = _infer(op, args, kwargs)
+    return _KNOWN[key]
+
+
+def _type(argument: Any) -> Any:
+    return argument.meta["type"] if isinstance(argument, fx.Node) else argument
+
+
+def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    devices = [type_.device for type_ in leaves((args, kwargs), TensorType)]
+    # A number that lies on the CPU may meet a tensor that does not.
+    device = kwargs.get("device") or max(devices, key=lambda each: each.type != "cpu")
+    out = op(*map_leaves(_on_meta, args), **map_leaves(_on_meta, kwargs))
+
+    def placed(x: Any) -> TensorType | None:
+        return replace(TensorType.of(x), device=device) if isinstance(x, Tensor) else None
+
+    return tuple(map(placed, out)) if isinstance(out, tuple | list) else placed(out)
+
+
+def _on_meta(argument: Any) -> Any:
+    if isinstance(argument, TensorType):
+        return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
+    return "meta" if isinstance(argument, torch.device) else argument

@@ -1,0 +1,1 @@
+"""From the plan for all ranks to the FX graph that one rank runs."""

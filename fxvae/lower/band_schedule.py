@@ -1,0 +1,137 @@
+"""Writes all parts of a plan into one graph, in an order that keeps few of them alive.
+
+A band is a tile in time. So the plan's ranks become bands, and what they would send each other
+becomes a copy of a few rows. Nothing is computed twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxvae.cost.time import is_heavy
+from fxvae.ir.builder import Writer
+from fxvae.ir.plan import Buffer, Call, PerRank, Plan, Transfer, leaves
+from fxvae.ir.program import is_collective
+from fxvae.lower.assembly import Assembler, Block
+from fxvae.lower.emit import Scope, given_proxies, source_of
+
+#: In place of a band, for what is the same on all and so done once.
+SHARED = -1
+
+
+class Task(NamedTuple):
+    """What one band does between two points at which it needs other bands."""
+
+    stage: int
+    band: int
+
+
+def interleave(plan: Plan) -> fx.GraphModule:
+    """A graph that computes the plan's program. Each node has a ``meta["task"]``."""
+    weaver = _Weaver(plan)
+    for step in plan.steps:
+        weaver.source = source_of(step)
+        for instruction in step.instructions:
+            if isinstance(instruction, Call):
+                weaver.call(instruction)
+            else:
+                weaver.fetch(instruction.transfers)
+    return weaver.finish(plan.outputs)
+
+
+class _Weaver:
+    def __init__(self, plan: Plan) -> None:
+        self.source: dict[str, Any] = {}
+        self._writer = Writer(plan.program.device)
+        given = given_proxies(plan, self._writer)
+        self._scopes = [Scope(self._writer, plan.program, b, given) for b in range(plan.grid.size)]
+        self._shared = set(given)
+        self._stage = 0
+
+    def call(self, call: Call) -> None:
+        varying = (each.values for each in leaves((call.args, call.kwargs), PerRank))
+        is_shared = self._shared.issuperset(call.operands) and all(
+            len(set(map(repr, values))) == 1
+            for values in (*varying, *(result.shapes for result in call.results))
+        )
+        self._each_band(is_shared, call.results, lambda band: self._scopes[band].run(call))
+
+    def fetch(self, transfers: tuple[Transfer, ...]) -> None:
+        is_shared = {t: len(set(t.route.want)) == 1 for t in transfers}
+        self._stage += any(
+            t.source not in self._shared and (is_shared[t] or not t.route.is_local)
+            for t in transfers
+        )
+        for t in transfers:
+            self._each_band(is_shared[t], [t.result], lambda band, t=t: self._transfer(t, band))  # type: ignore[misc]
+
+    def finish(self, outputs: Iterable[Buffer]) -> fx.GraphModule:
+        returned = list(map(self._scopes[0].lookup, outputs))
+        _schedule(self._writer.graph)
+        self._writer.meta = {}
+        return self._writer.finish(returned)
+
+    def _each_band(
+        self, is_shared: bool, results: Iterable[Buffer], write: Callable[[int], None]
+    ) -> None:
+        for band in range(1 if is_shared else len(self._scopes)):
+            self._writer.meta = {
+                **self.source,
+                "task": Task(self._stage, SHARED if is_shared else band),
+            }
+            write(band)
+        for result in results if is_shared else ():
+            self._shared.add(result)
+            for scope in self._scopes[1:]:
+                scope.bind(result, self._scopes[0].lookup(result))
+
+    def _transfer(self, transfer: Transfer, band: int) -> None:
+        assembler, own = Assembler(self._writer, transfer.result, transfer.fill), self._writer.meta
+        blocks = []
+        for source, _, region in transfer.route.arriving(band):
+            tile = Block(self._scopes[source].lookup(transfer.source), transfer.route.have[source])
+            maker = tile.tensor.node.meta.get("task")
+            is_foreign = maker and maker.band not in (SHARED, own["task"].band)
+            if is_foreign and region != tile.region:
+                # Its band sets a copy aside as late as it can, so that the rest can go.
+                latest = max(maker, Task(self._stage - 1, maker.band))
+                self._writer.meta = {**own, "task": latest}
+                piece = torch.ops.aten.clone.default(assembler.build([tile], region))
+                self._writer.meta = own
+            else:
+                piece = assembler.build([tile], region)
+            blocks.append(Block(piece, region))
+        self._scopes[band].bind(transfer.result, assembler.build(blocks, transfer.route.want[band]))
+
+
+def _schedule(graph: fx.Graph) -> None:
+    """Run each task when another needs it, so that a band is used up before the next is made."""
+    tasks: dict[Task, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            tasks.setdefault(node.meta["task"], []).append(node)
+    talks = [task.stage for task, nodes in tasks.items() if any(map(is_collective, nodes))]
+
+    def is_due(task: Task) -> bool:
+        # Ranks need different bands first. To reach each collective together, they finish layers.
+        before_collective = task.stage < max(talks, default=0)
+        return task.band == SHARED or (before_collective and any(map(is_heavy, tasks[task])))
+
+    *_, last = graph.nodes
+    stack = [*sorted(tasks, reverse=True), *sorted(filter(is_due, tasks), reverse=True)]
+    done: set[Task] = set()
+    while stack:
+        task = stack[-1]
+        read = (x for node in tasks[task] for x in node.all_input_nodes if x.op == "call_function")
+        if task not in done and (missing := {x.meta["task"] for x in read} - done - {task}):
+            stack += sorted(missing, reverse=True)
+        elif stack.pop() not in done:
+            done.add(task)
+            for node in tasks[task]:
+                if node is not last:
+                    last.append(node)
+                last = node

@@ -1,0 +1,136 @@
+"""Writes out one rank's part of a plan as an FX graph of ATen ops and functional collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.cost.memory import storages
+from fxvae.cost.time import is_heavy
+from fxvae.ir.builder import Writer
+from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Step, is_on_canvas, map_leaves
+from fxvae.ir.program import SOURCE_KEYS, Program
+from fxvae.lower.collectives import Exchanger
+from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload
+from fxvae.support._torch.distributed import functional_collectives
+
+aten = torch.ops.aten
+
+
+def emit(
+    plan: Plan, rank: int, group_name: str, device: torch.device | None = None
+) -> fx.GraphModule:
+    """The graph of ``rank``, with the constants that rules make on ``device``.
+
+    It takes the program's inputs whole, and returns its outputs. If it has collectives, it also
+    returns the last one's token, which keeps all of them alive. ``node.meta["origin"]`` names the
+    node of the program that a node stands for, and ``node.meta["buffers"]`` what it holds.
+    """
+    program = plan.program
+    writer = Writer(device or program.device)
+    exchanger = Exchanger(writer, rank, group_name)
+    scope = Scope(writer, program, rank, given_proxies(plan, writer))
+    for step in plan.steps:
+        writer.meta = source_of(step)
+        for instruction in step.instructions:
+            if isinstance(instruction, Fetch):
+                scope.bind(instruction.results, exchanger.fetch(instruction, scope.lookup))
+            else:
+                scope.run(instruction)
+    outputs = _unshared(program, [scope.lookup(buffer) for buffer in plan.outputs])
+    outputs = list(map(_laid_out, outputs, program.dim_orders))
+    _wait_late(writer.graph)
+    return writer.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
+
+
+def given_proxies(plan: Plan, writer: Writer) -> dict[Buffer, fx.Proxy]:
+    """Begin a graph with the program's inputs and constants."""
+    proxies = {plan.given[n]: writer.input(n.name, n.meta["type"]) for n in plan.program.inputs}
+    for node, buffer in plan.given.items():
+        if node.op == "get_attr":
+            proxies[buffer] = writer.attribute(plan.program.constants[str(node.target)])
+    return proxies
+
+
+def source_of(step: Step) -> dict[str, Any]:
+    """The ``meta`` of the nodes that are written for a step."""
+    meta = step.node.meta
+    return {"origin": step.node.name, **{key: meta[key] for key in SOURCE_KEYS if key in meta}}
+
+
+class Scope:
+    """What stands for each buffer on one rank."""
+
+    def __init__(
+        self, writer: Writer, program: Program, rank: int, proxies: dict[Buffer, fx.Proxy]
+    ) -> None:
+        self._writer = writer
+        self._constants = program.constants
+        self._rank = rank
+        self._proxies = dict(proxies)
+
+    def lookup(self, buffer: Buffer) -> fx.Proxy:
+        if buffer not in self._proxies:  # The rank has skipped the call, as the result is empty.
+            self.bind(buffer, self._writer.full(buffer.shapes[self._rank], 0, buffer))
+        return self._proxies[buffer]
+
+    def bind(self, returns: Any, returned: Any) -> None:
+        if isinstance(returns, Buffer):
+            self._proxies[returns] = returned
+            returned.node.meta.setdefault("buffers", []).append(returns)
+        elif returns is not None:
+            for index, item in enumerate(returns):
+                self.bind(item, returned[index] if item else None)
+
+    def run(self, call: Call) -> None:
+        if not call.runs_on(self._rank):
+            return
+        args, kwargs = map_leaves(self._passed_on, call.arguments(self._rank, self.lookup))
+        if isinstance(call.function, OpOverload | HigherOrderOperator):
+            types = map_leaves(lambda buffer: buffer and buffer.on(self._rank), call.returns)
+            self.bind(call.returns, self._writer.call_as(types, call.function, args, kwargs))
+        else:
+            self.bind(call.returns, call.function(*args, **kwargs))
+
+    def _passed_on(self, argument: Any) -> Any:
+        is_constant = isinstance(argument, fx.Node)
+        return self._writer.attribute(self._constants[argument.target]) if is_constant else argument
+
+
+def _unshared(program: Program, outputs: Sequence[fx.Proxy]) -> list[Any]:
+    """Copy an output that has come to share memory with an input or another output."""
+    if not outputs:
+        return []
+    before, now = storages(program.graph), storages(outputs[0].node.graph)
+    taken = dict(zip(outputs[0].node.graph.nodes, program.inputs, strict=False))
+    return [
+        x if taken.setdefault(now[x.node], before[node]) is before[node] else aten.clone.default(x)
+        for x, node in zip(outputs, program.outputs, strict=True)
+    ]
+
+
+def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
+    """Give ``x`` the memory format that one device returns, on which a ``view`` may count."""
+    if order == tuple(sorted(order)):
+        return aten.contiguous.default(x)
+    back = [order.index(dim) for dim in range(len(order))]
+    if x.node.target is aten.permute.default and is_on_canvas(x.node.all_input_nodes[0]):
+        return x
+    return aten.permute.default(aten.contiguous.default(aten.permute.default(x, list(order))), back)
+
+
+def _wait_late(graph: fx.Graph) -> None:
+    """Within a step, put off the wait for a collective past any layer that does not need it."""
+    for _, nodes in groupby(list(graph.nodes), key=lambda node: node.meta.get("origin")):
+        waiting: dict[fx.Node, None] = {}
+        for node in nodes:
+            is_wait = node.target is functional_collectives.wait_tensor.default
+            if is_wait or not waiting.keys().isdisjoint(node.all_input_nodes):
+                waiting[node] = None
+            elif is_heavy(node):
+                for each in reversed(waiting):
+                    node.append(each)

@@ -1,0 +1,136 @@
+"""Finds what repeats in a rank's graph: the frames of a video, or the tiles of a picture.
+
+A round is one pass through the same layers. It is found by their weights, so it does not matter
+how the model spells its loop.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, pairwise
+
+import torch
+from torch import fx
+
+from fxvae.cost.memory import size_of, storages
+from fxvae.cost.time import is_heavy
+from fxvae.ir.plan import is_on_canvas
+from fxvae.ir.program import is_collective, is_elementwise
+
+aten = torch.ops.aten
+
+#: A caller holds all arguments until a call returns, by when the new caches are there too. So a
+#: round runs as about this many bodies, and only the old caches of one of them outstay their use.
+_BODIES_PER_ROUND = 4
+
+
+def mark_rounds(graph: fx.Graph) -> None:
+    """Set ``meta["round"]`` and ``meta["body"]``, if any layers repeat.
+
+    Nodes between two rounds that neither compute nor communicate get no body. Nor does a canvas.
+    """
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    alone = (i + side for i, node in enumerate(nodes) if is_on_canvas(node) for side in (0, 1))
+    cuts = sorted({0, *_borders(nodes), *alone, len(nodes)})
+    if len(cuts) <= 2:
+        return
+    spans = [nodes[start:stop] for start, stop in pairwise(cuts)]
+    for number, span in enumerate(spans):
+        for node in span:
+            node.meta["round"] = number
+    caches, bodies = _caches(graph), count()
+    for number, span in enumerate(spans):
+        for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
+            body = next(bodies)
+            if any((is_heavy(n) or is_collective(n)) and not is_on_canvas(n) for n in piece):
+                for node in piece:
+                    node.meta["body"] = body
+
+
+def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
+    """Where each round begins and ends, and where the last collective does."""
+    weights = {i: found for i, node in enumerate(nodes) if (found := weight_of(node))}
+    places = list(weights)
+    heads, seen = set(), set()
+    for before, place in pairwise(places):
+        seen.add(weights[before])
+        if weights[place] in seen and weights[place] is not weights[before]:
+            heads.add(weights[place])
+            seen.clear()
+    if not heads:
+        return
+
+    def end_of(place: int) -> int:
+        origin = nodes[place].meta.get("origin")
+        return next(
+            i for i in count(place) if i == len(nodes) or nodes[i].meta.get("origin") != origin
+        )
+
+    for before, place in pairwise([-1, *places]):
+        if weights[place] in heads and weights.get(before) is not weights[place]:
+            yield (start := end_of(before) if before in weights else 0)
+            yield start + _first_ancestor(nodes[start : place + 1])
+    uses = Counter(weights.values())
+    yield (end := end_of(max(place for place in places if uses[weights[place]] > 1)))
+    yield max([end, *(i + 1 for i in range(end, len(nodes)) if is_collective(nodes[i]))])
+
+
+def weight_of(node: fx.Node) -> fx.Node | None:
+    """The input that the weight of a layer is made from."""
+    if node.target not in (aten.convolution.default, aten.linear.default):
+        return None
+    weight: fx.Node = node.args[1]  # type: ignore[assignment]
+    while weight.all_input_nodes:
+        weight = weight.all_input_nodes[0]
+    return weight
+
+
+def _first_ancestor(nodes: Sequence[fx.Node]) -> int:
+    """The place of the first node that the last one depends on."""
+    needed = set(nodes[-1:])
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return next((place for place, node in enumerate(nodes) if node in needed), 0)
+
+
+def _caches(graph: fx.Graph) -> Counter[int]:
+    """For each round, the bytes that earlier ones hand on to it alone."""
+    storage = storages(graph)
+    readers: dict[fx.Node, set[int]] = {}
+    for node in graph.nodes:
+        for source in (storage[x] for x in node.all_input_nodes):
+            if "round" in node.meta and node.meta["round"] != source.meta.get("round"):
+                readers.setdefault(source, set()).add(node.meta["round"])
+    handed: Counter[int] = Counter()
+    for source, rounds in readers.items():
+        if len(rounds) == 1:  # What many rounds read, such as a folded weight, is no cache.
+            handed[rounds.pop()] += size_of(source)
+    return handed
+
+
+def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
+    """Cut after a layer, where nothing could be fused anyway.
+
+    A cache is part of a layer's input, so equal shares of those are about equal shares of the
+    caches. Unlike the caches they do not depend on the round before, so like rounds are cut alike.
+    """
+    inputs = [size_of(node.all_input_nodes[0]) if is_heavy(node) else 0 for node in span]
+    read = list(accumulate(inputs))
+    marks = [read[-1] * k / _BODIES_PER_ROUND for k in range(1, _BODIES_PER_ROUND)]
+    start, passed = 0, bisect_right(marks, 0)
+    for place, (node, following) in enumerate(pairwise(span), 1):
+        reached = bisect_right(marks, read[place - 1])
+        is_between = node.meta.get("origin") != following.meta.get("origin")
+        if reached > passed and is_between and not _is_merge(following):
+            yield span[start:place]
+            start, passed = place, reached
+    yield span[start:]
+
+
+def _is_merge(node: fx.Node) -> bool:
+    """Such as a residual sum, after which one tensor crosses a cut in place of two."""
+    alike = [x for x in node.all_input_nodes if size_of(x) == size_of(node)]
+    return is_elementwise(node.target) and len(alike) > 1

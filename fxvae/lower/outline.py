@@ -1,0 +1,108 @@
+"""Turns the marked bodies of a rank's graph into submodules, one for each that is distinct."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.ir.builder import Writer
+from fxvae.ir.program import TensorType, body_format, type_of
+from fxvae.ir.subgraph import Subgraph
+from fxvae.lower.find_loops import weight_of
+
+aten = torch.ops.aten
+
+_SLICES = (aten.slice.Tensor, aten.select.int)
+#: The number and the type of each result of a body.
+_Results = tuple[tuple[int, TensorType], ...]
+
+
+def outline(module: fx.GraphModule, channels_last: bool) -> fx.GraphModule:
+    """A driver that calls the bodies; or ``module`` itself, if it has none.
+
+    All that a body takes from the driver or another body is in ``body_format``, so that two calls
+    differ in no stride.
+    """
+    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
+    if all(node.meta.get("body") is None for node in nodes):
+        return module
+    driver = _Driver(module, channels_last)
+    walks = _walks(nodes)
+    for body, group in groupby(nodes, key=lambda node: node.meta.get("body")):
+        run = list(group)
+        for node in run:
+            if body is None or node in walks:
+                driver.writer.copy(node, driver.copies)
+        if body is not None and (rest := [node for node in run if node not in walks]):
+            driver.call(rest)
+    returned: Any = module.graph.output_node().args[0]
+    return driver.finish(returned)
+
+
+def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """Slices of a tensor that several bodies slice, as frames do a clip. Their bounds differ.
+
+    Slices of weights stay inside, or the driver would hold a copy of each for a whole body.
+    """
+    weights = set(map(weight_of, nodes))
+    sources: dict[fx.Node, fx.Node] = {}
+    for node in nodes:
+        if node.target in _SLICES and (body := node.meta.get("body")) is not None:
+            x = node.all_input_nodes[0]
+            if x not in weights and (x in sources or x.meta.get("body") != body):
+                sources[node] = sources.get(x, x)
+    bodies = Counter(x for x, _ in {(x, node.meta["body"]) for node, x in sources.items()})
+    return {node for node, x in sources.items() if bodies[x] > 1}
+
+
+class _Driver:
+    def __init__(self, module: fx.GraphModule, channels_last: bool) -> None:
+        self.writer = Writer()
+        self.copies: dict[fx.Node, fx.Node] = {}
+        for node in module.graph.find_nodes(op="placeholder"):
+            self.writer.copy(node, self.copies)
+        self._channels_last = channels_last
+        self._formatted = set(self.copies)
+        self._numbers: dict[Hashable, int] = {}
+        #: By signature: the name of each body, and what its results are.
+        self._bodies: dict[Hashable, list[tuple[str, _Results]]] = {}
+
+    def call(self, nodes: Sequence[fx.Node]) -> None:
+        body, graph = Subgraph(nodes, self._numbers), self.writer.graph
+        name, results = self._find(body)
+        for x in body.inputs:
+            if x not in self._formatted:
+                self.copies[x] = self._format(x, self.writer.proxy(self.copies[x])).node
+        call = graph.create_node("call_module", name, tuple(self.copies[x] for x in body.inputs))
+        call.meta["type"] = tuple(type_ for _, type_ in results)
+        places = {number: place for place, (number, _) in enumerate(results)}
+        for node, number in zip(body.outputs, body.results, strict=True):
+            self.copies[node] = self.writer.call(operator.getitem, call, places[number]).node
+        self._formatted.update(body.inputs, body.outputs)
+
+    def finish(self, outputs: Sequence[fx.Node]) -> fx.GraphModule:
+        return self.writer.finish([self.writer.copied(node, self.copies) for node in outputs])
+
+    def _find(self, body: Subgraph) -> tuple[str, _Results]:
+        """A body that gives more will do: the last frame is like the others, but for its caches."""
+        alike = self._bodies.setdefault(body.signature, [])
+        for name, results in alike:
+            if set(body.results) <= {number for number, _ in results}:
+                return name, results
+        name = self.writer.submodule(body.module(self._format_result))
+        alike.append((name, tuple(zip(body.results, map(type_of, body.outputs), strict=True))))
+        return alike[-1]
+
+    def _format_result(self, node: fx.Node, x: fx.Proxy) -> Any:
+        """What the graph returns has the format of the original."""
+        return x if all(user.op == "output" for user in node.users) else self._format(node, x)
+
+    def _format(self, node: fx.Node, x: fx.Proxy) -> Any:
+        format_ = body_format(type_of(node).ndim, self._channels_last)
+        return aten.contiguous.default(x, memory_format=format_)

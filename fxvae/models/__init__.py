@@ -1,0 +1,1 @@
+"""Finds and builds diffusers autoencoders for the command line."""

@@ -1,0 +1,1 @@
+"""Passes that take a plan and return a cheaper one."""

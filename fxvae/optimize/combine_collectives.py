@@ -1,0 +1,133 @@
+"""Sends a halo along with the collective before it, if what it is made of is ready by then.
+
+A block computes ``conv(silu(norm(x)))``. The statistics of the norm and the rim of ``x`` are ready
+together, so they share a collective, and each rank applies the norm and the activation to the rim
+by itself. That halves the exchanges of a model with group norms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from fxvae.geometry.indices import Indices, Placement, Region, along, overlap, volume
+from fxvae.geometry.routing import Route, route
+from fxvae.ir.collective import carry
+from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Plan, Rewrite, Step, Transfer
+from fxvae.ir.program import is_elementwise
+
+_HALOS = (Rewrite.HALO, Rewrite.SLICE_AND_TRIM)
+
+
+def merge_exchanges(plan: Plan, gather_only: bool) -> Plan:
+    steps: list[list[Instruction]] = []
+    # The latest collective that may take more, and all that was made from then on.
+    host: tuple[list[Instruction], int] | None = None
+    since: dict[Buffer, Instruction] = {}
+    for step in plan.steps:
+        own: list[Instruction] = []
+        steps.append(own)
+        for instruction in step.instructions:
+            made = [instruction]
+            if isinstance(instruction, Fetch) and instruction.collective:
+                joined = None
+                if host and step.rewrite in _HALOS:
+                    joined = _join(host[0][host[1]], instruction, since, gather_only)
+                if host and joined:
+                    host[0][host[1]], made = joined
+                else:
+                    is_small = step.rewrite in (Rewrite.STATISTICS, *_HALOS)
+                    host, since = (own, len(own)) if is_small else None, {}
+            own += made
+            since.update((result, each) for each in made for result in each.results)
+    merged = plan.rewritten(steps)
+    return replace(merged, steps=tuple(map(_explained, merged.steps)))
+
+
+def _explained(step: Step) -> Step:
+    fetches = (each for each in step.instructions if isinstance(each, Fetch))
+    if any(transfer.arrived for fetch in fetches for transfer in fetch.transfers):
+        return replace(step, reason=f"{step.reason}; the halo came with the collective before")
+    return step
+
+
+def _join(
+    host: Any, fetch: Fetch, since: dict[Buffer, Instruction], gather_only: bool
+) -> tuple[Fetch, list[Instruction]] | None:
+    """The host with the rims added, and what then stands in for ``fetch``."""
+    if len(fetch.transfers) > 1:
+        return None
+    (transfer,) = fetch.transfers
+    rims, dtype = _rims(transfer.route), host.collective.dtype
+    found = _recipe(transfer.source, since, list(rims))
+    if found is None:
+        return None
+    source, calls = found
+    if not source.dtype.is_floating_point or torch.promote_types(source.dtype, dtype) != dtype:
+        return None
+
+    added, instructions, arrived = [], [], []
+    for rim in rims.values():
+        thin = {source: Buffer.holding(rim, source)}
+        added.append(Transfer(source, thin[source], route(transfer.route.have, rim), None))
+        for call in calls:
+            thin[call.returns] = Buffer.holding(rim, call.returns)
+            instructions.append(call.on(thin))
+        arrived.append((thin[transfer.source], rim))
+    transfers = *host.transfers, *added
+    collective = carry(tuple(each.route for each in transfers), dtype, gather_only)
+    extra = [sum(map(volume, own)) * dtype.itemsize for own in zip(*rims.values(), strict=True)]
+    owed = tuple(a - b for a, b in zip_longest(host.credit, extra, fillvalue=0))
+    local = Fetch((replace(transfer, arrived=tuple(arrived)),), None, tuple(extra))
+    return Fetch(transfers, collective, owed), [*instructions, local]
+
+
+def _recipe(
+    tile: Buffer, since: dict[Buffer, Instruction], dims: Sequence[int]
+) -> tuple[Buffer, list[Call]] | None:
+    """One earlier tile, and the elementwise calls that make ``tile`` of it, if there are such."""
+    ndim = len(tile.shapes[0])
+    if any(max(shape[dim] for shape in tile.shapes) == 1 for dim in dims):
+        return None  # Then shapes do not tell a tile from an operand that is broadcast.
+    needed, calls = {tile}, []
+    for buffer, call in reversed(since.items()):
+        if buffer not in needed:
+            continue
+        if (
+            not isinstance(call, Call)
+            or not is_elementwise(call.function)
+            or call.returns is not buffer
+        ):
+            return None
+        needed.remove(buffer)
+        calls.append(call)
+        for operand in call.operands:
+            if operand.shapes == tile.shapes:
+                needed.add(operand)
+            elif not all(operand.is_broadcast_along(dim - ndim) for dim in dims):
+                return None
+    return (needed.pop(), calls[::-1]) if len(needed) == 1 else None
+
+
+@lru_cache(maxsize=4096)
+def _rims(way: Route) -> dict[int, Placement]:
+    """What each rank wants of the others, as a region for each dim along which it has any."""
+    all_ = reduce(_hull, way.have)
+    left = [overlap(want, all_) for want in way.want]
+    rims = {}
+    for dim in range(len(all_)):
+        pairs = list(zip(left, way.have, strict=True))
+        rim = tuple(along(want, dim, want[dim] - own[dim]) for want, own in pairs)
+        left = [along(want, dim, want[dim] & own[dim]) for want, own in pairs]
+        if any(map(volume, rim)):
+            rims[dim] = rim
+    return rims
+
+
+def _hull(a: Region, b: Region) -> Region:
+    return tuple(Indices.join((*i.runs, *j.runs)).distinct for i, j in zip(a, b, strict=True))

@@ -1,0 +1,131 @@
+"""The grid, and the first cuts: those of the program's inputs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxvae.cost import time as cost
+from fxvae.errors import OptionError
+from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
+from fxvae.geometry.indices import Shape
+from fxvae.geometry.layout import Layout, Split
+from fxvae.ir.program import Program, TensorType, arguments, type_of
+from fxvae.options import Options
+
+aten = torch.ops.aten
+
+#: Among equally balanced grids, the one with the shortest seams wins even if they seem free.
+_LEAST_SEAM_COST = 0.01
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Cuts inputs of all scales at the same places of the picture."""
+
+    grid: Grid
+    #: For each axis of the grid: the dim that it cuts, and its cuts in the main input.
+    dims: tuple[int, int]
+    cuts: tuple[Cuts, ...]
+    activations: frozenset[fx.Node]
+    #: How many pixels of the main input make one of the smallest picture.
+    grain: int = 1
+
+    def layout(self, type_: TensorType) -> Layout:
+        """Dims that the tensor lacks stay whole."""
+        splits: list[Split | None] = []
+        for dim, cuts in zip(self.dims, self.cuts, strict=True):
+            size = type_.shape[dim] if -type_.ndim <= dim < type_.ndim else 1
+            scaled = tuple(cut * size // cuts[-1] for cut in cuts)
+            splits.append(Split(dim % type_.ndim, scaled) if size > 1 and len(cuts) > 2 else None)
+        return Layout(type_.shape, self.grid, tuple(splits))
+
+
+def plan_entries(program: Program, world_size: int, options: Options) -> list[Entry]:
+    """The ways to begin that are worth planning. The first cuts the picture; another, the batch."""
+    dims = options.split_dims[0], options.split_dims[-1]
+    is_default = options.split_dims == Options.split_dims
+    # By default only images and videos are cut, which leaves embeddings and masks alone.
+    needed = 4 if is_default else max(dim + 1 if dim >= 0 else -dim for dim in dims)
+    inputs = zip(program.inputs, program.activations, strict=True)
+    kernels = _kernel_sources(program)
+    data = (node for node, is_data in inputs if is_data and node not in kernels)
+    activations = [node for node in data if type_of(node).ndim >= needed and type_of(node).numel]
+    types = [type_of(node) for node in activations]
+    main = max(types, key=lambda type_: type_.numel, default=None)
+    working = options.working_ranks(world_size)
+
+    def entry(grid: Grid, dims: tuple[int, int], sizes: Shape, grains: Shape) -> Entry:
+        cuts = tuple(
+            tuple(min(cell * grain, size) for cell in even_cuts(-(-size // grain), parts, used))
+            for size, grain, parts, used in zip(
+                sizes, grains, grid, grid.first(working), strict=True
+            )
+        )
+        return Entry(grid, dims, cuts, frozenset(activations), max(grains))
+
+    if main is None:
+        return [entry(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
+    if len(options.split_dims) == 2 and dims[0] % main.ndim == dims[1] % main.ndim:
+        raise OptionError(f"split_dims={options.split_dims} names one dim of {main} twice.")
+
+    sizes = main.shape[dims[0]], main.shape[dims[1]]
+    others = [t for t in (*types, *map(type_of, program.outputs)) if t.ndim == main.ndim]
+    grain = _grain(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
+    if options.grid or len(options.split_dims) == 1:
+        return [entry(options.grid or Grid(world_size, 1), dims, sizes, (grain, grain))]
+
+    rows, cols = (-(-size // grain) for size in sizes)
+    seam_cost = _seam_cost(program, rows, cols, options)
+    grids = (grid for grid in Grid.every(working) if world_size % grid.cols == 0)
+    across = choose_grid(grids, rows, cols, seam_cost).cols
+    entries = [entry(Grid(world_size // across, across), dims, sizes, (grain, grain))]
+    batch = math.gcd(main.shape[0], world_size)
+    if batch > 1 and is_default and working == world_size and options.output != "local":
+        longer = int(cols > rows)
+        grid, sizes = Grid(batch, world_size // batch), (main.shape[0], sizes[longer])
+        entries.append(entry(grid, (0, dims[longer]), sizes, (1, grain)))
+    return entries
+
+
+def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> float:
+    """The predicted time of the halos along one cell of a cut, over that of computing one cell."""
+    hardware = options.hardware_for(program.device.type)
+    compute = cost.unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
+    halo = 0.0
+    for node in program.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        x, weight = (type_of(arguments(node)[name]) for name in ("input", "weight"))
+        halo += x.nbytes / max(x.shape[-1], 1) * (weight.shape[-1] // 2) / rows
+    return max(halo / hardware.link_bytes_per_second / compute if compute else 0, _LEAST_SEAM_COST)
+
+
+def _kernel_sources(program: Program) -> set[fx.Node]:
+    """What the kernels of convolutions are made from. A kernel need not be a parameter."""
+    sources: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        if node.target is aten.convolution.default:
+            sources.add(node.args[1])
+        elif node in sources:
+            sources.update(node.all_input_nodes)
+    return sources
+
+
+def _grain(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int) -> int:
+    """An encoder's total stride. Cuts at multiples of it fall between pixels at every scale."""
+    grain = 1
+    for other in others:
+        if math.prod(other) < ranks:
+            continue
+        row, column = (_stride(size, small) for size, small in zip(sizes, other, strict=True))
+        if row == column:
+            grain = max(grain, row)
+    return grain
+
+
+def _stride(size: int, small: int) -> int:
+    if size <= small:
+        return 1
+    return size // small if size % small == 0 else 1 << round(math.log2(size / small))

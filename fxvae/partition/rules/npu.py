@@ -1,0 +1,99 @@
+"""Ascend's fused ops, for models that call torch_npu directly. They register by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxvae.geometry.layout import Layout
+from fxvae.ir.plan import Buffer, Rewrite
+from fxvae.partition.context import Op, Unsplittable, cut_error
+from fxvae.partition.registry import rule
+from fxvae.partition.rules.norm import normalise_groups, normalise_trailing
+from fxvae.partition.strategies.aligned import Dims, Operand, fetch_aligned
+from fxvae.partition.value import Value
+
+aten = torch.ops.aten
+
+#: Arguments with a value for each pair of query and key, in their last two dims.
+_PER_SCORE = ("atten_mask", "pse_shift", "pse")
+_BAND = ("pre_tokens", "next_tokens", "pre_tockens", "next_tockens")  # The vendor's spellings.
+
+
+@rule(
+    "npu::npu_fusion_attention",
+    "npu::npu_prompt_flash_attention",
+    "npu::npu_fused_infer_attention_score",
+)
+def attention(op: Op) -> Any:
+    """As for torch's attention: queries stay, and keys and values are gathered."""
+    query, letters = op["query"], op["input_layout"]
+    if letters not in ("BNSD", "BSND", "BSH"):
+        raise Unsplittable(f"its layout is {letters}, and only BNSD, BSND and BSH have a rule")
+    tokens = letters.index("S")
+    for dim in set(query.layout.cut_dims) - {0, tokens}:
+        raise cut_error(query, dim, "needs whole heads")
+    _refuse_positional(op, query.shape[tokens], op["key"].shape[tokens])
+
+    def dims(name: str, value: Value) -> Dims:
+        if name in _PER_SCORE:
+            return [*[0, None][: value.ndim - 2], tokens, None]
+        follows = (0, tokens) if name == "query" else (0,)
+        return [dim if dim in follows else None for dim in range(value.ndim)]
+
+    layout = Operand(query, dims("query", query)).cuts_in(op.shape)
+    if tokens in layout.cut_dims:
+        op.note(Rewrite.GATHER_KV, "each query reads the keys and values of all ranks")
+    return _run(op, layout, **fetch_aligned(op, layout, dims))
+
+
+def _refuse_positional(op: Op, queries: int, keys: int) -> None:
+    """A rank's queries start at 0, so nothing may depend on a query's position but a full mask."""
+    for name, value in op.args.items():
+        if name in _PER_SCORE and value is not None:
+            if value.shape[-2:] != (queries, keys):
+                raise Unsplittable(f"its {name} is compressed or padded")
+        elif isinstance(value, Value | list) and name not in ("query", "key", "value"):
+            raise Unsplittable(f"it is given {name}")
+    if op.args.get("keep_prob", 1) != 1:
+        raise Unsplittable("its dropout draws random numbers in the order of the whole tensor")
+    # Mode 0 with a mask also skips what lies outside a band about the diagonal. Mode 1 does not.
+    banded = any(op.args.get(name, queries + keys) < max(queries, keys) for name in _BAND)
+    if op["sparse_mode"] > 1 or (op["sparse_mode"] == 0 and banded and op["atten_mask"]):
+        raise Unsplittable("its sparse_mode masks by position; pass a full mask with sparse_mode=1")
+
+
+@rule("npu::npu_rms_norm")
+def rms_norm(op: Op) -> Any:
+    x, gamma = op.input, op["gamma"]
+    dims = range(x.ndim - gamma.ndim, x.ndim)
+    if not set(dims) & set(x.layout.cut_dims):
+        return _run(op, x.layout, input=op.fetch(x))
+    return _first(op, normalise_trailing(op, dims, gamma, None, op["epsilon"], centred=False))
+
+
+@rule("npu::npu_group_norm_silu")
+def group_norm_silu(op: Op) -> Any:
+    """The fused kernel would take statistics of the tile alone, so the two halves are parted."""
+    x = op.input
+    if x.layout.cut_dims == (0,):
+        return _run(op, x.layout, input=op.fetch(x))
+    normal = normalise_groups(op, op["group"])
+    return _first(op, op.compute(x.layout, aten.silu.default, op.fetch(normal)))
+
+
+def _run(op: Op, layout: Layout, **operands: Any) -> Any:
+    tiles = Buffer.holding(layout.tiles, op.type)
+    op.call(_first(op, tiles), **operands)
+    return _first(op, op.result(layout, tiles))
+
+
+def _first(op: Op, result: Any) -> Any:
+    """The op's results, given the first. The others are statistics for a backward pass."""
+    types = op.node.meta["type"]
+    if not isinstance(types, tuple):
+        return result
+    if any(map(op.uses_result, range(1, len(types)))):
+        raise Unsplittable("the model reads its statistics")
+    return result, *[None] * (len(types) - 1)

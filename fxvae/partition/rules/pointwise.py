@@ -1,0 +1,53 @@
+"""Ops that are pointwise, or pointwise but for one dim."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxvae.ir.program import is_random
+from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.registry import rule
+from fxvae.partition.strategies.aligned import keep_tiles_except
+
+aten = torch.ops.aten
+
+
+@rule(
+    torch.Tag.pointwise,
+    # Pointwise, but not tagged so in every release.
+    aten._to_copy,
+    aten._prelu_kernel,
+    aten.complex,
+    aten.copy,
+    aten.detach,
+    aten.fill.Tensor,
+    aten.floor_divide,
+    aten.gelu,
+    aten.hardswish,
+    aten.leaky_relu,
+    aten.log_sigmoid,
+    aten.masked_fill,
+    aten.polar,
+    aten.rsub,
+)
+def pointwise(op: Op) -> Any:
+    if is_random(op.node):
+        raise Unsplittable("it draws random numbers in the order of the whole tensor")
+    return keep_tiles_except(op, ())
+
+
+@rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp)
+def scan(op: Op) -> Any:
+    return keep_tiles_except(op, [op["dim"]], "accumulates")
+
+
+@rule(aten.sort.default, aten.sort.stable, aten.topk)
+def sort(op: Op) -> Any:
+    return keep_tiles_except(op, [op["dim"]], "sorts")
+
+
+@rule(aten.tril, aten.triu)
+def triangle(op: Op) -> Any:
+    return keep_tiles_except(op, [-2, -1], "compares indices")

@@ -1,0 +1,141 @@
+"""Pads, slices, flips and rolls: ops that only pick other indices along each dim.
+
+Their results are deferred. Whoever needs a region of one gets it straight from the source, with
+reflected, replicated and wrapped indices resolved before any owner is looked up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import starmap
+from typing import Any
+
+import torch
+
+from fxvae.geometry.indices import Indices, everything
+from fxvae.geometry.layout import Layout, Split
+from fxvae.ir.plan import Rewrite
+from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.registry import rule
+from fxvae.partition.rules.shape import squeezed
+from fxvae.partition.strategies.aligned import keep_tiles, keep_tiles_except
+from fxvae.partition.value import Filled, Reindexed, Value
+
+aten = torch.ops.aten
+
+
+def reindexed(
+    x: Value, indices: Mapping[int, Indices], offsets: Mapping[int, int], fill: float | None = None
+) -> Value:
+    """``x`` at other ``indices`` along some dims, whose cuts move by ``offsets``."""
+    region = tuple(indices.get(dim, all_) for dim, all_ in enumerate(everything(x.shape)))
+    shape = tuple(map(len, region))
+
+    def shifted(split: Split) -> Split | None:
+        return split.shifted(offsets.get(split.dim, 0), x.shape[split.dim], shape[split.dim])
+
+    layout = x.layout.mapped(shape, shifted)
+    return Value(replace(x.type, shape=shape), layout, Reindexed(x, region, fill))
+
+
+#: The source of index ``i`` outside ``[0, n)``.
+_BORDERS: Mapping[str, Callable[[int, int], int]] = {
+    "constant": lambda i, n: i,
+    "replicate": lambda i, n: min(max(i, 0), n - 1),
+    "reflect": lambda i, n: -i if i < 0 else 2 * (n - 1) - i,
+    "circular": lambda i, n: i % n,
+}
+
+
+def _padded(size: int, low: int, high: int, mode: str) -> Indices:
+    if mode == "circular" and min(low, high) < 0:  # This mode alone crops first, and then pads.
+        start, stop = max(-low, 0), size - max(-high, 0)
+        return _padded(stop - start, max(low, 0), max(high, 0), mode).shifted(start)
+    wanted = range(-low, size + high)
+    before, after = range(wanted.start, min(wanted.stop, 0)), range(max(-low, size), wanted.stop)
+    head, tail = (Indices.of(_BORDERS[mode](i, size) for i in side) for side in (before, after))
+    return Indices.join((*head.runs, range(max(-low, 0), min(size, wanted.stop)), *tail.runs))
+
+
+@rule(aten.pad.default)
+def pad(op: Op) -> Value:
+    """Ranks at an edge of the grid own the padding there."""
+    x, mode, amounts = op.input, op["mode"], op["pad"]
+    sides = {x.ndim - 1 - i // 2: amounts[i : i + 2] for i in range(0, len(amounts), 2)}
+    indices = {dim: _padded(x.shape[dim], low, high, mode) for dim, (low, high) in sides.items()}
+    op.note(Rewrite.PAD, f"{mode} padding at the outer edges only, made by the next fetch")
+    fill = (op["value"] or 0) if mode == "constant" else None
+    return reindexed(x, indices, {dim: low for dim, (low, _) in sides.items()}, fill)
+
+
+@rule(aten.slice.Tensor, always=True)
+def slice_(op: Op) -> Any:
+    x, dim, start, step = op.input, op["dim"], op["start"], op["step"]
+    kept = range(start, op["end"], step)
+    if step == 1 and (x.deferred or not x.layout.is_whole):
+        return reindexed(x, {dim: Indices.join([kept])}, {dim: -start})
+    if isinstance(x.deferred, Filled):
+        return Value(op.type, Layout(op.shape, op.draft.grid), x.deferred)
+    if dim not in x.layout.cut_dims:
+        return keep_tiles_except(op, [dim])
+
+    def thinned(axis: int, split: Split | None) -> Split | None:
+        if not split or split.dim != dim:
+            return split
+        found = split.thinned(kept, x.shape[dim])
+        is_alone = sum(each.dim == dim for each in x.layout.splits if each) == 1
+        return op.draft.even_split(axis, dim, len(kept)) if is_alone and not found else found
+
+    layout = Layout(op.shape, op.draft.grid, tuple(starmap(thinned, enumerate(x.layout.splits))))
+    return replace(reindexed(x, {dim: Indices.of(kept)}, {}), layout=layout)
+
+
+@rule(aten.select.int)
+def select(op: Op) -> Any:
+    x, dim, index = op.input, op["dim"], op["index"]
+    dims = [None if own == dim else own - (own > dim) for own in range(x.ndim)]
+    if dim not in x.layout.cut_dims and not x.deferred:
+        return keep_tiles(op, lambda *_: dims)
+    if dim in x.layout.cut_dims and (x.gathered or _is_walked(op)):
+        op.note(Rewrite.RECUT, "a loop walks along a cut dim, so one gather serves all its steps")
+        return op.run()
+    row = reindexed(x, {dim: Indices.span(index, index + 1)}, {})
+    if dim in x.layout.cut_dims:  # All ranks get the row now, and its source can go.
+        row = op.result(row.layout, op.fetch(row))
+    return squeezed(op, row)
+
+
+def _is_walked(op: Op) -> bool:
+    """Whether the program picks the source apart row by row, as a blend of two tiles does."""
+    siblings = op.node.all_input_nodes[0].users
+    reads = sum(n.target is aten.select.int and n.args[1] == op["dim"] for n in siblings)
+    writes = any(n.target is aten.select_scatter.default for n in siblings)
+    return writes or reads > 4
+
+
+@rule(aten.clone.default)
+def clone(op: Op) -> Any:
+    """A model clones a slice to let go of the rest. ``passes.compaction`` sees to that."""
+    return op.input if op.input.deferred else keep_tiles_except(op, ())
+
+
+@rule(aten.flip.default)
+def flip(op: Op) -> Any:
+    x = op.input
+    dims = [dim % x.ndim for dim in op["dims"]]
+    if not set(dims) & set(x.layout.cut_dims):
+        return keep_tiles_except(op, dims)
+    return reindexed(x, {dim: Indices.of(reversed(range(x.shape[dim]))) for dim in dims}, {})
+
+
+@rule(aten.roll.default)
+def roll(op: Op) -> Value:
+    x = op.input
+    if not op["dims"]:
+        raise Unsplittable("it rolls the flattened tensor")
+    for shift, dim in zip(op["shifts"], op["dims"], strict=True):
+        size = x.shape[dim]
+        first = -shift % size
+        x = reindexed(x, {dim % x.ndim: Indices.join([range(first, size), range(first)])}, {})
+    return x

@@ -1,0 +1,62 @@
+"""Plans a program in each way that the options leave open, and keeps the best."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from fxvae.cost import time as cost
+from fxvae.cost.memory import memory_over_time
+from fxvae.errors import UnsupportedOpError
+from fxvae.ir.plan import Plan, Rewrite
+from fxvae.ir.program import Program
+from fxvae.optimize.combine_collectives import merge_exchanges
+from fxvae.optimize.early_copies import compact
+from fxvae.options import Options
+from fxvae.partition.input_layouts import plan_entries
+from fxvae.partition.propagate import propagate
+from fxvae.partition.tiling.model_tiles import share_out
+
+
+def choose_plan(program: Program, world_size: int, options: Options) -> Plan:
+    plan = _fastest(program, world_size, options)
+    if options.memory_limit:
+        if _gathers_too_much(plan, options.memory_limit):
+            return _fastest(program, world_size, replace(options, strided_conv="halo"))
+    elif options.max_ranks == "auto" and options.strategy == "exact":
+        return _on_fewer_ranks(program, plan, options)
+    return plan
+
+
+def _fastest(program: Program, world_size: int, options: Options) -> Plan:
+    """Of the ways to cut the inputs, the one that is predicted to be fastest."""
+    first, *others = plan_entries(program, world_size, options)
+    tiled = program if options.strategy == "overlap" else share_out(program, first, options)
+    plans = [propagate(tiled, first, options)]
+    for entry in others if options.strategy == "exact" else ():
+        with suppress(UnsupportedOpError):
+            plans.append(propagate(program, entry, options))
+    plans = list(map(compact, plans))
+    if options.optimize:
+        plans = [merge_exchanges(plan, options.exchange == "all_gather") for plan in plans]
+    return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: _cost(plan, options))
+
+
+def _on_fewer_ranks(program: Program, plan: Plan, options: Options) -> Plan:
+    """Time need not fall steadily on the way down, as only a single rank exchanges nothing."""
+    size, row = plan.grid.size, options.grid.cols if options.grid else 1
+    counts = (size >> halvings for halvings in range(1, size.bit_length()))
+    fewer = (_fastest(program, size, replace(options, max_ranks=n)) for n in counts if n % row == 0)
+    return min((plan, *fewer), key=lambda each: _cost(each, options))
+
+
+def _cost(plan: Plan, options: Options) -> tuple[int, float]:
+    fallbacks = sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
+    return fallbacks, cost.seconds(plan, options.hardware_for(plan.program.device.type))
+
+
+def _gathers_too_much(plan: Plan, limit: int) -> bool:
+    """Whether a channel split, which holds its whole input, is over the limit on some rank."""
+    splits = [i for i, step in enumerate(plan.steps) if step.rewrite is Rewrite.CHANNEL_SPLIT]
+    curves = (memory_over_time(plan, rank) for rank in range(plan.grid.size if splits else 0))
+    return any(curve[i] > limit for curve in curves for i in splits)

@@ -1,0 +1,1 @@
+"""Ways to shard an op that several families of rules share."""

@@ -1,0 +1,1 @@
+"""Gives whole tiles to ranks, in place of sharding each op."""

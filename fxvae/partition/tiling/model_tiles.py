@@ -1,0 +1,119 @@
+"""Finds the tiles of a model that tiles by itself, and gives whole ones to ranks.
+
+A tile is a branch of the graph that reads only one window of the input. Its rank then needs no
+exchange, and all ranks blend the gathered tiles as the model does.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from fxvae.cost import time as cost
+from fxvae.ir.plan import leaves
+from fxvae.ir.program import Program, TensorType, is_random, type_of
+from fxvae.options import Options
+from fxvae.partition.input_layouts import Entry
+
+aten = torch.ops.aten
+
+#: What a node reads, if not one window: data that has no window yet, or several windows.
+_ALL, _MIXED = "all", "mixed"
+#: All ranks repeat what lies outside the tiles, so that must be little of the work.
+_MOST_OUTSIDE = 0.05
+
+
+def share_out(program: Program, entry: Entry, options: Options) -> Program:
+    """``program`` with an owner for each node of a tile, if it has tiles and that is faster."""
+    ranks = options.working_ranks(entry.grid.size)
+    if options.tiles == "cut" or entry.grid.size == 1:
+        return program
+    reads = _reads(program.graph, entry)
+    branches = _branches(program.graph, reads)
+    work: Counter[Hashable] = Counter()
+    for node, window in branches.items():
+        work[window] += cost.node_work(node)
+    total = cost.unsplit_work(program)
+    if len(work) < 2 or total - work.total() > _MOST_OUTSIDE * total or not _can_move(reads):
+        return program
+
+    loads, owners = [0] * ranks, {}
+    for window, amount in work.most_common():
+        owners[window] = loads.index(min(loads))
+        loads[owners[window]] += amount
+    hardware = options.hardware_for(program.device.type)
+    idle = (max(loads) - work.total() / ranks) / hardware.multiply_adds_per_second
+    exchanges = sum(map(cost.is_heavy, branches)) * hardware.exchange_seconds(0, ranks)
+    if options.tiles == "auto" and (len(work) < ranks or idle > exchanges):
+        return program
+    return with_owners(program, {node: owners[window] for node, window in branches.items()})
+
+
+def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
+    """A copy in which all that reads the tiles comes after the last one, so one gather serves."""
+    later: dict[fx.Node, None] = {}
+    for node in program.graph.nodes:
+        is_reader = any(x in later or x in owners for x in node.all_input_nodes)
+        if node not in owners and (is_reader or node.op == "output"):
+            later[node] = None
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (*(node for node in program.graph.nodes if node not in later), *later):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node in owners:
+            copies[node].meta["owner"] = owners[node]
+        elif node not in later:
+            copies[node].meta["whole"] = True
+    return replace(program, graph=graph)
+
+
+def _reads(graph: fx.Graph, entry: Entry) -> dict[fx.Node, Hashable]:
+    """For each node that depends on the picture, its window: the slices that lead to it."""
+    reads: dict[fx.Node, Hashable] = dict.fromkeys(entry.activations, _ALL)
+    views = set(entry.activations)
+    for node in graph.nodes:
+        found = {reads[x] for x in node.all_input_nodes if x in reads}
+        if not found:
+            continue
+        reads[node] = found.pop() if len(found) == 1 else _MIXED
+        if reads[node] == _ALL or (node.target is aten.slice.Tensor and node.args[0] in views):
+            views.add(node)
+        if node in views and node.target is aten.slice.Tensor and _crops(node, entry):
+            reads[node] = reads[node], *node.args[1:]
+    return reads
+
+
+def _crops(slice_: fx.Node, entry: Entry) -> bool:
+    """Whether a slice takes some of the rows or columns of a picture."""
+    before, after = type_of(slice_.all_input_nodes[0]), type_of(slice_)
+    is_picture = any(type_of(x).ndim <= before.ndim for x in entry.activations)
+    return is_picture and any(before.shape[dim] != after.shape[dim] for dim in entry.dims)
+
+
+def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Node, Hashable]:
+    """The nodes of each window up to its last layer, and on for as long as they form one line."""
+    windows = {node: read for node, read in reads.items() if read not in (_ALL, _MIXED)}
+    branches: dict[fx.Node, Hashable] = {}
+    for node in reversed(graph.nodes):
+        if node in windows and (
+            cost.is_heavy(node) or windows[node] in map(branches.get, node.users)
+        ):
+            branches[node] = windows[node]
+    for node, window in windows.items():
+        operands = [x for x in node.all_input_nodes if x in reads]
+        if all(x in branches and len(x.users) == 1 for x in operands):
+            branches[node] = window
+    return branches
+
+
+def _can_move(reads: Mapping[fx.Node, Hashable]) -> bool:
+    """All ranks must draw all random numbers, and a tensor with no dims cannot be empty."""
+    return not any(
+        is_random(node) or any(not t.ndim for t in leaves(node.meta.get("type"), TensorType))
+        for node, read in reads.items()
+        if read != _ALL and (read != _MIXED or is_random(node))
+    )

@@ -1,0 +1,140 @@
+"""``strategy="overlap"``: each rank runs the whole function on its tile and a margin around it.
+
+The result is a program with one shared-out tile for each rank, like that of a model which tiles by
+itself. It is approximate, as no rank sees beyond its margin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import groupby, pairwise, product
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.errors import OptionError
+from fxvae.geometry.indices import Shape
+from fxvae.ir.program import Program, type_of
+from fxvae.ir.type_inference import result_type
+from fxvae.partition.input_layouts import Entry
+from fxvae.partition.tiling.model_tiles import with_owners
+
+aten = torch.ops.aten
+
+#: Along one axis, as fractions of the picture: a tile, and the window around it.
+_Span = tuple[Fraction, Fraction]
+
+
+def with_margins(
+    program: Program, entry: Entry, margin: int, capture: Callable[[Sequence[Shape]], Program]
+) -> Program:
+    """``capture`` gives the same function at other shapes of its inputs."""
+    if program.mutated or not entry.activations:
+        raise OptionError('strategy="overlap" needs a function of a picture that changes no input.')
+    builder = _Builder(program, entry)
+    axes = [_spans(cuts, margin * entry.grain) for cuts in entry.cuts]
+    at_shapes: dict[Sequence[Shape], Program] = {}
+    crops: list[tuple[int, list[fx.Node]]] = []
+    for rank, spans in enumerate(product(*axes)):
+        tile, window = zip(*spans, strict=True)
+        if all(start < stop for start, stop in tile):
+            builder.rank = rank
+            inputs = [builder.windowed(node, window) for node in program.inputs]
+            shapes = tuple(type_of(x).shape for x in inputs)
+            if shapes not in at_shapes:
+                at_shapes[shapes] = capture(shapes)
+            made = zip(builder.inline(at_shapes[shapes], inputs), program.outputs, strict=True)
+            crops.append(
+                (rank // entry.grid.cols, [builder.cropped(*y, tile, window) for y in made])
+            )
+    return builder.finish(crops)
+
+
+def _spans(cuts: Sequence[int], margin: int) -> list[tuple[_Span, _Span]]:
+    def span(start: int, stop: int) -> _Span:
+        return Fraction(max(start, 0), cuts[-1]), Fraction(min(stop, cuts[-1]), cuts[-1])
+
+    return [(span(a, b), span(a - margin, b + margin)) for a, b in pairwise(cuts)]
+
+
+class _Builder:
+    def __init__(self, program: Program, entry: Entry) -> None:
+        self.rank: int | None = None
+        self._program, self._entry = program, entry
+        self._graph = fx.Graph()
+        self._inputs = {node: self._graph.node_copy(node) for node in program.inputs}
+        self._constants: dict[str, Any] = {}
+        self._owners: dict[fx.Node, int] = {}
+
+    def windowed(self, node: fx.Node, window: Sequence[_Span]) -> fx.Node:
+        x = self._inputs[node]
+        if node in self._entry.activations:
+            for dim, (start, stop) in zip(self._entry.dims, window, strict=True):
+                if (size := type_of(node).shape[dim]) > 1:
+                    x = self._slice(x, dim, start * size, stop * size)
+        return x
+
+    def inline(self, part: Program, inputs: Sequence[fx.Node]) -> list[fx.Node]:
+        copies = dict(zip(part.inputs, inputs, strict=True))
+        self._graph.graph_copy(part.graph, copies)
+        for original, copy in copies.items():
+            if original.op == "get_attr":
+                copy.target = f"constant_{len(self._constants)}"
+                self._constants[copy.target] = part.constants[str(original.target)]
+            elif original.op == "call_function":
+                self._own(copy)
+        return [copies[node] for node in part.outputs]
+
+    def cropped(
+        self, y: fx.Node, whole: fx.Node, tile: Sequence[_Span], window: Sequence[_Span]
+    ) -> fx.Node:
+        shape = type_of(whole).shape
+        for dim, (start, stop), (first, last) in zip(self._entry.dims, tile, window, strict=True):
+            if stop - start == 1:
+                continue
+            if (
+                not -len(shape) <= dim < len(shape)
+                or type_of(y).shape[dim] != (last - first) * shape[dim]
+            ):
+                raise OptionError(
+                    f'strategy="overlap" needs results that scale with the input, but a part of it '
+                    f'gives {type_of(y)} where the whole gives {type_of(whole)}. Use "exact".'
+                )
+            y = self._slice(y, dim, (start - first) * shape[dim], (stop - first) * shape[dim])
+        return y
+
+    def finish(self, crops: Sequence[tuple[int, list[fx.Node]]]) -> Program:
+        self.rank = None
+        rows = [[crop for _, crop in row] for _, row in groupby(crops, key=lambda each: each[0])]
+        down, across = self._entry.dims
+        outputs = (
+            self._cat([self._cat([crop[i] for crop in row], across) for row in rows], down)
+            for i in range(len(self._program.outputs))
+        )
+        self._graph.output(tuple(outputs))
+        program = replace(self._program, graph=self._graph, constants=self._constants)
+        return with_owners(program, self._owners)
+
+    def _slice(self, x: fx.Node, dim: int, start: Fraction, stop: Fraction) -> fx.Node:
+        if start.denominator != 1 or stop.denominator != 1:
+            raise OptionError(
+                f'strategy="overlap" would cut {type_of(x)} inside a pixel. Use a size that is a '
+                'multiple of the model\'s stride, or "exact".'
+            )
+        return self._call(aten.slice.Tensor, x, dim % type_of(x).ndim, int(start), int(stop), 1)
+
+    def _cat(self, parts: list[fx.Node], dim: int) -> fx.Node:
+        return self._call(aten.cat.default, parts, dim % type_of(parts[0]).ndim)
+
+    def _call(self, op: Any, *args: Any) -> fx.Node:
+        node = self._graph.create_node("call_function", op, args, {}, op.overloadpacket.__name__)
+        node.meta["type"] = result_type(op, args, {})
+        self._own(node)
+        return node
+
+    def _own(self, node: fx.Node) -> None:
+        if self.rank is not None:
+            self._owners[node] = self.rank

@@ -1,0 +1,148 @@
+"""Gives the results of a split call a history, whose backward is split too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.function import once_differentiable
+
+from fxvae.capture.trace import Source
+from fxvae.errors import CompilerError, PlanError
+from fxvae.ir.digest import plan_digest
+from fxvae.lower.autodiff import Adjoint, Seat, differentiate
+from fxvae.pipeline import Partition
+from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync.consistency import meet
+from fxvae.runtime.sync.groups import Team
+from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of
+from fxvae.support._torch.dispatch import without_autocast
+from fxvae.targets import Runner, choose_compiler
+
+#: From what forward saved, and a gradient for each differentiable output, to the wanted ones.
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+_SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
+
+
+def adjoint_of(source: Source, planned: Partition, seat: Seat) -> Adjoint:
+    """The two graphs of a rank, after the static check of the second."""
+    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
+    pairs = zip(differentiable, planned.plan.destinations, strict=True)
+    shares = [has_history / regions.count(regions[seat.rank]) for has_history, regions in pairs]
+    module = planned.emit(seat.rank, seat.group_name)
+    with without_autocast():
+        adjoint = differentiate(module, source.wanted_gradients, shares, seat)
+    # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
+    forward = [
+        each
+        for each in schedule_of(planned.plan, seat.rank)
+        if each.dtype.is_floating_point or each.dtype.is_complex
+    ]
+    expected = list(map(_reversed, reversed(forward)))
+    found = exchanges_in(adjoint.backward.graph)
+    if found[: len(expected)] != expected or any(
+        e.kind != "all_reduce" for e in found[len(expected) :]
+    ):
+        raise PlanError(f"The backward graph of rank {seat.rank} does not mirror its collectives.")
+    return adjoint
+
+
+def _reversed(exchange: Exchange) -> Exchange:
+    kind, dtype, sends, receives = exchange
+    if kind == "all_to_all":
+        return Exchange(kind, dtype, receives, sends)
+    return Exchange("all_reduce", dtype, [sum(receives)], [])
+
+
+def trainable(source: Source, planned: Partition, team: Team) -> tuple[fx.GraphModule, Backward]:
+    """The forward graph of this rank, and its backward, which is compiled when first called.
+
+    Many callers only forgot ``no_grad``. So what rules out backward is raised there, not here.
+    """
+    compiler = choose_compiler(planned.options, planned.plan.program.device)
+    try:
+        if str(compiler).startswith("ascend_"):
+            raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
+        adjoint = adjoint_of(source, planned, Seat(team.rank, team.size, team.name))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+
+        def refuse(*_: Any) -> Any:
+            raise CompilerError(f"This call has no backward. {reason}")
+
+        return planned.lower(team.rank, team.name), refuse
+    return adjoint.forward, _OnRanks(adjoint.backward, planned, team, source.wanted_gradients)
+
+
+class _OnRanks:
+    def __init__(
+        self, module: fx.GraphModule, planned: Partition, team: Team, wanted: Sequence[bool]
+    ) -> None:
+        self._module, self._planned, self._team = module, planned, team
+        self._schedule = exchanges_in(module.graph)
+        self._facts = {
+            "the call to differentiate": plan_digest(planned.plan),
+            "the inputs that need gradients": str([i for i, each in enumerate(wanted) if each]),
+        }
+        self._run: Runner | None = None
+
+    def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = *saved, *(seed.contiguous() for seed in seeds)
+        with meet(self._team, self._planned.options.timeout) as meeting:
+            if any(meeting.agree(self._facts, _SAME_GRADIENTS, aside=self._run is None)):
+                with pulse.compiling():
+                    self._run = self._run or self._planned.compile(self._module, inputs)
+                    meeting.share(None)
+            assert self._run
+            device = self._planned.plan.program.device
+            with meeting.collectives(device, self._schedule), without_autocast():
+                return self._run(*inputs)
+
+
+def attach(
+    source: Source,
+    planned: Partition,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    backward: Backward,
+) -> list[Any]:
+    """``Partition.finish``, with gradients."""
+    mutated = planned.captured.mutated
+    overwritten = {inputs[i].untyped_storage().data_ptr() for i in mutated}
+    saved = [
+        x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
+        for x in saved
+    ]
+    wanted = compress(inputs, source.wanted_gradients)
+    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
+    with torch.enable_grad():
+        results = _Split.apply(backward, saved, results, differentiable, *wanted)  # type: ignore[no-untyped-call]
+    return planned.finish(inputs, results)
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backward: Backward,
+        saved: Sequence[Tensor],
+        results: Sequence[Tensor],
+        differentiable: Sequence[bool],
+        *inputs: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.run, ctx.differentiable = backward, differentiable
+        ctx.save_for_backward(*(x.detach() for x in saved))
+        outputs = tuple(x.detach() for x in results)  # Autograd forbids writing to a view.
+        ctx.mark_non_differentiable(*compress(outputs, (not each for each in differentiable)))
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        seeds = list(compress(gradients, ctx.differentiable))
+        return None, None, None, None, *ctx.run(ctx.saved_tensors, seeds)

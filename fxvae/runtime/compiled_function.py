@@ -1,0 +1,117 @@
+"""What Dynamo calls in place of its graph: one compiled program for each shape."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxvae.capture.trace import Source
+from fxvae.ir.digest import digest, plan_digest, program_digest
+from fxvae.ir.program import Program
+from fxvae.options import Options
+from fxvae.partition.registry import has_rule
+from fxvae.pipeline import Partition, partition, possible_sharing
+from fxvae.runtime.audit import GraphFacts, note_graph
+from fxvae.runtime.autograd import Backward, attach, trainable
+from fxvae.runtime.dispatch import Caller, Executable
+from fxvae.runtime.observation import record
+from fxvae.runtime.once import warn_once
+from fxvae.runtime.rng import Generators
+from fxvae.runtime.sync.consistency import Facts
+from fxvae.runtime.sync.fingerprint import fingerprints
+from fxvae.runtime.sync.groups import Team, find_team, require_backend
+from fxvae.runtime.sync.recovery import schedule_of
+from fxvae.runtime.warning import warn_of_plan
+from fxvae.support import progress
+from fxvae.support._torch.dynamo import spare_a_recompile
+
+
+@dataclass(frozen=True)
+class _Planned(Executable):
+    partition: Partition
+    audited: GraphFacts
+    #: In a call that records gradients, where ``run`` also returns what this needs.
+    backward: Backward | None
+
+
+class Driver:
+    """Specialising here, not through Dynamo's guards, lets one symbolic graph serve all sizes.
+
+    ``hints`` are warnings by subject, to give if several ranks run the graph.
+    """
+
+    def __init__(self, source: Source, options: Options, hints: Mapping[str, str]) -> None:
+        self._hints = hints
+        self._source = source
+        self._options = options
+        self._caller = Caller[_Planned](options, source.weights, is_part=bool(source.graph_break))
+
+    def __call__(self, *args: Any) -> list[Any]:
+        team = find_team(self._options.group)
+        key, inputs = self._source.signature(args), self._source.tensors(args)
+        build, trace = partial(self._build, args, team), partial(self._trace, args, team)
+        built, returned = self._caller(team, key, inputs, build, trace)
+        planned = built.partition
+        record(planned)
+        note_graph(built.audited)
+        if built.backward is None:
+            return planned.finish(inputs, returned)
+        count = len(planned.plan.outputs)
+        results, saved = returned[:count], returned[count + bool(built.schedule) :]
+        return attach(self._source, planned, inputs, results, saved, built.backward)
+
+    def _trace(self, args: Sequence[Any], team: Team) -> Program:
+        sharing = possible_sharing(self._source, team.size, self._options)
+        return self._source.capture(args, has_rule, sharing)[0]
+
+    def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
+        spare_a_recompile()
+        with progress.logged() if team.rank == 0 else nullcontext():
+            planned = partition(self._source, args, team.size, self._options)
+            if planned.plan.collectives:
+                require_backend(team, planned.plan.program.device)
+            self._tell(planned, team)
+            if self._source.trains:
+                module, backward = trainable(self._source, planned, team)
+            else:
+                module, backward = planned.lower(team.rank, team.name), None
+            run = planned.compile(module, inputs)
+        program = planned.plan.program
+        held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+        return _Planned(
+            run=run,
+            device=program.device,
+            facts=_facts(planned) if team.size > 1 else {},
+            schedule=schedule_of(planned.plan, team.rank),
+            generators=Generators(program.device, held) if program.is_random else None,
+            nodes=len(program.graph.nodes),
+            partition=planned,
+            audited=GraphFacts.of(planned, self._source.graph_break),
+            backward=backward,
+        )
+
+    def _tell(self, planned: Partition, team: Team) -> None:
+        warn_of_plan(planned)
+        if team.size > 1:
+            for subject, hint in self._hints.items():
+                warn_once(subject, hint)
+        if team.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
+            from fxvae.debug.live import write_report
+
+            write_report(folder, planned)
+
+
+def _facts(planned: Partition) -> Facts:
+    program = planned.captured
+    constants = fingerprints([c for c in program.constants.values() if isinstance(c, Tensor)])
+    return {
+        "the traced ops and their arguments": digest([program_digest(program), constants]),
+        "the plan": plan_digest(planned.plan),
+    }

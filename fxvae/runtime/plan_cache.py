@@ -1,0 +1,88 @@
+"""The plans that a process keeps. When there are too many, the least recently used one goes.
+
+The bound is for the process, as there may be a compiled function for each shape. Each rank drops
+plans by itself: every call begins by asking whether some rank has to compile.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+from fxvae.errors import FxvaeWarning, OptionError
+from fxvae.support._torch.caches import forget_traced_shapes
+
+_VARIABLE, _DEFAULT = "FXVAE_MAX_PLANS", 32
+
+V = TypeVar("V")
+
+
+def limit() -> int:
+    """How many plans a process keeps."""
+    given = os.environ.get(_VARIABLE) or str(_DEFAULT)
+    if not given.isdecimal() or int(given) < 1:
+        raise OptionError(f"{_VARIABLE} must be a positive integer, not {given!r}.")
+    return int(given)
+
+
+class Plans(Generic[V]):
+    """The plans of one function. They end with it, or earlier to make room for others."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, V] = {}
+        self._dropped: set[int] = set()
+
+    def get(self, key: Hashable) -> V | None:
+        with _lock:
+            if (weakref.ref(self), key) in _shares:
+                _shares.move_to_end((weakref.ref(self), key))
+            return self._kept.get(key)
+
+    def keep(self, key: Hashable, plan: V, share: float) -> None:
+        """``share`` is how much of one plan this counts for. With none, it is never dropped."""
+        room = limit()
+        with _lock:
+            self._kept[key] = plan
+            if share:
+                _shares[weakref.ref(self), key] = share
+                _make_room(room)
+        if hash(key) in self._dropped:
+            self._dropped.clear()
+            _warn_of_recompiling(room)
+
+    def _drop(self, key: Hashable) -> None:
+        del self._kept[key]
+        self._dropped.add(hash(key))
+
+
+def _make_room(room: int) -> None:
+    for entry in [entry for entry in _shares if entry[0]() is None]:
+        del _shares[entry]
+    while sum(_shares.values()) > room:
+        (owner, key), _ = _shares.popitem(last=False)
+        if plans := owner():
+            plans._drop(key)
+        forget_traced_shapes()
+
+
+def _warn_of_recompiling(room: int) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(
+            f"A shape was compiled again, as a process keeps only its last {room} plans. Use "
+            f"fewer shapes, or raise the environment variable {_VARIABLE}.",
+            FxvaeWarning,
+            stacklevel=2,
+        )
+
+
+_lock = threading.RLock()
+#: All plans that may be dropped, the least recently used first.
+_shares: OrderedDict[tuple[weakref.ref[Plans[Any]], Hashable], float] = OrderedDict()
+_has_warned = False

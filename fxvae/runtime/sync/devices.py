@@ -1,0 +1,52 @@
+"""The accelerators of a group's ranks, checked and connected before they compile."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from fxvae.errors import GroupError
+from fxvae.runtime.sync.consistency import Meeting
+from fxvae.runtime.sync.groups import Team
+from fxvae.support._torch.distributed import backend_name, backend_of
+from fxvae.support.messages import listed
+
+#: The backends that need a device for each rank.
+_EXCLUSIVE = ("nccl", "hccl")
+
+
+def connect(meeting: Meeting, team: Team, device: torch.device) -> None:
+    """Refuse ranks that share an accelerator, and open HCCL's communicator.
+
+    By default HCCL waits two minutes for the last rank to open it. Left to torchair, that would
+    happen after tracing and planning, which take each rank a different time.
+    """
+    if team.group is None or team.size == 1:
+        return
+    name = backend_name(team.group, device)
+    everyone = meeting.share(_identity(device) if name in _EXCLUSIVE else None)
+    users: dict[str, list[int]] = {}
+    for rank, identity in zip(dist.get_process_group_ranks(team.group), everyone, strict=True):
+        if identity:
+            users.setdefault(identity, []).append(rank)
+    if shared := [f"{listed('rank', r)} share {what}" for what, r in users.items() if len(r) > 1]:
+        raise meeting.common(
+            GroupError(
+                f"Each rank needs a device of its own, but {'; '.join(shared)}. Put each rank's "
+                "model and input on the device whose index is its LOCAL_RANK. Offloading takes "
+                "device 0 unless it is told another: pipe.enable_model_cpu_offload("
+                'gpu_id=int(os.environ["LOCAL_RANK"])).'
+            )
+        )
+    if name == "hccl" and None not in everyone:
+        backend_of(team.group, device).get_hccl_comm_name(dist.get_rank(), init_comm=True)
+
+
+def _identity(device: torch.device) -> str:
+    """A name for the physical device, or an empty one if its driver gives none.
+
+    The index alone would not do: each rank may see one device only, and call it 0.
+    """
+    properties = torch.get_device_module(device.type).get_device_properties(device.index)
+    uuid = str(getattr(properties, "uuid", ""))
+    return f"{device} (UUID {uuid})" if uuid.strip("0-") else ""

@@ -1,0 +1,57 @@
+"""Fingerprints of tensors, cheap enough to take on every call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from fxvae.ir.digest import digest
+
+#: Words that share one sum.
+_ROW = 2**16
+#: Rows worked on at once: what fits in a CPU's cache, or what makes up for a kernel launch.
+_CPU_ROWS, _DEVICE_ROWS = 2, 64
+_WORDS = {1: torch.uint8, 2: torch.int16}
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
+    """A digest of the bits of each tensor, in index order. It waits for each device once.
+
+    A row of words w is reduced to Σ wᵢ·mᵢ mod 2⁶⁴, with random odd mᵢ. Integer sums are the same
+    in any order, so threads and devices do not matter, and a NaN is a word like any other.
+    """
+    sums = [list(_row_sums(tensor)) for tensor in tensors]
+    on_host = {}
+    for device in {tensor.device for tensor, parts in zip(tensors, sums, strict=True) if parts}:
+        together = torch.cat([part for parts in sums for part in parts if part.device == device])
+        on_host[device] = iter(together.tolist())
+    return [
+        digest(islice(on_host.get(tensor.device, ()), sum(map(len, parts))))
+        for tensor, parts in zip(tensors, sums, strict=True)
+    ]
+
+
+def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.is_meta or not tensor.numel():
+        return
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = flat.as_strided(flat.shape, (1,))  # A single element may have any stride.
+    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
+    multipliers = _multipliers(tensor.device)
+    whole = len(words) - len(words) % _ROW
+    if whole:
+        for rows in words[:whole].view(-1, _ROW).split(_CPU_ROWS if flat.is_cpu else _DEVICE_ROWS):
+            yield rows.long().mul_(multipliers).sum(1)
+    if rest := len(words) - whole:
+        yield words[whole:].long().mul_(multipliers[:rest]).sum(0, keepdim=True)
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randint(-(2**62), 2**62, [_ROW], generator=generator, device="cpu")
+    return (drawn * 2 + 1).to(device)

@@ -1,0 +1,113 @@
+"""The collectives of a call, and what becomes of them when a rank stops halfway."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from fxvae.ir.plan import Plan
+from fxvae.ir.program import is_collective, type_of
+from fxvae.support._torch.distributed import (
+    backend_of,
+    collectives_started,
+    functional_collectives,
+    set_timeout,
+    timeout_of,
+)
+
+
+class Exchange(NamedTuple):
+    """One rank's side of a collective, in elements to and from each rank."""
+
+    kind: str
+    dtype: torch.dtype
+    sends: Sequence[int]
+    receives: Sequence[int]
+
+
+def schedule_of(plan: Plan, rank: int) -> tuple[Exchange, ...]:
+    return tuple(
+        Exchange(each.kind, each.dtype, each.send_counts(rank), each.receive_counts(rank))
+        for each in plan.collectives
+    )
+
+
+def exchanges_in(graph: fx.Graph) -> list[Exchange]:
+    """The collectives of a typed graph, in order."""
+    found = []
+    for node in filter(is_collective, graph.nodes):
+        sent = type_of(node.all_input_nodes[0])
+        if node.target is functional_collectives.all_to_all_single.default:
+            found.append(Exchange("all_to_all", sent.dtype, node.args[2], node.args[1]))
+        elif node.target is functional_collectives.all_gather_into_tensor.default:
+            found.append(Exchange("all_gather", sent.dtype, *[[sent.numel] * node.args[1]] * 2))
+        elif node.target is functional_collectives.all_reduce.default:
+            found.append(Exchange("all_reduce", sent.dtype, [sent.numel], []))
+    return found
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether the transport raised. Gloo's errors have no class of their own."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+@contextmanager
+def guarded(
+    group: dist.ProcessGroup, device: torch.device, schedule: Sequence[Exchange], timeout: float
+) -> Iterator[None]:
+    """Run collectives so that an error on this rank leaves no other rank waiting in one.
+
+    A rank that raises, or is interrupted, goes through the rest of ``schedule`` with zeros. The
+    others thus reach the end of their graphs, learn there that their results are void, and keep a
+    working group.
+    """
+    backend = backend_of(group, device)
+    if backend is None or backend.name() not in ("gloo", "nccl"):
+        yield  # Elsewhere a compiler may start collectives that torch does not count.
+        return
+    before = collectives_started(backend)
+    # NCCL keeps its own timeout, since it answers one by ending the process.
+    with _waiting_at_most(timeout, backend) if backend.name() == "gloo" else nullcontext():
+        try:
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            if not is_lost_connection(error):
+                with suppress(RuntimeError):  # The first error is the one to report.
+                    for exchange in schedule[collectives_started(backend) - before :]:
+                        _stand_in(exchange, group, device)
+            raise
+
+
+@contextmanager
+def _waiting_at_most(seconds: float, backend: object) -> Iterator[None]:
+    own = timeout_of(backend)
+    set_timeout(backend, timedelta(seconds=min(own.total_seconds(), seconds)))
+    try:
+        yield
+    finally:
+        set_timeout(backend, own)
+
+
+def _stand_in(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:
+    kind, dtype, sends, receives = exchange
+    buffer = torch.zeros(
+        sum(sends) if kind == "all_to_all" else sends[0], dtype=dtype, device=device
+    )
+    if kind == "broadcast":
+        dist.broadcast(buffer, group=group, group_src=0)
+        return
+    ops, name = functional_collectives, group.group_name
+    if kind == "all_to_all":
+        ops.wait_tensor(ops.all_to_all_single(buffer, receives, sends, name))
+    elif kind == "all_reduce":
+        ops.wait_tensor(ops.all_reduce(buffer, "sum", name))
+    else:
+        ops.wait_tensor(ops.all_gather_into_tensor(buffer, len(sends), name))

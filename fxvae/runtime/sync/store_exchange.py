@@ -1,0 +1,167 @@
+"""Rounds in which each rank of a group posts one note and reads all, on the group's store.
+
+A collective cannot do this: it does not say who is absent, and once it times out the group is
+lost. The board has a fixed set of keys:
+
+    state              the number of the open round, who missed the one before, and why if known
+    note/PARITY/RANK   the rank's last note in an odd or an even round, with that round's number
+    left/RANK          the last round that the rank has finished reading
+
+Whoever first sees all notes, or loses patience, closes the round by compare-and-set on ``state``,
+so all ranks reach one verdict. No rank counts calls by itself, so a call that only some ranks
+made leaves nobody out of step.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from fxvae.runtime.sync import heartbeat as pulse
+
+#: Seconds that compiling may add to a wait. A compiler can hang too.
+LONGEST_COMPILE = 3600.0
+#: Seconds that the store's host stays for ranks that have yet to read a verdict.
+_FAREWELL = 5.0
+_BLANK = json.dumps([-1, None])
+
+
+@dataclass(frozen=True)
+class Round:
+    """How a round ended. All ranks are global ranks."""
+
+    number: int
+    notes: dict[int, Any]
+    #: Who did not come in time. It includes this rank if that came too late.
+    missing: list[int]
+    #: What interrupted a rank, if that is why it is missing.
+    excuse: str = ""
+
+
+class Board:
+    """One rank's access to the board of one group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.rank: int = dist.get_rank()
+        self.ranks: list[int] = dist.get_process_group_ranks(group)
+        #: Held for a whole call, as the calls of two threads must not interleave.
+        self.lock = threading.Lock()
+        #: The last round in which this rank has posted during its present call.
+        self.posted: int | None = None
+        self._store = dist.PrefixStore("fxvae", group.get_group_store())
+        # Reading a key that does not exist would block.
+        self._store.compare_set("state", "", json.dumps([0, [], ""]))
+        for kind in ("note/0", "note/1", "left"):
+            self._store.set(f"{kind}/{self.rank}", _BLANK)
+            for key in self._keys(kind):
+                self._store.compare_set(key, "", _BLANK)
+
+    @staticmethod
+    def of(group: dist.ProcessGroup) -> Board:
+        if group not in _boards:
+            _boards.setdefault(group, Board(group))
+        return _boards[group]
+
+    def exchange(self, note: Any, after: Round | None, timeout: float) -> Round:
+        """Post ``note`` in the round that follows ``after``, or else in the open one."""
+        number = after.number + 1 if after else json.loads(self._store.get("state"))[0]
+        kind = f"note/{number % 2}"
+        self._store.set(f"{kind}/{self.rank}", json.dumps([number, note]))
+        self.posted = number
+        patience = _Patience(timeout)
+        while True:
+            # The state comes first, so the notes are at least as new as its verdict.
+            state, *posted = self._store.multi_get(["state", *self._keys(kind)])
+            entries = zip(self.ranks, map(json.loads, posted), strict=True)
+            notes = {rank: note for rank, (round_, note) in entries if round_ == number}
+            absent = [rank for rank in self.ranks if rank not in notes]
+            now_open, missing, excuse = json.loads(state)
+            if now_open != number:
+                is_verdict = now_open == number + 1 and (missing or not absent)
+                return Round(
+                    number, notes, missing if is_verdict or excuse else [self.rank], excuse
+                )
+            overdue = patience.overdue(absent)
+            if overdue or not absent:
+                if self._close(state, number, overdue):
+                    return Round(number, notes, overdue)
+                continue
+            patience.pause()
+
+    def abandon(self, excuse: str, has_more_rounds: bool) -> None:
+        """End the round in which the others will next wait for this rank. It does not wait.
+
+        Otherwise they would wait in vain, or take its next call for the rest of this one.
+        """
+        while self.posted is not None:
+            state = self._store.get("state")
+            now_open, missing, _ = json.loads(state)
+            is_next = has_more_rounds and now_open == self.posted + 1 and not missing
+            if not (now_open == self.posted or is_next):
+                return
+            if self._close(state, now_open, [self.rank], excuse):
+                return
+
+    def leave(self, last: Round) -> None:
+        """Rank 0 often hosts the store, and may exit next. So it leaves last."""
+        if 0 not in self.ranks:
+            return
+        with suppress(RuntimeError):  # The call has its verdict, whatever becomes of the store.
+            self._store.set(f"left/{self.rank}", json.dumps([last.number, None]))
+            patience = _Patience(_FAREWELL)
+            while self.rank == 0 and patience.waited < _FAREWELL and any(self._readers(last)):
+                patience.pause()
+
+    def _readers(self, last: Round) -> Iterator[bool]:
+        for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
+            yield rank in last.notes and json.loads(left)[0] < last.number
+
+    def _close(self, state: bytes, number: int, missing: list[int], excuse: str = "") -> bool:
+        """Whether the round has ended with this verdict, as opposed to another rank's."""
+        verdict = json.dumps([number + 1, missing, excuse])
+        return self._store.compare_set("state", state.decode(), verdict).decode() == verdict
+
+    def _keys(self, kind: str) -> list[str]:
+        return [f"{kind}/{rank}" for rank in self.ranks]
+
+
+class _Patience:
+    """Gives each rank ``timeout`` seconds from the last sign that it is compiling."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._next_look = min(pulse.INTERVAL, timeout / 4)
+        self._beats: dict[int, int] = {}
+        self._signs: dict[int, float] = {}
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._start
+
+    def overdue(self, absent: list[int]) -> list[int]:
+        waited = self.waited
+        if self._next_look <= waited < LONGEST_COMPILE:
+            self._next_look = waited + pulse.INTERVAL
+            for rank in absent:
+                beats = pulse.beats(rank)
+                if self._beats.get(rank, beats) != beats:
+                    self._signs[rank] = waited
+                self._beats[rank] = beats
+        return [rank for rank in absent if waited - self._signs.get(rank, 0) > self._timeout]
+
+    def pause(self) -> None:
+        """Polling adds at most a sixteenth to a wait. The store's own ``wait`` cannot be
+        interrupted, and blocks the other threads that use the store."""
+        time.sleep(min(max(self.waited / 16, 5e-5), 0.01))
+
+
+_boards: WeakKeyDictionary[dist.ProcessGroup, Board] = WeakKeyDictionary()

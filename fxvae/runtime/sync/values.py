@@ -1,0 +1,87 @@
+"""Compares the values of a call's tensors between the ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync.consistency import Advice, Facts, Meeting
+from fxvae.runtime.sync.fingerprint import fingerprints
+from fxvae.runtime.sync.unread import Unread
+
+#: Some of a call's inputs, by position, each with its name in an error.
+Named = Mapping[int, str]
+
+_SAMPLES = 256
+#: The relative distance up to which two tensors may be one request, computed twice.
+_NEAR = 0.1
+
+
+class Values:
+    """The inputs of one call. ``unread`` tells, by position, which elements do not matter.
+
+    Those may differ, as what is left in a ``torch.empty`` does. If the program copies them to a
+    result, each rank gets its own there, so the graph that reads them in the end still sees a
+    difference.
+    """
+
+    def __init__(
+        self, meeting: Meeting, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
+    ) -> None:
+        self._meeting, self._inputs, self._find_unread = meeting, inputs, unread
+        self._own: dict[int, Unread] = {}
+
+    def fingerprints(self, named: Named) -> list[str]:
+        inputs = self._inputs
+        return fingerprints(
+            [self._own[i].blanked(inputs[i]) if i in self._own else inputs[i] for i in named]
+        )
+
+    def facts(self, named: Named) -> Facts:
+        pairs = zip(named.values(), self.fingerprints(named), strict=True)
+        return {name: f"fingerprint {found}" for name, found in pairs}
+
+    def agree(self, named: Named, advice: Advice) -> None:
+        """Raise ``MismatchError`` unless the ranks are equal in all elements that are read."""
+        differing = self._differing(named)
+        if not differing:
+            return
+        with pulse.compiling():
+            self._own |= {i: unread for i in differing if (unread := self._find_unread(i))}
+        # Names depend on how a rank reached the model, so they only serve to word the error.
+        if self._differing(differing):
+            self._meeting.agree(self.facts(differing), advice)
+
+    def are_near(self, named: Named) -> bool:
+        """Whether a sample of each input is about the same on all ranks."""
+        first, *others = self._meeting.share([_sample(self._inputs[i]) for i in named])
+        return all(
+            math.dist(a, b) <= _NEAR * math.hypot(*a)
+            for other in others
+            for a, b in zip(first, other, strict=True)
+        )
+
+    def with_own_copies(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The outputs, in which copies of unread elements are this rank's, not their owner's."""
+        restored = list(outputs)
+        for place, unread in self._own.items():
+            unread.copy_into(restored, self._inputs[place])
+        return restored
+
+    def _differing(self, named: Named) -> Named:
+        everyone = self._meeting.share(self.fingerprints(named))
+        found = zip(named, *everyone, strict=True)
+        return {place: named[place] for place, *each in found if len(set(each)) > 1}
+
+
+def _sample(x: Tensor) -> list[float]:
+    if x.is_meta or not x.numel():
+        return []
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(x.numel(), [_SAMPLES], generator=generator, device="cpu")
+    taken = x.detach().reshape(-1)[places.to(x.device)].cpu().to(torch.complex128)
+    return torch.view_as_real(taken).nan_to_num(0, 0, 0).flatten().tolist()

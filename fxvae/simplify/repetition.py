@@ -1,0 +1,75 @@
+"""Copies that a model makes as it goes: a clip that grows, and a frame that pads itself."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from fxvae.ir.program import TensorType, arguments, type_of
+from fxvae.simplify.editor import Editor, Replacement, convolution_arguments
+
+aten = torch.ops.aten
+
+_TIME = 2
+#: Ops that pick or repeat frames, when they change nothing else.
+_COPIES = (aten.slice.Tensor, aten.clone.default, aten.repeat.default, aten.reshape.default)
+
+
+def join_once(editor: Editor, node: fx.Node) -> Replacement | None:
+    """A chain of growing ``cat``s copies the first frame once for every later one."""
+    if _is_link(node):
+        return None
+    parts, pending = [], [node]
+    while pending:
+        x = pending.pop()
+        if x is node or _is_link(x):
+            pending += reversed(arguments(x)["tensors"])
+        else:
+            parts.append(x)
+    if parts == list(arguments(node)["tensors"]):
+        return None
+    return editor.call(aten.cat.default, parts, node.args[1]), "took in the cats before it"
+
+
+def _is_link(node: fx.Node) -> bool:
+    """Whether a ``cat`` only serves another along the same dim."""
+    if node.target is not aten.cat.default or len(node.users) != 1:
+        return False
+    (user,) = node.users
+    is_alike = user.target is aten.cat.default and user.args[1] == node.args[1]
+    return is_alike and type_of(user).dtype == type_of(node).dtype
+
+
+def sum_replicated_taps(editor: Editor, node: fx.Node) -> Replacement | None:
+    """Taps that all meet copies of one frame are one tap, with the sum of their weights."""
+    conv = convolution_arguments(node)
+    x, weight = conv["input"], conv["weight"]
+    if type_of(x).ndim != 5 or conv["transposed"] or conv["padding"][0]:
+        return None
+    if type_of(node).shape[_TIME] != 1 or type_of(weight).shape[_TIME] == 1:
+        return None
+    pad = arguments(x) if x.target is aten.pad.default else None
+    if pad and (len(pad["pad"]) > 6 or (any(pad["pad"][4:]) and pad["mode"] != "replicate")):
+        return None
+    if not (frame := _only_frame(pad["self"] if pad else x)):
+        return None
+    if pad and any(amounts := list(pad["pad"][:4])):
+        frame = editor.call(aten.pad.default, frame, [*amounts, 0, 0], pad["mode"], pad["value"])
+    weight = editor.call(aten.sum.dim_IntList, weight, [_TIME], True)
+    return editor.convolution(conv, input=frame, weight=weight), "summed taps on equal frames"
+
+
+def _only_frame(x: fx.Node) -> fx.Node | None:
+    """The single frame of which ``x`` is one or more copies."""
+    joins = x.target is aten.cat.default and x.args[1] == _TIME
+    if joins or x.target in _COPIES:
+        sources = [type_of(each) for each in x.all_input_nodes]
+        if all(_frame_type(each) == _frame_type(type_of(x)) for each in sources):
+            frames = set(map(_only_frame, x.all_input_nodes))
+            if len(frames) == 1 and None not in frames:
+                return frames.pop()
+    return x if type_of(x).shape[_TIME] == 1 else None
+
+
+def _frame_type(type_: TensorType) -> tuple[object, ...]:
+    return type_.dtype, type_.ndim, type_.shape[:_TIME], type_.shape[_TIME + 1 :]

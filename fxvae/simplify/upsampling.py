@@ -1,0 +1,81 @@
+"""Nearest upsampling and the convolution after it, as one transposed convolution."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import torch
+from torch import fx
+
+from fxvae.ir.program import arguments, type_of
+from fxvae.partition.strategies.taps import nearest_repeats
+from fxvae.simplify.editor import Editor, Replacement, convolution_arguments
+
+aten = torch.ops.aten
+
+_NEAREST = (
+    aten.upsample_nearest2d.vec,
+    aten.upsample_nearest3d.vec,
+    aten._upsample_nearest_exact2d.vec,
+    aten._upsample_nearest_exact3d.vec,
+)
+
+
+def fold_upsampling(editor: Editor, node: fx.Node) -> Replacement | None:
+    """For 2× and 3×3 this takes 16 multiply-adds in place of 36, and no upsampled tensor.
+
+    Input i fills places f*i + r for r < f, and tap t carries place j to output j - t + p. So input
+    i reaches output f*i + m - (k - 1 - p), where m = r + (k - 1 - t): a transposed convolution of
+    stride f, whose kernel is the flipped one summed over f shifts.
+    """
+    conv = convolution_arguments(node)
+    if conv["transposed"] or set(conv["stride"] + conv["dilation"]) != {1}:
+        return None
+    if not (found := _upsampled(conv["input"])):
+        return None
+    x, factors = found
+    kernel = type_of(conv["weight"]).shape[2:]
+    padding = [k - 1 - p for k, p in zip(kernel, conv["padding"], strict=True)]
+    folded = math.prod(k + f - 1 for k, f in zip(kernel, factors, strict=True))
+    if min(padding) < 0 or folded >= math.prod(kernel) * math.prod(factors):
+        return None
+    x = editor.cast(x, type_of(conv["input"]).dtype)
+    weight = _fold(editor, conv["weight"], factors, conv["groups"])
+    changed = {"stride": factors, "padding": padding, "transposed": True}
+    return editor.convolution(conv, input=x, weight=weight, **changed), "took in the upsampling"
+
+
+def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:
+    """The source of ``x`` and the factors, if ``x`` is an upsampling, perhaps cast afterwards."""
+    if (
+        x.target is aten._to_copy.default
+        and type_of(x).device == type_of(x.all_input_nodes[0]).device
+    ):
+        x = x.all_input_nodes[0]
+    if x.target not in _NEAREST:
+        return None
+    source = x.all_input_nodes[0]
+    sizes, new_sizes = type_of(source).shape[2:], type_of(x).shape[2:]
+    scales = arguments(x)["scale_factors"] or [None] * len(sizes)
+    if not all(map(nearest_repeats, sizes, new_sizes, scales)):
+        return None
+    return source, [new // size for size, new in zip(sizes, new_sizes, strict=True)]
+
+
+def _fold(editor: Editor, weight: fx.Node, factors: list[int], groups: int) -> fx.Node:
+    dtype, (outputs, inputs, *_) = type_of(weight).dtype, type_of(weight).shape
+    spatial = list(range(2, type_of(weight).ndim))
+    weight = editor.cast(weight, torch.promote_types(dtype, torch.float32))
+    weight = editor.call(aten.flip.default, weight, spatial)
+    for later, factor in enumerate(reversed(factors)):
+        amounts = ([0, 0] * later + [shift, factor - 1 - shift] for shift in range(factor))
+        shifts = [editor.call(aten.pad.default, weight, amount) for amount in amounts]
+        weight = reduce(lambda a, b: editor.call(aten.add.Tensor, a, b), shifts)
+    kernel = list(type_of(weight).shape[2:])
+    weight = editor.call(aten.reshape.default, weight, [groups, outputs // groups, inputs, *kernel])
+    weight = editor.call(aten.permute.default, weight, [0, 2, 1, *(dim + 1 for dim in spatial)])
+    weight = editor.call(
+        aten.reshape.default, weight, [groups * inputs, outputs // groups, *kernel]
+    )
+    return editor.cast(weight, dtype)

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of sharding, and the wrappers of torch's private names."""

@@ -1,0 +1,113 @@
+"""The dispatcher: ops, their definitions, modes and fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fxvae.support._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._library.custom_ops import CustomOpDef
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch._prims_common import suggest_memory_format
+    from torch._subclasses import fake_tensor
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+    from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map as tree_map
+    from torch.utils._pytree import tree_structure as tree_structure
+
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+
+#: The views that only mark a tensor as conjugated or negated. Each undoes itself.
+SIGN_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+
+
+def negated_view(x: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(x)
+
+
+def is_wrapper_subclass(x: Any) -> bool:
+    """Whether ``x`` is a tensor subclass that can be taken apart into other tensors."""
+    return bool(is_traceable_wrapper_subclass(x))
+
+
+def run_on_fakes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an op on fake tensors, and give the result the strides that the real kernel would.
+
+    A CPU's resize keeps its input's memory format, but the fake one drops it for a single channel.
+    The next convolution inherits that, and it decides whether a ``reshape`` after it is a copy.
+    """
+    out = op(*args, **kwargs)
+    is_resize = getattr(op, "__name__", "").lstrip("_").startswith("upsample_")
+    if is_resize and out.device.type == "cpu" and out.shape[1] == 1:
+        return torch.empty_like(out, memory_format=suggest_memory_format(args[0]))
+    return out
+
+
+def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:
+    """Torch's own definitions of these ops in terms of simpler ones."""
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(ops)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether an op has no kernel of its own, and is defined by other ops."""
+    return bool(op._can_decompose())
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Torch's definition of any op in terms of simpler ones, if it has one."""
+    from torch._decomp import decomposition_table
+
+    return op.decompose if is_composite(op) else decomposition_table.get(op)
+
+
+def trace_npu_tensors_as_contiguous() -> None:
+    """Let Dynamo trace what an NPU runs. Eager calls and other devices are not affected.
+
+    Attention leaves a fake tensor channels-last. Torch's definition of ``interpolate`` then asks
+    for that format, which torch_npu refuses. Its real kernels return contiguous tensors.
+    """
+    op, key = torch.ops.aten.contiguous.default, torch._C.DispatchKey.AutogradPrivateUse1
+
+    def contiguous(x: torch.Tensor, memory_format: Any = torch.contiguous_format) -> torch.Tensor:
+        wanted = torch.contiguous_format if x.device.type == "npu" else memory_format
+        return x if x.is_contiguous(memory_format=wanted) else x.clone(memory_format=wanted)
+
+    if key not in op.py_kernels:
+        op.py_impl(key)(contiguous)
+
+
+def custom_op_overload(op: Any) -> Any:
+    """The op behind a function decorated with ``torch.library.custom_op``; else ``op`` itself."""
+    return op._opoverload if isinstance(op, CustomOpDef) else op
+
+
+def without_autocast() -> Any:
+    """A context in which autocast is off on every device."""
+    return torch._C._DisableAutocast()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often a tensor was written in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def below_autograd() -> Any:
+    """A context in which ops skip their autograd kernels, and still make ordinary tensors."""
+    return torch._C._AutoDispatchBelowAutograd()

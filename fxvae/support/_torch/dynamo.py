@@ -1,0 +1,98 @@
+"""Dynamo: what it knows of a graph, its limits and its errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.support._torch import frames
+
+#: Ends the user's own list of dynamic sources while ours follows it. It matches no source.
+_RETRACING = ",fxvae_retracing"
+
+
+def is_weight(placeholder: fx.Node, example: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(static) or isinstance(example, torch.nn.Parameter)
+
+
+def graph_break_reason(module: fx.GraphModule) -> str | None:
+    """Why the graph that Dynamo is compiling now is not all of the compiled function, if so."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason and reason.graph_break:
+        return frames.describe_break(str(reason.reason), reason.user_stack)
+    # A graph that runs to the end of its frame is still only a part if the frame was called by
+    # user code that Dynamo could not trace, which then lies between us and torch.compile.
+    return frames.cause_around()
+
+
+def spare_a_recompile() -> None:
+    """Keep Dynamo from giving up on fxvae's frames, and running functions as they are."""
+    frames.raise_recompile_limits()
+    frames.watch()
+
+
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Give a closure a code object that no other has, as Dynamo keeps its graphs by those."""
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
+
+
+def inductor_modes() -> Mapping[str, Mapping[str, Any]]:
+    """The settings behind each ``mode`` of ``torch.compile``."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
+    """From inside a backend, have Dynamo start over with these inputs' sizes left symbolic.
+
+    Returns when it is called for the second trace.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    config: Any = torch.compiler.config
+    if _RETRACING in config.dynamic_sources:
+        config.dynamic_sources = config.dynamic_sources.partition(_RETRACING)[0]
+        return
+    names = (node.meta["grapharg"].source.name for node in placeholders)
+    config.dynamic_sources += ",".join((_RETRACING, *(n() if callable(n) else n for n in names)))
+    raise TensorifyScalarRestartAnalysis  # The one restart that Dynamo takes from a backend.
+
+
+def size_expression(size: Any) -> Any:
+    """The sympy expression of a symbolic size, or a plain size as it is."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def size_conditions(size: torch.SymInt) -> list[Any]:
+    """All that the trace in which ``size`` arose has assumed of sizes, as sympy expressions."""
+    environment = size.node.shape_env
+    least = (symbol >= known.lower for symbol, known in environment.var_to_range.items())
+    return [*(environment.replace(guard.expr) for guard in environment.guards), *least]
+
+
+def dynamo_is_compiling() -> bool:
+    """Whether another thread is inside Dynamo, tracing or in a backend."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    if is_free := compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    return not is_free
+
+
+def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises for a graph break under ``fullgraph``, and for any failure to trace."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.TorchDynamoException
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside ``torch.compile(module)``, or else ``module``."""
+    return getattr(module, "_orig_mod", module)

@@ -1,0 +1,87 @@
+"""Inductor and AOTInductor, and their C++ compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fxvae.support._torch import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+
+def as_compiler_of(fake_mode: FakeTensorMode) -> Any:
+    """The context in which torch calls a compiler, and from which that takes its fake mode."""
+    return torch._guards.tracing(torch._guards.TracingContext(fake_mode))
+
+
+def inductor_compile(
+    module: fx.GraphModule, inputs: list[Any], config: dict[str, Any]
+) -> Callable[..., Any]:
+    from torch._functorch import config as autograd_config
+    from torch._inductor.compile_fx import compile_fx
+
+    # Inductor uses its cache on disk only under a shape environment, even for static shapes.
+    mode = torch._guards.detect_fake_mode(inputs) or FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv()
+    )
+    inputs = [
+        x if isinstance(x, FakeTensor) else mode.from_tensor(x, static_shapes=True) for x in inputs
+    ]
+    # The cache above Inductor's own does not tell graphs apart by the values of their constants.
+    has_constants = bool(module.graph.find_nodes(op="get_attr"))
+    without = {"enable_autograd_cache": False} if has_constants else {}
+    with as_compiler_of(mode), cast(Any, autograd_config).patch(without):
+        compiled: Any = compile_fx(module, inputs, config_patches=config)
+    return cast(Callable[..., Any], compiled)
+
+
+def inductor_options() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def with_gcc_flag(settings: dict[str, Any], flag: str) -> dict[str, Any]:
+    """Inductor's settings, and one more flag for its C++ compiler if that is GCC.
+
+    There is no setting for flags, but the value of this one goes on the command line as it is.
+    """
+    from torch._inductor import config, cpp_builder
+
+    name = "cpp.enable_floating_point_contract_flag"
+    with config.patch(settings):
+        if not has_cpp_compiler() or not cpp_builder.is_gcc():
+            return settings
+        return {**settings, name: f"{config.cpp.enable_floating_point_contract_flag} {flag}"}
+
+
+def aoti_compile(
+    module: fx.GraphModule, inputs: tuple[Any, ...], config: dict[str, Any], path: str
+) -> None:
+    from torch._inductor import aot_compile
+    from torch._inductor.package.package import package_aoti
+
+    files: Any = aot_compile(module, inputs, options={**config, "aot_inductor.package": True})
+    package_aoti(path, files)
+
+
+def aoti_loader(path: str, device: torch.device) -> Any:
+    """Unlike ``aoti_load_package``, this does not start a C++ compiler to probe the CPU."""
+    index = -1 if device.index is None else device.index
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)

@@ -1,0 +1,48 @@
+"""Inductor, for CPU and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxvae.errors import OptionError
+from fxvae.support._torch.inductor import inductor_compile, inductor_options, with_gcc_flag
+from fxvae.support.messages import spelling_hint
+from fxvae.targets.inductor.workarounds import add_hints
+
+_SETTINGS: Mapping[str, Any] = {
+    # Draw the numbers that one eager device would.
+    "fallback_random": True,
+    # Inductor's passes over collectives assume that all ranks run the same graph.
+    "reorder_for_compute_comm_overlap": False,
+    # The graph is in the order that frees memory early and waits late. These would allocate the
+    # inputs of many convolutions at once, and put off copying their caches out.
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
+    # A buffer that is kept for reuse is not there for the results of convolutions.
+    "allow_buffer_reuse": False,
+    # Store a residual sum, in place of keeping all of its terms.
+    "realize_reads_threshold": 1,
+}
+#: Once it has unrolled a loop, GCC 12 can give two live arrays one place on the stack. A kernel
+#: that transposes a tile into its halo then writes wrong values.
+_GCC_FLAG = "-fstack-reuse=none"
+
+
+def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our settings, overridden by the user's."""
+    known = inductor_options()
+    settings = {name.replace("-", "_"): value for name, value in given.items()}
+    for name in settings:
+        if name not in known:
+            raise OptionError(f"Inductor has no option {name!r}.{spelling_hint(name, known)}")
+    return with_gcc_flag({**_SETTINGS, **settings}, _GCC_FLAG)
+
+
+def compile_inductor(
+    module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
+) -> Callable[..., Sequence[Tensor]]:
+    add_hints(module)
+    return inductor_compile(module, list(inputs), inductor_settings(settings))

@@ -1,0 +1,53 @@
+"""Keeps a tile on the kernel that the whole tensor would run on."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import fx
+
+from fxvae.ir.builder import call_like
+from fxvae.ir.program import arguments, type_of
+
+aten = torch.ops.aten
+
+#: A CPU gives one clip to oneDNN only if channels × frames × rows is above this.
+_SMALL = 20480
+_PER_DIM = "stride", "padding", "dilation"
+
+
+def turn_flat_tiles(graph: fx.Graph, memory_format: torch.memory_format) -> None:
+    """Swap rows and columns around each 3D convolution that then runs on oneDNN.
+
+    Torch ignores the columns when it chooses. So a wide tile of few rows would go to the kernel
+    for tiny inputs, which is several times slower and copies the tile once for each tap.
+    """
+
+    def turned(x: fx.Node) -> fx.Node:
+        view = call_like(x, aten.transpose.int, x, 3, 4)
+        return call_like(x, aten.contiguous.default, view, memory_format=memory_format)
+
+    for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        if not _gains_by_turning(conv):
+            continue
+        args = arguments(conv)
+        with graph.inserting_before(conv):
+            args |= {name: turned(args[name]) for name in ("input", "weight")}
+            args |= {
+                name: [args[name][i % len(args[name])] for i in (0, 2, 1)] for name in _PER_DIM
+            }
+            conv.replace_all_uses_with(turned(call_like(conv, conv.target, *args.values())))
+        graph.erase_node(conv)
+
+
+def _gains_by_turning(conv: fx.Node) -> bool:
+    args = arguments(conv)
+    x, taps = type_of(args["input"]), type_of(args["weight"]).shape[3:]
+    if (x.device.type, x.dtype, x.ndim, x.shape[0]) != ("cpu", torch.float32, 5, 1):
+        return False
+    # For any other convolution the choice does not depend on the size.
+    if args["transposed"] or args["groups"] > 1 or max(taps) == 1 or min(taps) > 3:
+        return False
+    rows, columns = (math.prod(x.shape[1:3]) * size for size in x.shape[3:])
+    return rows <= _SMALL < columns

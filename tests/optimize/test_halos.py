@@ -1,0 +1,111 @@
+"""Halos are sent once, with other exchanges where they can be, and while the rank works."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxvae
+from tests.small_models import Causal, residual
+from tests.splitting import GRIDS, check_split, ramp, run_split, weight
+
+
+@pytest.mark.parametrize("hide", [False, True])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_no_cached_frame_is_sent_again(optimize, hide):
+    frames, width, cols = 5, 4, 6
+    outcome = check_split(
+        Causal(width).double().decode,
+        ramp(1, 2, frames, 8, cols),
+        grid=(2, 1),
+        optimize=optimize,
+        hide_exchanges=hide,
+    )
+    received = sum(node["bytes_received"][0] for node in outcome.nodes("convolution"))
+    layer_frames = frames + 2 * (1 + 4 * (frames - 1))
+    assert received == layer_frames * width * cols * 8
+
+
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+@pytest.mark.parametrize("hide", [False, True])
+def test_caches_on_an_uneven_grid(mode, hide):
+    model = Causal(mode=mode).double()
+    outcome = check_split(model.decode, ramp(1, 2, 4, 7, 5), grid=(3, 2), hide_exchanges=hide)
+    assert outcome.exchanges <= 4 * len(model.layers)
+
+
+@pytest.mark.parametrize("grid", GRIDS[::2])
+def test_a_halo_travels_with_the_statistics_before_it(grid):
+    model, x = residual().double(), ramp(1, 2, 7, 5)
+    merged, plain = (check_split(model, x, grid=grid, optimize=flag) for flag in (True, False))
+    assert merged.exchanges == plain.exchanges - 2
+
+
+def test_half_precision_travels_with_wider_statistics_unchanged():
+    model, x = residual()[3:].bfloat16(), ramp(1, 4, 8, 6).bfloat16()
+    merged, plain = (run_split(model, x, grid=(2, 2), optimize=flag) for flag in (True, False))
+    assert merged.exchanges == plain.exchanges - 2
+    assert torch.equal(merged.result, plain.result)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_hidden_convolution_is_exact(seed):
+    rng = random.Random(seed)
+    kernel, dilation = ([rng.choice(some) for _ in range(2)] for some in ([1, 3, 3, 5], [1, 1, 2]))
+    padding = [d * (k // 2) for k, d in zip(kernel, dilation, strict=True)]
+    mode, w = rng.choice(["constant", "reflect", "replicate", "circular"]), weight(2, 2, *kernel)
+    spread = weight(2, 2, 4, 4)
+
+    def fn(x):
+        x = F.conv2d(F.pad(x, [padding[1]] * 2 + [padding[0]] * 2, mode), w, dilation=dilation)
+        return F.conv_transpose2d(x, spread, stride=2, padding=1)
+
+    x = ramp(1, 2, 11, 13) if seed < 10 else ramp(1, 2, 5, 5)
+    outcome = check_split(fn, x, grid=GRIDS[seed % len(GRIDS)], hide_exchanges=True)
+    assert outcome.exchanges <= 2
+    assert seed >= 10 or "while the halo travels" in outcome.nodes("convolution")[-1]["reason"]
+
+
+def test_the_tile_is_convolved_before_the_wait():
+    w = weight(2, 2, 3, 3)
+    outcome = run_split(
+        lambda x: F.conv2d(x.sin(), w, padding=1), ramp(1, 2, 8, 6), grid=2, hide_exchanges=True
+    )
+    graph = outcome.partitions[0].emit(0, "").graph
+    names = [node.name.rstrip("_0123456789") for node in graph.nodes]
+    order = [name for name in names if name in ("all_to_all_single", "convolution", "wait_tensor")]
+    assert order[:4] == ["all_to_all_single", "convolution", "wait_tensor", "convolution"]
+
+
+def test_hiding_goes_by_the_links():
+    w, x = torch.empty(64, 64, 3, 3, device="meta"), torch.empty(1, 64, 512, 512, device="meta")
+
+    def explain(**options):
+        return fxvae.explain(lambda x: F.conv2d(x.sin(), w, padding=1), x, world_size=2, **options)
+
+    slow = {"latency": 1e-3, "multiply_adds_per_second": 1e12}
+    assert "travels" not in explain(hardware={"latency": 1e-7}).table()
+    assert "travels" in explain(hardware=slow).table()
+    saved = explain(hardware=slow, hide_exchanges=False).seconds - explain(hardware=slow).seconds
+    assert saved == pytest.approx(1e-3, rel=0.2)
+
+
+@pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
+@pytest.mark.parametrize("grid", [(2, 1), (2, 2), (1, 3)], ids=str)
+def test_ranks_get_the_same_bits_from_what_they_all_hold(grid, exchange):
+    """A sum goes by strides, and a rank's own piece has others than the pieces that it receives."""
+
+    def fn(x):
+        y = (x * 2).permute(1, 0, 2, 3, 4)
+        last = y.contiguous(memory_format=torch.channels_last_3d)
+        rows = [
+            y.select(3, 6),
+            y.select(4, 1),
+            last.select(3, 2),
+            last.sort(3).values.sort(4).values,
+        ]
+        return [each.sum(dims) for each in rows for dims in ((0, 1), (1, 2, 3))]
+
+    options = {"exchange": exchange, "on_unsupported": "gather"}
+    check_split(fn, ramp(8, 5, 3, 11, 5), grid=grid, **options)

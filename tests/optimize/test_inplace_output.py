@@ -1,0 +1,181 @@
+"""A result that is made frame by frame is written once, and completed in place."""
+
+from itertools import cycle
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import fxvae
+from fxvae.cost.memory import memory_at_nodes
+from tests.ranks import on_ranks
+from tests.runtime.toys import Trap, assert_exact, split
+from tests.small_models import Causal, Recording
+from tests.splitting import GRIDS, check_split, ramp, run_split, weight
+
+WEIGHT = weight(4, 2, 1, 3, 3)
+GAIN = weight(4, 1, 1, 1)
+
+
+def frames(z, dim=2, kernel=WEIGHT):
+    return torch.cat([F.conv3d(x, kernel, padding=(0, 1, 1)) for x in z.split(1, dim)], dim)
+
+
+def unpatchify(x):
+    batch, _, count, rows, cols = x.shape
+    x = x.view(batch, -1, 2, 2, count, rows, cols).permute(0, 1, 4, 5, 3, 6, 2)
+    return x.contiguous().view(batch, -1, count, 2 * rows, 2 * cols)
+
+
+def ending(outcome):
+    return outcome.nodes("")[-1]["collectives"]
+
+
+def copies(outcome, rank=0):
+    """The predicted peak in outputs, from the plan and from the graph."""
+    (planned,) = outcome.partitions
+    peaks = planned.peak_memory(rank), max(memory_at_nodes(planned.lower(rank, "").graph))
+    return max(peaks) / outcome.returned[0][rank][0].nbytes
+
+
+TAILS = {
+    "none": lambda x: x,
+    "clamp": lambda x: x.clamp(-1, 1),
+    "scale and cast": lambda x: (x * GAIN + 1).float(),
+    "unpatchify": lambda x: unpatchify(x).clamp(-1, 1),
+    "trim": lambda x: x[:, :, 1:-2].tanh(),
+    "squeeze": lambda x: x.tanh().squeeze(0),
+    "frames first": lambda x: x.transpose(1, 2).contiguous(),
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last_3d),
+    "view": lambda x: x.movedim(1, -1),
+    "flat frames": lambda x: x.flatten(3),
+}
+
+
+@pytest.mark.parametrize(("tail", "grid"), list(zip(TAILS, cycle(GRIDS))))
+def test_a_clip_exists_once(tail, grid):
+    z = ramp(1, 2, 16, 7, 5)
+    outcome = check_split(lambda z: TAILS[tail](frames(z)), z, grid=grid)
+    assert ending(outcome) == ["all_reduce"]
+    assert copies(outcome) < 1.4
+    assert outcome.result.stride() == TAILS[tail](frames(z)).stride()
+
+
+@pytest.mark.parametrize(
+    ("grid", "rows", "cols"), [((4, 1), 3, 4), ((2, 2), 5, 1)], ids=["empty tiles", "equal tiles"]
+)
+def test_each_element_is_added_once(grid, rows, cols):
+    outcome = check_split(frames, ramp(1, 2, 4, rows, cols), grid=grid)
+    assert ending(outcome) == ["all_reduce"]
+
+
+def test_infinities_and_nans_stay_where_they_are():
+    outcome = check_split(
+        lambda z: frames(z).floor().log(), ramp(1, 2, 4, 6, 5), grid=(2, 1), tolerance=0
+    )
+    assert ending(outcome) == ["all_reduce"]
+    assert outcome.result.isnan().any()
+    assert outcome.result.isinf().any()
+
+
+def test_a_batch_that_is_decoded_in_slices():
+    outcome = check_split(lambda z: frames(z, dim=0), ramp(16, 2, 1, 6, 5), grid=(2, 1))
+    assert ending(outcome) == ["all_reduce"]
+
+
+@pytest.mark.parametrize(("grid", "output"), [((1, 1), "all"), ((2, 2), "local")])
+def test_a_clip_that_is_not_gathered_exists_once_too(grid, output):
+    z = ramp(1, 2, 16, 6, 4)
+    outcome = run_split(lambda z: frames(z).tanh(), z, grid=grid, output=output)
+    expected = frames(z).tanh()[..., : 6 // grid[0], : 4 // grid[1]]
+    torch.testing.assert_close(outcome.result, expected)
+    assert not ending(outcome)
+    assert copies(outcome) < 1.4
+
+
+def test_several_results_share_one_gather():
+    def decode(z):
+        clip = frames(z)
+        return clip.tanh(), z.cos(), clip.cumsum(2), frames(z * 2)
+
+    outcome = check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))
+    assert ending(outcome) == ["all_gather"]
+
+
+def test_a_clip_that_something_else_reads():
+    def decode(z):
+        clip = frames(z)
+        return clip.tanh(), clip.mean()
+
+    assert ending(check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))) == ["all_reduce"]
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (2, 1)])
+def test_views_of_the_clip_among_the_results(grid):
+    def decode(z):
+        clip = frames(z).tanh()
+        return clip, clip[None], clip[:, :, -1], clip.flip(3)
+
+    check_split(decode, ramp(1, 2, 4, 6, 5), grid=grid)
+
+
+@pytest.mark.parametrize(
+    ("tail", "options"),
+    [
+        pytest.param(lambda x: x.flatten(1, 2), {}, id="frames among channels"),
+        pytest.param(lambda x: x * torch.arange(4.0).view(4, 1, 1), {}, id="a gain for each frame"),
+        pytest.param(lambda x: x > 0, {}, id="no numbers"),
+        pytest.param(lambda x: x[:, :, :2], {}, id="two frames"),
+        pytest.param(lambda x: x, {"exchange": "all_gather"}, id="gathers only"),
+    ],
+)
+def test_any_other_result_is_gathered(tail, options):
+    outcome = check_split(lambda z: tail(frames(z)), ramp(1, 2, 4, 6, 5), grid=(2, 1), **options)
+    assert ending(outcome) == ["all_gather"]
+
+
+def test_no_compiler_gets_the_canvas():
+    compiler = Recording()
+    outcome = check_split(frames, ramp(1, 2, 5, 6, 5), grid=(2, 1), compiler=compiler)
+    assert compiler.count("convolution")
+    types = (n.meta["type"] for module in compiler.graphs for n in module.graph.nodes)
+    assert outcome.result.shape not in {getattr(type_, "shape", None) for type_ in types}
+
+
+def test_under_a_limit_the_canvas_does_not_lie_beside_the_layers():
+    model, z = Causal(8).double(), ramp(1, 2, 6, 8, 8)
+    free = check_split(model.decode, z, grid=(4, 1))
+    limited = check_split(model.decode, z, grid=(4, 1), memory_limit="1GiB")
+    assert copies(limited) < copies(free) - 0.5
+    assert ending(limited) == ["all_reduce"]
+
+
+def test_bands_leave_the_canvas_whole():
+    model, z = Causal(2, layers=2).double(), ramp(1, 2, 10, 32, 8)
+    model.last = torch.nn.Conv3d(2, 8, 1).double()
+    with pytest.raises(fxvae.MemoryLimitError) as refusal:
+        run_split(model.decode, z, grid=(1, 2), memory_limit=1)
+    limit = refusal.value.smallest
+    outcome = check_split(model.decode, z, grid=(1, 2), memory_limit=limit, compiler=Recording())
+    assert limit < 1.4 * outcome.result.nbytes
+
+
+def _fail_before_the_sum():
+    model, z, trap = Causal(), ramp(1, 2, 3, 6, 4, dtype=torch.float32), Trap()
+
+    def fail(_):
+        raise torch.OutOfMemoryError("no room")
+
+    decode = split(model.decode, compiler=trap)
+    trap.action = fail if dist.get_rank() == 1 else None
+    with pytest.raises(torch.OutOfMemoryError if trap.action else fxvae.RankFailedError):
+        decode(z)
+    trap.action = None
+    first = decode(z)
+    decode(2 * z)
+    assert_exact(first, model.decode(z))
+
+
+def test_the_group_survives_an_error_and_each_call_has_its_own_canvas():
+    on_ranks(2, _fail_before_the_sum)

@@ -1,0 +1,15 @@
+import gc
+import importlib.util
+
+import pytest
+
+if importlib.util.find_spec("torch_npu") is None:
+    raise pytest.UsageError("These tests need the vendor's wheel. Run `make test-ascend`.")
+
+from tests.targets.ascend import standin
+
+standin.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections would walk the imported libraries again and again: a tenth of a run.

@@ -1,0 +1,65 @@
+"""On real gloo ranks: the legal graphs, and what the vendor's own FX passes make of them."""
+
+import pytest
+import torch
+
+from fxvae.targets.ascend import dialects, vendor
+from fxvae.targets.ascend.legalize import legalize
+from tests.ranks import on_ranks
+from tests.targets.ascend import standin
+from tests.targets.ascend.models import zoo_call
+
+
+def legalised(gm, inputs):
+    legal = legalize(gm, inputs, dialects.ge())
+    return legal.bind(legal.gm)
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual - expected).abs().max() / expected.abs().max())
+
+
+def in_double(model, *inputs):
+    torch.nn.Module.to(model, torch.float64)
+    return [x.double() for x in inputs]
+
+
+COMPILERS = {
+    "legalised": {"compiler": legalised},
+    "run_eagerly": {"compiler": "ascend_ge", "compiler_options": {"debug.run_eagerly": True}},
+    "force_eager": {"compiler": "ascend_aclgraph", "compiler_options": {"force_eager": True}},
+}
+
+
+def _errors(name, direction, compilers):
+    standin.install()
+    vendor.load_front_end("torchair")
+    from torchair._ge_concrete_graph.ge_converter.experimental import hcom_alltoall
+
+    # The vendor's own kernel is written with c10d, but is registered for the NPU alone.
+    library = torch.library.Library("npu_define", "IMPL")
+    library.impl("all_to_all_single_npu", hcom_alltoall.npu_all_to_all_single_npu, "CPU")
+
+    fn, (x,) = zoo_call(name, direction, (5, 7), in_double, None if name == "sd" else 2)
+    errors = {}
+    for label in compilers:
+        options = COMPILERS[label] | {"on_unsupported": "error"}
+        split = torch.compile(fn, backend="vae_pp", options=options)
+        # The second call must neither reuse the first one's input, nor overwrite its result.
+        results = [(split(y), fn(y)) for y in (x, x.flip(-1))]
+        errors[label] = max(relative_error(*pair) for pair in results)
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "compilers"),
+    [
+        ("sd", "decode", list(COMPILERS)),
+        ("ltx2", "decode", list(COMPILERS)),
+        ("wan21", "encode", ["legalised"]),
+    ],
+)
+def test_exact_on_gloo(name, direction, compilers):
+    for errors in on_ranks(2, _errors, name, direction, compilers):
+        assert max(errors.values()) < 1e-12, errors

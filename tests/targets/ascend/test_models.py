@@ -1,0 +1,95 @@
+"""Models lower to GE in half precision, with exactly the collectives of their plans."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from fxvae.models import conventions
+from fxvae.models.loading import locate
+from fxvae.options import CHOICES
+from tests.small_models import Causal
+from tests.targets.ascend.lowering import as_rank, ge_graphs
+from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
+
+STRICT = {"on_unsupported": "error"}
+#: Models, with their latent frames.
+ON_EVERY_RANK = {
+    "wan21": 2,  # The second latent frame reads the cache, as do all later ones.
+    "wan22": 2,
+    "hunyuanvideo": 3,
+    "cogvideox": 3,
+    "sd flux2": None,  # Together, so that a graph which they share is lowered once.
+    "qwenimage": 1,
+    "ltx2": 3,
+}
+
+
+@pytest.mark.parametrize("direction", ["decode", "encode"])
+@pytest.mark.parametrize(("names", "frames"), ON_EVERY_RANK.items())
+def test_every_rank_lowers(names, frames, direction):
+    variants = [{"grid": (2, 2), "strided_conv": way, **STRICT} for way in CHOICES["strided_conv"]]
+    calls = (zoo_call(name, direction, (7, 8), to_npu, frames) for name in names.split())
+    planned = [each for call in calls for each in partitions(*call, 4, *variants)]
+    graphs = lower_ranks(planned, range(4))
+    assert len(graphs) >= 4
+    assert all(graph.types["HcomAllToAllV"] for graph in graphs)
+
+
+@pytest.mark.parametrize(
+    ("preset", "latents"),
+    [("flux", (1, 16, 128, 128)), ("wan2.1", (1, 16, 3, 90, 160))],
+    ids=["flux 1024x1024", "wan2.1 1280x720x9"],
+)
+def test_an_interior_rank_lowers_at_full_size(preset, latents):
+    vae = locate(preset).skeleton(torch.float32)
+    args = to_npu(vae, torch.empty(latents, device="meta"), dtype=torch.bfloat16)
+    planned = partitions(conventions.decoder(vae), args, 8, {"grid": (2, 4), **STRICT})
+    (graph,) = lower_ranks(planned, [1])
+    assert graph.types["FusedInferAttentionScore"] > 0
+    assert not graph.types["SoftmaxV2"]
+
+
+@pytest.mark.parametrize("limited", [False, True], ids=["frames", "frames in bands"])
+def test_bodies_lower_once_each(limited):
+    def call(**options):
+        args = to_npu(model := Causal(8), torch.empty(1, 2, 3 if limited else 5, 48, 24))
+        return partitions(model.decode, args, 2, {"grid": (1, 2), **options, **STRICT})[0]
+
+    planned, inputs = call()
+    if limited:
+        planned, inputs = call(memory_limit=int(0.95 * planned.peak_memory(0)))
+    with as_rank(0, 2) as group, ge_graphs() as graphs:
+        planned.compile(planned.lower(0, group, torch.device("cpu")), inputs)
+    lowered = [str(each) for graph in graphs for each in graph.collectives()]
+    *expected, in_the_driver = map(str, collectives_of(planned.plan, 0))
+    assert "all_reduce" in in_the_driver
+    assert len(graphs) > 3
+    assert 0 < len(lowered) < len(expected)
+    # A collective between bands stays in the driver.
+    assert set(lowered) <= set(expected) if limited else set(lowered) == set(expected)
+
+
+def test_exchanges_by_all_gather_alone():
+    options = {"grid": (2, 2), "exchange": "all_gather", **STRICT}
+    planned = partitions(*zoo_call("sd", "encode", (7, 9), to_npu), 4, options)
+    (graph,) = lower_ranks(planned, [2])
+    assert {kind for kind, _, _ in graph.collectives()} == {"all_gather"}
+
+
+def test_a_rank_that_owns_nothing_joins_every_collective():
+    options = {"grid": (4, 1), "output": "first", **STRICT}
+    planned = partitions(*zoo_call("qwenimage", "decode", (1, 3), to_npu), 4, options)
+    assert all(graph.collectives() for graph in lower_ranks(planned, [0, 3]))
+
+
+def test_aclgraph_takes_npu_tensors():
+    seen = []
+    watch = {"post_grad_custom_post_pass": lambda gm, *_: seen.extend(gm.graph.nodes)}
+    options = {"grid": (2, 2), "compiler": "ascend_aclgraph", "compiler_options": watch}
+    ((planned, inputs),) = partitions(*zoo_call("qwenimage", "decode", (7, 9), to_npu), 4, options)
+    with as_rank(1, 4) as group:
+        planned.compile(planned.emit(1, group, torch.device("cpu")), inputs)
+    ops = Counter(str(node.target) for node in seen)
+    assert ops["npu.npu_fused_infer_attention_score.default"] == 1
+    assert ops["_c10d_functional.wait_tensor.default"] == len(planned.plan.collectives)

@@ -1,0 +1,23 @@
+# The CUDA path with no GPU. docs/gpu.md says what that proves.
+CUDA_TORCH ?= torch==2.14.1
+CUDA_VENV ?= .venv-cuda
+CUDA_STANDIN := $(abspath $(CUDA_VENV))/libcuda.so.1
+# Inductor gets a cache of its own, so that nothing made for the stand-in reaches a real GPU.
+CUDA_PYTEST = LD_PRELOAD=$(CUDA_STANDIN) TORCHINDUCTOR_CACHE_DIR=$(abspath $(CUDA_VENV))/inductor \
+	TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1 \
+	$(CUDA_VENV)/bin/python -m pytest -q -n $(JOBS) --dist worksteal
+
+.PHONY: test-cuda
+
+# Triton either compiles or interprets, and chooses when it is imported.
+test-cuda: $(CUDA_STANDIN)
+	TRITON_INTERPRET=0 $(CUDA_PYTEST) tests/targets/cuda/test_code.py
+	TRITON_INTERPRET=1 $(CUDA_PYTEST) tests/targets/cuda/test_values.py
+
+$(CUDA_VENV)/.cuda: pyproject.toml tests/targets/cuda/cuda.mk
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install -q "$(CUDA_TORCH)" pytest pytest-timeout pytest-xdist -e .
+	touch $@
+
+$(CUDA_STANDIN): $(CUDA_VENV)/.cuda tests/targets/cuda/runtime.c tests/targets/cuda/standin.py
+	$(CUDA_VENV)/bin/python tests/targets/cuda/standin.py $@
