@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.integrations.tiling import tiling_hints
-from fxvae.runtime.compiled_function import Driver
+from fxvae.runtime.compiled_function import CompiledFunction
 from fxvae.runtime.modes import apply_mode, parse_with_mode
-from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import explaining_missing_names, frames
 from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.targets.cache import forget_compiled
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.
-pulse.start()
+heartbeat.start()
 frames.watch()
 
 
@@ -34,9 +34,9 @@ def vae_pp(
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
-    source = Source(module, example_inputs, resizable=is_overlap)
+    dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
     hints = tiling_hints(module)
-    driver: Driver | None = None
+    driver: CompiledFunction | None = None
 
     # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
     @explaining_missing_names()
@@ -44,7 +44,9 @@ def vae_pp(
         nonlocal driver
         if driver is None:
             parsed, chosen = parse_with_mode({"mode": mode, **(options or {})})
-            driver = Driver(source, apply_mode(parsed, chosen, _device_of(args)), hints)
+            driver = CompiledFunction(
+                dynamo_graph, apply_mode(parsed, chosen, _device_of(args)), hints
+            )
         return driver(*args)
 
     return run

@@ -21,7 +21,7 @@ from fxvae.integrations.methods import SplitMethod, in_split_call
 from fxvae.integrations.parallelize import parallelize
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import Options
-from fxvae.runtime.sync.groups import find_team
+from fxvae.runtime.sync.groups import find_group
 
 __all__ = [
     "PatchParallel",
@@ -145,7 +145,7 @@ def _follow(root: Any, path: Sequence[str], method: str) -> Any:
 
 def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[int, ...], Any]:
     """This rank's list and its group. By default, consecutive ranks form a group."""
-    world = find_team(None)
+    world = find_group(None)
     if lists is None:
         lists = [range(start, start + size) for start in range(0, world.size, size)]
     listed = [rank for ranks in lists for rank in ranks]

@@ -12,7 +12,7 @@ from fxvae.cost import time as cost
 from fxvae.cost.memory import memory_at_nodes
 from fxvae.ir.plan import SAFE_ELEMENTS, Plan, Rewrite, Step
 from fxvae.ir.program import module_path, op_name, source_line
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 from fxvae.support.messages import columns, counted
 from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
 
@@ -23,7 +23,7 @@ class Explanation:
     Work and traffic are counted from the plan. Memory and time are predictions.
     """
 
-    def __init__(self, partitions: Sequence[Partition]) -> None:
+    def __init__(self, partitions: Sequence[PartitionedProgram]) -> None:
         self._partitions = partitions
         self._plans = [each.plan for each in partitions]
 
@@ -108,7 +108,7 @@ class Explanation:
         """One line for each node that is cut or that communicates."""
         rows = [("node", "module", "shape", "layout", "rewrite", "received", "why")]
         for step in self._steps():
-            if step.rewrite is not Rewrite.WHOLE:
+            if step.rewrite is not Rewrite.REPLICATED:
                 node, layout = self._node(step), step.layouts[0] if step.layouts else None
                 received = (
                     in_bytes(max(node["bytes_received"])) if any(node["bytes_received"]) else ""

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.capture.results import Results, Sharing
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.memory import memory_at_nodes, memory_over_time
 from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
 from fxvae.lower.bands import fit
 from fxvae.lower.emit import emit
-from fxvae.lower.find_loops import mark_rounds
+from fxvae.lower.find_loops import mark_iterations
 from fxvae.lower.outline import outline
-from fxvae.optimize.inplace_output import write_results_once
+from fxvae.optimize.inplace_output import write_output_in_place
 from fxvae.options import Options
-from fxvae.partition.input_layouts import plan_entries
+from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.registry import has_rule
 from fxvae.partition.search import choose_plan
 from fxvae.partition.split_dims import with_dims_for
-from fxvae.partition.tiling.overlapped_tiles import with_margins
+from fxvae.partition.tiling.overlapped_tiles import with_overlapped_tiles
 from fxvae.partition.verify import verify
 from fxvae.simplify import simplify
 from fxvae.support._torch.dispatch import without_autocast
@@ -40,7 +40,7 @@ from fxvae.targets.cache import compile_once
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionedProgram:
     """One of Dynamo's graphs at one shape, planned for all ranks."""
 
     #: The program before the algebraic rewrites. The plan has the one after.
@@ -61,7 +61,7 @@ class Partition:
     ) -> fx.GraphModule:
         """The graph that the rank runs: within the memory limit, and with its bodies marked."""
         module = self.emit(rank, group_name, device)
-        mark_rounds(module.graph)
+        mark_iterations(module.graph)
         if limit := self.options.memory_limit:
             announce("fitting into the memory limit")
             try:
@@ -82,7 +82,7 @@ class Partition:
         needed = limit
         for rank in range(ranks):
             module = self.emit(rank, "")
-            mark_rounds(module.graph)
+            mark_iterations(module.graph)
             try:
                 fit(module, limit, self.options.split_dims)
             except MemoryLimitError as refusal:
@@ -127,29 +127,29 @@ class Partition:
 
 
 def partition(
-    source: Source,
+    dynamo_graph: DynamoGraph,
     args: Sequence[Any],
     world_size: int,
     options: Options,
     sharing: Sharing | None = None,
-) -> Partition:
+) -> PartitionedProgram:
     """Plan a call of ``source`` with ``args``. It needs no process group, and reads no data.
 
     By default the results share as much memory as the options allow.
     """
     options.check_grid(world_size)
-    _check_source(source, options)
+    _check_source(dynamo_graph, options)
     announce("tracing")
-    sharing = sharing or possible_sharing(source, world_size, options)
-    captured, results = source.capture(args, has_rule, sharing)
+    sharing = sharing or possible_sharing(dynamo_graph, world_size, options)
+    captured, results = dynamo_graph.capture(args, has_rule, sharing)
     options = with_dims_for(captured, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
-        entry, *_ = plan_entries(captured, world_size, options)
-        captured = with_margins(
+        input_sharding, *_ = input_shardings(captured, world_size, options)
+        captured = with_overlapped_tiles(
             captured,
-            entry,
+            input_sharding,
             options.margin,
-            lambda shapes: source.capture(source.resized(args, shapes), has_rule)[0],
+            lambda shapes: dynamo_graph.capture(dynamo_graph.resized(args, shapes), has_rule)[0],
         )
     announce("planning")
     planned = _planned(captured, results, world_size, options)
@@ -159,34 +159,36 @@ def partition(
     return planned
 
 
-def _planned(captured: Program, results: Results, world_size: int, options: Options) -> Partition:
+def _planned(
+    captured: Program, results: Results, world_size: int, options: Options
+) -> PartitionedProgram:
     with torch.no_grad(), without_autocast():
         program = simplify(captured) if options.optimize else captured
         plan = choose_plan(program, world_size, options)
         if not results.trains:  # Backward would copy the canvas once for each write.
-            plan = write_results_once(plan, options)
+            plan = write_output_in_place(plan, options)
         verify(plan)
-    return Partition(captured, plan, options, results)
+    return PartitionedProgram(captured, plan, options, results)
 
 
-def possible_sharing(source: Source, world_size: int, options: Options) -> Sharing:
+def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Options) -> Sharing:
     """How much memory the results of a call can share under these options."""
     if options.output != "all" or options.strategy == "overlap":
         return Sharing.NONE  # Each result is cut or cropped by its own shape.
-    if options.inputs == "broadcast" and world_size > 1 and not source.graph_break:
+    if options.inputs == "broadcast" and world_size > 1 and not dynamo_graph.graph_break:
         return Sharing.AMONG_RESULTS
     return Sharing.ALL
 
 
-def _check_source(source: Source, options: Options) -> None:
+def _check_source(dynamo_graph: DynamoGraph, options: Options) -> None:
     whole_only = f'output="{options.output}"' if options.output != "all" else ""
     whole_only = 'strategy="overlap"' if options.strategy == "overlap" else whole_only
-    if source.graph_break and whole_only:  # Code between two graphs expects whole tensors.
+    if dynamo_graph.graph_break and whole_only:  # Code between two graphs expects whole tensors.
         raise OptionError(
             f"{whole_only} needs an unbroken graph, but torch.compile broke it: "
-            f"{source.graph_break}. Remove the break, or leave that option out."
+            f"{dynamo_graph.graph_break}. Remove the break, or leave that option out."
         )
-    if source.trains and options.memory_limit:
+    if dynamo_graph.trains and options.memory_limit:
         raise OptionError(
             "memory_limit is for inference, and this call records gradients. Make it under "
             "torch.no_grad(). To train in less memory, use gradient checkpointing."

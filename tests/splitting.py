@@ -42,7 +42,7 @@ class Outcome:
         return sum(len(node["collectives"]) for node in nodes if node["rewrite"] != "output")
 
     @property
-    def stays_cut(self):
+    def stays_sharded(self):
         """Whether the ranks still hold different tiles when the graph ends."""
         return "whole" not in self.plan.to_dict()["nodes"][-1]["layouts"]
 
@@ -54,8 +54,11 @@ def run_split(fn, *args, grid, **options):
     parsed = Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
     plans, returned = [], []
 
-    def visit(source, values):
-        planned, inputs = partition(source, values, ranks, parsed), source.tensors(values)
+    def visit(dynamo_graph, values):
+        planned, inputs = (
+            partition(dynamo_graph, values, ranks, parsed),
+            dynamo_graph.tensors(values),
+        )
         plans.append(planned)
         outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
         returned.append([[x.clone() for x in own] for own in outputs])  # Later code may write.

@@ -100,7 +100,7 @@ def test_5_any_memory_format(batch, frames, last_inputs, last_weights):
         model.conv.to(memory_format=torch.channels_last_3d)
         model.up.to(memory_format=torch.channels_last)
     x = x.contiguous(memory_format=torch.channels_last_3d) if last_inputs else x
-    assert check_split(model, x, grid=(2, 1)).stays_cut
+    assert check_split(model, x, grid=(2, 1)).stays_sharded
 
 
 def _decode_each(name, sizes, slicing=False, **compile_options):

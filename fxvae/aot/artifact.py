@@ -12,21 +12,21 @@ from torch import Tensor
 
 from fxvae.aot import results
 from fxvae.aot.arguments import Signature, flatten
-from fxvae.aot.manifest import Entry, Manifest, Tree, spell_call
+from fxvae.aot.manifest import Manifest, ProgramEntry, Tree, spell_call
 from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
 from fxvae.options import Options
-from fxvae.runtime.dispatch import Caller, Executable
+from fxvae.runtime.dispatch import Dispatcher, Executable
 from fxvae.runtime.rng import keeping_random_state
-from fxvae.runtime.sync.consistency import meet
-from fxvae.runtime.sync.groups import Team
+from fxvae.runtime.sync.consistency import sync_call
+from fxvae.runtime.sync.groups import GroupInfo
 
 
 @dataclass(frozen=True)
 class Loaded(Executable):
     """One program on this rank. It runs on all of the weights, then the call's tensors."""
 
-    entry: Entry
+    entry: ProgramEntry
     #: The device of each of the call's tensors, and a way to make such tensors.
     devices: Sequence[torch.device]
     blanks: Callable[[], list[Tensor]]
@@ -40,7 +40,7 @@ class Artifact:
         self,
         folder: Path,
         manifest: Manifest,
-        team: Team,
+        team: GroupInfo,
         options: Options,
         weights: Mapping[str, Tensor],
         programs: Sequence[Loaded],
@@ -52,7 +52,7 @@ class Artifact:
         self._weights = weights
         self._signature = Signature(manifest.parameters, manifest.defaults)
         self._programs = {spell_call(program.entry.arguments): program for program in programs}
-        self._caller = Caller[Loaded](options, dict(enumerate(weights)))
+        self._dispatcher = Dispatcher[Loaded](options, dict(enumerate(weights)))
 
     def __repr__(self) -> str:
         return f"<fxvae artifact {self._folder}. {self._manifest.holdings}>"
@@ -61,7 +61,7 @@ class Artifact:
         try:
             program, tensors, as_tuple = self._find(self._signature.bind(args, kwargs))
         except InputError:
-            with meet(self._team, self._timeout):  # The other ranks' calls may have been fine.
+            with sync_call(self._team, self._timeout):  # The other ranks' calls may have been fine.
                 raise
         returned = self._run(program, tensors)
         entry = program.entry
@@ -87,7 +87,7 @@ class Artifact:
 
     def _run(self, program: Loaded, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [*self._weights.values(), *(x.contiguous() for x in tensors)]
-        _, returned = self._caller(self._team, id(program), inputs, lambda _: program)
+        _, returned = self._dispatcher(self._team, id(program), inputs, lambda _: program)
         return returned
 
     def _find(self, bound: dict[str, Any]) -> tuple[Loaded, list[Tensor], bool]:

@@ -16,16 +16,16 @@ from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
 from fxvae.aot.artifact import Artifact, Loaded
 from fxvae.aot.folder import read_checked
-from fxvae.aot.manifest import WEIGHTS, Entry, Files, Manifest, spell_call
+from fxvae.aot.manifest import WEIGHTS, Files, Manifest, ProgramEntry, spell_call
 from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
 from fxvae.options import Options
 from fxvae.runtime.rng import Generators
-from fxvae.runtime.sync import heartbeat as pulse
-from fxvae.runtime.sync.consistency import meet
+from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.devices import connect
-from fxvae.runtime.sync.groups import Team, find_team, require_backend
+from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
@@ -53,8 +53,8 @@ def load(
     ``warm_up`` runs each program once on zeros, so that the first call is as fast as the others.
     """
     given = Options.parse({**options, "group": group})
-    folder, team = Path(path).expanduser(), find_team(given.group)
-    with meet(team, given.timeout) as meeting, torch.inference_mode(False), torch.no_grad():
+    folder, team = Path(path).expanduser(), find_group(given.group)
+    with sync_call(team, given.timeout) as meeting, torch.inference_mode(False), torch.no_grad():
         manifest = Manifest.read(folder)
         if manifest.world_size != team.size:
             found = f"the group has {team.size}" if team.group else "there is no process group"
@@ -65,7 +65,7 @@ def load(
         merged = _merge(manifest, given, options)
         facts = {"the artifact's checksum": manifest.checksum[:16], "warm_up": str(warm_up)}
         meeting.agree(facts, "Every rank must load a copy of the same artifact, in the same way.")
-        with pulse.compiling():
+        with heartbeat.compiling():
             chosen = _choose_device(device, manifest, merged)
             if team.size > 1:
                 require_backend(team, chosen)
@@ -115,7 +115,7 @@ class _Binder:
 
     folder: Path
     manifest: Manifest
-    team: Team
+    team: GroupInfo
     options: Options
     device: torch.device
     _runners: dict[str, Runner] = field(default_factory=dict)
@@ -140,7 +140,7 @@ class _Binder:
     def _read(self, name: str) -> bytes:
         return read_checked(self.folder, self.manifest, name)
 
-    def _load(self, entry: Entry, weights: Mapping[str, Tensor]) -> Loaded:
+    def _load(self, entry: ProgramEntry, weights: Mapping[str, Tensor]) -> Loaded:
         portable = Portable(self._read(entry.ranks[self.team.rank]["portable"]))
         devices = list(map(self._place, entry.devices))
         types = list(zip(types_in({"dict": entry.arguments}), devices, strict=True))
@@ -157,12 +157,12 @@ class _Binder:
         given = [*weights.values(), *blanks()]
         inputs = [given[i] for i in order]
         if bodies := entry.bodies[self.team.rank] if entry.bodies else ():
-            driver = portable.module(self.team.name, self._place)
+            entry_graph = portable.module(self.team.name, self._place)
             runners = {
                 name: self._runner(files, example_inputs(calls[0], inputs, channels_last=False))
-                for (name, calls), files in zip(calls_of(driver).items(), bodies, strict=True)
+                for (name, calls), files in zip(calls_of(entry_graph).items(), bodies, strict=True)
             }
-            run = with_runners(driver, runners)
+            run = with_runners(entry_graph, runners)
         else:
             run = self._runner(entry.ranks[self.team.rank], inputs)
         return Loaded(

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ProgramEntry:
     """The function at one call: a graph for each rank, and how to call it."""
 
     #: By name, without those that have their default value. Tensors are given by type.
@@ -74,7 +74,7 @@ class Manifest:
     model: dict[str, Any] | None
     #: The dtype, shape and device of each, and whether a state dict has it.
     weights: dict[str, dict[str, Any]]
-    programs: list[Entry]
+    programs: list[ProgramEntry]
     #: The SHA-256 of every other file.
     files: dict[str, str]
 
@@ -152,7 +152,7 @@ def _spell(tree: Tree) -> str:
 
 
 def _parse(stored: dict[str, Any]) -> Manifest:
-    programs = [_known(Entry, entry) for entry in stored["programs"]]
+    programs = [_known(ProgramEntry, entry) for entry in stored["programs"]]
     return _known(Manifest, {**stored, "programs": programs})
 
 

@@ -24,7 +24,7 @@ from fxvae.support._torch.export import cpu_features
 from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.targets import Runner
 from fxvae.targets.inductor import inductor_settings
-from fxvae.targets.inductor.workarounds import add_hints
+from fxvae.targets.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
     # Or the kernels would use as many threads as the exporting process had.
@@ -43,7 +43,7 @@ def write_package(
     world_size: int,
 ) -> None:
     config = inductor_settings({**_SETTINGS, **settings})
-    add_hints(module)
+    apply_workarounds(module)
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)
     try:
         with stand_in_group(GROUP_ALIAS, rank, world_size), torch.no_grad(), without_autocast():

@@ -14,10 +14,10 @@ from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Traced
 from fxvae.lower.outline import outline
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.targets.bodies import bodies_of
-from fxvae.targets.cache import likeness
+from fxvae.targets.cache import graph_key
 
 
 class Store:
@@ -33,7 +33,7 @@ class Store:
         planned, bodies = traced.planned, []
         module = outline(planned.lower(rank, GROUP_ALIAS), channels_last=False)
         for _, body, inputs in bodies_of(module, traced.inputs, channels_last=False):
-            if (key := (rank, likeness(body, inputs))) not in self._bodies:
+            if (key := (rank, graph_key(body, inputs))) not in self._bodies:
                 name = f"bodies/{len(self._bodies)}"
                 write_portable(self._path(f"{name}.pt2"), body, ())
                 self._bodies[key] = self._compile(name, planned, inputs, rank)
@@ -47,7 +47,9 @@ class Store:
         (self._root / name).parent.mkdir(parents=True, exist_ok=True)
         return self._root / name
 
-    def _compile(self, stem: str, planned: Partition, inputs: Sequence[Tensor], rank: int) -> Files:
+    def _compile(
+        self, stem: str, planned: PartitionedProgram, inputs: Sequence[Tensor], rank: int
+    ) -> Files:
         """Going on from the portable file also proves that it can be read."""
         size, device = planned.plan.grid.size, planned.plan.program.device
         files = {"portable": f"{stem}.pt2"}

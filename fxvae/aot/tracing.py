@@ -12,15 +12,15 @@ from torch import Tensor, fx, nn
 
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
-from fxvae.aot.manifest import Entry, Files, Tree
+from fxvae.aot.manifest import Files, ProgramEntry, Tree
 from fxvae.api.offline import skip, visit_graphs
 from fxvae.capture.results import Sharing
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.program import type_of
 from fxvae.options import Options
-from fxvae.pipeline import Partition, partition
+from fxvae.pipeline import PartitionedProgram, partition
 from fxvae.runtime.warning import warn_of_gathers
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
@@ -53,7 +53,7 @@ class Example:
 @dataclass(frozen=True)
 class Traced:
     example: Example
-    planned: Partition
+    planned: PartitionedProgram
     inputs: list[Tensor]
     #: Stand-ins for the graph's outputs, and what the function made of them.
     outputs: list[Tensor]
@@ -81,7 +81,7 @@ class Traced:
 
     def entry(
         self, name_of: Callable[[Tensor], str], ranks: list[Files], bodies: list[list[Files]]
-    ) -> Entry:
+    ) -> ProgramEntry:
         known = {id(x): {"argument": i} for i, x in enumerate(self.example.tensors)}
         known |= {id(x): {"output": i} for i, x in enumerate(self.outputs)}
 
@@ -90,7 +90,7 @@ class Traced:
 
         plan, captured = self.planned.plan, self.planned.captured
         types = map(type_of, captured.outputs[len(captured.mutated) :])
-        return Entry(
+        return ProgramEntry(
             arguments=self.example.arguments,
             devices=[x.device.type for x in self.example.tensors],
             grid=list(plan.grid),
@@ -116,13 +116,13 @@ def trace(
     """Nothing is computed, and ``modules`` stay as they are."""
     visits = []
 
-    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
-        inputs = source.tensors(values)
+    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
+        inputs = dynamo_graph.tensors(values)
         _check_values(inputs)
-        planned = partition(source, values, world_size, options, Sharing.NONE)
+        planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
         _check_constants(planned.plan.program.constants.values())
-        warn_of_gathers(planned, source, warned)
-        outputs = skip(planned, source, values)
+        warn_of_gathers(planned, dynamo_graph, warned)
+        outputs = skip(planned, dynamo_graph, values)
         visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
         return outputs
 

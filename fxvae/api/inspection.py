@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.api.offline import skip, visit_graphs
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.explanation import Explanation
 from fxvae.lower.autodiff import Seat
 from fxvae.options import Options
-from fxvae.pipeline import Partition, partition
-from fxvae.runtime.autograd import adjoint_of, attach
+from fxvae.pipeline import PartitionedProgram, partition
+from fxvae.runtime.autograd import attach, training_graphs
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.warning import warn_of_gathers
@@ -31,12 +31,12 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
     parsed = Options.for_ranks(options, world_size)
     partitions = []
 
-    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
-        partitions.append(planned := partition(source, values, world_size, parsed))
+    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
+        partitions.append(planned := partition(dynamo_graph, values, world_size, parsed))
         if parsed.memory_limit:  # Any rank may refuse it.
             for rank in range(world_size):
                 planned.peak_memory(rank)
-        return skip(planned, source, values)
+        return skip(planned, dynamo_graph, values)
 
     visit_graphs(fn, args, visit, options=parsed)
     return Explanation(tuple(partitions))
@@ -53,29 +53,37 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
         parsed = replace(parsed, compiler="eager")
     warned: set[str] = set()
 
-    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
-        planned, inputs = partition(source, values, world_size, parsed), source.tensors(values)
-        warn_of_gathers(planned, source, warned)
-        if not source.trains:
+    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
+        planned, inputs = (
+            partition(dynamo_graph, values, world_size, parsed),
+            dynamo_graph.tensors(values),
+        )
+        warn_of_gathers(planned, dynamo_graph, warned)
+        if not dynamo_graph.trains:
             return planned.finish(inputs, run_simulated(planned, inputs)[0])
         backward = partial(
-            _simulate_backward, source, planned, Generators(planned.plan.program.device).state()
+            _simulate_backward,
+            dynamo_graph,
+            planned,
+            Generators(planned.plan.program.device).state(),
         )
         results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
-        return attach(source, planned, inputs, results, inputs, backward)
+        return attach(dynamo_graph, planned, inputs, results, inputs, backward)
 
     trains = torch.is_grad_enabled() and not parsed.memory_limit and parsed.output == "all"
     return visit_graphs(fn, args, visit, options=parsed, grad=trains)
 
 
-def run_simulated(planned: Partition, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+def run_simulated(planned: PartitionedProgram, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     """What the graph of each rank returns."""
     ranks = range(planned.plan.grid.size)
     return _run(planned, [planned.lower(rank, "") for rank in ranks], [inputs] * len(ranks))
 
 
 def _run(
-    planned: Partition, modules: Sequence[fx.GraphModule], inputs: Sequence[Sequence[Tensor]]
+    planned: PartitionedProgram,
+    modules: Sequence[fx.GraphModule],
+    inputs: Sequence[Sequence[Tensor]],
 ) -> list[Sequence[Tensor]]:
     ranks = [
         partial(planned.compile(with_simulated_collectives(module), own), *own)
@@ -85,15 +93,17 @@ def _run(
 
 
 def _simulate_backward(
-    source: Source,
-    planned: Partition,
+    dynamo_graph: DynamoGraph,
+    planned: PartitionedProgram,
     random_state: list[str],
     inputs: Sequence[Tensor],
     seeds: Sequence[Tensor],
 ) -> Sequence[Tensor]:
     """Forward runs again here, so that a caller who only forgot ``no_grad`` pays nothing."""
     plan, size = planned.plan, planned.plan.grid.size
-    adjoints = [adjoint_of(source, planned, Seat(rank, size, "")) for rank in range(size)]
+    adjoints = [
+        training_graphs(dynamo_graph, planned, Seat(rank, size, "")) for rank in range(size)
+    ]
     with Generators(plan.program.device).replaying(random_state):
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)

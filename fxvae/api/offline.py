@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, InputError
 from fxvae.ir.program import type_of
 from fxvae.options import Options
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dynamo import spare_a_recompile
 
 #: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
-Visitor = Callable[[Source, Sequence[Any]], list[Any]]
+Visitor = Callable[[DynamoGraph, Sequence[Any]], list[Any]]
 
 
 @explaining_missing_names()
@@ -39,12 +39,14 @@ def visit_graphs(
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         spare_a_recompile()
-        source = Source(module, example_inputs, bool(options and options.strategy == "overlap"))
+        dynamo_graph = DynamoGraph(
+            module, example_inputs, bool(options and options.strategy == "overlap")
+        )
 
         def run(*values: Any) -> list[Any]:
             nonlocal visits
             visits += 1
-            return visit(source, values)
+            return visit(dynamo_graph, values)
 
         return run
 
@@ -60,11 +62,13 @@ def visit_graphs(
     return result
 
 
-def skip(planned: Partition, source: Source, values: Sequence[Any]) -> list[Any]:
+def skip(
+    planned: PartitionedProgram, dynamo_graph: DynamoGraph, values: Sequence[Any]
+) -> list[Any]:
     """Results that let the function go on, at the least cost."""
     program = planned.captured
-    if source.graph_break and program.device.type != "meta":
-        return list(fx.Interpreter(source.module).run(*values))
+    if dynamo_graph.graph_break and program.device.type != "meta":
+        return list(fx.Interpreter(dynamo_graph.module).run(*values))
     types = map(type_of, program.outputs[len(program.mutated) :])
     zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
-    return planned.results.build(source.tensors(values), zeros)
+    return planned.results.build(dynamo_graph.tensors(values), zeros)

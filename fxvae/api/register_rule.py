@@ -10,7 +10,7 @@ import torch
 from fxvae.capture.decompositions import OVERRIDES
 from fxvae.errors import InputError
 from fxvae.ir.plan import map_leaves
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import op_key, rule
 from fxvae.partition.rules.custom import Local, run_locally
 from fxvae.partition.value import Value
@@ -45,7 +45,7 @@ def register_rule(op: Any) -> Callable[[F], F]:
                 raise InputError(f"The rule for {op} must return fxvae.Local(...) or the result.")
             return NotImplemented if isinstance(result, Local) else result
 
-        def split(call: Op) -> Any:
+        def split(call: RuleContext) -> Any:
             args, kwargs = map_leaves(_on_meta, call.given)
             return run_locally(call, function(*args, **kwargs))
 

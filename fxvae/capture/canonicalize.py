@@ -11,7 +11,7 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-class Spelling(NamedTuple):
+class CanonicalCall(NamedTuple):
     """A call to record."""
 
     target: Any
@@ -19,16 +19,16 @@ class Spelling(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def _reshape(out: Tensor, x: Tensor, *_: Any) -> Spelling:
+def _reshape(out: Tensor, x: Tensor, *_: Any) -> CanonicalCall:
     # A tile need not have the strides that made a view of the whole tensor legal.
-    return Spelling(aten.reshape.default, (x, list(out.shape)), {})
+    return CanonicalCall(aten.reshape.default, (x, list(out.shape)), {})
 
 
-def _permute(out: Tensor, x: Tensor, dims: Sequence[int]) -> Spelling:
-    return Spelling(aten.permute.default, (x, [dim % x.ndim for dim in dims]), {})
+def _permute(out: Tensor, x: Tensor, dims: Sequence[int]) -> CanonicalCall:
+    return CanonicalCall(aten.permute.default, (x, [dim % x.ndim for dim in dims]), {})
 
 
-def _transpose(out: Tensor, x: Tensor, a: int = 0, b: int = -1) -> Spelling:
+def _transpose(out: Tensor, x: Tensor, a: int = 0, b: int = -1) -> CanonicalCall:
     dims = list(range(x.ndim))
     if dims:
         dims[a], dims[b] = dims[b], dims[a]
@@ -37,47 +37,49 @@ def _transpose(out: Tensor, x: Tensor, a: int = 0, b: int = -1) -> Spelling:
 
 def _slice(
     out: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Spelling:
+) -> CanonicalCall:
     kept = range(x.shape[dim])[start:end:step]
     stop = kept[-1] + 1 if kept else kept.start
-    return Spelling(aten.slice.Tensor, (x, dim % x.ndim, kept.start, stop, step), {})
+    return CanonicalCall(aten.slice.Tensor, (x, dim % x.ndim, kept.start, stop, step), {})
 
 
-def _select(out: Tensor, x: Tensor, dim: int, index: int) -> Spelling:
-    return Spelling(aten.select.int, (x, dim % x.ndim, index % x.shape[dim]), {})
+def _select(out: Tensor, x: Tensor, dim: int, index: int) -> CanonicalCall:
+    return CanonicalCall(aten.select.int, (x, dim % x.ndim, index % x.shape[dim]), {})
 
 
-def _expand(out: Tensor, x: Tensor, *_: Any, **__: Any) -> Spelling:
+def _expand(out: Tensor, x: Tensor, *_: Any, **__: Any) -> CanonicalCall:
     if out.numel() == x.numel():
         return _reshape(out, x)
-    return Spelling(aten.expand.default, (x, list(out.shape)), {})
+    return CanonicalCall(aten.expand.default, (x, list(out.shape)), {})
 
 
-def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Spelling:
+def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> CanonicalCall:
     kept = [x for x in tensors if x.numel()] or list(tensors)
-    return Spelling(aten.cat.default, (kept, dim % out.ndim), {})
+    return CanonicalCall(aten.cat.default, (kept, dim % out.ndim), {})
 
 
-def _full(value: Callable[[tuple[Any, ...]], Any]) -> Callable[..., Spelling]:
-    def spell(out: Tensor, *args: Any, **_: Any) -> Spelling:
+def _full(value: Callable[[tuple[Any, ...]], Any]) -> Callable[..., CanonicalCall]:
+    def canonicalize(out: Tensor, *args: Any, **_: Any) -> CanonicalCall:
         kwargs = {"dtype": out.dtype, "device": out.device}
-        return Spelling(aten.full.default, (list(out.shape), value(args)), kwargs)
+        return CanonicalCall(aten.full.default, (list(out.shape), value(args)), kwargs)
 
-    return spell
+    return canonicalize
 
 
-def _pad(mode: str) -> Callable[..., Spelling]:
-    def spell(out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None) -> Spelling:
-        return Spelling(aten.pad.default, (x, list(pad), mode, value), {})
+def _pad(mode: str) -> Callable[..., CanonicalCall]:
+    def canonicalize(
+        out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None
+    ) -> CanonicalCall:
+        return CanonicalCall(aten.pad.default, (x, list(pad), mode, value), {})
 
-    return spell
+    return canonicalize
 
 
 def _each(names: str, how: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
     return {getattr(aten, name): how for name in names.split()}
 
 
-_SPELLINGS: dict[Any, Callable[..., Spelling]] = {
+_CANONICAL: dict[Any, Callable[..., CanonicalCall]] = {
     aten.view.default: _reshape,
     aten.permute: _permute,
     aten.slice.Tensor: _slice,
@@ -96,7 +98,7 @@ _SPELLINGS: dict[Any, Callable[..., Spelling]] = {
 }
 
 
-def spell(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Spelling:
+def canonicalize(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> CanonicalCall:
     """How to record a functional call that gave ``out``."""
-    how = _SPELLINGS.get(op) or _SPELLINGS.get(getattr(op, "overloadpacket", None))
-    return how(out, *args, **kwargs) if how else Spelling(op, args, kwargs)
+    how = _CANONICAL.get(op) or _CANONICAL.get(getattr(op, "overloadpacket", None))
+    return how(out, *args, **kwargs) if how else CanonicalCall(op, args, kwargs)

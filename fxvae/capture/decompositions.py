@@ -82,7 +82,7 @@ def _multi_head_attention(
     return F.linear(mixed, out_weight, out_bias), weights
 
 
-_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,
@@ -112,9 +112,9 @@ _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {
 OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
-def expansion(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
+def decomposition(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
     """What runs ``op`` as simpler ops. It returns ``NotImplemented`` for a primitive."""
     override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
     if override or has_rule:
         return override or None
-    return _EXPANSIONS.get(op) or op.decompose
+    return _DECOMPOSITIONS.get(op) or op.decompose

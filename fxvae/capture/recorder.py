@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.capture.canonicalize import spell
-from fxvae.capture.decompositions import expansion
+from fxvae.capture.canonicalize import canonicalize
+from fxvae.capture.decompositions import decomposition
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
 from fxvae.capture.strides import Strided, by_slicing
@@ -97,7 +97,7 @@ class Recorder(TorchDispatchMode):
                 # As outside inference mode, the subclass gets primitives. Its own ops come back.
                 with self:
                     return op.decompose(*args, **kwargs)
-            if expand := expansion(op, self._has_rule(op)):
+            if expand := decomposition(op, self._has_rule(op)):
                 with self:
                     expanded = _as_promised(op, args, expand(*args, **kwargs))
                 if expanded is not NotImplemented:
@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> fx.Node:
-        target, args, kwargs = spell(op, args, kwargs, out)
+        target, args, kwargs = canonicalize(op, args, kwargs, out)
         if getattr(op, "overloadpacket", None) in _DRAWS_LIKE:
             like = args[0]
             where = {"dtype": like.dtype, "device": like.device}

@@ -31,7 +31,7 @@ from fxvae.support._torch.dispatch import (
 from fxvae.support._torch.dynamo import graph_break_reason, is_weight
 
 
-class Source:
+class DynamoGraph:
     """One graph from Dynamo, which may be symbolic, and how its arguments reach a program."""
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxvae.ir.plan import Buffer, Fetch, Instruction, Plan, is_on_canvas
+from fxvae.ir.plan import Buffer, Fetch, Instruction, Plan, updates_output_buffer
 from fxvae.ir.program import TensorType, is_elementwise, type_of
 from fxvae.support._torch.distributed import functional_collectives
 
@@ -92,7 +92,7 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     held: list[fx.Node] = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
         read, body = node.all_input_nodes, node.meta.get("body")
-        is_in_place = is_on_canvas(node) and any(map(is_on_canvas, read))
+        is_in_place = updates_output_buffer(node) and any(map(updates_output_buffer, read))
         made = read[0] if is_in_place or (may_alias(node) and not _copies(node)) else size_of(node)
         if fused and (source := _fused_source(node)):
             made = source

@@ -79,8 +79,14 @@ def _work(call: Call, rank: int) -> int:
 
 def traffic(step: Step, rank: int) -> int:
     """The bytes that one rank receives from others for one step."""
-    credit = sum(i.credit[rank] for i in step.instructions if isinstance(i, Fetch) and i.credit)
-    return credit + sum(collective.bytes_received(rank) for collective in step.collectives)
+    attributed_bytes = sum(
+        i.attributed_bytes[rank]
+        for i in step.instructions
+        if isinstance(i, Fetch) and i.attributed_bytes
+    )
+    return attributed_bytes + sum(
+        collective.bytes_received(rank) for collective in step.collectives
+    )
 
 
 def seconds(plan: Plan, hardware: Hardware) -> float:

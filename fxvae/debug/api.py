@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxvae.api.offline import skip, visit_graphs
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.debug.definitions import check_definitions
 from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.numeric import compare
@@ -79,7 +79,7 @@ def investigate(
 ) -> Findings:
     """Plan each graph of the call under each set of options, and run it if asked."""
 
-    def visit(source: Source, values: Sequence[Any]) -> list[Any]:
+    def visit(source: DynamoGraph, values: Sequence[Any]) -> list[Any]:
         inputs = source.tensors(values)
         if numeric and any(x.is_meta for x in inputs):
             raise InputError(

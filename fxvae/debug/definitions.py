@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.capture.decompositions import OVERRIDES, expansion
-from fxvae.capture.trace import Source
+from fxvae.capture.decompositions import OVERRIDES, decomposition
+from fxvae.capture.trace import DynamoGraph
 from fxvae.debug import measure
 from fxvae.debug.divergence import locate
 from fxvae.debug.numeric import Verdict
@@ -31,7 +31,7 @@ _SLACK = 4
 
 
 def check_definitions(
-    source: Source, values: Sequence[Any], origins: Origins, tolerance: float | None
+    source: DynamoGraph, values: Sequence[Any], origins: Origins, tolerance: float | None
 ) -> Verdict:
     """Leaves the inputs and the default random number generators as they were."""
     checker = _Checker(source.module, origins, tolerance)
@@ -53,7 +53,7 @@ class _Twice(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_pure = isinstance(op, OpOverload) and not op._schema.is_mutable
-        definition = expansion(op, True) if is_pure else None
+        definition = decomposition(op, True) if is_pure else None
         defined = definition(*args, **kwargs) if definition else NotImplemented
         result = op(*args, **kwargs)
         if defined is not NotImplemented:

@@ -15,7 +15,7 @@ from fxvae.debug.listings import PER_RANK, STAGES, Lines, listing
 from fxvae.debug.nodes import REWRITES, Node, join
 from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
-from fxvae.debug.plane import Picture
+from fxvae.debug.plane import ShardMap
 from fxvae.debug.view import Side, View
 from fxvae.explanation import Explanation
 from fxvae.options import Options
@@ -133,7 +133,7 @@ class Findings:
 
     def to_dict(self, view: View, indices: Iterable[int]) -> dict[str, Any]:
         """The nodes at ``indices``, at every stage and on every rank."""
-        pictures: dict[Picture, int] = {}
+        pictures: dict[ShardMap, int] = {}
         nodes = [self._node(index, pictures) for index in indices]
         return {
             "format": FORMAT,
@@ -145,7 +145,7 @@ class Findings:
             "pictures": [picture.to_dict() for picture in pictures],
         }
 
-    def _node(self, index: int, pictures: dict[Picture, int]) -> dict[str, Any]:
+    def _node(self, index: int, pictures: dict[ShardMap, int]) -> dict[str, Any]:
         node = self.nodes[index]
         fates = []
         for number, (variant, fate) in enumerate(zip(self.variants, node.fates, strict=True)):

@@ -86,7 +86,7 @@ def _graph(
 
 
 def _emitted(origins: Origins, rank: int) -> list[Lines]:
-    tiles = origins.tile_names()
+    tiles = origins.shard_names()
     groups: dict[str, list[fx.Node]] = {node.name: [] for node in origins.captured}
     known, types = {}, {}
     for node in filter(is_computed, origins.planned.emit(rank, "").graph.nodes):
@@ -103,7 +103,7 @@ def _emitted(origins: Origins, rank: int) -> list[Lines]:
 
 def _planned(origins: Origins, rank: int) -> list[Lines]:
     plan = origins.planned.plan
-    name = _Names(origins.tile_names(), {buffer: node for node, buffer in plan.given.items()})
+    name = _Names(origins.shard_names(), {buffer: node for node, buffer in plan.given.items()})
     code = []
     for captured in origins.captured:
         name.enter(captured)

@@ -10,10 +10,10 @@ from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
 from fxvae.errors import FxvaeWarning
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 
 
-def write_report(folder: str, planned: Partition) -> None:
+def write_report(folder: str, planned: PartitionedProgram) -> None:
     """Write the text, the JSON and the page of one graph, under a name that no report has yet.
 
     A folder that cannot be written only warns: an error on one rank would leave the others waiting.

@@ -13,20 +13,20 @@ from fxvae.cost.memory import memory_over_time
 from fxvae.debug import notation
 from fxvae.debug.listings import listing
 from fxvae.debug.origins import Origins
-from fxvae.debug.plane import Picture
+from fxvae.debug.plane import ShardMap
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer, Fetch, Rewrite, Step, leaves
 from fxvae.ir.program import TensorType, module_path, op_name, source_line
 
 ALGEBRAIC = "algebraic"
-#: Every name that :attr:`Fate.rewrites` may hold.
+#: Every name that :attr:`NodeReport.rewrites` may hold.
 REWRITES = (*(rewrite.value for rewrite in Rewrite), ALGEBRAIC)
 #: Under these a node stays the op that it was.
-_PLAIN = (Rewrite.WHOLE.value, Rewrite.TILED.value)
+_PLAIN = (Rewrite.REPLICATED.value, Rewrite.SHARDED.value)
 
 
 @dataclass(frozen=True)
-class Fate:
+class NodeReport:
     """What one set of options made of a node. Tuples of numbers have one for each rank."""
 
     rewrites: tuple[str, ...]
@@ -37,7 +37,7 @@ class Fate:
     work: tuple[int, ...]
     #: The predicted bytes of activations that are alive while the node runs.
     memory: tuple[int, ...]
-    picture: Picture | None
+    picture: ShardMap | None
 
     @property
     def is_plain(self) -> bool:
@@ -58,7 +58,7 @@ class Node:
     shapes: tuple[tuple[int, ...], ...]
     type: str
     #: One for each set of options.
-    fates: tuple[Fate, ...]
+    fates: tuple[NodeReport, ...]
     #: The index of an earlier node that this one repeats, on other data.
     repeats: int | None = None
 
@@ -78,7 +78,7 @@ def join(variants: Sequence[Sequence[Origins]]) -> list[Node]:
     return nodes
 
 
-def _node(graph: int, captured: fx.Node, fates: tuple[Fate, ...]) -> Node:
+def _node(graph: int, captured: fx.Node, fates: tuple[NodeReport, ...]) -> Node:
     is_output = captured.op == "output"
     types = tuple(n.meta["type"] for n in captured.all_input_nodes) if is_output else ()
     type_ = (types[0] if len(types) == 1 else types) if is_output else captured.meta["type"]
@@ -104,7 +104,7 @@ def _likeness(node: Node, line: str) -> Hashable:
     return node.op, node.module, node.source, arguments, fates
 
 
-def _fates(origins: Origins) -> Iterator[Fate]:
+def _fates(origins: Origins) -> Iterator[NodeReport]:
     plan = origins.planned.plan
     ranks = range(plan.grid.size)
     curves = zip(*(memory_over_time(plan, rank) for rank in ranks), strict=True)
@@ -112,7 +112,7 @@ def _fates(origins: Origins) -> Iterator[Fate]:
     layout_of = {
         buffer: layout
         for step in plan.steps
-        for buffer, layout in zip(step.tiles, step.layouts, strict=True)
+        for buffer, layout in zip(step.shards, step.layouts, strict=True)
         if buffer
     }
     memory = (0,) * len(ranks)
@@ -121,14 +121,14 @@ def _fates(origins: Origins) -> Iterator[Fate]:
         if steps:
             memory = tuple(map(max, zip(*(memory_in[step.node] for step in steps), strict=True)))
         layouts = result.layouts if result else ()
-        yield Fate(
+        yield NodeReport(
             *_account(origins, captured),
             layouts=tuple(map(str, layouts)),
             collectives=tuple(each.kind for step in steps for each in step.collectives),
             bytes_received=tuple(sum(cost.traffic(step, r) for step in steps) for r in ranks),
             work=tuple(sum(cost.work(step, r) for step in steps) for r in ranks),
             memory=memory,
-            picture=_exchange(steps, layout_of) or (Picture(layouts[0]) if layouts else None),
+            picture=_exchange(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
         )
 
 
@@ -142,8 +142,8 @@ def _account(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tupl
     found += [(s.rewrite.value, s.reason) for s in steps if s.rewrite.value not in _PLAIN]
     if not found:  # An item of a tuple has no step of its own.
         last = steps or origins.steps[_producer(origins, captured).name]
-        is_whole = all(layout.is_whole for step in last for layout in step.layouts)
-        found = [(_PLAIN[not is_whole], steps[-1].reason if steps else "")]
+        is_replicated = all(layout.is_replicated for step in last for layout in step.layouts)
+        found = [(_PLAIN[not is_replicated], steps[-1].reason if steps else "")]
     rewrites, reasons = (
         tuple(filter(None, dict.fromkeys(each))) for each in zip(*found, strict=True)
     )
@@ -163,11 +163,11 @@ def _absorbed(origins: Origins, captured: fx.Node) -> str:
     return f"taken into {user.name}" if user else "nothing reads it any more"
 
 
-def _exchange(steps: Sequence[Step], layout_of: dict[Buffer, Layout]) -> Picture | None:
+def _exchange(steps: Sequence[Step], layout_of: dict[Buffer, Layout]) -> ShardMap | None:
     """The first tensor of the program whose pieces change rank in these steps."""
     fetches = (i for step in steps for i in step.instructions if isinstance(i, Fetch))
     for transfer in (t for fetch in fetches for t in fetch.transfers):
         moves = any(piece.source != piece.target for piece in transfer.route.pieces)
         if moves and transfer.source in layout_of:
-            return Picture(layout_of[transfer.source], transfer.route)
+            return ShardMap(layout_of[transfer.source], transfer.route)
     return None

@@ -100,10 +100,10 @@ def _checks(origins: Origins) -> Iterator[tuple[Buffer, _Check]]:
         step = origins.result_step(node)
         if step is None or node.target is aten.empty_strided.default:
             continue
-        if step.node.target is aten.reshape.default and not any(step.tiles):
+        if step.node.target is aten.reshape.default and not any(step.shards):
             # A layer that ran in fewer dims is checked as it ran, before it gets them back.
             step = next((s for s in origins.steps[node.name] if s.node is step.node.args[0]), step)
-        buffers = origins.planned.plan.outputs if node.op == "output" else step.tiles
+        buffers = origins.planned.plan.outputs if node.op == "output" else step.shards
         for index, (buffer, layout) in enumerate(zip(buffers, step.layouts, strict=True)):
             if buffer:
                 yield buffer, _Check(node, index, layout, step.rewrite is Rewrite.STATISTICS)
@@ -200,7 +200,7 @@ class _Rank(fx.Interpreter):
         actual = super().run_node(n)
         for check in self._checks[n]:
             expected = self._original.expected(check)
-            regions = check.layout.tiles[self._rank], check.layout.whole().tiles[self._rank]
+            regions = check.layout.shards[self._rank], check.layout.replicated().shards[self._rank]
             region = next((each for each in regions if extents(each) == actual.shape), None)
             if region is not None and actual.numel():
                 actual = self._compare(check, actual, _take(expected, region), region)

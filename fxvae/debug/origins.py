@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import fx
 
 from fxvae.ir.plan import Buffer, Step
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 
 
 class Origins:
     """The recorded origins of one planned graph, indexed by the names of the captured nodes."""
 
-    def __init__(self, planned: Partition) -> None:
+    def __init__(self, planned: PartitionedProgram) -> None:
         self.planned = planned
         #: What the model computes, in order, ending with the output. Inputs are left out.
         self.captured = [node for node in planned.captured.graph.nodes if is_computed(node)]
@@ -35,11 +35,11 @@ class Origins:
         steps = self.steps[captured.name]
         return steps[-1] if steps and steps[-1].node is self.result(captured) else None
 
-    def tile_names(self) -> dict[Buffer, str]:
+    def shard_names(self) -> dict[Buffer, str]:
         """The buffers that hold tiles of captured values, each named after the first such."""
         names: dict[Buffer, str] = {}
         for node in self.captured[:-1]:
-            tiles = step.tiles if (step := self.result_step(node)) else ()
+            tiles = step.shards if (step := self.result_step(node)) else ()
             for index, buffer in enumerate(tiles):
                 if buffer:
                     names.setdefault(buffer, node.name + f"[{index}]" * (len(tiles) > 1))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fxvae.geometry.grid import Cuts
 from fxvae.geometry.indices import Indices, Region
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import Route
 
 
@@ -50,7 +50,7 @@ class Plane(NamedTuple):
     @staticmethod
     def of(layout: Layout) -> Plane:
         """An axis of the grid that cuts nothing gets the dim beside the other one."""
-        down, across = layout.splits
+        down, across = layout.shardings
 
         def uncut(dim: int) -> Axis:
             return Axis(dim, (0, layout.shape[dim])) if 0 <= dim < len(layout.shape) else Axis(None)
@@ -63,16 +63,16 @@ class Plane(NamedTuple):
         return {"dims": [axis.dim for axis in self], "cuts": [list(axis.cuts) for axis in self]}
 
 
-def _axis(split: Split, other: Split | None) -> Axis:
-    is_outer = other and other.dim == split.dim and other.period < split.period
+def _axis(sharding: DimSharding, other: DimSharding | None) -> Axis:
+    is_outer = other and other.dim == sharding.dim and other.period < sharding.period
     unit = other.period if other and is_outer else 1
-    if any(cut % unit for cut in split.cuts):
+    if any(cut % unit for cut in sharding.cuts):
         unit = 1
-    return Axis(split.dim, tuple(cut // unit for cut in split.cuts), unit, split.phase)
+    return Axis(sharding.dim, tuple(cut // unit for cut in sharding.cuts), unit, sharding.phase)
 
 
 @dataclass(frozen=True)
-class Picture:
+class ShardMap:
     """The tiles of a tensor, and what each rank takes from the tiles of others."""
 
     layout: Layout
@@ -87,7 +87,7 @@ class Picture:
             [{"from": p.source, "box": _box(plane, p.region)} for p in pieces if p.source != rank]
             for rank, pieces in enumerate(arriving)
         ]
-        tiles = [_box(plane, tile) for tile in self.layout.tiles]
+        tiles = [_box(plane, tile) for tile in self.layout.shards]
         return {"shape": list(self.layout.shape), **plane.to_dict(), "tiles": tiles, "halos": halos}
 
 

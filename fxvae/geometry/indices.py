@@ -135,7 +135,7 @@ class Indices:
 #: A part of a tensor: the outer product of some indices along each dim.
 Region = tuple[Indices, ...]
 #: The region of one tensor that each rank holds or wants.
-Placement = tuple[Region, ...]
+RankRegions = tuple[Region, ...]
 
 
 def everything(shape: Shape) -> Region:
@@ -159,7 +159,7 @@ def along(region: Region, dim: int, indices: Indices) -> Region:
     return (*region[:dim], indices, *region[dim + 1 :])
 
 
-def converges(have: Placement, want: Placement) -> bool:
+def converges(have: RankRegions, want: RankRegions) -> bool:
     """Whether two ranks that hold different regions want the same one."""
     pairs = {(wanted, held) for wanted, held in zip(want, have, strict=True) if volume(wanted)}
     return len({wanted for wanted, _ in pairs}) < len(pairs)

@@ -8,11 +8,11 @@ from functools import lru_cache
 from itertools import starmap
 
 from fxvae.geometry.grid import Cuts, Grid
-from fxvae.geometry.indices import Indices, Placement, Shape, along, everything, volume
+from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everything, volume
 
 
 @dataclass(frozen=True)
-class Split:
+class DimSharding:
     """How one axis of the grid cuts one dim.
 
     Coordinate ``r`` owns index ``i`` when ``cuts[r] <= (i + phase) % period < cuts[r + 1]``. The
@@ -39,14 +39,16 @@ class Split:
             for base in range(-self.phase, size, self.period)
         )
 
-    def moved(self, to: Callable[[int], int], size: int) -> Split | None:
+    def moved(self, to: Callable[[int], int], size: int) -> DimSharding | None:
         """Move the cuts of a plain split onto a dim of ``size``. Cuts at an end stay there."""
         if size <= 1:
             return None
         ends = {0: 0, self.period: size}
-        return Split(self.dim, tuple(ends.get(c, min(max(to(c), 0), size)) for c in self.cuts))
+        return DimSharding(
+            self.dim, tuple(ends.get(c, min(max(to(c), 0), size)) for c in self.cuts)
+        )
 
-    def shifted(self, offset: int, before: int, after: int) -> Split | None:
+    def shifted(self, offset: int, before: int, after: int) -> DimSharding | None:
         """Keep the owners while indices move by ``offset`` and the size goes from ``before``.
 
         New indices go to the outermost owners of a plain split, and continue a periodic one.
@@ -58,7 +60,7 @@ class Split:
             return self.moved(lambda cut: cut - phase, after)
         return replace(self, phase=phase)
 
-    def thinned(self, kept: range, before: int) -> Split | None:
+    def thinned(self, kept: range, before: int) -> DimSharding | None:
         """Keep the owners of the indices ``kept`` of ``before``; None if no split can say that."""
         if self.is_plain(before):
             return self.moved(lambda cut: -((kept.start - cut) // kept.step), len(kept))
@@ -66,7 +68,9 @@ class Split:
             return None
         # Within a period, the kept indices are those at offset + k * step.
         phase, offset = divmod((kept.start + self.phase) % self.period, kept.step)
-        return Split(self.dim, tuple(-((offset - cut) // kept.step) for cut in self.cuts), phase)
+        return DimSharding(
+            self.dim, tuple(-((offset - cut) // kept.step) for cut in self.cuts), phase
+        )
 
     def __str__(self) -> str:
         return "|".join(map(str, self.cuts))
@@ -82,32 +86,32 @@ class Layout:
 
     shape: Shape
     grid: Grid
-    splits: tuple[Split | None, ...] = (None, None)
+    shardings: tuple[DimSharding | None, ...] = (None, None)
 
     @property
-    def is_whole(self) -> bool:
-        return not any(self.splits)
+    def is_replicated(self) -> bool:
+        return not any(self.shardings)
 
     @property
-    def cut_dims(self) -> tuple[int, ...]:
-        return tuple(sorted({split.dim for split in self.splits if split}))
+    def sharded_dims(self) -> tuple[int, ...]:
+        return tuple(sorted({sharding.dim for sharding in self.shardings if sharding}))
 
     @property
-    def tiles(self) -> Placement:
-        return _tiles(self)
+    def shards(self) -> RankRegions:
+        return _shards(self)
 
     @property
-    def largest_tile(self) -> int:
-        return max(map(volume, self.tiles))
+    def largest_shard(self) -> int:
+        return max(map(volume, self.shards))
 
-    def each_dim(self, change: Callable[[int, Indices], Indices]) -> Placement:
+    def each_dim(self, change: Callable[[int, Indices], Indices]) -> RankRegions:
         """Each rank's tile, with ``change(dim, indices)`` along every dim."""
-        return tuple(tuple(starmap(change, enumerate(tile))) for tile in self.tiles)
+        return tuple(tuple(starmap(change, enumerate(shard))) for shard in self.shards)
 
-    def whole(self) -> Layout:
+    def replicated(self) -> Layout:
         return Layout(self.shape, self.grid)
 
-    def only_on(self, owner: int) -> Placement:
+    def only_on(self, owner: int) -> RankRegions:
         """All of the tensor on one rank, and none of it on the others."""
         all_ = everything(self.shape)
         return tuple(
@@ -116,12 +120,14 @@ class Layout:
 
     def is_plain(self, dim: int) -> bool:
         """Whether one axis cuts ``dim``, into intervals."""
-        splits = [split for split in self.splits if split and split.dim == dim]
-        return len(splits) == 1 and splits[0].is_plain(self.shape[dim])
+        shardings = [sharding for sharding in self.shardings if sharding and sharding.dim == dim]
+        return len(shardings) == 1 and shardings[0].is_plain(self.shape[dim])
 
-    def mapped(self, shape: Shape, change: Callable[[Split], Split | None]) -> Layout:
+    def mapped(self, shape: Shape, change: Callable[[DimSharding], DimSharding | None]) -> Layout:
         """The layout of ``shape`` that has ``change`` of each split."""
-        return Layout(shape, self.grid, tuple(split and change(split) for split in self.splits))
+        return Layout(
+            shape, self.grid, tuple(sharding and change(sharding) for sharding in self.shardings)
+        )
 
     def carried(self, shape: Shape, dims: Mapping[int, int] | None = None) -> Layout:
         """The layout of ``shape`` in which ``dims[d]``, by default ``d``, is cut as ``d`` is here.
@@ -129,30 +135,30 @@ class Layout:
         A split is dropped if its dim has no counterpart, or one of another size.
         """
 
-        def carry(split: Split) -> Split | None:
-            dim = split.dim if dims is None else dims.get(split.dim)
-            if dim is None or shape[dim] != self.shape[split.dim]:
+        def carry(sharding: DimSharding) -> DimSharding | None:
+            dim = sharding.dim if dims is None else dims.get(sharding.dim)
+            if dim is None or shape[dim] != self.shape[sharding.dim]:
                 return None
-            return replace(split, dim=dim)
+            return replace(sharding, dim=dim)
 
         return self.mapped(shape, carry)
 
     def __str__(self) -> str:
         cuts = [
-            f"{name} cut dim {split.dim} at {split}"
-            for name, split in zip(("rows", "columns"), self.splits, strict=True)
-            if split
+            f"{name} cut dim {sharding.dim} at {sharding}"
+            for name, sharding in zip(("rows", "columns"), self.shardings, strict=True)
+            if sharding
         ]
         return ", ".join(cuts) or "whole"
 
 
 @lru_cache(maxsize=4096)
-def _tiles(layout: Layout) -> Placement:
-    tiles = [everything(layout.shape)]
-    for split, parts in zip(layout.splits, layout.grid, strict=True):
-        if split is None:
-            tiles = [tile for tile in tiles for _ in range(parts)]
+def _shards(layout: Layout) -> RankRegions:
+    shards = [everything(layout.shape)]
+    for sharding, parts in zip(layout.shardings, layout.grid, strict=True):
+        if sharding is None:
+            shards = [shard for shard in shards for _ in range(parts)]
             continue
-        owned = [split.owned(part, layout.shape[split.dim]) for part in range(parts)]
-        tiles = [along(t, split.dim, t[split.dim] & own) for t in tiles for own in owned]
-    return tuple(tiles)
+        owned = [sharding.owned(part, layout.shape[sharding.dim]) for part in range(parts)]
+        shards = [along(t, sharding.dim, t[sharding.dim] & own) for t in shards for own in owned]
+    return tuple(shards)

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from fxvae.geometry.indices import Shape
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 
 
 def reshaped(layout: Layout, shape: Shape) -> tuple[Layout, Layout] | None:
@@ -15,32 +15,34 @@ def reshaped(layout: Layout, shape: Shape) -> tuple[Layout, Layout] | None:
     The layout before is ``layout`` itself, unless its cuts fall inside what becomes one index.
     """
     pairs = [
-        _reshape_split(split, layout.shape, shape) if split else (None, None)
-        for split in layout.splits
+        _reshape_sharding(sharding, layout.shape, shape) if sharding else (None, None)
+        for sharding in layout.shardings
     ]
     if any(pair is None for pair in pairs):
         return None
     before, after = zip(*filter(None, pairs), strict=True)
-    return replace(layout, splits=before), Layout(shape, layout.grid, after)
+    return replace(layout, shardings=before), Layout(shape, layout.grid, after)
 
 
 def _stride(shape: Shape, dim: int) -> int:
     return math.prod(shape[dim + 1 :])
 
 
-def _reshape_split(split: Split, old: Shape, new: Shape) -> tuple[Split, Split] | None:
+def _reshape_sharding(
+    sharding: DimSharding, old: Shape, new: Shape
+) -> tuple[DimSharding, DimSharding] | None:
     # In the flattened tensor the split is still periodic, with everything scaled by its stride.
     # It can move to the one new dim whose step is below that period and whose span is not.
-    stride = _stride(old, split.dim)
-    period = split.period * stride
-    ragged = split.phase or old[split.dim] % split.period
+    stride = _stride(old, sharding.dim)
+    period = sharding.period * stride
+    ragged = sharding.phase or old[sharding.dim] % sharding.period
     for dim, size in enumerate(new):
         step = _stride(new, dim)
-        if (step, size) == (stride, old[split.dim]):
-            return split, replace(split, dim=dim)
+        if (step, size) == (stride, old[sharding.dim]):
+            return sharding, replace(sharding, dim=dim)
         if not ragged and step < period and period % step == 0 and (step * size) % period == 0:
             grain = math.lcm(stride, step)
-            flat = [(cut * stride + grain // 2) // grain * grain for cut in split.cuts]
-            before = Split(split.dim, tuple(cut // stride for cut in flat))
-            return before, Split(dim, tuple(cut // step for cut in flat))
+            flat = [(cut * stride + grain // 2) // grain * grain for cut in sharding.cuts]
+            before = DimSharding(sharding.dim, tuple(cut // stride for cut in flat))
+            return before, DimSharding(dim, tuple(cut // step for cut in flat))
     return None

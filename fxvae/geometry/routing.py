@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from fxvae.geometry.indices import Placement, Region, bounds_within, overlap, volume
+from fxvae.geometry.indices import RankRegions, Region, bounds_within, overlap, volume
 
 
 class Piece(NamedTuple):
@@ -21,8 +21,8 @@ class Piece(NamedTuple):
 class Route:
     """The pieces that turn one placement of a tensor into another."""
 
-    have: Placement
-    want: Placement
+    have: RankRegions
+    want: RankRegions
     pieces: tuple[Piece, ...]
 
     def arriving(self, rank: int) -> list[Piece]:
@@ -45,7 +45,7 @@ class Route:
 
 
 @lru_cache(maxsize=4096)
-def route(have: Placement, want: Placement) -> Route:
+def route(have: RankRegions, want: RankRegions) -> Route:
     """Route between two placements. Any two regions of ``have`` are equal or disjoint.
 
     Corners, and halos wider than a neighbour's tile, are pieces like any other. What no rank has
@@ -66,7 +66,7 @@ def route(have: Placement, want: Placement) -> Route:
 
 
 @lru_cache(maxsize=4096)
-def route_in_place(have: Placement, want: Placement) -> Route:
+def route_in_place(have: RankRegions, want: RankRegions) -> Route:
     """Nothing moves: each rank has only its own tile, amid padding. Of copies, the first has."""
     firsts = (have.index(region) for region in dict.fromkeys(have) if volume(region))
     return Route(have, want, tuple(Piece(rank, rank, have[rank]) for rank in firsts))

@@ -20,13 +20,13 @@ from fxvae.integrations.scalars import use_python_scalars
 from fxvae.integrations.sharing import replace
 from fxvae.integrations.torchrun import ensure_group
 from fxvae.integrations.upcasting import in_float32, may_upcast
-from fxvae.runtime import plan_cache as plans
+from fxvae.runtime import plan_cache
 from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.once import warn_once
 from fxvae.runtime.rng import Generators
-from fxvae.runtime.sync import heartbeat as pulse
-from fxvae.runtime.sync.groups import find_team
+from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.groups import find_group
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
 from fxvae.support._torch.dynamo import uncompiled
@@ -63,8 +63,8 @@ def parallelize(
     parsed, _ = parse_with_mode(options)
     vae, names = _find_vae(vae_or_pipeline, None if methods is None else _names(methods))
     ensure_group(_first_weight(models_of(vae)).device)
-    parsed.check_grid(find_team(parsed.group).size)
-    pulse.start()
+    parsed.check_grid(find_group(parsed.group).size)
+    heartbeat.start()
     if earlier := _handles.get(id(vae)):
         earlier.remove()
     is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)
@@ -217,11 +217,11 @@ def _checked(example: Any) -> Any:
 
 
 def _warn_past_limit(calls: int) -> None:
-    if calls > plans.limit():
+    if calls > plan_cache.limit():
         warn_once(
             "warm-up",
             f"This warm-up makes {calls} kinds of call, but a process keeps the plans of "
-            f"{plans.limit()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
+            f"{plan_cache.limit()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
         )
 
 

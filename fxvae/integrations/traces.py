@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.backend import vae_pp
-from fxvae.runtime import plan_cache as plans
+from fxvae.runtime import plan_cache
 from fxvae.runtime.once import warn_once
 from fxvae.support._torch.caches import forget_traced_shapes
 from fxvae.support._torch.dispatch import tree_leaves
@@ -75,7 +75,7 @@ class Traces:
 
     def of_call(self, arguments: Any, hooks: Hashable) -> Trace:
         key = hooks, *map(_kind, tree_leaves(arguments))
-        limit = plans.limit()
+        limit = plan_cache.limit()
         with self._lock:
             trace = self._traces.pop(key, None)
             # Dynamo also traces again for what the key leaves out, such as the model's settings.

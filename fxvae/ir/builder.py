@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.ir.plan import Buffer, leaves, map_leaves
-from fxvae.ir.program import TensorType, attribute_of, identity
+from fxvae.ir.program import TensorType, attribute_of, constant_key
 from fxvae.ir.type_inference import result_type
 
 
@@ -20,11 +20,11 @@ class _Proxy(fx.Proxy):
     def __torch_function__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> fx.Proxy:
-        writer: Writer = leaves((args, kwargs), fx.Proxy)[0].tracer
-        return writer.call(op, *args, **(kwargs or {}))
+        builder: GraphBuilder = leaves((args, kwargs), fx.Proxy)[0].tracer
+        return builder.call(op, *args, **(kwargs or {}))
 
 
-class Writer(fx.proxy.GraphAppendingTracer):
+class GraphBuilder(fx.proxy.GraphAppendingTracer):
     """Every node gets a ``meta["type"]``, as in a program.
 
     Tensors and subgraphs that are passed to an op become attributes of the module.
@@ -61,7 +61,7 @@ class Writer(fx.proxy.GraphAppendingTracer):
     def attribute(self, value: Any) -> fx.Proxy:
         """Small tensors with equal values are one attribute."""
         is_tensor = isinstance(value, Tensor)
-        key = identity(value)
+        key = constant_key(value)
         if key not in self._constants:
             name = f"constant_{len(self._constants)}"
             (self._root.register_buffer if is_tensor else self._root.__setattr__)(name, value)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fxvae.geometry.indices import Placement, Region, volume
+from fxvae.geometry.indices import RankRegions, Region, volume
 from fxvae.geometry.routing import Route
 
 #: Elements that each rank sends to itself, taken from the collective before. They chain the
@@ -19,7 +19,7 @@ from fxvae.geometry.routing import Route
 TOKEN = 8
 
 
-class Parcel(NamedTuple):
+class Chunk(NamedTuple):
     """A region of the ``operand``-th tensor of a fetch, from the tile of rank ``source``."""
 
     operand: int
@@ -28,7 +28,7 @@ class Parcel(NamedTuple):
 
 
 #: The content of part of a flat buffer. None stands for the token.
-Content = Parcel | None
+Content = Chunk | None
 
 
 def length(content: Content) -> int:
@@ -81,40 +81,42 @@ class Collective:
 
 
 @lru_cache(maxsize=4096)
-def carry(routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool) -> Collective | None:
+def build_collective(
+    routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool
+) -> Collective | None:
     """The collective for the pieces of ``routes`` that change rank, if any do."""
     ranks = range(len(routes[0].have))
-    parcels: list[list[list[Content]]] = [[[] for _ in ranks] for _ in ranks]
+    chunks: list[list[list[Content]]] = [[[] for _ in ranks] for _ in ranks]
     for operand, route in enumerate(routes):
         for source, target, region in route.pieces:
             if source != target:
-                parcels[source][target].append(Parcel(operand, source, region))
-    if not any(message for row in parcels for message in row):
+                chunks[source][target].append(Chunk(operand, source, region))
+    if not any(message for row in chunks for message in row):
         return None
 
-    outboxes = [tuple(dict.fromkeys(p for message in row for p in message)) for row in parcels]
-    if gather_only or _is_a_gather(routes, parcels, outboxes):
+    outboxes = [tuple(dict.fromkeys(p for message in row for p in message)) for row in chunks]
+    if gather_only or _is_a_gather(routes, chunks, outboxes):
         messages = tuple(((None, *outbox),) * len(ranks) for outbox in outboxes)
         return Collective("all_gather", dtype, messages)
     for rank in ranks:
-        parcels[rank][rank].append(None)
-    return Collective("all_to_all", dtype, tuple(tuple(map(tuple, row)) for row in parcels))
+        chunks[rank][rank].append(None)
+    return Collective("all_to_all", dtype, tuple(tuple(map(tuple, row)) for row in chunks))
 
 
-def summing(whole: Placement, dtype: torch.dtype) -> Collective:
+def summing(whole: RankRegions, dtype: torch.dtype) -> Collective:
     """Adds up a canvas. It runs between compiled graphs, and so in turn without a token."""
-    parcels = (Parcel(0, rank, region) for rank, region in enumerate(whole))
-    return Collective("all_reduce", dtype, tuple(((parcel,),) * len(whole) for parcel in parcels))
+    chunks = (Chunk(0, rank, region) for rank, region in enumerate(whole))
+    return Collective("all_reduce", dtype, tuple(((chunk,),) * len(whole) for chunk in chunks))
 
 
 def _is_a_gather(
     routes: tuple[Route, ...],
-    parcels: list[list[list[Content]]],
+    chunks: list[list[list[Content]]],
     outboxes: list[tuple[Content, ...]],
 ) -> bool:
     """Whether all want the same, and padding every message to the longest would waste little."""
     if any(len(set(route.want)) > 1 for route in routes):
         return False
     sizes = [sum(map(length, outbox)) for outbox in outboxes]
-    needed = sum(length(parcel) for row in parcels for message in row for parcel in message)
+    needed = sum(length(chunk) for row in chunks for message in row for chunk in message)
     return max(sizes) * len(sizes) * (len(sizes) - 1) <= 1.5 * needed

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxvae.geometry.grid import Grid
-from fxvae.geometry.indices import Placement, Shape, extents
+from fxvae.geometry.indices import RankRegions, Shape, extents
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Collective
@@ -24,16 +24,16 @@ SAFE_ELEMENTS = 2**31
 class Rewrite(StrEnum):
     """What became of a node."""
 
-    WHOLE = "whole"
-    TILED = "tiled"
+    REPLICATED = "whole"
+    SHARDED = "tiled"
     HALO = "halo exchange"
     PAD = "boundary pad"
     SLICE_AND_TRIM = "slice-and-trim"
     GATHER_KV = "all-gather KV"
     CHANNEL_SPLIT = "channel-split all-to-all"
     STATISTICS = "statistics"
-    RECUT = "recut"
-    SHARED_OUT = "shared-out tile"
+    RESHARD = "recut"
+    TILE_PARALLEL = "shared-out tile"
     FALLBACK = "fallback"
     OUTPUT = "output"
 
@@ -47,8 +47,8 @@ class Buffer:
     device: torch.device
 
     @staticmethod
-    def holding(placement: Placement, type_: TensorType | Buffer) -> Buffer:
-        return Buffer(tuple(map(extents, placement)), type_.dtype, type_.device)
+    def holding(regions: RankRegions, type_: TensorType | Buffer) -> Buffer:
+        return Buffer(tuple(map(extents, regions)), type_.dtype, type_.device)
 
     def on(self, rank: int) -> TensorType:
         return TensorType(self.shapes[rank], self.dtype, self.device)
@@ -58,13 +58,13 @@ class Buffer:
         return all(len(shape) < -dim or shape[dim] == 1 for shape in self.shapes)
 
 
-class Canvas(Buffer):
+class OutputBuffer(Buffer):
     """A result in the making. No compiler gets what changes it, so that is done in place."""
 
 
-def is_on_canvas(node: fx.Node) -> bool:
+def updates_output_buffer(node: fx.Node) -> bool:
     """Whether a node of a rank's graph makes or changes a canvas."""
-    return any(isinstance(buffer, Canvas) for buffer in node.meta.get("buffers", ()))
+    return any(isinstance(buffer, OutputBuffer) for buffer in node.meta.get("buffers", ()))
 
 
 class PerRank:
@@ -148,7 +148,7 @@ class Transfer:
     #: The value of indices outside the tensor.
     fill: float | None
     #: Buffers that already hold all that would come from other ranks, each with its regions.
-    arrived: tuple[tuple[Buffer, Placement], ...] = ()
+    prefetched: tuple[tuple[Buffer, RankRegions], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,11 +159,11 @@ class Fetch:
     collective: Collective | None
     #: For each rank, the bytes that another fetch's collective has brought for this one. That fetch
     #: has them with a minus.
-    credit: tuple[int, ...] = ()
+    attributed_bytes: tuple[int, ...] = ()
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
-        return tuple(b for t in self.transfers for b in (t.source, *(b for b, _ in t.arrived)))
+        return tuple(b for t in self.transfers for b in (t.source, *(b for b, _ in t.prefetched)))
 
     @property
     def results(self) -> tuple[Buffer, ...]:
@@ -181,7 +181,7 @@ class Step:
     #: One for each tensor that the node gives.
     layouts: tuple[Layout, ...]
     #: For each layout, the buffer with its tiles. None if the node did not make them itself.
-    tiles: tuple[Buffer | None, ...]
+    shards: tuple[Buffer | None, ...]
     rewrite: Rewrite
     reason: str
     instructions: tuple[Instruction, ...]
@@ -202,7 +202,7 @@ class Plan:
     steps: tuple[Step, ...]
     outputs: tuple[Buffer, ...]
     #: For each output, the region of it that each rank returns.
-    destinations: tuple[Placement, ...]
+    destinations: tuple[RankRegions, ...]
 
     @property
     def instructions(self) -> Iterator[Instruction]:

@@ -111,7 +111,7 @@ def attribute_of(node: fx.Node) -> Any:
     return getattr(node.graph.owning_module, str(node.target))
 
 
-def identity(value: Any) -> Hashable:
+def constant_key(value: Any) -> Hashable:
     """Equal for two constants that are interchangeable, as long as both are alive."""
     if type(value) is Tensor and not value.is_meta and value.numel() <= _SMALL:
         return TensorType.of(value), repr(value.tolist())

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from fxvae.ir.builder import Writer
-from fxvae.ir.program import attribute_of, identity, is_random, type_of
+from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.program import attribute_of, constant_key, is_random, type_of
 
 
 class Subgraph:
@@ -26,18 +26,20 @@ class Subgraph:
 
     def module(self, finish: Callable[[fx.Node, fx.Proxy], Any] = lambda _, x: x) -> fx.GraphModule:
         """It returns ``finish`` of each output and its copy."""
-        writer = Writer()
-        copies = {x: writer.input(f"input_{i}", type_of(x)).node for i, x in enumerate(self.inputs)}
+        builder = GraphBuilder()
+        copies = {
+            x: builder.input(f"input_{i}", type_of(x)).node for i, x in enumerate(self.inputs)
+        }
         for node in self.nodes:
-            writer.copy(node, copies)
-        return writer.finish([finish(node, writer.proxy(copies[node])) for node in self.outputs])
+            builder.copy(node, copies)
+        return builder.finish([finish(node, builder.proxy(copies[node])) for node in self.outputs])
 
     def _number(self, numbers: dict[Hashable, int]) -> tuple[int, ...]:
         known = {x: f"input {place}" for place, x in enumerate(self.inputs)}
         draws = 0
 
         def name(x: fx.Node) -> Any:
-            return known[x] if x in known else identity(attribute_of(x))
+            return known[x] if x in known else constant_key(attribute_of(x))
 
         for node in self.nodes:
             draws += is_random(node)

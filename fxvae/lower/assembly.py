@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Region, Segment, extents, locate, volume
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.plan import Buffer
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Assembler:
-    writer: Writer
+    builder: GraphBuilder
     #: Has the dtype and the device of the tensor.
     like: Buffer
     fill: float | None = None
@@ -37,7 +37,7 @@ class Assembler:
     def build(self, blocks: Sequence[Block], wanted: Region) -> Any:
         """Make ``wanted`` from blocks that form a grid, one dim at a time from the innermost."""
         if not blocks or not volume(wanted):
-            return self.writer.full(extents(wanted), self.fill or 0, self.like)
+            return self.builder.full(extents(wanted), self.fill or 0, self.like)
         for dim in reversed(range(len(wanted))):
             rows: dict[Region, list[Block]] = {}
             for block in blocks:
@@ -58,7 +58,7 @@ class Assembler:
         def part(block: int | None, at: range) -> Any:
             if block is None:
                 padding = *shape[:dim], len(at), *shape[dim + 1 :]
-                return self.writer.full(padding, self.fill or 0, self.like)
+                return self.builder.full(padding, self.fill or 0, self.like)
             if len(at) == len(held[block]):
                 return tensors[block]
             return aten.slice.Tensor(tensors[block], dim, at.start, at.stop)

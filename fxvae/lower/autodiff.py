@@ -21,7 +21,7 @@ from torch import Tensor, fx
 
 from fxvae.capture.recorder import Recorder
 from fxvae.cost.memory import may_alias, size_of
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.program import SOURCE_KEYS, is_collective, is_elementwise, is_random, type_of
 from fxvae.support._torch.dispatch import FakeTensorMode, OpOverload
 from fxvae.support._torch.distributed import functional_collectives
@@ -35,7 +35,7 @@ _BUCKET_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Adjoint:
+class TrainingGraphs:
     #: Returns the outputs, and then what backward needs.
     forward: fx.GraphModule
     #: Takes those tensors, then a gradient for each output with a share. Returns the wanted ones.
@@ -53,7 +53,7 @@ class Seat:
 
 def differentiate(
     module: fx.GraphModule, wanted: Sequence[bool], shares: Sequence[float], seat: Seat
-) -> Adjoint:
+) -> TrainingGraphs:
     """``wanted`` marks the inputs that need gradients. ``shares`` has our part of each output."""
     recorder = Recorder(lambda op: op.overloadpacket not in _IN_PARTS)
     nodes = module.graph.find_nodes(op="placeholder")
@@ -183,7 +183,7 @@ class _Forward(fx.Interpreter):
         return target(*args, **kwargs)
 
 
-def _split(joint: fx.Graph, last: fx.Node, outputs: Sequence[fx.Node]) -> Adjoint:
+def _split(joint: fx.Graph, last: fx.Node, outputs: Sequence[fx.Node]) -> TrainingGraphs:
     """Cut the graph after ``last``, as autograd would: backward gets what it reads."""
     nodes = [node for node in joint.nodes if node.op in ("placeholder", "call_function")]
     before = {node for node in nodes if node <= last}
@@ -196,7 +196,7 @@ def _split(joint: fx.Graph, last: fx.Node, outputs: Sequence[fx.Node]) -> Adjoin
             needed.update(node.all_input_nodes)
     saved = [node for node in nodes if node in before and node in needed and node not in again]
 
-    forward, backward = Writer(), Writer()
+    forward, backward = GraphBuilder(), GraphBuilder()
     copies: dict[fx.Node, fx.Node] = {}
     for node in filter(before.__contains__, nodes):
         forward.copy(node, copies)
@@ -215,7 +215,7 @@ def _split(joint: fx.Graph, last: fx.Node, outputs: Sequence[fx.Node]) -> Adjoin
 
     for node in (*filter(again.__contains__, after), *returned):
         write(node)
-    return Adjoint(first, backward.finish([copies[node] for node in returned]))
+    return TrainingGraphs(first, backward.finish([copies[node] for node in returned]))
 
 
 def _is_recomputed(node: fx.Node, forward: set[fx.Node], needed: set[fx.Node]) -> bool:

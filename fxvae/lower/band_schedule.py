@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxvae.cost.time import is_heavy
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.plan import Buffer, Call, PerRank, Plan, Transfer, leaves
 from fxvae.ir.program import is_collective
 from fxvae.lower.assembly import Assembler, Block
@@ -32,23 +32,23 @@ class Task(NamedTuple):
 
 def interleave(plan: Plan) -> fx.GraphModule:
     """A graph that computes the plan's program. Each node has a ``meta["task"]``."""
-    weaver = _Weaver(plan)
+    scheduler = BandScheduler(plan)
     for step in plan.steps:
-        weaver.source = source_of(step)
+        scheduler.source = source_of(step)
         for instruction in step.instructions:
             if isinstance(instruction, Call):
-                weaver.call(instruction)
+                scheduler.call(instruction)
             else:
-                weaver.fetch(instruction.transfers)
-    return weaver.finish(plan.outputs)
+                scheduler.fetch(instruction.transfers)
+    return scheduler.finish(plan.outputs)
 
 
-class _Weaver:
+class BandScheduler:
     def __init__(self, plan: Plan) -> None:
         self.source: dict[str, Any] = {}
-        self._writer = Writer(plan.program.device)
-        given = given_proxies(plan, self._writer)
-        self._scopes = [Scope(self._writer, plan.program, b, given) for b in range(plan.grid.size)]
+        self._builder = GraphBuilder(plan.program.device)
+        given = given_proxies(plan, self._builder)
+        self._scopes = [Scope(self._builder, plan.program, b, given) for b in range(plan.grid.size)]
         self._shared = set(given)
         self._stage = 0
 
@@ -71,15 +71,15 @@ class _Weaver:
 
     def finish(self, outputs: Iterable[Buffer]) -> fx.GraphModule:
         returned = list(map(self._scopes[0].lookup, outputs))
-        _schedule(self._writer.graph)
-        self._writer.meta = {}
-        return self._writer.finish(returned)
+        _schedule(self._builder.graph)
+        self._builder.meta = {}
+        return self._builder.finish(returned)
 
     def _each_band(
         self, is_shared: bool, results: Iterable[Buffer], write: Callable[[int], None]
     ) -> None:
         for band in range(1 if is_shared else len(self._scopes)):
-            self._writer.meta = {
+            self._builder.meta = {
                 **self.source,
                 "task": Task(self._stage, SHARED if is_shared else band),
             }
@@ -90,20 +90,23 @@ class _Weaver:
                 scope.bind(result, self._scopes[0].lookup(result))
 
     def _transfer(self, transfer: Transfer, band: int) -> None:
-        assembler, own = Assembler(self._writer, transfer.result, transfer.fill), self._writer.meta
+        assembler, own = (
+            Assembler(self._builder, transfer.result, transfer.fill),
+            self._builder.meta,
+        )
         blocks = []
         for source, _, region in transfer.route.arriving(band):
-            tile = Block(self._scopes[source].lookup(transfer.source), transfer.route.have[source])
-            maker = tile.tensor.node.meta.get("task")
+            shard = Block(self._scopes[source].lookup(transfer.source), transfer.route.have[source])
+            maker = shard.tensor.node.meta.get("task")
             is_foreign = maker and maker.band not in (SHARED, own["task"].band)
-            if is_foreign and region != tile.region:
+            if is_foreign and region != shard.region:
                 # Its band sets a copy aside as late as it can, so that the rest can go.
                 latest = max(maker, Task(self._stage - 1, maker.band))
-                self._writer.meta = {**own, "task": latest}
-                piece = torch.ops.aten.clone.default(assembler.build([tile], region))
-                self._writer.meta = own
+                self._builder.meta = {**own, "task": latest}
+                piece = torch.ops.aten.clone.default(assembler.build([shard], region))
+                self._builder.meta = own
             else:
-                piece = assembler.build([tile], region)
+                piece = assembler.build([shard], region)
             blocks.append(Block(piece, region))
         self._scopes[band].bind(transfer.result, assembler.build(blocks, transfer.route.want[band]))
 

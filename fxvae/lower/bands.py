@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.memory import memory_at_nodes, size_of, storages
 from fxvae.errors import MemoryLimitError
 from fxvae.geometry.grid import Grid
-from fxvae.ir.builder import Writer
-from fxvae.ir.plan import is_on_canvas, leaves
+from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.plan import leaves, updates_output_buffer
 from fxvae.ir.program import TensorType, is_collective, type_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.lower.band_schedule import SHARED, interleave
-from fxvae.optimize.early_copies import compact
+from fxvae.optimize.early_copies import copy_slices_early
 from fxvae.options import Options
-from fxvae.partition.input_layouts import plan_entries
+from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.propagate import propagate
 from fxvae.partition.registry import has_rule
 from fxvae.support._torch.dispatch import FakeTensorMode
@@ -80,28 +80,28 @@ def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[
     last_use = {storage[x]: place[node] for node in nodes for x in node.all_input_nodes}
     inner = (n for n in nodes if n.op == "call_function" and n.meta["origin"] != "output")
     for _, group in groupby(
-        filterfalse(is_on_canvas, inner), key=lambda node: node.meta.get("round")
+        filterfalse(updates_output_buffer, inner), key=lambda node: node.meta.get("round")
     ):
-        round_ = list(group)
-        if not (over := [place[node] for node in round_ if curve[place[node]] > limit]):
+        iteration = list(group)
+        if not (over := [place[node] for node in iteration if curve[place[node]] > limit]):
             continue
-        lives = [(place[n], last_use.get(n, 0)) for n in round_ if size_of(n) > _LARGE * limit]
+        lives = [(place[n], last_use.get(n, 0)) for n in iteration if size_of(n) > _LARGE * limit]
         ends = [end for life in lives if life[0] <= over[-1] and life[1] >= over[0] for end in life]
         start, stop = min(over + ends), max(over + ends)
-        yield _closed([node for node in round_ if start <= place[node] <= stop], round_)
+        yield _closed([node for node in iteration if start <= place[node] <= stop], iteration)
 
 
-def _closed(stretch: list[fx.Node], round_: list[fx.Node]) -> list[fx.Node]:
+def _closed(stretch: list[fx.Node], iteration: list[fx.Node]) -> list[fx.Node]:
     """Widen a stretch to whole steps, so that only tensors cross its ends."""
     origins = {stretch[0].meta["origin"], stretch[-1].meta["origin"]}
-    places = [i for i, node in enumerate(round_) if node.meta["origin"] in origins]
-    return round_[places[0] : places[-1] + 1]
+    places = [i for i, node in enumerate(iteration) if node.meta["origin"] in origins]
+    return iteration[places[0] : places[-1] + 1]
 
 
 def _splice(
     module: fx.GraphModule, stretches: Iterator[list[fx.Node]], options: Options
 ) -> fx.GraphModule:
-    writer = Writer()
+    builder = GraphBuilder()
     copies: dict[fx.Node, fx.Node] = {}
     numbers: dict[Hashable, int] = {}
     banded: dict[Hashable, fx.GraphModule] = {}
@@ -113,44 +113,44 @@ def _splice(
             part = Subgraph(starts[node], numbers)
             if (key := (part.signature, part.results)) not in banded:
                 banded[key] = _in_bands(part, options)
-            results = _inline(writer, banded[key], [copies[x] for x in part.inputs], passed)
+            results = _inline(builder, banded[key], [copies[x] for x in part.inputs], passed)
             copies.update(zip(part.outputs, results, strict=True))
             passed += 1
         elif node not in inside and node.op in ("placeholder", "call_function"):
             # A graph with no rounds is one body.
             body = node.meta.get("body", None if "round" in node.meta else 0)
-            writer.meta = {
+            builder.meta = {
                 "body": None if body is None or node.op == "placeholder" else (passed, body)
             }
-            writer.copy(node, copies)
-    writer.meta = {}
+            builder.copy(node, copies)
+    builder.meta = {}
     returned: Any = module.graph.output_node().args[0]
-    return writer.finish([writer.copied(node, copies) for node in returned])
+    return builder.finish([builder.copied(node, copies) for node in returned])
 
 
 def _inline(
-    writer: Writer, module: fx.GraphModule, inputs: Sequence[fx.Node], number: int
+    builder: GraphBuilder, module: fx.GraphModule, inputs: Sequence[fx.Node], number: int
 ) -> list[fx.Node]:
     """Each task of a band is a body. What the bands share stays in the driver."""
     copies = dict(zip(module.graph.nodes, inputs, strict=False))
     for node in module.graph.nodes:
         if node.op == "call_function":
             task = node.meta["task"]
-            writer.meta = {"body": None if task.band == SHARED else (number, task)}
-            writer.copy(node, copies)
+            builder.meta = {"body": None if task.band == SHARED else (number, task)}
+            builder.copy(node, copies)
     returned: Any = module.graph.output_node().args[0]
-    return [writer.copied(node, copies) for node in returned]
+    return [builder.copied(node, copies) for node in returned]
 
 
 def _in_bands(part: Subgraph, options: Options) -> fx.GraphModule:
     assert options.grid
     with FakeTensorMode():
         examples = [type_.empty() for type_ in part.signature]
-    program, _ = Source(part.module(), examples).capture(examples, has_rule)
+    program, _ = DynamoGraph(part.module(), examples).capture(examples, has_rule)
     for node in program.graph.nodes:
         is_flat = any(type_.ndim <= 1 for type_ in leaves(node.meta.get("type"), TensorType))
         if is_flat or is_collective(node):  # Such as what is packed for other ranks.
             node.meta["whole"] = True
-    entry, *_ = plan_entries(program, options.grid.size, options)
+    input_sharding, *_ = input_shardings(program, options.grid.size, options)
     with torch.no_grad():
-        return interleave(compact(propagate(program, entry, options)))
+        return interleave(copy_slices_early(propagate(program, input_sharding, options)))

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from fxvae.geometry.indices import Indices, along, converges, extents, volume
-from fxvae.ir.builder import Writer
-from fxvae.ir.collective import TOKEN, Collective, Content, Parcel, length
+from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.collective import TOKEN, Chunk, Collective, Content, length
 from fxvae.ir.plan import Buffer, Fetch, Transfer
 from fxvae.ir.program import type_of
 from fxvae.lower.assembly import Assembler, Block
@@ -23,8 +23,8 @@ aten = torch.ops.aten
 class Exchanger:
     """Writes the fetches of one rank, in order."""
 
-    def __init__(self, writer: Writer, rank: int, group_name: str) -> None:
-        self._writer = writer
+    def __init__(self, builder: GraphBuilder, rank: int, group_name: str) -> None:
+        self._builder = builder
         self._rank = rank
         self._group_name = group_name
         #: Part of the last collective's result, for the next one to send.
@@ -33,48 +33,48 @@ class Exchanger:
     def fetch(self, fetch: Fetch, lookup: Callable[[Buffer], fx.Proxy]) -> list[fx.Proxy]:
         """The result of each transfer."""
         rank, transfers = self._rank, fetch.transfers
-        tiles = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
+        shards = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
         if fetch.collective and fetch.collective.kind == "all_reduce":
-            return [self._add_up(tiles[0].tensor)]
-        inbox = fetch.collective and self._communicate(fetch, fetch.collective, tiles)
+            return [self._add_up(shards[0].tensor)]
+        inbox = fetch.collective and self._communicate(fetch, fetch.collective, shards)
         results = []
         for operand, transfer in enumerate(transfers):
-            assembler = Assembler(self._writer, transfer.result, transfer.fill)
+            assembler = Assembler(self._builder, transfer.result, transfer.fill)
             # Kernels add up in the order of memory. So that ranks with the same region get the same
             # bits from it, a rank's own piece must then lie as it does on the others.
             is_shared = converges(transfer.route.have, transfer.route.want)
             stacked = inbox and inbox.stacked(operand, transfer)
             blocks = [stacked] if stacked else []
             for source, _, region in () if stacked else transfer.route.arriving(rank):
-                parcel = Parcel(operand, source, region)
-                if inbox and (source != rank or (is_shared and inbox.holds(parcel))):
-                    blocks.append(Block(_cast(inbox.parcel(parcel), transfer.result.dtype), region))
+                chunk = Chunk(operand, source, region)
+                if inbox and (source != rank or (is_shared and inbox.holds(chunk))):
+                    blocks.append(Block(_cast(inbox.chunk(chunk), transfer.result.dtype), region))
                 elif source == rank:
-                    own = assembler.build([tiles[operand]], region)
-                    blocks.append(Block(_as_parcel(own) if is_shared else own, region))
-            for buffer, regions in transfer.arrived:
+                    own = assembler.build([shards[operand]], region)
+                    blocks.append(Block(_as_received(own) if is_shared else own, region))
+            for buffer, regions in transfer.prefetched:
                 if volume(regions[rank]):
                     blocks.append(Block(lookup(buffer), regions[rank]))
             built = assembler.build(blocks, transfer.route.want[rank])
             results.append(_cast(built, transfer.result.dtype))
         return results
 
-    def _add_up(self, canvas: fx.Proxy) -> Any:
-        started = functional_collectives.all_reduce.default(canvas, "sum", self._group_name)
-        started.node.meta["buffers"] = list(canvas.node.meta["buffers"])
+    def _add_up(self, output: fx.Proxy) -> Any:
+        started = functional_collectives.all_reduce.default(output, "sum", self._group_name)
+        started.node.meta["buffers"] = list(output.node.meta["buffers"])
         return functional_collectives.wait_tensor.default(started)
 
-    def _communicate(self, fetch: Fetch, collective: Collective, tiles: Sequence[Block]) -> _Inbox:
+    def _communicate(self, fetch: Fetch, collective: Collective, shards: Sequence[Block]) -> _Inbox:
         rank, like = self._rank, fetch.transfers[0].source
-        assembler = Assembler(self._writer, like)
+        assembler = Assembler(self._builder, like)
         if (token := self.token) is None:
-            token = self._writer.full([TOKEN], 0, replace(like, dtype=torch.float32))
+            token = self._builder.full([TOKEN], 0, replace(like, dtype=torch.float32))
             token.node.meta["is_first_token"] = True
 
         def flat(content: Content) -> Any:
             if content is None:
                 return _cast(token, collective.dtype)
-            part = assembler.build([tiles[content.operand]], content.region)
+            part = assembler.build([shards[content.operand]], content.region)
             return _cast(aten.reshape.default(part, [length(content)]), collective.dtype)
 
         contents = collective.sent(rank)
@@ -86,7 +86,7 @@ class Exchanger:
             )
         else:
             if missing := sends[0] - sum(map(length, contents)):
-                parts.append(self._writer.full([missing], 0, like))
+                parts.append(self._builder.full([missing], 0, like))
             started = functional_collectives.all_gather_into_tensor.default(
                 aten.cat.default(parts), len(sends), self._group_name
             )
@@ -102,7 +102,7 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
     return x if type_of(x.node).dtype == dtype else aten.to.dtype(x, dtype)
 
 
-def _as_parcel(x: Any) -> Any:
+def _as_received(x: Any) -> Any:
     """``x`` with the strides that it would have after a collective."""
     flat = aten.contiguous.default(aten.reshape.default(x, [type_of(x.node).numel]))
     return aten.reshape.default(flat, type_of(x.node).shape)
@@ -116,38 +116,38 @@ class _Inbox:
         self._buffer = buffer
         self._offsets = dict(collective.received(rank))
 
-    def holds(self, parcel: Parcel) -> bool:
-        return parcel in self._offsets
+    def holds(self, chunk: Chunk) -> bool:
+        return chunk in self._offsets
 
     def flat(self, content: Content) -> Any:
         start = self._offsets[content]
         return aten.slice.Tensor(self._buffer, 0, start, start + length(content))
 
-    def parcel(self, parcel: Parcel) -> Any:
-        return aten.reshape.default(self.flat(parcel), extents(parcel.region))
+    def chunk(self, chunk: Chunk) -> Any:
+        return aten.reshape.default(self.flat(chunk), extents(chunk.region))
 
     def stacked(self, operand: int, transfer: Transfer) -> Block | None:
         """All tiles as one block, if they were gathered and are equal slabs in order.
 
         That takes the same few nodes on any number of ranks.
         """
-        tiles, width = transfer.route.have, self._collective.counts[0][0]
-        offsets = [self._offsets.get(Parcel(operand, *each)) for each in enumerate(tiles)]
-        start, shape = offsets[0], extents(tiles[0])
+        shards, width = transfer.route.have, self._collective.counts[0][0]
+        offsets = [self._offsets.get(Chunk(operand, *each)) for each in enumerate(shards)]
+        start, shape = offsets[0], extents(shards[0])
         if self._collective.kind != "all_gather" or start is None:
             return None
-        dims = [dim for dim in range(len(shape)) if len({tile[dim] for tile in tiles}) > 1]
-        regular = offsets == [start + rank * width for rank in range(len(tiles))]
-        if not regular or len(dims) != 1 or any(extents(tile) != shape for tile in tiles):
+        dims = [dim for dim in range(len(shape)) if len({shard[dim] for shard in shards}) > 1]
+        regular = offsets == [start + rank * width for rank in range(len(shards))]
+        if not regular or len(dims) != 1 or any(extents(shard) != shape for shard in shards):
             return None
         (dim,) = dims
-        joined = Indices.join(run for tile in tiles for run in tile[dim].runs)
+        joined = Indices.join(run for shard in shards for run in shard[dim].runs)
         if joined != joined.distinct:
             return None
-        rows = aten.reshape.default(self._buffer, [len(tiles), width])
-        rows = aten.slice.Tensor(rows, 1, start, start + length(Parcel(operand, 0, tiles[0])))
-        slabs = aten.reshape.default(rows, [len(tiles), *shape])
+        rows = aten.reshape.default(self._buffer, [len(shards), width])
+        rows = aten.slice.Tensor(rows, 1, start, start + length(Chunk(operand, 0, shards[0])))
+        slabs = aten.reshape.default(rows, [len(shards), *shape])
         order = [*range(1, dim + 1), 0, *range(dim + 1, len(shape) + 1)]
-        region = along(tiles[0], dim, joined)
+        region = along(shards[0], dim, joined)
         whole = aten.reshape.default(aten.permute.default(slabs, order), extents(region))
         return Block(whole, region)

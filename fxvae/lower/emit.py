@@ -11,8 +11,8 @@ from torch import fx
 
 from fxvae.cost.memory import storages
 from fxvae.cost.time import is_heavy
-from fxvae.ir.builder import Writer
-from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Step, is_on_canvas, map_leaves
+from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Step, map_leaves, updates_output_buffer
 from fxvae.ir.program import SOURCE_KEYS, Program
 from fxvae.lower.collectives import Exchanger
 from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload
@@ -31,11 +31,11 @@ def emit(
     node of the program that a node stands for, and ``node.meta["buffers"]`` what it holds.
     """
     program = plan.program
-    writer = Writer(device or program.device)
-    exchanger = Exchanger(writer, rank, group_name)
-    scope = Scope(writer, program, rank, given_proxies(plan, writer))
+    builder = GraphBuilder(device or program.device)
+    exchanger = Exchanger(builder, rank, group_name)
+    scope = Scope(builder, program, rank, given_proxies(plan, builder))
     for step in plan.steps:
-        writer.meta = source_of(step)
+        builder.meta = source_of(step)
         for instruction in step.instructions:
             if isinstance(instruction, Fetch):
                 scope.bind(instruction.results, exchanger.fetch(instruction, scope.lookup))
@@ -43,16 +43,16 @@ def emit(
                 scope.run(instruction)
     outputs = _unshared(program, [scope.lookup(buffer) for buffer in plan.outputs])
     outputs = list(map(_laid_out, outputs, program.dim_orders))
-    _wait_late(writer.graph)
-    return writer.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
+    _wait_late(builder.graph)
+    return builder.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
 
 
-def given_proxies(plan: Plan, writer: Writer) -> dict[Buffer, fx.Proxy]:
+def given_proxies(plan: Plan, builder: GraphBuilder) -> dict[Buffer, fx.Proxy]:
     """Begin a graph with the program's inputs and constants."""
-    proxies = {plan.given[n]: writer.input(n.name, n.meta["type"]) for n in plan.program.inputs}
+    proxies = {plan.given[n]: builder.input(n.name, n.meta["type"]) for n in plan.program.inputs}
     for node, buffer in plan.given.items():
         if node.op == "get_attr":
-            proxies[buffer] = writer.attribute(plan.program.constants[str(node.target)])
+            proxies[buffer] = builder.attribute(plan.program.constants[str(node.target)])
     return proxies
 
 
@@ -66,16 +66,16 @@ class Scope:
     """What stands for each buffer on one rank."""
 
     def __init__(
-        self, writer: Writer, program: Program, rank: int, proxies: dict[Buffer, fx.Proxy]
+        self, builder: GraphBuilder, program: Program, rank: int, proxies: dict[Buffer, fx.Proxy]
     ) -> None:
-        self._writer = writer
+        self._builder = builder
         self._constants = program.constants
         self._rank = rank
         self._proxies = dict(proxies)
 
     def lookup(self, buffer: Buffer) -> fx.Proxy:
         if buffer not in self._proxies:  # The rank has skipped the call, as the result is empty.
-            self.bind(buffer, self._writer.full(buffer.shapes[self._rank], 0, buffer))
+            self.bind(buffer, self._builder.full(buffer.shapes[self._rank], 0, buffer))
         return self._proxies[buffer]
 
     def bind(self, returns: Any, returned: Any) -> None:
@@ -92,13 +92,15 @@ class Scope:
         args, kwargs = map_leaves(self._passed_on, call.arguments(self._rank, self.lookup))
         if isinstance(call.function, OpOverload | HigherOrderOperator):
             types = map_leaves(lambda buffer: buffer and buffer.on(self._rank), call.returns)
-            self.bind(call.returns, self._writer.call_as(types, call.function, args, kwargs))
+            self.bind(call.returns, self._builder.call_as(types, call.function, args, kwargs))
         else:
             self.bind(call.returns, call.function(*args, **kwargs))
 
     def _passed_on(self, argument: Any) -> Any:
         is_constant = isinstance(argument, fx.Node)
-        return self._writer.attribute(self._constants[argument.target]) if is_constant else argument
+        return (
+            self._builder.attribute(self._constants[argument.target]) if is_constant else argument
+        )
 
 
 def _unshared(program: Program, outputs: Sequence[fx.Proxy]) -> list[Any]:
@@ -118,7 +120,7 @@ def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
     if order == tuple(sorted(order)):
         return aten.contiguous.default(x)
     back = [order.index(dim) for dim in range(len(order))]
-    if x.node.target is aten.permute.default and is_on_canvas(x.node.all_input_nodes[0]):
+    if x.node.target is aten.permute.default and updates_output_buffer(x.node.all_input_nodes[0]):
         return x
     return aten.permute.default(aten.contiguous.default(aten.permute.default(x, list(order))), back)
 

@@ -16,23 +16,25 @@ from torch import fx
 
 from fxvae.cost.memory import size_of, storages
 from fxvae.cost.time import is_heavy
-from fxvae.ir.plan import is_on_canvas
+from fxvae.ir.plan import updates_output_buffer
 from fxvae.ir.program import is_collective, is_elementwise
 
 aten = torch.ops.aten
 
 #: A caller holds all arguments until a call returns, by when the new caches are there too. So a
 #: round runs as about this many bodies, and only the old caches of one of them outstay their use.
-_BODIES_PER_ROUND = 4
+_BODIES_PER_ITERATION = 4
 
 
-def mark_rounds(graph: fx.Graph) -> None:
+def mark_iterations(graph: fx.Graph) -> None:
     """Set ``meta["round"]`` and ``meta["body"]``, if any layers repeat.
 
     Nodes between two rounds that neither compute nor communicate get no body. Nor does a canvas.
     """
     nodes = [node for node in graph.nodes if node.op == "call_function"]
-    alone = (i + side for i, node in enumerate(nodes) if is_on_canvas(node) for side in (0, 1))
+    alone = (
+        i + side for i, node in enumerate(nodes) if updates_output_buffer(node) for side in (0, 1)
+    )
     cuts = sorted({0, *_borders(nodes), *alone, len(nodes)})
     if len(cuts) <= 2:
         return
@@ -44,7 +46,9 @@ def mark_rounds(graph: fx.Graph) -> None:
     for number, span in enumerate(spans):
         for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
             body = next(bodies)
-            if any((is_heavy(n) or is_collective(n)) and not is_on_canvas(n) for n in piece):
+            if any(
+                (is_heavy(n) or is_collective(n)) and not updates_output_buffer(n) for n in piece
+            ):
                 for node in piece:
                     node.meta["body"] = body
 
@@ -105,9 +109,9 @@ def _caches(graph: fx.Graph) -> Counter[int]:
             if "round" in node.meta and node.meta["round"] != source.meta.get("round"):
                 readers.setdefault(source, set()).add(node.meta["round"])
     handed: Counter[int] = Counter()
-    for source, rounds in readers.items():
-        if len(rounds) == 1:  # What many rounds read, such as a folded weight, is no cache.
-            handed[rounds.pop()] += size_of(source)
+    for source, iterations in readers.items():
+        if len(iterations) == 1:  # What many rounds read, such as a folded weight, is no cache.
+            handed[iterations.pop()] += size_of(source)
     return handed
 
 
@@ -119,7 +123,7 @@ def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
     """
     inputs = [size_of(node.all_input_nodes[0]) if is_heavy(node) else 0 for node in span]
     read = list(accumulate(inputs))
-    marks = [read[-1] * k / _BODIES_PER_ROUND for k in range(1, _BODIES_PER_ROUND)]
+    marks = [read[-1] * k / _BODIES_PER_ITERATION for k in range(1, _BODIES_PER_ITERATION)]
     start, passed = 0, bisect_right(marks, 0)
     for place, (node, following) in enumerate(pairwise(span), 1):
         reached = bisect_right(marks, read[place - 1])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.program import TensorType, body_format, type_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.lower.find_loops import weight_of
@@ -32,17 +32,17 @@ def outline(module: fx.GraphModule, channels_last: bool) -> fx.GraphModule:
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     if all(node.meta.get("body") is None for node in nodes):
         return module
-    driver = _Driver(module, channels_last)
+    entry_graph = _EntryGraph(module, channels_last)
     walks = _walks(nodes)
     for body, group in groupby(nodes, key=lambda node: node.meta.get("body")):
         run = list(group)
         for node in run:
             if body is None or node in walks:
-                driver.writer.copy(node, driver.copies)
+                entry_graph.builder.copy(node, entry_graph.copies)
         if body is not None and (rest := [node for node in run if node not in walks]):
-            driver.call(rest)
+            entry_graph.call(rest)
     returned: Any = module.graph.output_node().args[0]
-    return driver.finish(returned)
+    return entry_graph.finish(returned)
 
 
 def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
@@ -61,12 +61,12 @@ def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     return {node for node, x in sources.items() if bodies[x] > 1}
 
 
-class _Driver:
+class _EntryGraph:
     def __init__(self, module: fx.GraphModule, channels_last: bool) -> None:
-        self.writer = Writer()
+        self.builder = GraphBuilder()
         self.copies: dict[fx.Node, fx.Node] = {}
         for node in module.graph.find_nodes(op="placeholder"):
-            self.writer.copy(node, self.copies)
+            self.builder.copy(node, self.copies)
         self._channels_last = channels_last
         self._formatted = set(self.copies)
         self._numbers: dict[Hashable, int] = {}
@@ -74,20 +74,20 @@ class _Driver:
         self._bodies: dict[Hashable, list[tuple[str, _Results]]] = {}
 
     def call(self, nodes: Sequence[fx.Node]) -> None:
-        body, graph = Subgraph(nodes, self._numbers), self.writer.graph
+        body, graph = Subgraph(nodes, self._numbers), self.builder.graph
         name, results = self._find(body)
         for x in body.inputs:
             if x not in self._formatted:
-                self.copies[x] = self._format(x, self.writer.proxy(self.copies[x])).node
+                self.copies[x] = self._format(x, self.builder.proxy(self.copies[x])).node
         call = graph.create_node("call_module", name, tuple(self.copies[x] for x in body.inputs))
         call.meta["type"] = tuple(type_ for _, type_ in results)
         places = {number: place for place, (number, _) in enumerate(results)}
         for node, number in zip(body.outputs, body.results, strict=True):
-            self.copies[node] = self.writer.call(operator.getitem, call, places[number]).node
+            self.copies[node] = self.builder.call(operator.getitem, call, places[number]).node
         self._formatted.update(body.inputs, body.outputs)
 
     def finish(self, outputs: Sequence[fx.Node]) -> fx.GraphModule:
-        return self.writer.finish([self.writer.copied(node, self.copies) for node in outputs])
+        return self.builder.finish([self.builder.copied(node, self.copies) for node in outputs])
 
     def _find(self, body: Subgraph) -> tuple[str, _Results]:
         """A body that gives more will do: the last frame is like the others, but for its caches."""
@@ -95,7 +95,7 @@ class _Driver:
         for name, results in alike:
             if set(body.results) <= {number for number, _ in results}:
                 return name, results
-        name = self.writer.submodule(body.module(self._format_result))
+        name = self.builder.submodule(body.module(self._format_result))
         alike.append((name, tuple(zip(body.results, map(type_of, body.outputs), strict=True))))
         return alike[-1]
 

@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry.indices import Indices, Placement, Region, along, overlap, volume
+from fxvae.geometry.indices import Indices, RankRegions, Region, along, overlap, volume
 from fxvae.geometry.routing import Route, route
-from fxvae.ir.collective import carry
+from fxvae.ir.collective import build_collective
 from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Plan, Rewrite, Step, Transfer
 from fxvae.ir.program import is_elementwise
 
 _HALOS = (Rewrite.HALO, Rewrite.SLICE_AND_TRIM)
 
 
-def merge_exchanges(plan: Plan, gather_only: bool) -> Plan:
+def combine_collectives(plan: Plan, gather_only: bool) -> Plan:
     steps: list[list[Instruction]] = []
     # The latest collective that may take more, and all that was made from then on.
     host: tuple[list[Instruction], int] | None = None
@@ -51,7 +51,7 @@ def merge_exchanges(plan: Plan, gather_only: bool) -> Plan:
 
 def _explained(step: Step) -> Step:
     fetches = (each for each in step.instructions if isinstance(each, Fetch))
-    if any(transfer.arrived for fetch in fetches for transfer in fetch.transfers):
+    if any(transfer.prefetched for fetch in fetches for transfer in fetch.transfers):
         return replace(step, reason=f"{step.reason}; the halo came with the collective before")
     return step
 
@@ -63,38 +63,38 @@ def _join(
     if len(fetch.transfers) > 1:
         return None
     (transfer,) = fetch.transfers
-    rims, dtype = _rims(transfer.route), host.collective.dtype
-    found = _recipe(transfer.source, since, list(rims))
+    halos, dtype = _halos(transfer.route), host.collective.dtype
+    found = _recipe(transfer.source, since, list(halos))
     if found is None:
         return None
     source, calls = found
     if not source.dtype.is_floating_point or torch.promote_types(source.dtype, dtype) != dtype:
         return None
 
-    added, instructions, arrived = [], [], []
-    for rim in rims.values():
-        thin = {source: Buffer.holding(rim, source)}
-        added.append(Transfer(source, thin[source], route(transfer.route.have, rim), None))
+    added, instructions, prefetched = [], [], []
+    for halo in halos.values():
+        thin = {source: Buffer.holding(halo, source)}
+        added.append(Transfer(source, thin[source], route(transfer.route.have, halo), None))
         for call in calls:
-            thin[call.returns] = Buffer.holding(rim, call.returns)
+            thin[call.returns] = Buffer.holding(halo, call.returns)
             instructions.append(call.on(thin))
-        arrived.append((thin[transfer.source], rim))
+        prefetched.append((thin[transfer.source], halo))
     transfers = *host.transfers, *added
-    collective = carry(tuple(each.route for each in transfers), dtype, gather_only)
-    extra = [sum(map(volume, own)) * dtype.itemsize for own in zip(*rims.values(), strict=True)]
-    owed = tuple(a - b for a, b in zip_longest(host.credit, extra, fillvalue=0))
-    local = Fetch((replace(transfer, arrived=tuple(arrived)),), None, tuple(extra))
+    collective = build_collective(tuple(each.route for each in transfers), dtype, gather_only)
+    extra = [sum(map(volume, own)) * dtype.itemsize for own in zip(*halos.values(), strict=True)]
+    owed = tuple(a - b for a, b in zip_longest(host.attributed_bytes, extra, fillvalue=0))
+    local = Fetch((replace(transfer, prefetched=tuple(prefetched)),), None, tuple(extra))
     return Fetch(transfers, collective, owed), [*instructions, local]
 
 
 def _recipe(
-    tile: Buffer, since: dict[Buffer, Instruction], dims: Sequence[int]
+    shard: Buffer, since: dict[Buffer, Instruction], dims: Sequence[int]
 ) -> tuple[Buffer, list[Call]] | None:
     """One earlier tile, and the elementwise calls that make ``tile`` of it, if there are such."""
-    ndim = len(tile.shapes[0])
-    if any(max(shape[dim] for shape in tile.shapes) == 1 for dim in dims):
+    ndim = len(shard.shapes[0])
+    if any(max(shape[dim] for shape in shard.shapes) == 1 for dim in dims):
         return None  # Then shapes do not tell a tile from an operand that is broadcast.
-    needed, calls = {tile}, []
+    needed, calls = {shard}, []
     for buffer, call in reversed(since.items()):
         if buffer not in needed:
             continue
@@ -107,7 +107,7 @@ def _recipe(
         needed.remove(buffer)
         calls.append(call)
         for operand in call.operands:
-            if operand.shapes == tile.shapes:
+            if operand.shapes == shard.shapes:
                 needed.add(operand)
             elif not all(operand.is_broadcast_along(dim - ndim) for dim in dims):
                 return None
@@ -115,18 +115,18 @@ def _recipe(
 
 
 @lru_cache(maxsize=4096)
-def _rims(way: Route) -> dict[int, Placement]:
+def _halos(way: Route) -> dict[int, RankRegions]:
     """What each rank wants of the others, as a region for each dim along which it has any."""
     all_ = reduce(_hull, way.have)
     left = [overlap(want, all_) for want in way.want]
-    rims = {}
+    halos = {}
     for dim in range(len(all_)):
         pairs = list(zip(left, way.have, strict=True))
-        rim = tuple(along(want, dim, want[dim] - own[dim]) for want, own in pairs)
+        halo = tuple(along(want, dim, want[dim] - own[dim]) for want, own in pairs)
         left = [along(want, dim, want[dim] & own[dim]) for want, own in pairs]
-        if any(map(volume, rim)):
-            rims[dim] = rim
-    return rims
+        if any(map(volume, halo)):
+            halos[dim] = halo
+    return halos
 
 
 def _hull(a: Region, b: Region) -> Region:

@@ -25,7 +25,7 @@ class _Storage:
     late: list[tuple[int, Instruction]] = field(default_factory=list)
 
 
-def compact(plan: Plan) -> Plan:
+def copy_slices_early(plan: Plan) -> Plan:
     steps = [list(step.instructions) for step in plan.steps]
     for storage in _storages(plan):
         if sum(_size(each.results[0]) for _, each in storage.late) <= _WORTHWHILE * storage.size:

@@ -17,10 +17,10 @@ import torch
 
 from fxvae.cost.memory import memory_over_time
 from fxvae.cost.time import is_heavy
-from fxvae.geometry.indices import Indices, Placement, Shape, along, everything
+from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everything
 from fxvae.geometry.routing import Route, route, route_in_place
 from fxvae.ir.collective import summing
-from fxvae.ir.plan import Buffer, Call, Canvas, Fetch, Instruction, PerRank, Plan, Transfer
+from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, OutputBuffer, PerRank, Plan, Transfer
 from fxvae.optimize.code_motion import hoisted, pruned
 from fxvae.optimize.sink_concat import Parts, find_parts
 from fxvae.options import Options
@@ -31,10 +31,10 @@ aten = torch.ops.aten
 _FEWEST_PARTS = 3
 
 
-def write_results_once(plan: Plan, options: Options) -> Plan:
+def write_output_in_place(plan: Plan, options: Options) -> Plan:
     """Parts are written at once. Under a limit they wait for the last layer, if that takes less."""
     for index in range(len(plan.outputs)):
-        if not (found := _with_canvas(plan, index, options)):
+        if not (found := _with_output_buffer(plan, index, options)):
             continue
         late, movable = found
         early = hoisted(late, movable)
@@ -55,7 +55,9 @@ def _stretches_with_writes(plan: Plan, among: set[Instruction]) -> int:
     return len({n for n, s in zip(layers, plan.steps, strict=True) if writes & {*s.instructions}})
 
 
-def _with_canvas(plan: Plan, index: int, options: Options) -> tuple[Plan, set[Instruction]] | None:
+def _with_output_buffer(
+    plan: Plan, index: int, options: Options
+) -> tuple[Plan, set[Instruction]] | None:
     """A plan whose last step writes the parts of a result, and what of it can be done sooner."""
     result, makers = plan.outputs[index], {x: i for i in plan.instructions for x in i.results}
     last = makers.get(result)
@@ -83,7 +85,7 @@ def _may_sum(gather: Transfer, dim: int, options: Options) -> bool:
     """Whether all want all of a tensor that is not cut along ``dim``, and a fabric can add it."""
     result, have = gather.result, gather.route.have
     whole = everything(result.shapes[0])
-    is_plain = set(gather.route.want) == {whole} and all(tile[dim] == whole[dim] for tile in have)
+    is_plain = set(gather.route.want) == {whole} and all(shard[dim] == whole[dim] for shard in have)
     is_refused = result.dtype == torch.float64 and result.device.type == "npu"
     is_allowed = options.exchange != "all_gather" and not is_refused
     return is_plain and is_allowed and result.dtype.is_floating_point
@@ -93,7 +95,7 @@ def _writes(
     parts: Parts, result: Buffer, order: Sequence[int], gather: Route | None
 ) -> Iterator[Instruction]:
     """Finish each part and write it. The dims of the canvas are in the ``order`` of its memory."""
-    canvas = Canvas(_permuted(result.shapes, order), result.dtype, result.device)
+    output = OutputBuffer(_permuted(result.shapes, order), result.dtype, result.device)
     dim, start = parts.dim, 0
     for part, calls in zip(parts.buffers, parts.calls, strict=True):
         yield from calls
@@ -105,29 +107,29 @@ def _writes(
             yield (turning := _permute(part, order))
             part = turning.returns
         if not start:
-            yield Call.of(aten.new_empty.default, (part, PerRank(canvas.shapes)), {}, canvas)
+            yield Call.of(aten.new_empty.default, (part, PerRank(output.shapes)), {}, output)
         where = order.index(dim), start, (start := start + length)
-        yield Call.of(write, (canvas, part, *where), {}, canvas := replace(canvas))
+        yield Call.of(write, (output, part, *where), {}, output := replace(output))
 
 
-def _ending(canvas: Buffer, order: Sequence[int], is_shared: bool) -> Iterator[Instruction]:
+def _ending(output: Buffer, order: Sequence[int], is_shared: bool) -> Iterator[Instruction]:
     if is_shared:
-        whole = tuple(map(everything, canvas.shapes))
-        transfer = Transfer(canvas, canvas := replace(canvas), route(whole, whole), None)
-        yield Fetch((transfer,), summing(whole, canvas.dtype))
+        whole = tuple(map(everything, output.shapes))
+        transfer = Transfer(output, output := replace(output), route(whole, whole), None)
+        yield Fetch((transfer,), summing(whole, output.dtype))
     if list(order) != sorted(order):
-        yield _permute(canvas, [order.index(dim) for dim in range(len(order))])
+        yield _permute(output, [order.index(dim) for dim in range(len(order))])
 
 
-def write(canvas: Any, part: Any, dim: int, start: int, stop: int) -> Any:
-    return aten.slice_scatter.default(canvas, part, dim, start, stop)
+def write(output: Any, part: Any, dim: int, start: int, stop: int) -> Any:
+    return aten.slice_scatter.default(output, part, dim, start, stop)
 
 
 write.is_view = True  # type: ignore[attr-defined]
 
 
-def _first(length: int, dim: int, placement: Placement) -> Placement:
-    return tuple(along(region, dim, Indices.span(0, length)) for region in placement)
+def _first(length: int, dim: int, regions: RankRegions) -> RankRegions:
+    return tuple(along(region, dim, Indices.span(0, length)) for region in regions)
 
 
 def _permuted(shapes: Sequence[Shape], order: Sequence[int]) -> tuple[Shape, ...]:

@@ -8,25 +8,25 @@ from typing import Any
 
 from torch import fx
 
-from fxvae.geometry.indices import Placement, Shape, bounds_within
+from fxvae.geometry.indices import RankRegions, Shape, bounds_within
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer, PerRank, Rewrite, leaves, map_leaves, trim
 from fxvae.ir.program import TensorType, arguments
-from fxvae.partition.plan_builder import Draft
-from fxvae.partition.value import Need, Value
+from fxvae.partition.plan_builder import PlanBuilder
+from fxvae.partition.value import RegionRequest, Value
 
 
 class Unsplittable(Exception):
     """A rule cannot keep these operands cut. The message continues "Cannot split the op: ..."."""
 
 
-class Op:
+class RuleContext:
     """A node's arguments and results, and the means to say what each rank does for it."""
 
-    def __init__(self, node: fx.Node, values: Mapping[fx.Node, Any], draft: Draft) -> None:
+    def __init__(self, node: fx.Node, values: Mapping[fx.Node, Any], builder: PlanBuilder) -> None:
         self.node = node
         self.target: Any = node.target
-        self.draft = draft
+        self.builder = builder
         self.rewrite: Rewrite | None = None
         self.reason = ""
         self._values = values
@@ -70,12 +70,12 @@ class Op:
         self.rewrite, self.reason = rewrite, reason
 
     def fetch(
-        self, value: Value, regions: Placement | Layout | None = None, fill: float | None = None
+        self, value: Value, regions: RankRegions | Layout | None = None, fill: float | None = None
     ) -> Buffer:
         """Get each rank a region of ``value``, by default its own tile."""
         regions = regions or value.layout
-        tiles = regions.tiles if isinstance(regions, Layout) else regions
-        return self.draft.fetch(Need(value, tiles, fill))[0]
+        shards = regions.shards if isinstance(regions, Layout) else regions
+        return self.builder.fetch(RegionRequest(value, shards, fill))[0]
 
     def call(self, returns: Any, /, **changed: Any) -> Any:
         """Run the op itself with some arguments changed. Tensors left unchanged come whole."""
@@ -83,10 +83,12 @@ class Op:
         if changed:
             args, kwargs = self._substitute(args, kwargs, changed)
         rest = list(dict.fromkeys(leaves((args, kwargs), Value)))
-        fetched = self.draft.fetch(*(Need(value, value.layout.whole().tiles) for value in rest))
+        fetched = self.builder.fetch(
+            *(RegionRequest(value, value.layout.replicated().shards) for value in rest)
+        )
         whole = dict(zip(rest, fetched, strict=True))
         args, kwargs = map_leaves(lambda a: whole[a] if isinstance(a, Value) else a, (args, kwargs))
-        self.draft.append(self.target, args, kwargs, returns)
+        self.builder.append(self.target, args, kwargs, returns)
         return returns
 
     def run(self, layout: Layout | None = None, /, **changed: Any) -> Any:
@@ -96,8 +98,8 @@ class Op:
             if type_ is None:
                 return None
             cut = layout if layout and layout.shape == type_.shape else None
-            tiling = cut or Layout(type_.shape, self.draft.grid)
-            return _value(type_, tiling, Buffer.holding(tiling.tiles, type_))
+            tiling = cut or Layout(type_.shape, self.builder.grid)
+            return _value(type_, tiling, Buffer.holding(tiling.shards, type_))
 
         results = map_leaves(blank, self.node.meta["type"])
         self.call(map_leaves(lambda value: value and self.fetch(value), results), **changed)
@@ -107,16 +109,16 @@ class Op:
         self, layout: Layout, function: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Value:
         """Make the tiles of the result by calling another op, or a function made of ops."""
-        buffer = Buffer.holding(layout.tiles, self.type)
-        self.draft.append(function, args, kwargs, buffer)
+        buffer = Buffer.holding(layout.shards, self.type)
+        self.builder.append(function, args, kwargs, buffer)
         return self.result(layout, buffer)
 
-    def trim(self, buffer: Buffer, made: Placement, kept: Placement) -> Buffer:
+    def trim(self, buffer: Buffer, made: RankRegions, kept: RankRegions) -> Buffer:
         """The boxes ``kept``, which lie inside the boxes ``made`` that ``buffer`` holds."""
         if made == kept:
             return buffer
         bounds = PerRank(map(bounds_within, kept, made))
-        self.draft.append(trim, (buffer, bounds), {}, result := Buffer.holding(kept, buffer))
+        self.builder.append(trim, (buffer, bounds), {}, result := Buffer.holding(kept, buffer))
         return result
 
     def result(self, layout: Layout, buffer: Buffer) -> Value:
@@ -136,11 +138,11 @@ class Op:
         return tuple(given.pop(name, self[name]) for name in names[:count]), given
 
 
-def _value(type_: TensorType, layout: Layout, tiles: Buffer) -> Value:
-    return Value(type_, layout, held={(layout.tiles, None): tiles})
+def _value(type_: TensorType, layout: Layout, shards: Buffer) -> Value:
+    return Value(type_, layout, materialized={(layout.shards, None): shards})
 
 
-def cut_error(value: Value, dim: int, verb: str) -> Unsplittable:
+def sharded_dim_error(value: Value, dim: int, verb: str) -> Unsplittable:
     """Such as "it sorts along dim 2 of float32[1, 4, 90, 160], which is cut at 0|45|90"."""
-    cuts = " and ".join(str(s) for s in value.layout.splits if s and s.dim == dim)
+    cuts = " and ".join(str(s) for s in value.layout.shardings if s and s.dim == dim)
     return Unsplittable(f"it {verb} along dim {dim} of {value.type}, which is cut at {cuts}")

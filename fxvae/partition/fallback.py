@@ -8,17 +8,17 @@ from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Rewrite, leaves
 from fxvae.ir.program import describe
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.partition.value import Value
 from fxvae.support.units import in_bytes
 
 
-def gather_and_run(op: Op, why: str) -> Any:
+def gather_and_run(op: RuleContext, why: str) -> Any:
     """Run the op whole on every rank. Its results get the cuts that its operands had."""
-    cut = [value for value in op.operands if not value.layout.is_whole]
+    cut = [value for value in op.operands if not value.layout.is_replicated]
     cost = in_bytes(sum(value.type.nbytes for value in cut))
     problem = f"Cannot split {describe(op.node)}: {why}. Gathering costs {cost} per rank."
-    if op.draft.options.on_unsupported == "error":
+    if op.builder.options.on_unsupported == "error":
         raise UnsupportedOpError(
             f'{problem} Pass on_unsupported="gather", or add a rule with fxvae.register_rule.'
         )
@@ -26,14 +26,14 @@ def gather_and_run(op: Op, why: str) -> Any:
     results = op.run()
     for result in leaves(results, Value):
         layouts = (_like(value.layout, result) for value in cut)
-        result.layout = min(layouts, key=lambda layout: layout.largest_tile, default=result.layout)
+        result.layout = min(layouts, key=lambda layout: layout.largest_shard, default=result.layout)
     return results
 
 
 def _like(layout: Layout, result: Value) -> Layout:
     """Cut the dims of ``result`` that have the size and the place, from either end, of cut ones."""
     dims: dict[int, int] = {}
-    for dim in layout.cut_dims:
+    for dim in layout.sharded_dims:
         for place in (dim + result.ndim - len(layout.shape), dim):
             if 0 <= place < result.ndim and result.shape[place] == layout.shape[dim]:
                 dims.setdefault(dim, place)

@@ -12,7 +12,7 @@ from fxvae.cost import time as cost
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
 from fxvae.geometry.indices import Shape
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.program import Program, TensorType, arguments, type_of
 from fxvae.options import Options
 
@@ -23,7 +23,7 @@ _LEAST_SEAM_COST = 0.01
 
 
 @dataclass(frozen=True)
-class Entry:
+class InputSharding:
     """Cuts inputs of all scales at the same places of the picture."""
 
     grid: Grid
@@ -32,19 +32,21 @@ class Entry:
     cuts: tuple[Cuts, ...]
     activations: frozenset[fx.Node]
     #: How many pixels of the main input make one of the smallest picture.
-    grain: int = 1
+    alignment: int = 1
 
     def layout(self, type_: TensorType) -> Layout:
         """Dims that the tensor lacks stay whole."""
-        splits: list[Split | None] = []
+        shardings: list[DimSharding | None] = []
         for dim, cuts in zip(self.dims, self.cuts, strict=True):
             size = type_.shape[dim] if -type_.ndim <= dim < type_.ndim else 1
             scaled = tuple(cut * size // cuts[-1] for cut in cuts)
-            splits.append(Split(dim % type_.ndim, scaled) if size > 1 and len(cuts) > 2 else None)
-        return Layout(type_.shape, self.grid, tuple(splits))
+            shardings.append(
+                DimSharding(dim % type_.ndim, scaled) if size > 1 and len(cuts) > 2 else None
+            )
+        return Layout(type_.shape, self.grid, tuple(shardings))
 
 
-def plan_entries(program: Program, world_size: int, options: Options) -> list[Entry]:
+def input_shardings(program: Program, world_size: int, options: Options) -> list[InputSharding]:
     """The ways to begin that are worth planning. The first cuts the picture; another, the batch."""
     dims = options.split_dims[0], options.split_dims[-1]
     is_default = options.split_dims == Options.split_dims
@@ -58,37 +60,46 @@ def plan_entries(program: Program, world_size: int, options: Options) -> list[En
     main = max(types, key=lambda type_: type_.numel, default=None)
     working = options.working_ranks(world_size)
 
-    def entry(grid: Grid, dims: tuple[int, int], sizes: Shape, grains: Shape) -> Entry:
+    def input_sharding(
+        grid: Grid, dims: tuple[int, int], sizes: Shape, alignments: Shape
+    ) -> InputSharding:
         cuts = tuple(
-            tuple(min(cell * grain, size) for cell in even_cuts(-(-size // grain), parts, used))
-            for size, grain, parts, used in zip(
-                sizes, grains, grid, grid.first(working), strict=True
+            tuple(
+                min(cell * alignment, size)
+                for cell in even_cuts(-(-size // alignment), parts, used)
+            )
+            for size, alignment, parts, used in zip(
+                sizes, alignments, grid, grid.first(working), strict=True
             )
         )
-        return Entry(grid, dims, cuts, frozenset(activations), max(grains))
+        return InputSharding(grid, dims, cuts, frozenset(activations), max(alignments))
 
     if main is None:
-        return [entry(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
+        return [input_sharding(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
     if len(options.split_dims) == 2 and dims[0] % main.ndim == dims[1] % main.ndim:
         raise OptionError(f"split_dims={options.split_dims} names one dim of {main} twice.")
 
     sizes = main.shape[dims[0]], main.shape[dims[1]]
     others = [t for t in (*types, *map(type_of, program.outputs)) if t.ndim == main.ndim]
-    grain = _grain(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
+    alignment = _alignment(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
     if options.grid or len(options.split_dims) == 1:
-        return [entry(options.grid or Grid(world_size, 1), dims, sizes, (grain, grain))]
+        return [
+            input_sharding(options.grid or Grid(world_size, 1), dims, sizes, (alignment, alignment))
+        ]
 
-    rows, cols = (-(-size // grain) for size in sizes)
+    rows, cols = (-(-size // alignment) for size in sizes)
     seam_cost = _seam_cost(program, rows, cols, options)
     grids = (grid for grid in Grid.every(working) if world_size % grid.cols == 0)
     across = choose_grid(grids, rows, cols, seam_cost).cols
-    entries = [entry(Grid(world_size // across, across), dims, sizes, (grain, grain))]
+    shardings = [
+        input_sharding(Grid(world_size // across, across), dims, sizes, (alignment, alignment))
+    ]
     batch = math.gcd(main.shape[0], world_size)
     if batch > 1 and is_default and working == world_size and options.output != "local":
         longer = int(cols > rows)
         grid, sizes = Grid(batch, world_size // batch), (main.shape[0], sizes[longer])
-        entries.append(entry(grid, (0, dims[longer]), sizes, (1, grain)))
-    return entries
+        shardings.append(input_sharding(grid, (0, dims[longer]), sizes, (1, alignment)))
+    return shardings
 
 
 def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> float:
@@ -113,16 +124,16 @@ def _kernel_sources(program: Program) -> set[fx.Node]:
     return sources
 
 
-def _grain(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int) -> int:
+def _alignment(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int) -> int:
     """An encoder's total stride. Cuts at multiples of it fall between pixels at every scale."""
-    grain = 1
+    alignment = 1
     for other in others:
         if math.prod(other) < ranks:
             continue
         row, column = (_stride(size, small) for size, small in zip(sizes, other, strict=True))
         if row == column:
-            grain = max(grain, row)
-    return grain
+            alignment = max(alignment, row)
+    return alignment
 
 
 def _stride(size: int, small: int) -> int:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fxvae.geometry.grid import Grid, even_cuts
-from fxvae.geometry.indices import Placement
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.indices import RankRegions
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import route
-from fxvae.ir.collective import carry
+from fxvae.ir.collective import build_collective
 from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Rewrite, Transfer
 from fxvae.options import Options
-from fxvae.partition.redistribute import Order
-from fxvae.partition.value import Need
+from fxvae.partition.redistribute import FetchBatch
+from fxvae.partition.value import RegionRequest
 
 
-class Draft:
+class PlanBuilder:
     """Collects the instructions that rules ask for."""
 
     def __init__(self, grid: Grid, options: Options) -> None:
@@ -25,29 +25,29 @@ class Draft:
         self.working = grid.first(options.working_ranks(grid.size))
         self.options = options
         #: The rewrite of the latest node that had a collective.
-        self.last_exchange: Rewrite | None = None
+        self.last_collective: Rewrite | None = None
         self._instructions: list[Instruction] = []
-        self._earlier: dict[tuple[int, int], Split] = {}
+        self._earlier: dict[tuple[int, int], DimSharding] = {}
 
     def take_instructions(self) -> tuple[Instruction, ...]:
         taken, self._instructions = tuple(self._instructions), []
         return taken
 
     def remember(self, layout: Layout) -> None:
-        for axis, split in enumerate(layout.splits):
-            if split:
-                self._earlier[axis, layout.shape[split.dim]] = split
+        for axis, sharding in enumerate(layout.shardings):
+            if sharding:
+                self._earlier[axis, layout.shape[sharding.dim]] = sharding
 
-    def earlier_split(self, axis: int, dim: int, size: int) -> Split | None:
+    def earlier_sharding(self, axis: int, dim: int, size: int) -> DimSharding | None:
         """Cut ``dim`` as the last dim of its size was cut, so that skip connections line up."""
         earlier = self._earlier.get((axis, size))
-        return earlier and Split(dim, earlier.cuts, earlier.phase)
+        return earlier and DimSharding(dim, earlier.cuts, earlier.phase)
 
-    def even_split(self, axis: int, dim: int, size: int) -> Split | None:
+    def even_sharding(self, axis: int, dim: int, size: int) -> DimSharding | None:
         """None if there is nothing to cut."""
         if size <= 1 or self.grid[axis] == 1:
             return None
-        return Split(dim, even_cuts(size, self.grid[axis], self.working[axis]))
+        return DimSharding(dim, even_cuts(size, self.grid[axis], self.working[axis]))
 
     def call(self, function: Callable[..., Any], *args: Any, returns: Any, **kwargs: Any) -> Any:
         """Have each rank call ``function``. Returns ``returns``: the buffers of its results."""
@@ -59,16 +59,16 @@ class Draft:
     ) -> None:
         self._instructions.append(Call.of(function, args, kwargs, returns))
 
-    def fetch(self, *needs: Need) -> list[Buffer]:
+    def fetch(self, *requests: RegionRequest) -> list[Buffer]:
         """Serve each need from own data, other ranks and padding, in one collective per dtype."""
-        order = Order(self.fetch)
-        buffers = list(map(order.serve, needs))
+        order = FetchBatch(self.fetch)
+        buffers = list(map(order.serve, requests))
         self.exchange(order.transfers)
         self._instructions += order.calls
         order.close()
         return buffers
 
-    def move(self, buffers: Sequence[Buffer], have: Placement, want: Placement) -> list[Buffer]:
+    def move(self, buffers: Sequence[Buffer], have: RankRegions, want: RankRegions) -> list[Buffer]:
         """Like :meth:`fetch`, for intermediate results that no layout describes."""
         way = route(have, want)
         transfers = [Transfer(each, Buffer.holding(want, each), way, None) for each in buffers]
@@ -81,5 +81,5 @@ class Draft:
         for dtype in dict.fromkeys(transfer.source.dtype for transfer in remote):
             together = tuple(t for t in remote if t.source.dtype == dtype)
             routes = tuple(transfer.route for transfer in together)
-            collective = carry(routes, dtype, self.options.exchange == "all_gather")
+            collective = build_collective(routes, dtype, self.options.exchange == "all_gather")
             self._instructions.append(Fetch(together, collective))

@@ -7,36 +7,36 @@ from typing import Any
 
 from torch import fx
 
-from fxvae.geometry.indices import Placement
+from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer, Fetch, Plan, Rewrite, Step, leaves
 from fxvae.ir.program import Program
 from fxvae.options import Options
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.fallback import gather_and_run
-from fxvae.partition.input_layouts import Entry
-from fxvae.partition.plan_builder import Draft
+from fxvae.partition.input_layouts import InputSharding
+from fxvae.partition.plan_builder import PlanBuilder
 from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
-from fxvae.partition.value import Joined, Need, Reindexed, Squeezed, Value
+from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
 
 
-def propagate(program: Program, entry: Entry, options: Options) -> Plan:
+def propagate(program: Program, input_sharding: InputSharding, options: Options) -> Plan:
     """Plan ``program`` for all ranks.
 
     A node with ``meta["owner"]`` runs on that rank alone, and one with ``meta["whole"]`` on all.
     """
-    draft = Draft(entry.grid, options)
+    builder = PlanBuilder(input_sharding.grid, options)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
     steps = []
     for node in program.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
-            values[node] = _given(node, entry, given)
+            values[node] = _given(node, input_sharding, given)
         elif node.target is operator.getitem:
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
-            op = Op(node, values, draft)
+            op = RuleContext(node, values, builder)
             if "owner" not in node.meta and any(x.owner is not None for x in op.operands):
                 gather_tiles(op, values)
             values[node] = _apply_rule(op)
@@ -44,38 +44,38 @@ def propagate(program: Program, entry: Entry, options: Options) -> Plan:
 
     results: list[Value] = [values[node] for node in program.outputs]
     destinations = tuple(
-        _destination(value, entry, "all" if i < len(program.mutated) else options.output)
+        _destination(value, input_sharding, "all" if i < len(program.mutated) else options.output)
         for i, value in enumerate(results)
     )
-    tiled = [_as_tiles(value, draft) for value in results]
-    outputs = tuple(draft.fetch(*map(Need, tiled, destinations)))
+    tiled = [_as_shards(value, builder) for value in results]
+    outputs = tuple(builder.fetch(*map(RegionRequest, tiled, destinations)))
     layouts = tuple(value.layout for value in results)
     reason = f'output="{options.output}"'
     last = program.graph.output_node()
     steps.append(
-        Step(last, layouts, _tiles(results), Rewrite.OUTPUT, reason, draft.take_instructions())
+        Step(last, layouts, _shards(results), Rewrite.OUTPUT, reason, builder.take_instructions())
     )
-    return Plan(program, entry.grid, given, tuple(steps), outputs, destinations)
+    return Plan(program, input_sharding.grid, given, tuple(steps), outputs, destinations)
 
 
-def _given(node: fx.Node, entry: Entry, given: dict[fx.Node, Buffer]) -> Any:
+def _given(node: fx.Node, input_sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Any:
     """Every rank is handed all of an input, so any region of it is free."""
     type_ = node.meta["type"]
     if type_ is None:
         return node  # A subgraph or a generator, which is passed on as it is.
-    whole = Layout(type_.shape, entry.grid)
-    given[node] = Buffer.holding(whole.tiles, type_)
-    layout = entry.layout(type_) if node in entry.activations else whole
-    return Value(type_, layout, held={(whole.tiles, None): given[node]})
+    whole = Layout(type_.shape, input_sharding.grid)
+    given[node] = Buffer.holding(whole.shards, type_)
+    layout = input_sharding.layout(type_) if node in input_sharding.activations else whole
+    return Value(type_, layout, materialized={(whole.shards, None): given[node]})
 
 
-def _apply_rule(op: Op) -> Any:
+def _apply_rule(op: RuleContext) -> Any:
     if "owner" in op.node.meta:
         return run_on_owner(op, op.node.meta["owner"])
     if "whole" in op.node.meta:
         return op.run()
     rule = find_rule(op.target)
-    if all(value.layout.is_whole for value in op.operands) and not (rule and rule.always):
+    if all(value.layout.is_replicated for value in op.operands) and not (rule and rule.always):
         return op.run()
     if op.operands and not any(value.type.numel for value in op.operands):
         return op.run()  # There is nothing to split, and no statistic to merge.
@@ -87,50 +87,50 @@ def _apply_rule(op: Op) -> Any:
         return gather_and_run(op, str(reason))
 
 
-def _step(op: Op, results: list[Value]) -> Step:
+def _step(op: RuleContext, results: list[Value]) -> Step:
     layouts = tuple(value.layout for value in results)
     for layout in layouts:
-        op.draft.remember(layout)
-    instructions = op.draft.take_instructions()
+        op.builder.remember(layout)
+    instructions = op.builder.take_instructions()
     communicates = any(isinstance(each, Fetch) and each.collective for each in instructions)
     if op.rewrite is None:
         if communicates:
-            op.note(Rewrite.RECUT, "the tiles that it needs are not where its operands left them")
-        elif not all(layout.is_whole for layout in layouts):
-            op.note(Rewrite.TILED, "")
-    rewrite = op.rewrite or Rewrite.WHOLE
+            op.note(Rewrite.RESHARD, "the tiles that it needs are not where its operands left them")
+        elif not all(layout.is_replicated for layout in layouts):
+            op.note(Rewrite.SHARDED, "")
+    rewrite = op.rewrite or Rewrite.REPLICATED
     if communicates:
-        op.draft.last_exchange = rewrite
-    return Step(op.node, layouts, _tiles(results), rewrite, op.reason, instructions)
+        op.builder.last_collective = rewrite
+    return Step(op.node, layouts, _shards(results), rewrite, op.reason, instructions)
 
 
-def _tiles(values: list[Value]) -> tuple[Buffer | None, ...]:
-    return tuple(value.tiles for value in values)
+def _shards(values: list[Value]) -> tuple[Buffer | None, ...]:
+    return tuple(value.shards for value in values)
 
 
-def _as_tiles(value: Value, draft: Draft) -> Value:
+def _as_shards(value: Value, builder: PlanBuilder) -> Value:
     """Make the tiles of a result first, where a canvas can then take the place of the gather."""
     if value.gathered or not _is_made_locally(value):
         return value
-    (tiles,) = draft.fetch(Need(value, value.layout.tiles))
-    return Value(value.type, value.layout, held={(value.layout.tiles, None): tiles})
+    (shards,) = builder.fetch(RegionRequest(value, value.layout.shards))
+    return Value(value.type, value.layout, materialized={(value.layout.shards, None): shards})
 
 
 def _is_made_locally(value: Value) -> bool:
-    match value.deferred:
+    match value.lazy:
         case Joined(parts, dim):
-            return len(parts) > 2 and dim not in value.layout.cut_dims
+            return len(parts) > 2 and dim not in value.layout.sharded_dims
         case Squeezed(source):
-            return not source.gathered and bool(source.tiles or _is_made_locally(source))
+            return not source.gathered and bool(source.shards or _is_made_locally(source))
         case Reindexed(source):
             return _is_made_locally(source)
     return False
 
 
-def _destination(value: Value, entry: Entry, output: str) -> Placement:
+def _destination(value: Value, input_sharding: InputSharding, output: str) -> RankRegions:
     if output == "local":
-        cut_now = value.layout.is_whole and value.ndim >= 4
-        return (entry.layout(value.type) if cut_now else value.layout).tiles
+        cut_now = value.layout.is_replicated and value.ndim >= 4
+        return (input_sharding.layout(value.type) if cut_now else value.layout).shards
     if output == "first" and value.ndim:
         return value.layout.only_on(0)
-    return value.layout.whole().tiles
+    return value.layout.replicated().shards

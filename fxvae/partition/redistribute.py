@@ -11,7 +11,7 @@ import torch
 
 from fxvae.geometry.indices import (
     Indices,
-    Placement,
+    RankRegions,
     Region,
     Shape,
     along,
@@ -22,76 +22,76 @@ from fxvae.geometry.indices import (
 )
 from fxvae.geometry.routing import route
 from fxvae.ir.plan import Buffer, Call, PerRank, Transfer, trim
-from fxvae.partition.value import Filled, Joined, Need, Reindexed, Squeezed, Value
+from fxvae.partition.value import Filled, Joined, RegionRequest, Reindexed, Squeezed, Value
 
 aten = torch.ops.aten
 
 
-class Order:
+class FetchBatch:
     """Collects what serves some needs: ``transfers`` first, and then ``calls``.
 
     ``fetch_now`` serves a need ahead of this order.
     """
 
-    def __init__(self, fetch_now: Callable[[Need], Sequence[Buffer]]) -> None:
+    def __init__(self, fetch_now: Callable[[RegionRequest], Sequence[Buffer]]) -> None:
         self.transfers: list[Transfer] = []
         self.calls: list[Call] = []
         self._fetch_now = fetch_now
-        self._made: dict[Need, Buffer] = {}
-        self._lodged: dict[Need, Buffer] = {}
+        self._made: dict[RegionRequest, Buffer] = {}
+        self._views: dict[RegionRequest, Buffer] = {}
 
-    def serve(self, need: Need) -> Buffer:
-        value, regions, fill = need = _plain(need)
-        if found := value.held.get((regions, fill)) or self._made.get(need):
+    def serve(self, request: RegionRequest) -> Buffer:
+        value, regions, fill = request = _plain(request)
+        if found := value.materialized.get((regions, fill)) or self._made.get(request):
             return found
-        return self._expand(need) or self._transfer(need)
+        return self._expand(request) or self._transfer(request)
 
     def close(self) -> None:
         """Let later fetches find what this one made."""
         for (value, regions, fill), buffer in self._made.items():
-            value.held[regions, fill] = buffer
-        for (value, regions, fill), buffer in self._lodged.items():
-            value.lodged[regions, fill] = buffer
+            value.materialized[regions, fill] = buffer
+        for (value, regions, fill), buffer in self._views.items():
+            value.views[regions, fill] = buffer
 
-    def _expand(self, need: Need) -> Buffer | None:
+    def _expand(self, request: RegionRequest) -> Buffer | None:
         """Serve a deferred value from what it consists of, if that can be done."""
-        value, regions, fill = need
-        match value.deferred:
+        value, regions, fill = request
+        match value.lazy:
             case Reindexed(source, indices, own) if None in (own, fill) or own == fill:
                 sources = _through(indices, source.shape, regions)
-                return self.serve(Need(source, sources, own if fill is None else fill))
+                return self.serve(RegionRequest(source, sources, own if fill is None else fill))
             case Filled(own) if fill in (None, own):
                 return self._full(value, regions, own)
             case Squeezed(source) if found := _unsqueezed(regions, value.shape, source.shape):
                 result = Buffer.holding(regions, value.type)
                 shapes = PerRank(map(list, result.shapes))
-                served = self.serve(Need(source, found, fill))
+                served = self.serve(RegionRequest(source, found, fill))
                 return self._call(aten.reshape.default, served, shapes, returns=result)
-            case Joined() as joined if not value.tiles:
-                return self._recall(need) or self._join(need, joined)
+            case Joined() as joined if not value.shards:
+                return self._recall(request) or self._join(request, joined)
         return None
 
-    def _transfer(self, need: Need) -> Buffer:
-        value, regions, fill = need
-        have = value.layout.whole().tiles if value.gathered else value.placement
+    def _transfer(self, request: RegionRequest) -> Buffer:
+        value, regions, fill = request
+        have = value.layout.replicated().shards if value.gathered else value.regions
         way = route(have, regions)
-        if not way.is_local and (found := self._recall(need)):
+        if not way.is_local and (found := self._recall(request)):
             return found
-        (source,) = self._fetch_now(Need(value, have))
-        self._made[need] = result = Buffer.holding(regions, value.type)
+        (source,) = self._fetch_now(RegionRequest(value, have))
+        self._made[request] = result = Buffer.holding(regions, value.type)
         self.transfers.append(Transfer(source, result, way, fill))
         return result
 
-    def _recall(self, need: Need) -> Buffer | None:
+    def _recall(self, request: RegionRequest) -> Buffer | None:
         """Slice what an earlier fetch made, so that nothing is sent twice."""
-        value, regions, fill = need
-        for (held, its_fill), buffer in reversed((value.held | value.lodged).items()):
+        value, regions, fill = request
+        for (held, its_fill), buffer in reversed((value.materialized | value.views).items()):
             if fill in (None, its_fill) and (bounds := _bounds(regions, held)):
                 return self._call(trim, buffer, bounds, returns=Buffer.holding(regions, buffer))
         return None
 
-    def _join(self, need: Need, joined: Joined) -> Buffer | None:
-        value, regions, fill = need
+    def _join(self, request: RegionRequest, joined: Joined) -> Buffer | None:
+        value, regions, fill = request
         dim = joined.dim
         shares = _shares(regions, dim, tuple(part.shape[dim] for part in joined.parts))
         if shares is None:
@@ -104,7 +104,9 @@ class Order:
         if not wanted:
             return self._full(value, regions, 0)
         buffers = [
-            self.serve(Need(part, share, fill)) if part else self._full(value, share, fill or 0)
+            self.serve(RegionRequest(part, share, fill))
+            if part
+            else self._full(value, share, fill or 0)
             for part, share in wanted
         ]
         if len(buffers) == 1:
@@ -114,19 +116,19 @@ class Order:
             for rank in range(len(regions))
         )
         result = self._call(join, buffers, kept, dim, returns=Buffer.holding(regions, value.type))
-        self._made[need] = result
+        self._made[request] = result
         # From now on a part is read out of the whole, so a compiler may build it in place there.
         starts = [0] * len(regions)
         for (part, share), buffer in zip(wanted, buffers, strict=True):
             stops = [start + len(own[dim]) for start, own in zip(starts, share, strict=True)]
-            if part and self._made.pop(served := _plain(Need(part, share, fill)), None):
+            if part and self._made.pop(served := _plain(RegionRequest(part, share, fill)), None):
                 bounds = PerRank([(dim, *ends)] for ends in zip(starts, stops, strict=True))
                 view = Buffer.holding(share, buffer)
-                self._lodged[served] = self._call(trim, result, bounds, returns=view)
+                self._views[served] = self._call(trim, result, bounds, returns=view)
             starts = stops
         return result
 
-    def _full(self, value: Value, regions: Placement, fill: float) -> Buffer:
+    def _full(self, value: Value, regions: RankRegions, fill: float) -> Buffer:
         result = Buffer.holding(regions, value.type)
         where = {"dtype": result.dtype, "device": result.device}
         shapes = PerRank(map(list, result.shapes))
@@ -141,19 +143,19 @@ def join(shares: Sequence[Any], kept: Sequence[int], dim: int) -> Any:
     return shares[kept[0]] if len(kept) == 1 else aten.cat.default([shares[i] for i in kept], dim)
 
 
-def _plain(need: Need) -> Need:
+def _plain(request: RegionRequest) -> RegionRequest:
     """Without a fill that no rank would use."""
-    unused = need.fill is not None and _is_inside(need.regions, need.value.shape)
-    return need._replace(fill=None) if unused else need
+    unused = request.fill is not None and _is_inside(request.regions, request.value.shape)
+    return request._replace(fill=None) if unused else request
 
 
 @lru_cache(maxsize=4096)
-def _is_inside(regions: Placement, shape: Shape) -> bool:
+def _is_inside(regions: RankRegions, shape: Shape) -> bool:
     return all(i.within(size) for region in regions for i, size in zip(region, shape, strict=True))
 
 
 @lru_cache(maxsize=4096)
-def _through(indices: Region, shape: Shape, regions: Placement) -> Placement:
+def _through(indices: Region, shape: Shape, regions: RankRegions) -> RankRegions:
     """The regions of a tensor of ``shape`` that are ``regions`` of it at ``indices``."""
     unchanged = [each == Indices.span(0, size) for each, size in zip(indices, shape, strict=True)]
     return tuple(
@@ -166,7 +168,7 @@ def _through(indices: Region, shape: Shape, regions: Placement) -> Placement:
 
 
 @lru_cache(maxsize=4096)
-def _unsqueezed(regions: Placement, shape: Shape, source: Shape) -> Placement | None:
+def _unsqueezed(regions: RankRegions, shape: Shape, source: Shape) -> RankRegions | None:
     """The same regions in the dims of ``source``; None if one pads or omits a dim of size 1."""
     one, found = Indices.span(0, 1), []
     for region in regions:
@@ -179,7 +181,7 @@ def _unsqueezed(regions: Placement, shape: Shape, source: Shape) -> Placement | 
 
 
 @lru_cache(maxsize=4096)
-def _bounds(regions: Placement, held: Placement) -> PerRank | None:
+def _bounds(regions: RankRegions, held: RankRegions) -> PerRank | None:
     if converges(held, regions):  # Replicas would differ in their strides, and so in their sums.
         return None
     found = [
@@ -189,7 +191,7 @@ def _bounds(regions: Placement, held: Placement) -> PerRank | None:
 
 
 @lru_cache(maxsize=4096)
-def _shares(regions: Placement, dim: int, sizes: Shape) -> list[Placement] | None:
+def _shares(regions: RankRegions, dim: int, sizes: Shape) -> list[RankRegions] | None:
     """Split the regions into padding, a share of each part in turn, and padding, if they allow."""
     spans = [Indices.span(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
     found: list[list[Region]] = []

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket
 
-F = TypeVar("F", bound=Callable[[Op], Any])
+F = TypeVar("F", bound=Callable[[RuleContext], Any])
 
 
 @dataclass(frozen=True)
 class Rule:
     #: Returns a value, or a tuple with a value for each result.
-    split: Callable[[Op], Any]
+    split: Callable[[RuleContext], Any]
     #: Whether the rule is asked even if no operand is cut, as one that makes cuts must be.
     always: bool = False
 

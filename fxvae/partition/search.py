@@ -10,12 +10,12 @@ from fxvae.cost.memory import memory_over_time
 from fxvae.errors import UnsupportedOpError
 from fxvae.ir.plan import Plan, Rewrite
 from fxvae.ir.program import Program
-from fxvae.optimize.combine_collectives import merge_exchanges
-from fxvae.optimize.early_copies import compact
+from fxvae.optimize.combine_collectives import combine_collectives
+from fxvae.optimize.early_copies import copy_slices_early
 from fxvae.options import Options
-from fxvae.partition.input_layouts import plan_entries
+from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.propagate import propagate
-from fxvae.partition.tiling.model_tiles import share_out
+from fxvae.partition.tiling.model_tiles import assign_model_tiles
 
 
 def choose_plan(program: Program, world_size: int, options: Options) -> Plan:
@@ -30,15 +30,17 @@ def choose_plan(program: Program, world_size: int, options: Options) -> Plan:
 
 def _fastest(program: Program, world_size: int, options: Options) -> Plan:
     """Of the ways to cut the inputs, the one that is predicted to be fastest."""
-    first, *others = plan_entries(program, world_size, options)
-    tiled = program if options.strategy == "overlap" else share_out(program, first, options)
+    first, *others = input_shardings(program, world_size, options)
+    tiled = (
+        program if options.strategy == "overlap" else assign_model_tiles(program, first, options)
+    )
     plans = [propagate(tiled, first, options)]
-    for entry in others if options.strategy == "exact" else ():
+    for input_sharding in others if options.strategy == "exact" else ():
         with suppress(UnsupportedOpError):
-            plans.append(propagate(program, entry, options))
-    plans = list(map(compact, plans))
+            plans.append(propagate(program, input_sharding, options))
+    plans = list(map(copy_slices_early, plans))
     if options.optimize:
-        plans = [merge_exchanges(plan, options.exchange == "all_gather") for plan in plans]
+        plans = [combine_collectives(plan, options.exchange == "all_gather") for plan in plans]
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: _cost(plan, options))
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxvae.geometry.indices import Placement, Region, Shape
+from fxvae.geometry.indices import RankRegions, Region, Shape
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer
 from fxvae.ir.program import TensorType
@@ -51,11 +51,11 @@ class Squeezed:
 class Value:
     type: TensorType
     layout: Layout
-    deferred: Reindexed | Filled | Joined | Squeezed | None = None
+    lazy: Reindexed | Filled | Joined | Squeezed | None = None
     #: The buffers that hold regions of it so far, by placement and fill.
-    held: dict[tuple[Placement, float | None], Buffer] = field(default_factory=dict)
+    materialized: dict[tuple[RankRegions, float | None], Buffer] = field(default_factory=dict)
     #: Like ``held``, for buffers that are slices of larger ones.
-    lodged: dict[tuple[Placement, float | None], Buffer] = field(default_factory=dict)
+    views: dict[tuple[RankRegions, float | None], Buffer] = field(default_factory=dict)
     #: The one rank that computes it, if it belongs to a tile that was shared out.
     owner: int | None = None
 
@@ -68,24 +68,24 @@ class Value:
         return self.type.ndim
 
     @property
-    def placement(self) -> Placement:
+    def regions(self) -> RankRegions:
         """The region that each rank computes."""
-        return self.layout.tiles if self.owner is None else self.layout.only_on(self.owner)
+        return self.layout.shards if self.owner is None else self.layout.only_on(self.owner)
 
     @property
-    def tiles(self) -> Buffer | None:
+    def shards(self) -> Buffer | None:
         """The buffer with each rank's own tile, if there is one."""
-        return self.held.get((self.placement, None))
+        return self.materialized.get((self.regions, None))
 
     @property
     def gathered(self) -> Buffer | None:
         """The buffer that holds all of it on every rank, if there is one."""
-        return self.held.get((self.layout.whole().tiles, None))
+        return self.materialized.get((self.layout.replicated().shards, None))
 
 
-class Need(NamedTuple):
+class RegionRequest(NamedTuple):
     """The region of ``value`` that each rank needs, with ``fill`` outside the tensor."""
 
     value: Value
-    regions: Placement
+    regions: RankRegions
     fill: float | None = None

@@ -13,7 +13,7 @@ from fxvae.errors import PlanError
 from fxvae.geometry.indices import extents, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.routing import Route
-from fxvae.ir.collective import Collective, Parcel, length
+from fxvae.ir.collective import Chunk, Collective, length
 from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Rewrite, Step, leaves, map_leaves
 from fxvae.ir.program import TensorType, describe
 from fxvae.support._torch.dispatch import FakeTensorMode, HigherOrderOperator
@@ -36,7 +36,7 @@ def verify(plan: Plan) -> None:
                 defined.update(instruction.results)
                 if isinstance(instruction, Fetch):
                     _check_fetch(instruction)
-                elif step.rewrite not in (Rewrite.WHOLE, Rewrite.FALLBACK):
+                elif step.rewrite not in (Rewrite.REPLICATED, Rewrite.FALLBACK):
                     _check_call(instruction, plan.grid.size, checked, fake_mode)
         except _Fault as fault:
             raise PlanError(
@@ -61,12 +61,14 @@ def _check_layouts(step: Step) -> None:
 @lru_cache(maxsize=4096)
 def _check_cover(layout: Layout) -> None:
     """Tiles cover the tensor once."""
-    for split, parts in zip(layout.splits, layout.grid, strict=True):
-        if split:
-            is_sorted = split.cuts[0] == 0 and list(split.cuts) == sorted(split.cuts)
-            _require(is_sorted and len(split.cuts) == parts + 1, f"{split} are no cuts for {parts}")
-    covered = sum(map(volume, set(layout.tiles)))
-    _require(covered == volume(layout.whole().tiles[0]), f"the tiles ({layout}) leave gaps")
+    for sharding, parts in zip(layout.shardings, layout.grid, strict=True):
+        if sharding:
+            is_sorted = sharding.cuts[0] == 0 and list(sharding.cuts) == sorted(sharding.cuts)
+            _require(
+                is_sorted and len(sharding.cuts) == parts + 1, f"{sharding} are no cuts for {parts}"
+            )
+    covered = sum(map(volume, set(layout.shards)))
+    _require(covered == volume(layout.replicated().shards[0]), f"the tiles ({layout}) leave gaps")
 
 
 def _check_fetch(fetch: Fetch) -> None:
@@ -75,12 +77,12 @@ def _check_fetch(fetch: Fetch) -> None:
         fits = transfer.source.shapes == tuple(map(extents, route.have))
         _require(fits, "a buffer does not hold the tiles that it is said to")
         _require(transfer.fill is not None or not _has_gaps(route), "it reads outside a tensor")
-        for rank, want in enumerate(route.want if transfer.arrived else ()):
-            held = route.have[rank], *(regions[rank] for _, regions in transfer.arrived)
+        for rank, want in enumerate(route.want if transfer.prefetched else ()):
+            held = route.have[rank], *(regions[rank] for _, regions in transfer.prefetched)
             found = sum(volume(overlap(want, region)) for region in held)
             wanted = sum(volume(piece.region) for piece in route.arriving(rank))
             _require(found == wanted, f"rank {rank} counts on a halo that has not arrived")
-    if routes := tuple(t.route for t in fetch.transfers if not t.arrived):
+    if routes := tuple(t.route for t in fetch.transfers if not t.prefetched):
         _check_delivery(routes, fetch.collective)
 
 
@@ -97,7 +99,7 @@ def _check_delivery(routes: tuple[Route, ...], collective: Collective | None) ->
     """All that a rank expects is sent to it, and the counts of the two ends agree."""
     for rank in range(len(routes[0].have)):
         expected = {
-            Parcel(operand, piece.source, piece.region)
+            Chunk(operand, piece.source, piece.region)
             for operand, route in enumerate(routes)
             for piece in route.arriving(rank)
             if piece.source != rank

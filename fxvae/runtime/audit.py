@@ -16,7 +16,7 @@ from typing import Any
 from fxvae.cost import time as cost
 from fxvae.explanation import output_traffic
 from fxvae.ir.program import type_of
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
 from fxvae.runtime.once import WARNED, warn_once
 from fxvae.support._torch import frames
@@ -43,7 +43,7 @@ class GraphFacts:
     largest_input: str
 
     @staticmethod
-    def of(planned: Partition, graph_break: str | None) -> GraphFacts:
+    def of(planned: PartitionedProgram, graph_break: str | None) -> GraphFacts:
         plan, options = planned.plan, planned.options
         inputs = zip(plan.program.inputs, plan.program.activations, strict=True)
         types = [type_of(node) for node, is_data in inputs if is_data]

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
 
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CompilerError, PlanError
 from fxvae.ir.digest import plan_digest
-from fxvae.lower.autodiff import Adjoint, Seat, differentiate
-from fxvae.pipeline import Partition
-from fxvae.runtime.sync import heartbeat as pulse
-from fxvae.runtime.sync.consistency import meet
-from fxvae.runtime.sync.groups import Team
+from fxvae.lower.autodiff import Seat, TrainingGraphs, differentiate
+from fxvae.pipeline import PartitionedProgram
+from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.consistency import sync_call
+from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.targets import Runner, choose_compiler
@@ -28,14 +28,16 @@ Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
 
-def adjoint_of(source: Source, planned: Partition, seat: Seat) -> Adjoint:
+def training_graphs(
+    dynamo_graph: DynamoGraph, planned: PartitionedProgram, seat: Seat
+) -> TrainingGraphs:
     """The two graphs of a rank, after the static check of the second."""
-    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
+    differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[seat.rank]) for has_history, regions in pairs]
     module = planned.emit(seat.rank, seat.group_name)
     with without_autocast():
-        adjoint = differentiate(module, source.wanted_gradients, shares, seat)
+        adjoint = differentiate(module, dynamo_graph.wanted_gradients, shares, seat)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
     forward = [
         each
@@ -58,7 +60,9 @@ def _reversed(exchange: Exchange) -> Exchange:
     return Exchange("all_reduce", dtype, [sum(receives)], [])
 
 
-def trainable(source: Source, planned: Partition, team: Team) -> tuple[fx.GraphModule, Backward]:
+def trainable(
+    dynamo_graph: DynamoGraph, planned: PartitionedProgram, team: GroupInfo
+) -> tuple[fx.GraphModule, Backward]:
     """The forward graph of this rank, and its backward, which is compiled when first called.
 
     Many callers only forgot ``no_grad``. So what rules out backward is raised there, not here.
@@ -67,7 +71,7 @@ def trainable(source: Source, planned: Partition, team: Team) -> tuple[fx.GraphM
     try:
         if str(compiler).startswith("ascend_"):
             raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
-        adjoint = adjoint_of(source, planned, Seat(team.rank, team.size, team.name))
+        adjoint = training_graphs(dynamo_graph, planned, Seat(team.rank, team.size, team.name))
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
 
@@ -75,12 +79,16 @@ def trainable(source: Source, planned: Partition, team: Team) -> tuple[fx.GraphM
             raise CompilerError(f"This call has no backward. {reason}")
 
         return planned.lower(team.rank, team.name), refuse
-    return adjoint.forward, _OnRanks(adjoint.backward, planned, team, source.wanted_gradients)
+    return adjoint.forward, _OnRanks(adjoint.backward, planned, team, dynamo_graph.wanted_gradients)
 
 
 class _OnRanks:
     def __init__(
-        self, module: fx.GraphModule, planned: Partition, team: Team, wanted: Sequence[bool]
+        self,
+        module: fx.GraphModule,
+        planned: PartitionedProgram,
+        team: GroupInfo,
+        wanted: Sequence[bool],
     ) -> None:
         self._module, self._planned, self._team = module, planned, team
         self._schedule = exchanges_in(module.graph)
@@ -92,9 +100,9 @@ class _OnRanks:
 
     def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = *saved, *(seed.contiguous() for seed in seeds)
-        with meet(self._team, self._planned.options.timeout) as meeting:
+        with sync_call(self._team, self._planned.options.timeout) as meeting:
             if any(meeting.agree(self._facts, _SAME_GRADIENTS, aside=self._run is None)):
-                with pulse.compiling():
+                with heartbeat.compiling():
                     self._run = self._run or self._planned.compile(self._module, inputs)
                     meeting.share(None)
             assert self._run
@@ -104,22 +112,22 @@ class _OnRanks:
 
 
 def attach(
-    source: Source,
-    planned: Partition,
+    dynamo_graph: DynamoGraph,
+    planned: PartitionedProgram,
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
     saved: Sequence[Tensor],
     backward: Backward,
 ) -> list[Any]:
-    """``Partition.finish``, with gradients."""
+    """``PartitionedProgram.finish``, with gradients."""
     mutated = planned.captured.mutated
     overwritten = {inputs[i].untyped_storage().data_ptr() for i in mutated}
     saved = [
         x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
         for x in saved
     ]
-    wanted = compress(inputs, source.wanted_gradients)
-    differentiable = planned.results.differentiable_outputs(source.wanted_gradients)
+    wanted = compress(inputs, dynamo_graph.wanted_gradients)
+    differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
     with torch.enable_grad():
         results = _Split.apply(backward, saved, results, differentiable, *wanted)  # type: ignore[no-untyped-call]
     return planned.finish(inputs, results)

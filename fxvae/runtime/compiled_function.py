@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
-from fxvae.pipeline import Partition, partition, possible_sharing
+from fxvae.pipeline import PartitionedProgram, partition, possible_sharing
 from fxvae.runtime.audit import GraphFacts, note_graph
 from fxvae.runtime.autograd import Backward, attach, trainable
-from fxvae.runtime.dispatch import Caller, Executable
+from fxvae.runtime.dispatch import Dispatcher, Executable
 from fxvae.runtime.observation import record
 from fxvae.runtime.once import warn_once
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync.consistency import Facts
 from fxvae.runtime.sync.fingerprint import fingerprints
-from fxvae.runtime.sync.groups import Team, find_team, require_backend
+from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.runtime.warning import warn_of_plan
 from fxvae.support import progress
@@ -35,29 +35,33 @@ from fxvae.support._torch.dynamo import spare_a_recompile
 
 @dataclass(frozen=True)
 class _Planned(Executable):
-    partition: Partition
+    partition: PartitionedProgram
     audited: GraphFacts
     #: In a call that records gradients, where ``run`` also returns what this needs.
     backward: Backward | None
 
 
-class Driver:
+class CompiledFunction:
     """Specialising here, not through Dynamo's guards, lets one symbolic graph serve all sizes.
 
     ``hints`` are warnings by subject, to give if several ranks run the graph.
     """
 
-    def __init__(self, source: Source, options: Options, hints: Mapping[str, str]) -> None:
+    def __init__(
+        self, dynamo_graph: DynamoGraph, options: Options, hints: Mapping[str, str]
+    ) -> None:
         self._hints = hints
-        self._source = source
+        self._dynamo_graph = dynamo_graph
         self._options = options
-        self._caller = Caller[_Planned](options, source.weights, is_part=bool(source.graph_break))
+        self._dispatcher = Dispatcher[_Planned](
+            options, dynamo_graph.weights, is_part=bool(dynamo_graph.graph_break)
+        )
 
     def __call__(self, *args: Any) -> list[Any]:
-        team = find_team(self._options.group)
-        key, inputs = self._source.signature(args), self._source.tensors(args)
+        team = find_group(self._options.group)
+        key, inputs = self._dynamo_graph.signature(args), self._dynamo_graph.tensors(args)
         build, trace = partial(self._build, args, team), partial(self._trace, args, team)
-        built, returned = self._caller(team, key, inputs, build, trace)
+        built, returned = self._dispatcher(team, key, inputs, build, trace)
         planned = built.partition
         record(planned)
         note_graph(built.audited)
@@ -65,21 +69,21 @@ class Driver:
             return planned.finish(inputs, returned)
         count = len(planned.plan.outputs)
         results, saved = returned[:count], returned[count + bool(built.schedule) :]
-        return attach(self._source, planned, inputs, results, saved, built.backward)
+        return attach(self._dynamo_graph, planned, inputs, results, saved, built.backward)
 
-    def _trace(self, args: Sequence[Any], team: Team) -> Program:
-        sharing = possible_sharing(self._source, team.size, self._options)
-        return self._source.capture(args, has_rule, sharing)[0]
+    def _trace(self, args: Sequence[Any], team: GroupInfo) -> Program:
+        sharing = possible_sharing(self._dynamo_graph, team.size, self._options)
+        return self._dynamo_graph.capture(args, has_rule, sharing)[0]
 
-    def _build(self, args: Sequence[Any], team: Team, inputs: Sequence[Tensor]) -> _Planned:
+    def _build(self, args: Sequence[Any], team: GroupInfo, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
         with progress.logged() if team.rank == 0 else nullcontext():
-            planned = partition(self._source, args, team.size, self._options)
+            planned = partition(self._dynamo_graph, args, team.size, self._options)
             if planned.plan.collectives:
                 require_backend(team, planned.plan.program.device)
             self._tell(planned, team)
-            if self._source.trains:
-                module, backward = trainable(self._source, planned, team)
+            if self._dynamo_graph.trains:
+                module, backward = trainable(self._dynamo_graph, planned, team)
             else:
                 module, backward = planned.lower(team.rank, team.name), None
             run = planned.compile(module, inputs)
@@ -93,11 +97,11 @@ class Driver:
             generators=Generators(program.device, held) if program.is_random else None,
             nodes=len(program.graph.nodes),
             partition=planned,
-            audited=GraphFacts.of(planned, self._source.graph_break),
+            audited=GraphFacts.of(planned, self._dynamo_graph.graph_break),
             backward=backward,
         )
 
-    def _tell(self, planned: Partition, team: Team) -> None:
+    def _tell(self, planned: PartitionedProgram, team: GroupInfo) -> None:
         warn_of_plan(planned)
         if team.size > 1:
             for subject, hint in self._hints.items():
@@ -108,7 +112,7 @@ class Driver:
             write_report(folder, planned)
 
 
-def _facts(planned: Partition) -> Facts:
+def _facts(planned: PartitionedProgram) -> Facts:
     program = planned.captured
     constants = fingerprints([c for c in program.constants.values() if isinstance(c, Tensor)])
     return {

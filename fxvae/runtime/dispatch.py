@@ -19,11 +19,11 @@ from fxvae.ir.program import Program, TensorType
 from fxvae.options import Options
 from fxvae.runtime.plan_cache import Plans
 from fxvae.runtime.rng import Generators
-from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.call_order import Origin, Traffic, have_raced
-from fxvae.runtime.sync.consistency import Advice, Facts, Meeting, meet, meetings_held
+from fxvae.runtime.sync.consistency import Advice, CallSync, Facts, sync_call, syncs_started
 from fxvae.runtime.sync.devices import connect
-from fxvae.runtime.sync.groups import Team, find_team, require_backend
+from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.runtime.sync.unread import Unread, find_unread
 from fxvae.runtime.sync.values import Named, Values
@@ -94,7 +94,7 @@ def whole_call(options: Options) -> Iterator[None]:
     The ranks then know of calls that overlap, and of a rank that runs out of memory before its
     first graph. Entering never waits.
     """
-    team, held = find_team(options.group), meetings_held()
+    team, held = find_group(options.group), syncs_started()
     if team.group is None:
         yield
         return
@@ -102,13 +102,13 @@ def whole_call(options: Options) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
-            if meetings_held() > held:
+            if syncs_started() > held:
                 raise
-            with meet(team, options.timeout):
+            with sync_call(team, options.timeout):
                 raise
 
 
-class Caller(Generic[E]):
+class Dispatcher(Generic[E]):
     """Makes the calls of one function, and keeps an executable for each kind of call.
 
     ``weights`` names the inputs that are weights, by position. ``is_part`` says that other code
@@ -133,7 +133,7 @@ class Caller(Generic[E]):
 
     def __call__(
         self,
-        team: Team,
+        team: GroupInfo,
         key: Hashable,
         inputs: Sequence[Tensor],
         build: Callable[[Sequence[Tensor]], E],
@@ -151,7 +151,7 @@ class Caller(Generic[E]):
                 return executable, executable.run(*inputs)
 
         traffic = Traffic.of(team.group)
-        with traffic.calling(), meet(team, self._options.timeout) as meeting:
+        with traffic.calling(), sync_call(team, self._options.timeout) as meeting:
             kept = self._kept.get(key)
             unread = kept.unread if kept else {}
             values = Values(meeting, inputs, self._unread_elements(trace, unread))
@@ -166,13 +166,19 @@ class Caller(Generic[E]):
             data = {i: f"the values of {name}" for i, name in zip(places, names, strict=True)}
             sent = [i for i in places if self._inputs == "broadcast" and inputs[i].numel()]
 
-            note = self._seal(kept, inputs), self._summary(values, data, inputs), traffic.origin()
-            seals, summaries, origins = zip(*meeting.agree(facts, self._advice, note), strict=True)
+            note = (
+                self._model_digest(kept, inputs),
+                self._summary(values, data, inputs),
+                traffic.origin(),
+            )
+            model_digests, summaries, origins = zip(
+                *meeting.agree(facts, self._advice, note), strict=True
+            )
             if len(set(summaries)) > 1:
                 values.agree(data, self._advice)
-            if kept is None or None in seals or len(set(seals)) > 1:
+            if kept is None or None in model_digests or len(set(model_digests)) > 1:
                 connect(meeting, team, _device_of(inputs))
-                with pulse.compiling():
+                with heartbeat.compiling():
                     kept = kept or self._keep(key, build(_with_blanks(inputs, sent)), unread)
                     self._agree_on_model(meeting, values, kept.executable, inputs)
 
@@ -215,22 +221,22 @@ class Caller(Generic[E]):
             return digest(Generators(device).state() for device in devices)
         return ""
 
-    def _stamp(self, inputs: Sequence[Tensor]) -> Hashable:
+    def _weight_versions(self, inputs: Sequence[Tensor]) -> Hashable:
         return tuple((inputs[i].data_ptr(), version_of(inputs[i])) for i in self._checked_weights)
 
-    def _seal(self, kept: _Kept[E] | None, inputs: Sequence[Tensor]) -> str | None:
+    def _model_digest(self, kept: _Kept[E] | None, inputs: Sequence[Tensor]) -> str | None:
         """One digest for the executable and the weights. None if either is new."""
         stamp, weights = self._known_weights
-        if kept is None or stamp != self._stamp(inputs):
+        if kept is None or stamp != self._weight_versions(inputs):
             return None
         return digest([kept.executable.facts, weights])
 
     def _agree_on_model(
-        self, meeting: Meeting, values: Values, executable: E, inputs: Sequence[Tensor]
+        self, meeting: CallSync, values: Values, executable: E, inputs: Sequence[Tensor]
     ) -> None:
         weights = self._checked_weights
         own = digest(values.fingerprints(weights))
-        self._known_weights = self._stamp(inputs), own
+        self._known_weights = self._weight_versions(inputs), own
         programs, found = zip(*meeting.share([digest([executable.facts]), own]), strict=True)
         if len(set(programs)) > 1:
             meeting.agree({**executable.facts, **values.facts(weights)}, _SAME_MODEL)
@@ -259,8 +265,8 @@ class Caller(Generic[E]):
 
 
 def _run(
-    meeting: Meeting,
-    team: Team,
+    meeting: CallSync,
+    team: GroupInfo,
     executable: Executable,
     inputs: Sequence[Tensor],
     sent: Sequence[int],
@@ -287,7 +293,7 @@ def _with_blanks(inputs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor
     return [torch.empty_like(x) if i in places else x for i, x in enumerate(inputs)]
 
 
-def _first_ranks(x: Tensor, team: Team, device: torch.device) -> Tensor:
+def _first_ranks(x: Tensor, team: GroupInfo, device: torch.device) -> Tensor:
     buffer = torch.empty(x.shape, dtype=x.dtype, device=device)
     if team.rank == 0:
         buffer.copy_(x)
@@ -296,7 +302,7 @@ def _first_ranks(x: Tensor, team: Team, device: torch.device) -> Tensor:
 
 
 def _first_ranks_draws(
-    meeting: Meeting, team: Team, generators: Generators | None
+    meeting: CallSync, team: GroupInfo, generators: Generators | None
 ) -> AbstractContextManager[None]:
     if generators is None:
         return nullcontext()

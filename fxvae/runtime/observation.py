@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from fxvae.cost import time as cost
 from fxvae.explanation import Explanation
 from fxvae.ir.plan import Plan, Rewrite
-from fxvae.pipeline import Partition
+from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.once import warn_once
 from fxvae.support._torch import frames
 
@@ -20,7 +20,7 @@ class Observation:
     """What the ``vae_pp`` backend ran inside one :func:`observe` block."""
 
     def __init__(self) -> None:
-        self._plans: list[Partition] = []
+        self._plans: list[PartitionedProgram] = []
         self._ran_outside = False
 
     @property
@@ -74,7 +74,7 @@ def observing(observation: Observation) -> Iterator[Observation]:
         _open.reset(token)
 
 
-def record(planned: Partition) -> None:
+def record(planned: PartitionedProgram) -> None:
     for observation in dict.fromkeys(_open.get()):
         observation._plans.append(planned)
 
@@ -88,7 +88,8 @@ def record_unsplit() -> None:
 def is_split(plan: Plan) -> bool:
     """Whether several ranks share the work on some tensor."""
     return any(
-        step.rewrite is Rewrite.SHARED_OUT or not all(layout.is_whole for layout in step.layouts)
+        step.rewrite is Rewrite.TILE_PARALLEL
+        or not all(layout.is_replicated for layout in step.layouts)
         for step in plan.steps
     )
 

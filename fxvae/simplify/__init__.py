@@ -14,9 +14,9 @@ from torch import fx
 from fxvae.ir.program import Program
 from fxvae.simplify.block_attention import attend_by_blocks
 from fxvae.simplify.constants import fold_writes
-from fxvae.simplify.editor import Editor
 from fxvae.simplify.padding import drop_idle_taps, flatten_single_frame
 from fxvae.simplify.repetition import join_once, sum_replicated_taps
+from fxvae.simplify.rewriter import Rewriter
 from fxvae.simplify.upsampling import fold_upsampling
 
 aten = torch.ops.aten
@@ -43,11 +43,11 @@ def simplify(program: Program) -> Program:
     graph.output(graph.graph_copy(program.graph, copies))
     for original, copy in copies.items():
         copy.meta["captured"] = original.name
-    editor = Editor(graph, program.constants)
+    rewriter = Rewriter(graph, program.constants)
     for op, rewrite in _REWRITES:
-        editor.apply(graph.find_nodes(op="call_function", target=op), rewrite)
+        rewriter.apply(graph.find_nodes(op="call_function", target=op), rewrite)
     graph.eliminate_dead_code()
     # Last, as a mask that attention has taken in is gone by now.
-    fold_writes(editor, graph)
+    fold_writes(rewriter, graph)
     graph.eliminate_dead_code()
     return replace(program, graph=graph)

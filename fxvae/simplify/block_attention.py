@@ -15,7 +15,7 @@ from torch import fx
 from fxvae.ir.program import arguments, type_of
 from fxvae.simplify.blocks import Blocks
 from fxvae.simplify.constants import evaluate
-from fxvae.simplify.editor import Editor, Replacement
+from fxvae.simplify.rewriter import Replacement, Rewriter
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _MOST_BLOCKS = 256
 
 
-def attend_by_blocks(editor: Editor, node: fx.Node) -> Replacement | None:
+def attend_by_blocks(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """It also skips the keys that a block may not see, which for a causal mask is half."""
     named = arguments(node)
     query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
@@ -31,24 +31,24 @@ def attend_by_blocks(editor: Editor, node: fx.Node) -> Replacement | None:
         return None
     counts = type_of(query).shape[-2], type_of(key).shape[-2]
     if type_of(mask).shape[-2:] != counts or not (
-        blocks := _blocks_of(evaluate([mask], editor.constants).get(mask))
+        blocks := _blocks_of(evaluate([mask], rewriter.constants).get(mask))
     ):
         return None
 
     def part(x: fx.Node, span: range) -> fx.Node:
         dim = type_of(x).ndim - 2
         is_all = len(span) == type_of(x).shape[dim]
-        return x if is_all else editor.call(aten.slice.Tensor, x, dim, span.start, span.stop, 1)
+        return x if is_all else rewriter.call(aten.slice.Tensor, x, dim, span.start, span.stop, 1)
 
     rest = {name: named[name] for name in ("scale", "enable_gqa")}
     # The block that sees most comes first, so that one gather of its keys serves the others.
     results = {
-        rows: editor.call(
+        rows: rewriter.call(
             node.target, part(query, rows), part(key, seen), part(value, seen), **rest
         )
         for rows, seen in sorted(blocks.items(), key=lambda block: -len(block[1]))
     }
-    joined = editor.call(
+    joined = rewriter.call(
         aten.cat.default, [results[rows] for rows in blocks], type_of(node).ndim - 2
     )
     return joined, "runs block by block, with no mask"

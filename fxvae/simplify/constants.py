@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from fxvae.ir.plan import leaves, map_leaves
 from fxvae.ir.program import TensorType, is_random, type_of
 from fxvae.simplify.blocks import Blocks, on_blocks
-from fxvae.simplify.editor import Editor, Replacement
+from fxvae.simplify.rewriter import Replacement, Rewriter
 
 aten = torch.ops.aten
 
@@ -88,7 +88,7 @@ def _as_blocks(x: Any) -> Any:
     return Blocks.of(x) if isinstance(x, Tensor) else x
 
 
-def fold_writes(editor: Editor, graph: fx.Graph) -> None:
+def fold_writes(rewriter: Rewriter, graph: fx.Graph) -> None:
     """Replace a constant that is written piece by piece with a ``cat`` of its blocks.
 
     A thousand writes become a few fills, and a rank makes only the rows of them that it reads.
@@ -100,16 +100,16 @@ def fold_writes(editor: Editor, graph: fx.Graph) -> None:
             constant[node] = node.target in _WRITES or any(map(constant.get, node.all_input_nodes))
     written = (node for node, is_written in constant.items() if is_written)
     ends = [node for node in written if any(user not in constant for user in node.users)]
-    found = evaluate(ends, editor.constants)
+    found = evaluate(ends, rewriter.constants)
 
-    def fold(editor: Editor, node: fx.Node) -> Replacement | None:
+    def fold(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
         # Equal constants become one node, which two results must not.
         is_result = any(user.op == "output" for user in node.users)
         if is_result or not type_of(node).numel or _count_fills(found[node]) > _MOST_FILLS:
             return None
-        return _filled(editor, found[node], type_of(node)), "took in the writes before it"
+        return _filled(rewriter, found[node], type_of(node)), "took in the writes before it"
 
-    editor.apply([node for node in found if constant[node]], fold)
+    rewriter.apply([node for node in found if constant[node]], fold)
 
 
 def _slabs(x: Blocks) -> tuple[int, list[Blocks]]:
@@ -126,9 +126,9 @@ def _count_fills(x: Blocks) -> int:
     return sum(map(_count_fills, _slabs(x)[1]))
 
 
-def _filled(editor: Editor, x: Blocks, like: TensorType) -> fx.Node:
+def _filled(rewriter: Rewriter, x: Blocks, like: TensorType) -> fx.Node:
     if x.values.numel() == 1:
         where = {"dtype": like.dtype, "device": like.device}
-        return editor.call(aten.full.default, list(x.shape), x.values.item(), **where)
+        return rewriter.call(aten.full.default, list(x.shape), x.values.item(), **where)
     dim, slabs = _slabs(x)
-    return editor.call(aten.cat.default, [_filled(editor, slab, like) for slab in slabs], dim)
+    return rewriter.call(aten.cat.default, [_filled(rewriter, slab, like) for slab in slabs], dim)

@@ -6,12 +6,12 @@ import torch
 from torch import fx
 
 from fxvae.ir.program import arguments, type_of
-from fxvae.simplify.editor import Editor, Replacement, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 
 aten = torch.ops.aten
 
 
-def drop_idle_taps(editor: Editor, node: fx.Node) -> Replacement | None:
+def drop_idle_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """Drop kernel taps that meet only zero padding, and leave to the op what padding it can do."""
     conv = convolution_arguments(node)
     if conv["transposed"]:
@@ -29,7 +29,7 @@ def drop_idle_taps(editor: Editor, node: fx.Node) -> Replacement | None:
         if not live:
             return None
         if len(live) < kernel:
-            weight = editor.call(aten.slice.Tensor, weight, dim, live[0], live[-1] + 1, 1)
+            weight = rewriter.call(aten.slice.Tensor, weight, dim, live[0], live[-1] + 1, 1)
         low -= live[0] * dilation
         high = travel + (len(live) - 1) * dilation + 1 - size - low
         if high <= low < high + stride:  # Up to s - 1 more inputs at the end add no output.
@@ -41,9 +41,9 @@ def drop_idle_taps(editor: Editor, node: fx.Node) -> Replacement | None:
     if not has_dropped and (x is conv["input"] or (padding == conv["padding"] and any(explicit))):
         return None
     if any(explicit):
-        x = editor.call(aten.pad.default, x, explicit)
+        x = rewriter.call(aten.pad.default, x, explicit)
     note = "dropped taps that meet only padding" if has_dropped else "took in a pad"
-    return editor.convolution(conv, input=x, weight=weight, padding=padding), note
+    return rewriter.convolution(conv, input=x, weight=weight, padding=padding), note
 
 
 def _unpadded(x: fx.Node) -> tuple[fx.Node, list[int]]:
@@ -60,16 +60,16 @@ def _unpadded(x: fx.Node) -> tuple[fx.Node, list[int]]:
     return x, before
 
 
-def flatten_single_frame(editor: Editor, node: fx.Node) -> Replacement | None:
+def flatten_single_frame(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """A 3D convolution of one frame by a kernel one frame deep is a 2D one."""
     conv = convolution_arguments(node)
     tensors = conv["input"], conv["weight"], node
     if any(type_of(x).ndim != 5 or type_of(x).shape[2] != 1 for x in tensors) or conv["padding"][0]:
         return None
     x, weight = (
-        editor.call(aten.reshape.default, x, [*type_of(x).shape[:2], *type_of(x).shape[3:]])
+        rewriter.call(aten.reshape.default, x, [*type_of(x).shape[:2], *type_of(x).shape[3:]])
         for x in tensors[:2]
     )
     spatial = {name: value[1:] for name, value in conv.items() if isinstance(value, list)}
-    flat = editor.convolution(conv, input=x, weight=weight, **spatial)
-    return editor.call(aten.reshape.default, flat, list(type_of(node).shape)), "made 2D"
+    flat = rewriter.convolution(conv, input=x, weight=weight, **spatial)
+    return rewriter.call(aten.reshape.default, flat, list(type_of(node).shape)), "made 2D"

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fxvae.ir.program import TensorType, arguments, type_of
-from fxvae.simplify.editor import Editor, Replacement, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 
 aten = torch.ops.aten
 
@@ -15,7 +15,7 @@ _TIME = 2
 _COPIES = (aten.slice.Tensor, aten.clone.default, aten.repeat.default, aten.reshape.default)
 
 
-def join_once(editor: Editor, node: fx.Node) -> Replacement | None:
+def join_once(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """A chain of growing ``cat``s copies the first frame once for every later one."""
     if _is_link(node):
         return None
@@ -28,7 +28,7 @@ def join_once(editor: Editor, node: fx.Node) -> Replacement | None:
             parts.append(x)
     if parts == list(arguments(node)["tensors"]):
         return None
-    return editor.call(aten.cat.default, parts, node.args[1]), "took in the cats before it"
+    return rewriter.call(aten.cat.default, parts, node.args[1]), "took in the cats before it"
 
 
 def _is_link(node: fx.Node) -> bool:
@@ -40,7 +40,7 @@ def _is_link(node: fx.Node) -> bool:
     return is_alike and type_of(user).dtype == type_of(node).dtype
 
 
-def sum_replicated_taps(editor: Editor, node: fx.Node) -> Replacement | None:
+def sum_replicated_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """Taps that all meet copies of one frame are one tap, with the sum of their weights."""
     conv = convolution_arguments(node)
     x, weight = conv["input"], conv["weight"]
@@ -54,9 +54,9 @@ def sum_replicated_taps(editor: Editor, node: fx.Node) -> Replacement | None:
     if not (frame := _only_frame(pad["self"] if pad else x)):
         return None
     if pad and any(amounts := list(pad["pad"][:4])):
-        frame = editor.call(aten.pad.default, frame, [*amounts, 0, 0], pad["mode"], pad["value"])
-    weight = editor.call(aten.sum.dim_IntList, weight, [_TIME], True)
-    return editor.convolution(conv, input=frame, weight=weight), "summed taps on equal frames"
+        frame = rewriter.call(aten.pad.default, frame, [*amounts, 0, 0], pad["mode"], pad["value"])
+    weight = rewriter.call(aten.sum.dim_IntList, weight, [_TIME], True)
+    return rewriter.convolution(conv, input=frame, weight=weight), "summed taps on equal frames"
 
 
 def _only_frame(x: fx.Node) -> fx.Node | None:

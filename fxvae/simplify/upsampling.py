@@ -10,7 +10,7 @@ from torch import fx
 
 from fxvae.ir.program import arguments, type_of
 from fxvae.partition.strategies.taps import nearest_repeats
-from fxvae.simplify.editor import Editor, Replacement, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ _NEAREST = (
 )
 
 
-def fold_upsampling(editor: Editor, node: fx.Node) -> Replacement | None:
+def fold_upsampling(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """For 2× and 3×3 this takes 16 multiply-adds in place of 36, and no upsampled tensor.
 
     Input i fills places f*i + r for r < f, and tap t carries place j to output j - t + p. So input
@@ -40,10 +40,10 @@ def fold_upsampling(editor: Editor, node: fx.Node) -> Replacement | None:
     folded = math.prod(k + f - 1 for k, f in zip(kernel, factors, strict=True))
     if min(padding) < 0 or folded >= math.prod(kernel) * math.prod(factors):
         return None
-    x = editor.cast(x, type_of(conv["input"]).dtype)
-    weight = _fold(editor, conv["weight"], factors, conv["groups"])
+    x = rewriter.cast(x, type_of(conv["input"]).dtype)
+    weight = _fold(rewriter, conv["weight"], factors, conv["groups"])
     changed = {"stride": factors, "padding": padding, "transposed": True}
-    return editor.convolution(conv, input=x, weight=weight, **changed), "took in the upsampling"
+    return rewriter.convolution(conv, input=x, weight=weight, **changed), "took in the upsampling"
 
 
 def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:
@@ -63,19 +63,21 @@ def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:
     return source, [new // size for size, new in zip(sizes, new_sizes, strict=True)]
 
 
-def _fold(editor: Editor, weight: fx.Node, factors: list[int], groups: int) -> fx.Node:
+def _fold(rewriter: Rewriter, weight: fx.Node, factors: list[int], groups: int) -> fx.Node:
     dtype, (outputs, inputs, *_) = type_of(weight).dtype, type_of(weight).shape
     spatial = list(range(2, type_of(weight).ndim))
-    weight = editor.cast(weight, torch.promote_types(dtype, torch.float32))
-    weight = editor.call(aten.flip.default, weight, spatial)
+    weight = rewriter.cast(weight, torch.promote_types(dtype, torch.float32))
+    weight = rewriter.call(aten.flip.default, weight, spatial)
     for later, factor in enumerate(reversed(factors)):
         amounts = ([0, 0] * later + [shift, factor - 1 - shift] for shift in range(factor))
-        shifts = [editor.call(aten.pad.default, weight, amount) for amount in amounts]
-        weight = reduce(lambda a, b: editor.call(aten.add.Tensor, a, b), shifts)
+        shifts = [rewriter.call(aten.pad.default, weight, amount) for amount in amounts]
+        weight = reduce(lambda a, b: rewriter.call(aten.add.Tensor, a, b), shifts)
     kernel = list(type_of(weight).shape[2:])
-    weight = editor.call(aten.reshape.default, weight, [groups, outputs // groups, inputs, *kernel])
-    weight = editor.call(aten.permute.default, weight, [0, 2, 1, *(dim + 1 for dim in spatial)])
-    weight = editor.call(
+    weight = rewriter.call(
+        aten.reshape.default, weight, [groups, outputs // groups, inputs, *kernel]
+    )
+    weight = rewriter.call(aten.permute.default, weight, [0, 2, 1, *(dim + 1 for dim in spatial)])
+    weight = rewriter.call(
         aten.reshape.default, weight, [groups * inputs, outputs // groups, *kernel]
     )
-    return editor.cast(weight, dtype)
+    return rewriter.cast(weight, dtype)

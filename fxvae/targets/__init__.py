@@ -15,7 +15,7 @@ from fxvae.options import Options
 from fxvae.support._torch.dispatch import trace_npu_tensors_as_contiguous
 from fxvae.support._torch.inductor import has_cpp_compiler
 from fxvae.targets.eager import in_place
-from fxvae.targets.onednn import turn_flat_tiles
+from fxvae.targets.onednn import transpose_for_onednn
 
 Runner = Callable[..., Sequence[Tensor]]
 
@@ -71,7 +71,7 @@ def _compile(
     if compiler == "eager":
         if settings:
             raise OptionError(f'compiler="eager" takes no compiler_options, but got {settings}.')
-        turn_flat_tiles(module.graph, torch.contiguous_format)
+        transpose_for_onednn(module.graph, torch.contiguous_format)
         return in_place(module).forward
     if compiler == "inductor":
         from fxvae.targets.inductor import compile_inductor

@@ -19,10 +19,10 @@ class _Compiled(torch.nn.Module):
         self.forward = run
 
 
-def calls_of(driver: fx.GraphModule) -> dict[str, list[fx.Node]]:
+def calls_of(entry_graph: fx.GraphModule) -> dict[str, list[fx.Node]]:
     """The calls of each body, by its name."""
     calls: dict[str, list[fx.Node]] = {}
-    for node in driver.graph.nodes:
+    for node in entry_graph.graph.nodes:
         if node.op == "call_module":
             calls.setdefault(node.target, []).append(node)
     return calls
@@ -48,30 +48,30 @@ def example_inputs(call: fx.Node, inputs: Sequence[Tensor], channels_last: bool)
 
 
 def bodies_of(
-    driver: fx.GraphModule, inputs: Sequence[Tensor], channels_last: bool
+    entry_graph: fx.GraphModule, inputs: Sequence[Tensor], channels_last: bool
 ) -> Iterator[tuple[str, fx.GraphModule, list[Tensor]]]:
     """Each body with its name and example inputs, to be compiled in turn."""
-    calls = calls_of(driver)
+    calls = calls_of(entry_graph)
     for number, (name, (call, *_)) in enumerate(calls.items(), 1):
         announce(f"compiling body {number} of {len(calls)}")
-        yield name, getattr(driver, name), example_inputs(call, inputs, channels_last)
+        yield name, getattr(entry_graph, name), example_inputs(call, inputs, channels_last)
 
 
 def compile_bodies(
-    driver: fx.GraphModule,
+    entry_graph: fx.GraphModule,
     inputs: Sequence[Tensor],
     channels_last: bool,
     compile_: Callable[[fx.GraphModule, Sequence[Tensor]], Runner],
 ) -> Runner:
     """``compile_`` each body, or all of a graph that has none."""
-    if not calls_of(driver):
+    if not calls_of(entry_graph):
         announce("compiling")
-        return compile_(driver, inputs)
-    bodies = bodies_of(driver, inputs, channels_last)
-    return with_runners(driver, {name: compile_(body, args) for name, body, args in bodies})
+        return compile_(entry_graph, inputs)
+    bodies = bodies_of(entry_graph, inputs, channels_last)
+    return with_runners(entry_graph, {name: compile_(body, args) for name, body, args in bodies})
 
 
-def with_runners(driver: fx.GraphModule, runners: Mapping[str, Runner]) -> Runner:
+def with_runners(entry_graph: fx.GraphModule, runners: Mapping[str, Runner]) -> Runner:
     for name, run in runners.items():
-        setattr(driver, name, _Compiled(run))
-    return in_place(driver).forward
+        setattr(entry_graph, name, _Compiled(run))
+    return in_place(entry_graph).forward

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, fx
 
-from fxvae.ir.program import attribute_of, identity
+from fxvae.ir.program import attribute_of, constant_key
 from fxvae.options import Options
 from fxvae.targets import Runner
 
@@ -40,7 +40,7 @@ def compile_once(
 ) -> Runner:
     """``compile_(module, inputs)``, unless an equal graph has been compiled with like options."""
     settings = options.compiler, *options.compiler_options.values()
-    key = likeness(module, inputs), *options.compiler_options, *map(identity, settings)
+    key = graph_key(module, inputs), *options.compiler_options, *map(constant_key, settings)
     identified = *settings, *map(attribute_of, module.graph.find_nodes(op="get_attr"))
     found = _compiled.get(key)
     if found is None:
@@ -52,13 +52,13 @@ def forget_compiled() -> None:
     _compiled.clear()
 
 
-def likeness(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
+def graph_key(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
     """Equal for graphs that compile alike: it has ops, wiring, constants and inputs, no names."""
     places = {node: place for place, node in enumerate(module.graph.nodes)}
 
     def what(node: fx.Node) -> Hashable:
         if node.op == "get_attr":
-            return identity(attribute_of(node))
+            return constant_key(attribute_of(node))
         return node.target if node.op == "call_function" else node.op
 
     nodes = tuple(

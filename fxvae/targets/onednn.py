@@ -17,7 +17,7 @@ _SMALL = 20480
 _PER_DIM = "stride", "padding", "dilation"
 
 
-def turn_flat_tiles(graph: fx.Graph, memory_format: torch.memory_format) -> None:
+def transpose_for_onednn(graph: fx.Graph, memory_format: torch.memory_format) -> None:
     """Swap rows and columns around each 3D convolution that then runs on oneDNN.
 
     Torch ignores the columns when it chooses. So a wide tile of few rows would go to the kernel

@@ -58,7 +58,7 @@ def compare(program):
             if difference := _difference(names, actual, expected, tolerance):
                 return Verdict("wrong sharing", f"After a write to {name}: {difference}")
     layouts = (layout for plan in plans for step in plan.steps for layout in step.layouts)
-    return Verdict("equal" if all(each.is_whole for each in layouts) else "equal and split")
+    return Verdict("equal" if all(each.is_replicated for each in layouts) else "equal and split")
 
 
 def _run(program, function, arguments):

@@ -8,7 +8,7 @@ import torch
 
 from fxvae.geometry.grid import Grid, choose_grid
 from fxvae.geometry.indices import Indices, locate
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.reshape import reshaped
 from fxvae.geometry.routing import route
 from fxvae.geometry.window import Window
@@ -26,11 +26,11 @@ def some_indices(rng, low, high):
 
 def some_layout(rng):
     shape, grid = tuple(rng.choice([2, 3, 4, 6, 7]) for _ in range(4)), Grid(3, rng.randint(1, 3))
-    splits = [
-        Split(dim, (0, *sorted(rng.choices(range(shape[dim] + 1), k=parts - 1)), shape[dim]))
+    shardings = [
+        DimSharding(dim, (0, *sorted(rng.choices(range(shape[dim] + 1), k=parts - 1)), shape[dim]))
         for dim, parts in zip(rng.sample(range(4), 2), grid, strict=True)
     ]
-    return Layout(shape, grid, tuple(splits))
+    return Layout(shape, grid, tuple(shardings))
 
 
 def elements(shape, region):
@@ -71,31 +71,31 @@ def test_a_reshape_leaves_each_element_with_its_rank(rng):
             if pair := reshaped(layout, tuple(shape)):
                 before, layout = pair
                 survived += 1
-                for old, new in zip(before.tiles, layout.tiles, strict=True):
+                for old, new in zip(before.shards, layout.shards, strict=True):
                     assert elements(before.shape, old) == elements(layout.shape, new)
     assert survived > 200
 
 
 def test_a_slice_of_a_periodic_split_keeps_its_owners(rng):
-    split = Split(0, (0, 2, 2, 5))
+    sharding = DimSharding(0, (0, 2, 2, 5))
     for _ in range(200):
         start = rng.randrange(33)
         size = rng.randint(2, 35 - start)
         for part in range(3):
-            kept = split.owned(part, 35).shifted(-start) & Indices.span(0, size)
-            assert split.shifted(-start, 35, size).owned(part, size) == kept
+            kept = sharding.owned(part, 35).shifted(-start) & Indices.span(0, size)
+            assert sharding.shifted(-start, 35, size).owned(part, size) == kept
 
 
 def test_a_route_delivers_each_wanted_element_once(rng):
     for _ in range(100):
         layout = some_layout(rng)
-        want = tuple(tuple(some_indices(rng, 0, n) for n in layout.shape) for _ in layout.tiles)
-        way = route(layout.tiles, want)
+        want = tuple(tuple(some_indices(rng, 0, n) for n in layout.shape) for _ in layout.shards)
+        way = route(layout.shards, want)
         for rank, wanted in enumerate(want):
             arrived = []
             for source, _, region in way.arriving(rank):
                 arrived += (piece := elements(layout.shape, region))
-                assert set(piece) <= set(elements(layout.shape, layout.tiles[source]))
+                assert set(piece) <= set(elements(layout.shape, layout.shards[source]))
             assert sorted(arrived) == sorted(set(elements(layout.shape, wanted)))
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import fx, nn
 
 import fxvae
-from fxvae.capture.trace import Source
+from fxvae.capture.trace import DynamoGraph
 from fxvae.integrations.upcasting import may_upcast
-from fxvae.runtime.compiled_function import Driver
+from fxvae.runtime.compiled_function import CompiledFunction
 from fxvae.runtime.once import WARNED
 from tests.integrations.test_hooks import Breaks
 from tests.runtime.toys import Decoder, assert_exact, latent
@@ -27,7 +27,7 @@ def _no_grad():
 def alive():
     gc.collect()
     gc.collect()  # The first frees a graph's code, which only then lets go of the graph.
-    kinds = Source, Driver, fx.Graph, torch._dynamo.guards.GuardManagerWrapper
+    kinds = DynamoGraph, CompiledFunction, fx.Graph, torch._dynamo.guards.GuardManagerWrapper
     objects = [type(each) for each in gc.get_objects()]
     return [objects.count(kind) for kind in kinds]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.geometry.layout import Split
+from fxvae.geometry.layout import DimSharding
 from fxvae.partition.registry import rule
 
 
@@ -29,7 +29,7 @@ def reads_past_the_edge(op):
 
 
 def leaves_a_gap(op):
-    layout = replace(op.input.layout, splits=(Split(2, (1, 4, 8)), None))
+    layout = replace(op.input.layout, shardings=(DimSharding(2, (1, 4, 8)), None))
     return op.run(layout, x=op.fetch(op.input, layout))
 
 

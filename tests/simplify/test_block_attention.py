@@ -135,4 +135,4 @@ def test_22_hunyuan_video_makes_no_tensor_of_tokens_squared():
     tokens = z[0, 0].numel()
     shapes = (shape for node in plan.to_dict()["nodes"] for shape in node["shapes"])
     assert not any(sum(size >= tokens // 8 for size in shape) > 1 for shape in shapes)
-    assert plan.rewrites.keys().isdisjoint({Rewrite.FALLBACK, Rewrite.RECUT})
+    assert plan.rewrites.keys().isdisjoint({Rewrite.FALLBACK, Rewrite.RESHARD})

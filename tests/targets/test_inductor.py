@@ -5,11 +5,11 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.program import TensorType, type_of
 from fxvae.targets.cache import forget_compiled
 from fxvae.targets.inductor import compile_inductor, inductor_settings
-from fxvae.targets.inductor.workarounds import add_hints
+from fxvae.targets.inductor.workarounds import apply_workarounds
 from tests.ranks import on_ranks
 from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error, run_split
@@ -20,7 +20,7 @@ aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
 class Hinted(Recording):
     def __call__(self, module, inputs):
-        add_hints(module)
+        apply_workarounds(module)
         return super().__call__(module, inputs)
 
     def calls(self, op):
@@ -61,7 +61,7 @@ def test_the_rim_of_an_activation_is_computed_apart():
 def hinted_rank(model, x):
     """The ops of the first rank's graph, collectives included."""
     module = run_split(model, x, grid=(2, 1), hide_exchanges=False).partitions[0].emit(0, "")
-    add_hints(module)
+    apply_workarounds(module)
     module.graph.lint()
     return [node.target for node in module.graph.nodes]
 
@@ -109,11 +109,11 @@ def error_of_ltx_encoder():
 
 @pytest.mark.slow
 def test_a_returned_cache_has_memory_of_its_own():
-    writer, clip = Writer(), torch.randn(1, 8, 6, 4, 4)
-    x = aten.sin.default(writer.input("clip", TensorType.of(clip)))
+    builder, clip = GraphBuilder(), torch.randn(1, 8, 6, 4, 4)
+    x = aten.sin.default(builder.input("clip", TensorType.of(clip)))
     cache = aten.clone.default(aten.slice.Tensor(aten.view.default(x, [1, 6, 128]), 1, 4, 6))
     total = aten.mm.default(aten.view.default(x, [48, 16]), aten.view.default(x, [16, 48]))
-    cache, _ = compile_inductor(writer.finish([cache, total]), [clip], {})(clip)
+    cache, _ = compile_inductor(builder.finish([cache, total]), [clip], {})(clip)
     assert cache.untyped_storage().nbytes() == cache.nbytes
     torch.testing.assert_close(cache, clip.sin().view(1, 6, 128)[:, 4:])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxvae.ir.builder import Writer
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.program import TensorType
 from fxvae.options import Options
 from fxvae.targets import compile_graph
@@ -19,9 +19,9 @@ def convolution(shape, taps, stride, padding, dilation, compiler):
     torch.manual_seed(0)
     inputs = torch.randn(shape), torch.randn(4, shape[1], *taps), torch.randn(4)
     rest = stride, padding, dilation, False, [0], 1
-    writer = Writer()
-    given = (writer.input(f"x{i}", TensorType.of(x)) for i, x in enumerate(inputs))
-    module = writer.finish([aten.convolution.default(*given, *rest)])
+    builder = GraphBuilder()
+    given = (builder.input(f"x{i}", TensorType.of(x)) for i, x in enumerate(inputs))
+    module = builder.finish([aten.convolution.default(*given, *rest)])
     run = compile_graph(module, inputs, Options(compiler=compiler), torch.device("cpu"))
     with torch.profiler.profile() as profile:
         (result,) = run(*inputs)

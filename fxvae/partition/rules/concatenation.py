@@ -10,12 +10,17 @@ from typing import Any
 import torch
 
 from fxvae.geometry.indices import Indices, Shape, along, locate
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.plan import Buffer, PerRank
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import Operand, common_layout, keep_tiles, keep_tiles_except
-from fxvae.partition.value import Filled, Joined, Need, Value
+from fxvae.partition.strategies.aligned import (
+    Operand,
+    common_layout,
+    keep_shards,
+    keep_shards_except,
+)
+from fxvae.partition.value import Filled, Joined, RegionRequest, Value
 
 aten = torch.ops.aten
 
@@ -23,46 +28,52 @@ aten = torch.ops.aten
 Part = tuple[Value, int]
 
 
-def _joined_layout(op: Op, dim: int, parts: Sequence[Part]) -> Layout:
+def _joined_layout(op: RuleContext, dim: int, parts: Sequence[Part]) -> Layout:
     others = [None if own == dim else own for own in range(op.type.ndim)]
     layout = common_layout(op.shape, [Operand(x, others) for x, _ in parts])
-    splits = (_joined_split(op, axis, dim, parts) or s for axis, s in enumerate(layout.splits))
-    return replace(layout, splits=tuple(splits))
+    shardings = (
+        _joined_sharding(op, axis, dim, parts) or s for axis, s in enumerate(layout.shardings)
+    )
+    return replace(layout, shardings=tuple(shardings))
 
 
-def _joined_split(op: Op, axis: int, dim: int, parts: Sequence[Part]) -> Split | None:
+def _joined_sharding(
+    op: RuleContext, axis: int, dim: int, parts: Sequence[Part]
+) -> DimSharding | None:
     """Cut ``dim`` so that few elements change rank; None if ``axis`` cuts no part along it."""
-    size, count = op.shape[dim], op.draft.grid[axis]
+    size, count = op.shape[dim], op.builder.grid[axis]
     cut = [
-        (split, x.shape[dim], start)
+        (sharding, x.shape[dim], start)
         for x, start in parts
-        if (split := x.layout.splits[axis]) and split.dim == dim
+        if (sharding := x.layout.shardings[axis]) and sharding.dim == dim
     ]
     if not cut:
         return None
 
-    def staying(joined: Split) -> int:
+    def staying(joined: DimSharding) -> int:
         owned = [joined.owned(r, size) for r in range(count)]
         return sum(
-            len(split.owned(r, length).shifted(start) & owned[r])
-            for split, length, start in cut
+            len(sharding.owned(r, length).shifted(start) & owned[r])
+            for sharding, length, start in cut
             for r in range(count)
         )
 
     # One part's cuts carry on through the others if it is most of the result, as an image is among
     # its padding, or if they are periodic, as those of flattened pixels are.
     extended = dict.fromkeys(
-        split.shifted(start, length, size)
-        for split, length, start in cut
-        if 2 * length > size or not split.is_plain(length)
+        sharding.shifted(start, length, size)
+        for sharding, length, start in cut
+        if 2 * length > size or not sharding.is_plain(length)
     )
-    fresh = op.draft.earlier_split(axis, dim, size) or op.draft.even_split(axis, dim, size)
+    fresh = op.builder.earlier_sharding(axis, dim, size) or op.builder.even_sharding(
+        axis, dim, size
+    )
     return max(filter(None, (*extended, fresh)), key=staying)
 
 
 @rule(aten.cat.default, always=True)
-def cat(op: Op) -> Any:
-    if all(x.layout.is_whole for x in op.operands) and not all(map(_is_filled, op.operands)):
+def cat(op: RuleContext) -> Any:
+    if all(x.layout.is_replicated for x in op.operands) and not all(map(_is_filled, op.operands)):
         return op.run()
     dim = op["dim"]
     tensors = [_cast(op, x) for x in op["tensors"]]
@@ -73,64 +84,70 @@ def cat(op: Op) -> Any:
 
 def _is_filled(x: Value) -> bool:
     """Whether ``x`` is blocks of constants, of which a rank makes only what it goes on to need."""
-    if isinstance(x.deferred, Joined):
-        return all(map(_is_filled, x.deferred.parts))
-    return isinstance(x.deferred, Filled)
+    if isinstance(x.lazy, Joined):
+        return all(map(_is_filled, x.lazy.parts))
+    return isinstance(x.lazy, Filled)
 
 
-def _cast(op: Op, x: Value) -> Value:
+def _cast(op: RuleContext, x: Value) -> Value:
     if x.type.dtype == op.type.dtype:
         return x
-    cast = Buffer.holding(x.layout.tiles, op.type)
-    return op.result(x.layout, op.draft.call(aten.to.dtype, op.fetch(x), cast.dtype, returns=cast))
+    cast = Buffer.holding(x.layout.shards, op.type)
+    return op.result(
+        x.layout, op.builder.call(aten.to.dtype, op.fetch(x), cast.dtype, returns=cast)
+    )
 
 
 def _parts(x: Value, dim: int) -> tuple[Value, ...]:
     """A clip that grows frame by frame is joined once."""
-    is_pending = not (x.held or x.lodged)
-    if isinstance(x.deferred, Joined) and x.deferred.dim == dim and is_pending:
-        return x.deferred.parts
+    is_pending = not (x.materialized or x.views)
+    if isinstance(x.lazy, Joined) and x.lazy.dim == dim and is_pending:
+        return x.lazy.parts
     return (x,)
 
 
 @rule(aten.slice_scatter.default)
-def slice_scatter(op: Op) -> Any:
+def slice_scatter(op: RuleContext) -> Any:
     """Each rank writes the share of the source that lies in its own tile."""
     base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
-    if dim not in (*base.layout.cut_dims, *source.layout.cut_dims):
-        return keep_tiles_except(op, [dim])
+    if dim not in (*base.layout.sharded_dims, *source.layout.sharded_dims):
+        return keep_shards_except(op, [dim])
     written = range(base.shape[dim])[op["start"] : op["end"] : op["step"]]
     if written.step == 1:
         layout = _joined_layout(op, dim, [(base, 0), (source, written.start)])
     else:
         layout = _interleaved_layout(op, dim, written)
-    shares = tuple(along(own, dim, own[dim].places_in(written)) for own in layout.tiles)
-    tile, share = op.draft.fetch(Need(base, layout.tiles), Need(source, shares))
-    places = [_places(own[dim], written) for own in layout.tiles]
+    shares = tuple(along(own, dim, own[dim].places_in(written)) for own in layout.shards)
+    shard, share = op.builder.fetch(
+        RegionRequest(base, layout.shards), RegionRequest(source, shares)
+    )
+    places = [_places(own[dim], written) for own in layout.shards]
     bounds = [(each.start, each.stop, each.step) for each in places if isinstance(each, range)]
     if len(bounds) == len(places):
         start, end, step = map(PerRank, zip(*bounds, strict=True))
-        return op.run(layout, self=tile, src=share, start=start, end=end, step=step)
-    shapes = PerRank(tile.shapes)
-    return op.compute(layout, _write_at, tile, share, dim, PerRank(places), shapes, op.type.dtype)
+        return op.run(layout, self=shard, src=share, start=start, end=end, step=step)
+    shapes = PerRank(shard.shapes)
+    return op.compute(layout, _write_at, shard, share, dim, PerRank(places), shapes, op.type.dtype)
 
 
-def _interleaved_layout(op: Op, dim: int, written: range) -> Layout:
+def _interleaved_layout(op: RuleContext, dim: int, written: range) -> Layout:
     """The cuts of the base. Where it has none, those of the source, spread out by the step."""
     base, source, step = op["self"], op["src"], written.step
     # Cuts fall between groups of ``step``, so that the writes which fill up a group line up.
     first = written.start // step
 
-    def spread(split: Split) -> Split | None:
-        if split.dim != dim:
-            return split
-        if split.is_plain(len(written)):
-            return split.moved(lambda cut: (first + cut) * step, op.shape[dim])
-        cuts = tuple(cut * step for cut in split.cuts)
-        return Split(dim, cuts, (split.phase - first) % split.period * step)
+    def spread(sharding: DimSharding) -> DimSharding | None:
+        if sharding.dim != dim:
+            return sharding
+        if sharding.is_plain(len(written)):
+            return sharding.moved(lambda cut: (first + cut) * step, op.shape[dim])
+        cuts = tuple(cut * step for cut in sharding.cuts)
+        return DimSharding(dim, cuts, (sharding.phase - first) % sharding.period * step)
 
-    pairs = zip(base.layout.splits, source.layout.mapped(op.shape, spread).splits, strict=True)
-    return Layout(op.shape, op.draft.grid, tuple(own or other for own, other in pairs))
+    pairs = zip(
+        base.layout.shardings, source.layout.mapped(op.shape, spread).shardings, strict=True
+    )
+    return Layout(op.shape, op.builder.grid, tuple(own or other for own, other in pairs))
 
 
 def _places(owned: Indices, written: range) -> Sequence[int]:
@@ -144,34 +161,34 @@ def _places(owned: Indices, written: range) -> Sequence[int]:
 
 
 def _write_at(
-    tile: Any, share: Any, dim: int, places: Sequence[int], shape: Shape, dtype: torch.dtype
+    shard: Any, share: Any, dim: int, places: Sequence[int], shape: Shape, dtype: torch.dtype
 ) -> Any:
     """A gather from the tile and the share side by side, since every target has one."""
     if not places:
-        return tile
+        return shard
     sources = torch.arange(shape[dim], device="cpu")
     sources[list(places)] = shape[dim] + torch.arange(len(places), device="cpu")
-    both = aten.cat.default([tile, aten.to.dtype(share, dtype)], dim)
+    both = aten.cat.default([shard, aten.to.dtype(share, dtype)], dim)
     return aten.index_select.default(both, dim, sources)
 
 
 @rule(aten.select_scatter.default)
-def select_scatter(op: Op) -> Any:
+def select_scatter(op: RuleContext) -> Any:
     base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
     rest = [own for own in range(base.ndim) if own != dim]
-    if dim not in base.layout.cut_dims:
+    if dim not in base.layout.sharded_dims:
         all_ = [own if own in rest else None for own in range(base.ndim)]
-        return keep_tiles(op, lambda name, _: all_ if name == "self" else rest)
+        return keep_shards(op, lambda name, _: all_ if name == "self" else rest)
     if base.gathered:
         return op.run()
     row = op.fetch(source, base.layout.carried(source.shape, {d: i for i, d in enumerate(rest)}))
     index = op["index"] % base.shape[dim]
     places = PerRank(
         len(own[dim] & Indices.span(0, index)) if own[dim] & Indices.of([index]) else None
-        for own in base.layout.tiles
+        for own in base.layout.shards
     )
     return op.compute(base.layout, _write_row, op.fetch(base), row, dim, places)
 
 
-def _write_row(tile: Any, row: Any, dim: int, index: int | None) -> Any:
-    return tile if index is None else aten.select_scatter.default(tile, row, dim, index)
+def _write_row(shard: Any, row: Any, dim: int, index: int | None) -> Any:
+    return shard if index is None else aten.select_scatter.default(shard, row, dim, index)

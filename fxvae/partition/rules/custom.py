@@ -10,9 +10,9 @@ from fxvae.errors import InputError
 from fxvae.geometry.indices import Indices, Region, everything
 from fxvae.ir.plan import Buffer, Rewrite, leaves, map_leaves
 from fxvae.ir.program import TensorType, describe
-from fxvae.partition.context import Op, Unsplittable, cut_error
-from fxvae.partition.strategies.aligned import Dims, keep_tiles, tiled_layout
-from fxvae.partition.value import Need, Value
+from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
+from fxvae.partition.strategies.aligned import Dims, aligned_layout, keep_shards
+from fxvae.partition.value import RegionRequest, Value
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Local:
     halo: Mapping[int, int] = field(default_factory=dict)
 
 
-def run_locally(op: Op, local: Local) -> Any:
+def run_locally(op: RuleContext, local: Local) -> Any:
     ndim = op.type.ndim
     if not all(-ndim <= dim < ndim for dim in (*local.whole, *local.halo)):
         raise InputError(f"{local} names a dim that the result of {describe(op.node)} lacks.")
@@ -42,15 +42,17 @@ def run_locally(op: Op, local: Local) -> Any:
         fits = (size in (1, op.shape[dim]) for dim, size in enumerate(value.shape))
         return [dim if fit and dim not in whole else None for dim, fit in enumerate(fits)]
 
-    layout = tiled_layout(op, dims)
-    halo = {dim % ndim: n for dim, n in local.halo.items() if dim % ndim in layout.cut_dims and n}
+    layout = aligned_layout(op, dims)
+    halo = {
+        dim % ndim: n for dim, n in local.halo.items() if dim % ndim in layout.sharded_dims and n
+    }
     if not halo:
-        return keep_tiles(op, dims)
+        return keep_shards(op, dims)
     if not isinstance(op.node.meta["type"], TensorType):
         raise Unsplittable("an op with a halo must return one tensor")
     for dim in halo:
         if not layout.is_plain(dim):
-            raise cut_error(op.input, dim, "slides")
+            raise sharded_dim_error(op.input, dim, "slides")
 
     def grown(dim: int, own: Indices) -> Indices:
         if not own or dim not in halo:
@@ -62,13 +64,15 @@ def run_locally(op: Op, local: Local) -> Any:
         return tuple(all_ if dim is None or len(all_) == 1 else box[dim] for all_, dim in pairs)
 
     boxes = layout.each_dim(grown)
-    needs = [Need(value, tuple(region(value, box) for box in boxes)) for value in op.operands]
-    tiles = dict(zip(op.operands, op.draft.fetch(*needs), strict=True))
+    needs = [
+        RegionRequest(value, tuple(region(value, box) for box in boxes)) for value in op.operands
+    ]
+    shards = dict(zip(op.operands, op.builder.fetch(*needs), strict=True))
     changed = {
-        name: map_leaves(lambda leaf: tiles[leaf] if isinstance(leaf, Value) else leaf, argument)
+        name: map_leaves(lambda leaf: shards[leaf] if isinstance(leaf, Value) else leaf, argument)
         for name, argument in op.args.items()
         if leaves(argument, Value)
     }
     op.note(Rewrite.HALO, "its registered rule asks for a halo")
     made = op.call(Buffer.holding(boxes, op.type), **changed)
-    return op.result(layout, op.trim(made, boxes, layout.tiles))
+    return op.result(layout, op.trim(made, boxes, layout.shards))

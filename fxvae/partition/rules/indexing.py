@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import Dims, keep_tiles, keep_tiles_except
+from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
 from fxvae.partition.value import Value
 
 aten = torch.ops.aten
 
 
 @rule(aten.embedding.default)
-def embedding(op: Op) -> Any:
+def embedding(op: RuleContext) -> Any:
     def dims(name: str, value: Value) -> Dims:
         return range(value.ndim) if name == "indices" else [None, op.type.ndim - 1]
 
-    return keep_tiles(op, dims, "looks up")
+    return keep_shards(op, dims, "looks up")
 
 
 @rule(aten.index_select.default)
-def index_select(op: Op) -> Any:
+def index_select(op: RuleContext) -> Any:
     dim = op["dim"] % op.type.ndim
 
     def dims(name: str, value: Value) -> Dims:
@@ -31,11 +31,11 @@ def index_select(op: Op) -> Any:
             return [dim] * value.ndim
         return [None if own == dim else own for own in range(value.ndim)]
 
-    return keep_tiles(op, dims, "looks up")
+    return keep_shards(op, dims, "looks up")
 
 
 @rule(aten.index.Tensor)
-def index(op: Op) -> Any:
+def index(op: RuleContext) -> Any:
     """The indexed dims give way to the dims of the indices: in place if adjacent, else in front."""
     x, indices = op["self"], op["indices"]
     indexed = [dim for dim, index in enumerate(indices) if index is not None]
@@ -47,22 +47,22 @@ def index(op: Op) -> Any:
     def dims(name: str, value: Value) -> Dims:
         return followed if name == "self" else range(first + width - value.ndim, first + width)
 
-    return keep_tiles(op, dims, "looks up")
+    return keep_shards(op, dims, "looks up")
 
 
 @rule(aten.gather.default, aten.scatter, aten.scatter_add)
-def gather_or_scatter(op: Op) -> Any:
+def gather_or_scatter(op: RuleContext) -> Any:
     dim = op["dim"] % op.type.ndim
     if len({x.shape[:dim] + x.shape[dim + 1 :] for x in op.operands}) > 1:
         raise Unsplittable("its indices cover only a corner of the tensor")
-    return keep_tiles_except(op, [dim], "looks up")
+    return keep_shards_except(op, [dim], "looks up")
 
 
 @rule(aten._cdist_forward.default)
-def distances(op: Op) -> Any:
+def distances(op: RuleContext) -> Any:
     ndim = op.type.ndim
 
     def dims(name: str, value: Value) -> Dims:
         return [*range(ndim - value.ndim, ndim - 2), ndim - (2 if name == "x1" else 1), None]
 
-    return keep_tiles(op, dims, "measures")
+    return keep_shards(op, dims, "measures")

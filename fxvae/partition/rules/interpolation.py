@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from fxvae.geometry.indices import Indices
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.plan import Buffer, PerRank, Rewrite
-from fxvae.partition.context import Op, Unsplittable, cut_error
+from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, nearest_repeats, taps_along
 
@@ -49,26 +49,28 @@ _KINDS: dict[Any, tuple[int, int | None]] = {
 
 
 @rule(*_KINDS, always=True)
-def interpolate(op: Op) -> Any:
+def interpolate(op: RuleContext) -> Any:
     x, (count, margin) = op.input, _KINDS[op.target]
     is_maximum = op.target in _MAXIMA
     if is_maximum and op.uses_result(1):
-        if x.layout.is_whole:
+        if x.layout.is_replicated:
             return op.run()
         raise Unsplittable("it returns indices into the whole tensor")
     spatial = range(x.ndim - count, x.ndim)
     scales = dict(zip(spatial, op.args.get("scale_factors") or [None] * count, strict=True))
-    out = x.layout.mapped(op.shape, lambda split: _scaled(op, split, scales.get(split.dim)))
+    out = x.layout.mapped(
+        op.shape, lambda sharding: _scaled(op, sharding, scales.get(sharding.dim))
+    )
     resized = [dim for dim in spatial if not _is_same(op, dim, scales[dim])]
     tapped = [dim for dim in resized if _needs_taps(op, out, dim, scales[dim])]
     if tapped and margin != 0 and not (is_maximum or op.type.dtype.is_floating_point):
-        if set(spatial) & set(x.layout.cut_dims):
+        if set(spatial) & set(x.layout.sharded_dims):
             raise Unsplittable("it weighs integers in fixed point, with a precision of its choice")
         tapped = []
-    if x.layout.is_whole and not tapped:
+    if x.layout.is_replicated and not tapped:
         return op.run()
     taps = {dim: taps_along(_whole_call(op), dim - spatial.start) for dim in tapped}
-    sliced = [dim for dim in resized if dim in out.cut_dims and dim not in taps]
+    sliced = [dim for dim in resized if dim in out.sharded_dims and dim not in taps]
 
     def sources(dim: int, outputs: Indices) -> Indices:
         all_ = Indices.span(0, x.shape[dim])
@@ -78,7 +80,7 @@ def interpolate(op: Op) -> Any:
             factor, extra = op.shape[dim] // x.shape[dim], margin or 0
             start, stop = outputs.start // factor - extra, -(-outputs.stop // factor) + extra
             return Indices.span(start, stop) & all_
-        return outputs if dim in out.cut_dims else all_
+        return outputs if dim in out.sharded_dims else all_
 
     def made(dim: int, outputs: Indices) -> Indices:
         if dim not in sliced or not outputs:
@@ -87,37 +89,37 @@ def interpolate(op: Op) -> Any:
         return Indices.span(read.start * factor, read.stop * factor)
 
     inputs, boxes = out.each_dim(sources), out.each_dim(made)
-    tile = op.fetch(x, inputs)
+    shard = op.fetch(x, inputs)
     for dim, found in taps.items():
-        tile = _resample(op, tile, dim, found, out, is_maximum)
-    if not x.layout.is_whole:
+        shard = _resample(op, shard, dim, found, out, is_maximum)
+    if not x.layout.is_replicated:
         op.note(Rewrite.SLICE_AND_TRIM, "each rank resamples the inputs under its own outputs")
     if not taps or len(taps) < len(resized):
-        changed: dict[str, Any] = {"input" if "input" in op.args else "self": tile}
+        changed: dict[str, Any] = {"input" if "input" in op.args else "self": shard}
         if op.args.get("scale_factors"):
             changed["scale_factors"] = [1.0 if dim in taps else scales[dim] for dim in spatial]
         else:
             changed["output_size"] = PerRank([len(box[dim]) for dim in spatial] for box in boxes)
-        tile = Buffer.holding(boxes, op.type)
-        op.call((tile, None) if is_maximum else tile, **changed)
-    value = op.result(out, op.trim(tile, boxes, out.tiles))
+        shard = Buffer.holding(boxes, op.type)
+        op.call((shard, None) if is_maximum else shard, **changed)
+    value = op.result(out, op.trim(shard, boxes, out.shards))
     return (value, None) if is_maximum else value
 
 
-def _is_same(op: Op, dim: int, scale: float | None) -> bool:
+def _is_same(op: RuleContext, dim: int, scale: float | None) -> bool:
     return op.shape[dim] == op.input.shape[dim] and scale in (None, 1)
 
 
-def _scaled(op: Op, split: Split, scale: float | None) -> Split | None:
-    x, dim = op.input, split.dim
+def _scaled(op: RuleContext, sharding: DimSharding, scale: float | None) -> DimSharding | None:
+    x, dim = op.input, sharding.dim
     if _is_same(op, dim, scale):
-        return split
+        return sharding
     if not x.layout.is_plain(dim):
-        raise cut_error(x, dim, "resamples")
-    return split.moved(lambda cut: -(-cut * op.shape[dim] // x.shape[dim]), op.shape[dim])
+        raise sharded_dim_error(x, dim, "resamples")
+    return sharding.moved(lambda cut: -(-cut * op.shape[dim] // x.shape[dim]), op.shape[dim])
 
 
-def _needs_taps(op: Op, out: Layout, dim: int, scale: float | None) -> bool:
+def _needs_taps(op: RuleContext, out: Layout, dim: int, scale: float | None) -> bool:
     """Whether the op, run on a tile, might resize ``dim`` otherwise than it does on the whole."""
     size, new, margin = op.input.shape[dim], op.shape[dim], _KINDS[op.target][1]
     if margin == 0:
@@ -125,15 +127,15 @@ def _needs_taps(op: Op, out: Layout, dim: int, scale: float | None) -> bool:
     if new == size:  # Some kernels then ignore the scale.
         return True
     # On a CPU, antialiasing gives all rows of a single column the weights of the first.
-    if op.target in _ANTIALIASED and any(len(tile[-1]) == 1 for tile in out.tiles):
+    if op.target in _ANTIALIASED and any(len(shard[-1]) == 1 for shard in out.shards):
         return True
-    if dim not in out.cut_dims:
+    if dim not in out.sharded_dims:
         return False
     is_whole_factor = new % size == 0 and scale in (None, new // size)
     return margin is None or not is_whole_factor or bool(op["align_corners"])
 
 
-def _whole_call(op: Op) -> Resize:
+def _whole_call(op: RuleContext) -> Resize:
     x, (count, margin), scales = op.input, _KINDS[op.target], op.args.get("scale_factors")
     return Resize(
         op.target,
@@ -149,14 +151,16 @@ def _whole_call(op: Op) -> Resize:
     )
 
 
-def _resample(op: Op, tile: Buffer, dim: int, taps: Taps, out: Layout, is_maximum: bool) -> Buffer:
+def _resample(
+    op: RuleContext, shard: Buffer, dim: int, taps: Taps, out: Layout, is_maximum: bool
+) -> Buffer:
     shapes = tuple(
         (*shape[:dim], len(own[dim]), *shape[dim + 1 :])
-        for shape, own in zip(tile.shapes, out.tiles, strict=True)
+        for shape, own in zip(shard.shapes, out.shards, strict=True)
     )
-    local = PerRank(taps.local(own[dim]) if own[dim] else None for own in out.tiles)
-    result = Buffer(shapes, tile.dtype, tile.device)
-    op.draft.call(
-        apply_taps, tile, dim, local, op.type.ndim, tile.dtype, is_maximum, returns=result
+    local = PerRank(taps.local(own[dim]) if own[dim] else None for own in out.shards)
+    result = Buffer(shapes, shard.dtype, shard.device)
+    op.builder.call(
+        apply_taps, shard, dim, local, op.type.ndim, shard.dtype, is_maximum, returns=result
     )
     return result

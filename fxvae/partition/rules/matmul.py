@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.plan import Buffer, Rewrite
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import (
     Dims,
     Operand,
+    aligned_layout,
     broadcast,
     common_layout,
     fetch_aligned,
-    tiled_layout,
 )
 from fxvae.partition.strategies.formulas import accumulation_dtype
-from fxvae.partition.strategies.partial_reduce import Summaries
+from fxvae.partition.strategies.partial_reduce import PartialReduction
 from fxvae.partition.value import Value
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ _ARGUMENTS = {
 }
 
 
-def _factor_dims(op: Op, left: Value, right: Value) -> tuple[Dims, Dims]:
+def _factor_dims(op: RuleContext, left: Value, right: Value) -> tuple[Dims, Dims]:
     """The dims of the result that each factor follows. The summed dim comes after the last."""
     summed = op.type.ndim
     rows, columns = left.ndim > 1, right.ndim > 1
@@ -49,7 +49,7 @@ def _factor_dims(op: Op, left: Value, right: Value) -> tuple[Dims, Dims]:
 
 
 @rule(*_ARGUMENTS)
-def matmul(op: Op) -> Any:
+def matmul(op: RuleContext) -> Any:
     left, right, term = _ARGUMENTS[op.target]
     dims = dict(zip((left, right), _factor_dims(op, op[left], op[right]), strict=True))
     factors = [Operand(op[name], followed) for name, followed in dims.items()]
@@ -57,17 +57,17 @@ def matmul(op: Op) -> Any:
     space = _iteration_layout((*op.shape, op[left].shape[-1]), factors)
     out = space.carried(op.shape, {dim: dim for dim in range(summed)})
     operands = fetch_aligned(op, space, lambda name, x: dims.get(name) or broadcast(x, summed))
-    if summed not in space.cut_dims:
-        if any(factor.under(space).regions != factor.value.layout.tiles for factor in factors):
+    if summed not in space.sharded_dims:
+        if any(factor.under(space).regions != factor.value.layout.shards for factor in factors):
             op.note(Rewrite.GATHER_KV, "each row of one factor meets all of the other")
         return op.run(out, **operands)
 
     # Each rank multiplies its share of the summed dim, in full precision, and the shares are added.
-    parts = Summaries(space, [summed], out)
+    parts = PartialReduction(space, [summed], out)
     dtype = accumulation_dtype(op.type.dtype)
     wide = [_widened(op, operands[name], dtype) for name in (left, right)]
     product = aten.linear.default if op.target is aten.linear.default else aten.matmul.default
-    share = op.draft.call(product, *wide, returns=parts.buffer(dtype, op.type.device))
+    share = op.builder.call(product, *wide, returns=parts.buffer(dtype, op.type.device))
     scales = op.args.get("alpha", 1), op.args.get("beta", 1)
     shares = parts.collect(op, share)
     return op.compute(out, _add_shares, *shares, operands.get(term or ""), *scales, op.type.dtype)
@@ -79,17 +79,17 @@ def _iteration_layout(shape: tuple[int, ...], factors: list[Operand]) -> Layout:
     outer = [Operand(x, [None if d == summed else d for d in dims]) for x, dims in factors]
     # In Q @ K.T the two are as large; the stable sort then lets the queries stay.
     preferred, any_ = common_layout(shape, outer), common_layout(shape, factors)
-    splits: list[Split | None] = [
-        a or b for a, b in zip(preferred.splits, any_.splits, strict=True)
+    shardings: list[DimSharding | None] = [
+        a or b for a, b in zip(preferred.shardings, any_.shardings, strict=True)
     ]
-    return Layout(shape, any_.grid, tuple(splits))
+    return Layout(shape, any_.grid, tuple(shardings))
 
 
-def _widened(op: Op, factor: Any, dtype: torch.dtype) -> Any:
+def _widened(op: RuleContext, factor: Any, dtype: torch.dtype) -> Any:
     if factor.dtype == dtype:
         return factor
     wide = Buffer(factor.shapes, dtype, factor.device)
-    return op.draft.call(aten.to.dtype, factor, dtype, returns=wide)
+    return op.builder.call(aten.to.dtype, factor, dtype, returns=wide)
 
 
 def _add_shares(shares: Any, term: Any, alpha: float, beta: float, dtype: torch.dtype) -> Any:
@@ -100,7 +100,7 @@ def _add_shares(shares: Any, term: Any, alpha: float, beta: float, dtype: torch.
 
 
 @rule(aten._int_mm.default, aten._weight_int8pack_mm.default, aten._scaled_mm.default)
-def quantised_matmul(op: Op) -> Any:
+def quantised_matmul(op: RuleContext) -> Any:
     """Each rank multiplies its own rows, with their scales. These kernels take only dense ones."""
     rows, scale = op.shape[0], op.args.get("scale_a")
     if scale and scale.type.numel != 1 and scale.shape != (rows, 1):
@@ -110,11 +110,11 @@ def quantised_matmul(op: Op) -> Any:
         has_rows = name in ("self", "scale_a") and value.ndim == 2
         return [0, None] if has_rows else [None] * value.ndim
 
-    layout = tiled_layout(op, dims, "multiplies")
-    is_thin = any(0 < len(tile[0]) <= 16 for tile in layout.tiles)
+    layout = aligned_layout(op, dims, "multiplies")
+    is_thin = any(0 < len(shard[0]) <= 16 for shard in layout.shards)
     if op.target is aten._int_mm.default and op.type.device.type == "cuda" and is_thin:
         raise Unsplittable("its CUDA kernel needs more than 16 rows on each rank")
     operands = fetch_aligned(op, layout, dims)
-    tile = operands["self"]
-    operands["self"] = op.draft.call(aten.contiguous.default, tile, returns=replace(tile))
+    shard = operands["self"]
+    operands["self"] = op.builder.call(aten.contiguous.default, shard, returns=replace(shard))
     return op.run(layout, **operands)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fxvae.ir.plan import Buffer, PerRank
-from fxvae.partition.context import Op, cut_error
+from fxvae.partition.context import RuleContext, sharded_dim_error
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import Operand, broadcast, keep_tiles, keep_tiles_except
+from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards, keep_shards_except
 from fxvae.partition.strategies.formulas import accumulation_dtype, elementwise
 from fxvae.partition.strategies.partial_reduce import moments, reduce_over
 from fxvae.partition.value import Value
@@ -20,27 +20,27 @@ aten = torch.ops.aten
 
 
 @rule(aten.group_norm.default)
-def group_norm(op: Op) -> Any:
+def group_norm(op: RuleContext) -> Any:
     x = op.input
-    if x.layout.cut_dims == (0,):
+    if x.layout.sharded_dims == (0,):
         rest = [None] * (x.ndim - 1)
-        return keep_tiles(op, lambda name, _: [0, *rest] if name == "input" else [None])
+        return keep_shards(op, lambda name, _: [0, *rest] if name == "input" else [None])
     return normalise_groups(op, op["num_groups"])
 
 
-def normalise_groups(op: Op, groups: int) -> Value:
+def normalise_groups(op: RuleContext, groups: int) -> Value:
     """Moments are taken per channel, so the tile is never reshaped, whatever its memory format."""
     x = op.input
-    if 1 in x.layout.cut_dims:
-        raise cut_error(x, 1, "groups")
+    if 1 in x.layout.sharded_dims:
+        raise sharded_dim_error(x, 1, "groups")
     variance, mean = moments(op, x, range(2, x.ndim))
     channels = x.shape[1]
     grouped = PerRank([shape[0], groups, channels // groups] for shape in mean.shapes)
-    affine = [op[name] and op.fetch(op[name], op[name].layout.whole()) for name in _AFFINE]
+    affine = [op[name] and op.fetch(op[name], op[name].layout.replicated()) for name in _AFFINE]
     shapes = grouped, PerRank(map(list, mean.shapes))
     scale, shift = (Buffer(mean.shapes, mean.dtype, mean.device) for _ in range(2))
     statistics = variance, mean, *affine, op["eps"], *shapes
-    op.draft.call(_scale_and_shift, *statistics, returns=(scale, shift))
+    op.builder.call(_scale_and_shift, *statistics, returns=(scale, shift))
     return op.compute(x.layout, _affine, op.fetch(x), scale, shift, op.type.dtype)
 
 
@@ -75,18 +75,24 @@ def _affine(x: Any, scale: Any, shift: Any, dtype: torch.dtype) -> Any:
 
 
 @rule(aten.layer_norm.default, aten.rms_norm.default)
-def trailing_norm(op: Op) -> Any:
+def trailing_norm(op: RuleContext) -> Any:
     x = op.input
     dims = range(x.ndim - len(op["normalized_shape"]), x.ndim)
-    if not set(dims) & set(x.layout.cut_dims):
-        return keep_tiles_except(op, dims)
+    if not set(dims) & set(x.layout.sharded_dims):
+        return keep_shards_except(op, dims)
     eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
     centred = op.target is aten.layer_norm.default
     return normalise_trailing(op, dims, op["weight"], op.args.get("bias"), eps, centred=centred)
 
 
 def normalise_trailing(
-    op: Op, dims: range, gain: Value | None, shift: Value | None, eps: float, *, centred: bool
+    op: RuleContext,
+    dims: range,
+    gain: Value | None,
+    shift: Value | None,
+    eps: float,
+    *,
+    centred: bool,
 ) -> Value:
     x = op.input
     if centred:
@@ -96,7 +102,7 @@ def normalise_trailing(
         dtype = accumulation_dtype(x.type.dtype)
         variance, mean = reduce_over(op, x, dims, squares, aten.sum.dim_IntList, dtype), None
     weight, bias = (
-        value and op.draft.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
+        value and op.builder.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
         for value in (gain, shift)
     )
     statistics = variance, mean, eps

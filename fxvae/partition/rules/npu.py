@@ -8,7 +8,7 @@ import torch
 
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer, Rewrite
-from fxvae.partition.context import Op, Unsplittable, cut_error
+from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.norm import normalise_groups, normalise_trailing
 from fxvae.partition.strategies.aligned import Dims, Operand, fetch_aligned
@@ -26,14 +26,14 @@ _BAND = ("pre_tokens", "next_tokens", "pre_tockens", "next_tockens")  # The vend
     "npu::npu_prompt_flash_attention",
     "npu::npu_fused_infer_attention_score",
 )
-def attention(op: Op) -> Any:
+def attention(op: RuleContext) -> Any:
     """As for torch's attention: queries stay, and keys and values are gathered."""
     query, letters = op["query"], op["input_layout"]
     if letters not in ("BNSD", "BSND", "BSH"):
         raise Unsplittable(f"its layout is {letters}, and only BNSD, BSND and BSH have a rule")
     tokens = letters.index("S")
-    for dim in set(query.layout.cut_dims) - {0, tokens}:
-        raise cut_error(query, dim, "needs whole heads")
+    for dim in set(query.layout.sharded_dims) - {0, tokens}:
+        raise sharded_dim_error(query, dim, "needs whole heads")
     _refuse_positional(op, query.shape[tokens], op["key"].shape[tokens])
 
     def dims(name: str, value: Value) -> Dims:
@@ -42,13 +42,13 @@ def attention(op: Op) -> Any:
         follows = (0, tokens) if name == "query" else (0,)
         return [dim if dim in follows else None for dim in range(value.ndim)]
 
-    layout = Operand(query, dims("query", query)).cuts_in(op.shape)
-    if tokens in layout.cut_dims:
+    layout = Operand(query, dims("query", query)).layout_in(op.shape)
+    if tokens in layout.sharded_dims:
         op.note(Rewrite.GATHER_KV, "each query reads the keys and values of all ranks")
     return _run(op, layout, **fetch_aligned(op, layout, dims))
 
 
-def _refuse_positional(op: Op, queries: int, keys: int) -> None:
+def _refuse_positional(op: RuleContext, queries: int, keys: int) -> None:
     """A rank's queries start at 0, so nothing may depend on a query's position but a full mask."""
     for name, value in op.args.items():
         if name in _PER_SCORE and value is not None:
@@ -65,31 +65,31 @@ def _refuse_positional(op: Op, queries: int, keys: int) -> None:
 
 
 @rule("npu::npu_rms_norm")
-def rms_norm(op: Op) -> Any:
+def rms_norm(op: RuleContext) -> Any:
     x, gamma = op.input, op["gamma"]
     dims = range(x.ndim - gamma.ndim, x.ndim)
-    if not set(dims) & set(x.layout.cut_dims):
+    if not set(dims) & set(x.layout.sharded_dims):
         return _run(op, x.layout, input=op.fetch(x))
     return _first(op, normalise_trailing(op, dims, gamma, None, op["epsilon"], centred=False))
 
 
 @rule("npu::npu_group_norm_silu")
-def group_norm_silu(op: Op) -> Any:
+def group_norm_silu(op: RuleContext) -> Any:
     """The fused kernel would take statistics of the tile alone, so the two halves are parted."""
     x = op.input
-    if x.layout.cut_dims == (0,):
+    if x.layout.sharded_dims == (0,):
         return _run(op, x.layout, input=op.fetch(x))
     normal = normalise_groups(op, op["group"])
     return _first(op, op.compute(x.layout, aten.silu.default, op.fetch(normal)))
 
 
-def _run(op: Op, layout: Layout, **operands: Any) -> Any:
-    tiles = Buffer.holding(layout.tiles, op.type)
-    op.call(_first(op, tiles), **operands)
-    return _first(op, op.result(layout, tiles))
+def _run(op: RuleContext, layout: Layout, **operands: Any) -> Any:
+    shards = Buffer.holding(layout.shards, op.type)
+    op.call(_first(op, shards), **operands)
+    return _first(op, op.result(layout, shards))
 
 
-def _first(op: Op, result: Any) -> Any:
+def _first(op: RuleContext, result: Any) -> Any:
     """The op's results, given the first. The others are statistics for a backward pass."""
     types = op.node.meta["type"]
     if not isinstance(types, tuple):

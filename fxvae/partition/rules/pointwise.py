@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fxvae.ir.program import is_random
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import keep_tiles_except
+from fxvae.partition.strategies.aligned import keep_shards_except
 
 aten = torch.ops.aten
 
@@ -32,22 +32,22 @@ aten = torch.ops.aten
     aten.polar,
     aten.rsub,
 )
-def pointwise(op: Op) -> Any:
+def pointwise(op: RuleContext) -> Any:
     if is_random(op.node):
         raise Unsplittable("it draws random numbers in the order of the whole tensor")
-    return keep_tiles_except(op, ())
+    return keep_shards_except(op, ())
 
 
 @rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp)
-def scan(op: Op) -> Any:
-    return keep_tiles_except(op, [op["dim"]], "accumulates")
+def scan(op: RuleContext) -> Any:
+    return keep_shards_except(op, [op["dim"]], "accumulates")
 
 
 @rule(aten.sort.default, aten.sort.stable, aten.topk)
-def sort(op: Op) -> Any:
-    return keep_tiles_except(op, [op["dim"]], "sorts")
+def sort(op: RuleContext) -> Any:
+    return keep_shards_except(op, [op["dim"]], "sorts")
 
 
 @rule(aten.tril, aten.triu)
-def triangle(op: Op) -> Any:
-    return keep_tiles_except(op, [-2, -1], "compares indices")
+def triangle(op: RuleContext) -> Any:
+    return keep_shards_except(op, [-2, -1], "compares indices")

@@ -12,9 +12,9 @@ from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.ir.plan import Buffer, PerRank, Rewrite
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies import windowed as sliding
+from fxvae.partition.strategies import windowed
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
 
 aten = torch.ops.aten
@@ -24,24 +24,26 @@ _INDEXED = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indice
 _AVERAGE_POOLS = {aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
 
 
-def _windows(op: Op, count: int) -> tuple[dict[int, Window], Layout]:
+def _windows(op: RuleContext, count: int) -> tuple[dict[int, Window], Layout]:
     x, kernel = op.input, op["kernel_size"]
     parameters = kernel, op["stride"] or kernel, op["padding"], op.args.get("dilation", 1)
-    windows = sliding.windows_over(x, count, *parameters)
-    layout = sliding.spatial_layout(op, windows, batch=range(x.ndim - count))
-    out = sliding.output_layout(layout, op.shape, windows, Window.output_cut)
-    if reason := sliding.describe_halo(out, windows):
+    windows = windowed.windows_over(x, count, *parameters)
+    layout = windowed.spatial_layout(op, windows, batch=range(x.ndim - count))
+    out = windowed.output_layout(layout, op.shape, windows, Window.output_cut)
+    if reason := windowed.describe_halo(out, windows):
         op.note(Rewrite.HALO, reason)
     return windows, out
 
 
-def _halo_arguments(op: Op, windows: Mapping[int, Window], out: Layout, fill: float) -> Any:
-    tile = op.fetch(op.input, sliding.sources(op.input, out, windows), fill)
-    return {"self": tile, "padding": sliding.inner_padding(out, windows)}
+def _halo_arguments(
+    op: RuleContext, windows: Mapping[int, Window], out: Layout, fill: float
+) -> Any:
+    shard = op.fetch(op.input, windowed.sources(op.input, out, windows), fill)
+    return {"self": shard, "padding": windowed.inner_padding(out, windows)}
 
 
 @rule(*_MAX_POOLS, *_INDEXED)
-def max_pool(op: Op) -> Any:
+def max_pool(op: RuleContext) -> Any:
     """Each rank pools the window under its own outputs."""
     if op.target in _INDEXED and op.uses_result(1):
         raise Unsplittable("it returns indices into the whole tensor")
@@ -52,11 +54,11 @@ def max_pool(op: Op) -> Any:
 
 
 @rule(*_AVERAGE_POOLS)
-def average_pool(op: Op) -> Any:
+def average_pool(op: RuleContext) -> Any:
     """The tile's pool divides by the whole kernel, so outputs that count less are scaled up."""
     windows, out = _windows(op, _AVERAGE_POOLS[op.target])
     arguments = _halo_arguments(op, windows, out, 0)
-    cut = {dim: windows[dim] for dim in out.cut_dims if dim in windows}
+    cut = {dim: windows[dim] for dim in out.sharded_dims if dim in windows}
 
     def scales(dim: int, outputs: Indices) -> list[float]:
         window = cut[dim]
@@ -67,8 +69,8 @@ def average_pool(op: Op) -> Any:
     uneven = [dim for dim in cut if set(scales(dim, Indices.span(0, op.shape[dim]))) != {1}]
     if op["divisor_override"] or not uneven:
         return op.run(out, **arguments)
-    pooled = op.call(Buffer.holding(out.tiles, op.type), **arguments)
-    factors = PerRank([(dim, scales(dim, tile[dim])) for dim in uneven] for tile in out.tiles)
+    pooled = op.call(Buffer.holding(out.shards, op.type), **arguments)
+    factors = PerRank([(dim, scales(dim, shard[dim])) for dim in uneven] for shard in out.shards)
     return op.compute(out, _rescale, pooled, factors, op.type.ndim, op.type.dtype)
 
 

@@ -11,10 +11,10 @@ import torch
 
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
-from fxvae.partition.rules.shape import tile_shapes
-from fxvae.partition.strategies.aligned import Dims, keep_tiles, keep_tiles_except
+from fxvae.partition.rules.shape import shard_shapes
+from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import exponential_sum, moments, reduce_over
 from fxvae.partition.value import Value
@@ -22,7 +22,7 @@ from fxvae.partition.value import Value
 aten = torch.ops.aten
 
 
-def _reduced_dims(op: Op) -> list[int]:
+def _reduced_dims(op: RuleContext) -> list[int]:
     dims, ndim = op.args.get("dim"), op.input.ndim
     if op.target in (aten.any.dims, aten.all.dims) and dims is not None:
         return sorted(dim % ndim for dim in dims)  # To these two, no dims does not mean all.
@@ -30,27 +30,27 @@ def _reduced_dims(op: Op) -> list[int]:
     return sorted(dim % ndim for dim in listed)
 
 
-def _surviving(op: Op) -> Dims:
+def _surviving(op: RuleContext) -> Dims:
     """The dim of the result that each dim of the input becomes."""
     dims, keep = _reduced_dims(op), op.args.get("keepdim", False)
     rest = [dim for dim in range(op.input.ndim) if keep or dim not in dims]
     return [None if dim in dims else rest.index(dim) for dim in range(op.input.ndim)]
 
 
-def _is_local(op: Op) -> bool:
-    return not set(_reduced_dims(op)) & set(op.input.layout.cut_dims)
+def _is_local(op: RuleContext) -> bool:
+    return not set(_reduced_dims(op)) & set(op.input.layout.sharded_dims)
 
 
-def _require_real(op: Op) -> None:
+def _require_real(op: RuleContext) -> None:
     if op.input.type.dtype.is_complex:
         raise Unsplittable("it reduces complex numbers over a cut dim")
 
 
-def _finish(op: Op, merged: Buffer, divisor: float = 1, root: bool = False) -> Value:
+def _finish(op: RuleContext, merged: Buffer, divisor: float = 1, root: bool = False) -> Value:
     """Turn merged summaries, which have kept their dims, into a result of the op."""
     dims = {own: dim for own, dim in enumerate(_surviving(op)) if dim is not None}
     layout: Layout = op.input.layout.carried(op.shape, dims)
-    return op.compute(layout, _result, merged, divisor, root, tile_shapes(layout), op.type.dtype)
+    return op.compute(layout, _result, merged, divisor, root, shard_shapes(layout), op.type.dtype)
 
 
 def _result(x: Any, divisor: float, root: bool, shape: list[int], dtype: torch.dtype) -> Any:
@@ -63,7 +63,7 @@ def _result(x: Any, divisor: float, root: bool, shape: list[int], dtype: torch.d
     return aten.to.dtype(aten.reshape.default(x, shape), dtype)
 
 
-def _count(op: Op) -> int:
+def _count(op: RuleContext) -> int:
     return math.prod(op.input.shape[dim] for dim in _reduced_dims(op))
 
 
@@ -98,13 +98,13 @@ _ASSOCIATIVE: dict[Any, Callable[..., Any]] = {
 
 
 @rule(aten.argmax, aten.argmin, aten.median.dim, aten.kthvalue, aten.mode)
-def local_reduction(op: Op) -> Any:
-    return keep_tiles(op, lambda *_: _surviving(op), "searches")
+def local_reduction(op: RuleContext) -> Any:
+    return keep_shards(op, lambda *_: _surviving(op), "searches")
 
 
 @rule(*(packet for packet in _ASSOCIATIVE if packet not in (aten.max, aten.min)))
 @rule(aten.max.default, aten.min.default, aten.max.dim, aten.min.dim, aten.linalg_vector_norm)
-def associative(op: Op) -> Any:
+def associative(op: RuleContext) -> Any:
     packet = op.target.overloadpacket
     has_indices = op.target in (aten.max.dim, aten.min.dim)
     if _is_local(op) or (has_indices and op.uses_result(1)):
@@ -119,7 +119,7 @@ def associative(op: Op) -> Any:
 
 
 @rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def spread(op: Op) -> Any:
+def spread(op: RuleContext) -> Any:
     if _is_local(op):
         return local_reduction(op)
     _require_real(op)
@@ -133,12 +133,12 @@ def spread(op: Op) -> Any:
 
 
 @rule(aten.logsumexp.default)
-def logsumexp(op: Op) -> Any:
+def logsumexp(op: RuleContext) -> Any:
     if _is_local(op):
         return local_reduction(op)
     _require_real(op)
     peak, total = exponential_sum(op, op.input, _reduced_dims(op))
-    return _finish(op, op.draft.call(_logarithm, peak, total, returns=replace(peak)))
+    return _finish(op, op.builder.call(_logarithm, peak, total, returns=replace(peak)))
 
 
 def _logarithm(peak: Any, total: Any) -> Any:
@@ -148,10 +148,10 @@ def _logarithm(peak: Any, total: Any) -> Any:
 
 
 @rule(aten._softmax, aten._log_softmax, aten._safe_softmax)
-def softmax(op: Op) -> Any:
+def softmax(op: RuleContext) -> Any:
     x = op.input
     if _is_local(op):
-        return keep_tiles_except(op, [op["dim"]], "normalises")
+        return keep_shards_except(op, [op["dim"]], "normalises")
     peak, total = exponential_sum(op, x, _reduced_dims(op))
     formula = _SOFTMAXES[op.target.overloadpacket]
     return op.compute(x.layout, formula, op.fetch(x), peak, total, op.type.dtype)

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from fxvae.geometry.indices import Indices, everything
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.plan import Rewrite
-from fxvae.partition.context import Op, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import squeezed
-from fxvae.partition.strategies.aligned import keep_tiles, keep_tiles_except
+from fxvae.partition.strategies.aligned import keep_shards, keep_shards_except
 from fxvae.partition.value import Filled, Reindexed, Value
 
 aten = torch.ops.aten
@@ -32,8 +32,10 @@ def reindexed(
     region = tuple(indices.get(dim, all_) for dim, all_ in enumerate(everything(x.shape)))
     shape = tuple(map(len, region))
 
-    def shifted(split: Split) -> Split | None:
-        return split.shifted(offsets.get(split.dim, 0), x.shape[split.dim], shape[split.dim])
+    def shifted(sharding: DimSharding) -> DimSharding | None:
+        return sharding.shifted(
+            offsets.get(sharding.dim, 0), x.shape[sharding.dim], shape[sharding.dim]
+        )
 
     layout = x.layout.mapped(shape, shifted)
     return Value(replace(x.type, shape=shape), layout, Reindexed(x, region, fill))
@@ -59,7 +61,7 @@ def _padded(size: int, low: int, high: int, mode: str) -> Indices:
 
 
 @rule(aten.pad.default)
-def pad(op: Op) -> Value:
+def pad(op: RuleContext) -> Value:
     """Ranks at an edge of the grid own the padding there."""
     x, mode, amounts = op.input, op["mode"], op["pad"]
     sides = {x.ndim - 1 - i // 2: amounts[i : i + 2] for i in range(0, len(amounts), 2)}
@@ -70,43 +72,45 @@ def pad(op: Op) -> Value:
 
 
 @rule(aten.slice.Tensor, always=True)
-def slice_(op: Op) -> Any:
+def slice_(op: RuleContext) -> Any:
     x, dim, start, step = op.input, op["dim"], op["start"], op["step"]
     kept = range(start, op["end"], step)
-    if step == 1 and (x.deferred or not x.layout.is_whole):
+    if step == 1 and (x.lazy or not x.layout.is_replicated):
         return reindexed(x, {dim: Indices.join([kept])}, {dim: -start})
-    if isinstance(x.deferred, Filled):
-        return Value(op.type, Layout(op.shape, op.draft.grid), x.deferred)
-    if dim not in x.layout.cut_dims:
-        return keep_tiles_except(op, [dim])
+    if isinstance(x.lazy, Filled):
+        return Value(op.type, Layout(op.shape, op.builder.grid), x.lazy)
+    if dim not in x.layout.sharded_dims:
+        return keep_shards_except(op, [dim])
 
-    def thinned(axis: int, split: Split | None) -> Split | None:
-        if not split or split.dim != dim:
-            return split
-        found = split.thinned(kept, x.shape[dim])
-        is_alone = sum(each.dim == dim for each in x.layout.splits if each) == 1
-        return op.draft.even_split(axis, dim, len(kept)) if is_alone and not found else found
+    def thinned(axis: int, sharding: DimSharding | None) -> DimSharding | None:
+        if not sharding or sharding.dim != dim:
+            return sharding
+        found = sharding.thinned(kept, x.shape[dim])
+        is_alone = sum(each.dim == dim for each in x.layout.shardings if each) == 1
+        return op.builder.even_sharding(axis, dim, len(kept)) if is_alone and not found else found
 
-    layout = Layout(op.shape, op.draft.grid, tuple(starmap(thinned, enumerate(x.layout.splits))))
+    layout = Layout(
+        op.shape, op.builder.grid, tuple(starmap(thinned, enumerate(x.layout.shardings)))
+    )
     return replace(reindexed(x, {dim: Indices.of(kept)}, {}), layout=layout)
 
 
 @rule(aten.select.int)
-def select(op: Op) -> Any:
+def select(op: RuleContext) -> Any:
     x, dim, index = op.input, op["dim"], op["index"]
     dims = [None if own == dim else own - (own > dim) for own in range(x.ndim)]
-    if dim not in x.layout.cut_dims and not x.deferred:
-        return keep_tiles(op, lambda *_: dims)
-    if dim in x.layout.cut_dims and (x.gathered or _is_walked(op)):
-        op.note(Rewrite.RECUT, "a loop walks along a cut dim, so one gather serves all its steps")
+    if dim not in x.layout.sharded_dims and not x.lazy:
+        return keep_shards(op, lambda *_: dims)
+    if dim in x.layout.sharded_dims and (x.gathered or _is_walked(op)):
+        op.note(Rewrite.RESHARD, "a loop walks along a cut dim, so one gather serves all its steps")
         return op.run()
     row = reindexed(x, {dim: Indices.span(index, index + 1)}, {})
-    if dim in x.layout.cut_dims:  # All ranks get the row now, and its source can go.
+    if dim in x.layout.sharded_dims:  # All ranks get the row now, and its source can go.
         row = op.result(row.layout, op.fetch(row))
     return squeezed(op, row)
 
 
-def _is_walked(op: Op) -> bool:
+def _is_walked(op: RuleContext) -> bool:
     """Whether the program picks the source apart row by row, as a blend of two tiles does."""
     siblings = op.node.all_input_nodes[0].users
     reads = sum(n.target is aten.select.int and n.args[1] == op["dim"] for n in siblings)
@@ -115,22 +119,22 @@ def _is_walked(op: Op) -> bool:
 
 
 @rule(aten.clone.default)
-def clone(op: Op) -> Any:
+def clone(op: RuleContext) -> Any:
     """A model clones a slice to let go of the rest. ``passes.compaction`` sees to that."""
-    return op.input if op.input.deferred else keep_tiles_except(op, ())
+    return op.input if op.input.lazy else keep_shards_except(op, ())
 
 
 @rule(aten.flip.default)
-def flip(op: Op) -> Any:
+def flip(op: RuleContext) -> Any:
     x = op.input
     dims = [dim % x.ndim for dim in op["dims"]]
-    if not set(dims) & set(x.layout.cut_dims):
-        return keep_tiles_except(op, dims)
+    if not set(dims) & set(x.layout.sharded_dims):
+        return keep_shards_except(op, dims)
     return reindexed(x, {dim: Indices.of(reversed(range(x.shape[dim]))) for dim in dims}, {})
 
 
 @rule(aten.roll.default)
-def roll(op: Op) -> Value:
+def roll(op: RuleContext) -> Value:
     x = op.input
     if not op["dims"]:
         raise Unsplittable("it rolls the flattened tensor")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fxvae.geometry.indices import Shape
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.plan import leaves, map_leaves
-from fxvae.partition.context import Op, cut_error
-from fxvae.partition.value import Need, Value
+from fxvae.partition.context import RuleContext, sharded_dim_error
+from fxvae.partition.value import RegionRequest, Value
 
 #: For each dim of an operand, the dim of the result that it follows, or None if each element of
 #: the result may read all of it.
@@ -22,15 +22,15 @@ class Operand(NamedTuple):
     value: Value
     dims: Dims
 
-    def cuts_in(self, shape: Shape) -> Layout:
+    def layout_in(self, shape: Shape) -> Layout:
         """This operand's cuts, on the dims of ``shape`` that they follow."""
         dims = {own: dim for own, dim in enumerate(self.dims) if dim is not None}
         return self.value.layout.carried(shape, dims)
 
-    def under(self, layout: Layout) -> Need:
+    def under(self, layout: Layout) -> RegionRequest:
         """What each rank needs of this operand to make its tile of ``layout``."""
         dims = {dim: own for own, dim in enumerate(self.dims) if dim is not None}
-        return Need(self.value, layout.carried(self.value.shape, dims).tiles)
+        return RegionRequest(self.value, layout.carried(self.value.shape, dims).shards)
 
 
 def broadcast(value: Value, ndim: int) -> list[int | None]:
@@ -40,34 +40,34 @@ def broadcast(value: Value, ndim: int) -> list[int | None]:
 
 def common_layout(shape: Shape, operands: Sequence[Operand]) -> Layout:
     """Cut ``shape`` like the largest operand, so that the least data moves."""
-    ranked = sorted(operands, key=lambda o: (-o.value.type.numel, o.value.layout.largest_tile))
-    layouts = [operand.cuts_in(shape) for operand in ranked]
+    ranked = sorted(operands, key=lambda o: (-o.value.type.numel, o.value.layout.largest_shard))
+    layouts = [operand.layout_in(shape) for operand in ranked]
 
-    def first(splits: tuple[Split | None, ...]) -> Split | None:
-        return next(filter(None, splits), None)
+    def first(shardings: tuple[DimSharding | None, ...]) -> DimSharding | None:
+        return next(filter(None, shardings), None)
 
-    splits = tuple(map(first, zip(*(layout.splits for layout in layouts), strict=True)))
-    return Layout(shape, layouts[0].grid, splits)
+    shardings = tuple(map(first, zip(*(layout.shardings for layout in layouts), strict=True)))
+    return Layout(shape, layouts[0].grid, shardings)
 
 
-def _operands(op: Op, dims: DimsOf) -> list[Operand]:
+def _operands(op: RuleContext, dims: DimsOf) -> list[Operand]:
     named = ((name, x) for name, argument in op.args.items() for x in leaves(argument, Value))
     return [Operand(value, dims(name, value)) for name, value in named]
 
 
-def tiled_layout(op: Op, dims: DimsOf, verb: str = "works") -> Layout:
+def aligned_layout(op: RuleContext, dims: DimsOf, verb: str = "works") -> Layout:
     """The layout of the result, provided that no operand is cut along a dim that it needs whole."""
     operands = _operands(op, dims)
     for value, followed in operands:
-        for dim in value.layout.cut_dims:
+        for dim in value.layout.sharded_dims:
             if followed[dim] is None:
-                raise cut_error(value, dim, verb)
+                raise sharded_dim_error(value, dim, verb)
     return common_layout(op.shape, operands)
 
 
-def fetch_aligned(op: Op, layout: Layout, dims: DimsOf) -> dict[str, Any]:
+def fetch_aligned(op: RuleContext, layout: Layout, dims: DimsOf) -> dict[str, Any]:
     """Fetch every tensor argument as ``layout`` needs it, and return them by name."""
-    buffers = iter(op.draft.fetch(*(operand.under(layout) for operand in _operands(op, dims))))
+    buffers = iter(op.builder.fetch(*(operand.under(layout) for operand in _operands(op, dims))))
     return {
         name: map_leaves(lambda leaf: next(buffers) if isinstance(leaf, Value) else leaf, argument)
         for name, argument in op.args.items()
@@ -75,18 +75,18 @@ def fetch_aligned(op: Op, layout: Layout, dims: DimsOf) -> dict[str, Any]:
     }
 
 
-def keep_tiles(op: Op, dims: DimsOf, verb: str = "works") -> Any:
+def keep_shards(op: RuleContext, dims: DimsOf, verb: str = "works") -> Any:
     """Run the op on each rank's tiles."""
-    layout = tiled_layout(op, dims, verb)
+    layout = aligned_layout(op, dims, verb)
     return op.run(layout, **fetch_aligned(op, layout, dims))
 
 
-def keep_tiles_except(op: Op, whole: Sequence[int], verb: str = "works") -> Any:
-    """:func:`keep_tiles` for an op that is pointwise but for the dims ``whole`` of its result."""
+def keep_shards_except(op: RuleContext, whole: Sequence[int], verb: str = "works") -> Any:
+    """:func:`keep_shards` for an op that is pointwise but for the dims ``whole`` of its result."""
     ndim = op.type.ndim
     mixed = {dim % ndim for dim in whole}
 
     def dims(name: str, value: Value) -> Dims:
         return [None if dim in mixed else dim for dim in broadcast(value, ndim)]
 
-    return keep_tiles(op, dims, verb)
+    return keep_shards(op, dims, verb)

@@ -13,32 +13,35 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry.indices import Indices, Placement, Region, along, volume
+from fxvae.geometry.indices import Indices, RankRegions, Region, along, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.ir.plan import Buffer, PerRank, Rewrite
-from fxvae.partition.context import Op
-from fxvae.partition.strategies import windowed as sliding
-from fxvae.partition.value import Need
+from fxvae.partition.context import RuleContext
+from fxvae.partition.strategies import windowed
+from fxvae.partition.value import RegionRequest
 
 #: What the ranks need for some of their outputs, and how they make those from it.
-Patch = tuple[Need, Callable[[Buffer], Buffer]]
+Patch = tuple[RegionRequest, Callable[[Buffer], Buffer]]
 
 
-def hide_exchange(
-    op: Op, out: Layout, windows: Mapping[int, Window], patch: Callable[[Placement], Patch]
+def overlap_halo_exchange(
+    op: RuleContext,
+    out: Layout,
+    windows: Mapping[int, Window],
+    patch: Callable[[RankRegions], Patch],
 ) -> Buffer | None:
     """The tiles of the result, or None if hiding is impossible or not worth its cost."""
-    choice, x = op.draft.options.hide_exchanges, op.input
-    depths = {dim: _depth(op, windows[dim]) for dim in out.cut_dims if dim in windows}
+    choice, x = op.builder.options.hide_exchanges, op.input
+    depths = {dim: _depth(op, windows[dim]) for dim in out.sharded_dims if dim in windows}
     # After statistics, passes.merging sends the halo along with them.
-    is_merged = op.draft.last_exchange is Rewrite.STATISTICS and op.draft.options.optimize
+    is_merged = op.builder.last_collective is Rewrite.STATISTICS and op.builder.options.optimize
     if choice is False or is_merged or x.gathered or min(depths.values()) < 0:
         return None
-    cores = sliding.sources(x, out, windows, lambda window, own: _core(op, window, own))
-    if not all(map(_is_within, cores, x.layout.tiles)) or any(
-        tile[dim] and len(tile[dim]) != len(core[dim]) * windows[dim].stride
-        for tile, core in zip(out.tiles, cores, strict=True)
+    cores = windowed.sources(x, out, windows, lambda window, own: _core(op, window, own))
+    if not all(map(_is_within, cores, x.layout.shards)) or any(
+        shard[dim] and len(shard[dim]) != len(core[dim]) * windows[dim].stride
+        for shard, core in zip(out.shards, cores, strict=True)
         for dim in depths
     ):
         return None
@@ -47,23 +50,23 @@ def hide_exchange(
         return None
 
     patches = [patch(regions) for _, regions in strips]
-    halos = op.draft.fetch(*(need for need, _ in patches))
+    halos = op.builder.fetch(*(request for request, _ in patches))
     padding = [depths.get(dim, window.padding) for dim, window in windows.items()]
-    tiles = op.call(
-        Buffer.holding(out.tiles, op.type), input=op.fetch(x, cores, 0), padding=padding
+    shards = op.call(
+        Buffer.holding(out.shards, op.type), input=op.fetch(x, cores, 0), padding=padding
     )
     for (dim, regions), (_, compute), halo in zip(strips, patches, halos, strict=True):
         bounds = PerRank(
-            (strip[dim].start - tile[dim].start, len(strip[dim])) if volume(strip) else None
-            for strip, tile in zip(regions, out.tiles, strict=True)
+            (strip[dim].start - shard[dim].start, len(strip[dim])) if volume(strip) else None
+            for strip, shard in zip(regions, out.shards, strict=True)
         )
-        mended = Buffer.holding(out.tiles, op.type)
-        tiles = op.draft.call(_overwrite, tiles, compute(halo), dim, bounds, returns=mended)
+        mended = Buffer.holding(out.shards, op.type)
+        shards = op.builder.call(_overwrite, shards, compute(halo), dim, bounds, returns=mended)
     op.reason += "; the inside of the tile is computed while the halo travels"
-    return tiles  # type: ignore[no-any-return]
+    return shards  # type: ignore[no-any-return]
 
 
-def _depth(op: Op, window: Window) -> int:
+def _depth(op: RuleContext, window: Window) -> int:
     """The padding with which the op maps a tile to a tile, or -1 if there is none.
 
     It is also the number of outputs at each edge that read beyond the tile.
@@ -74,7 +77,7 @@ def _depth(op: Op, window: Window) -> int:
     return window.reach // 2 if window.stride == 1 and window.reach % 2 == 0 else -1
 
 
-def _core(op: Op, window: Window, outputs: Indices) -> Indices:
+def _core(op: RuleContext, window: Window, outputs: Indices) -> Indices:
     """The inputs at the centres of the windows of some outputs."""
     if not outputs:
         return outputs
@@ -83,30 +86,30 @@ def _core(op: Op, window: Window, outputs: Indices) -> Indices:
     return outputs.shifted(window.reach // 2 - window.padding)
 
 
-def _is_within(region: Region, tile: Region) -> bool:
-    return not volume(region) or not any(a - b for a, b in zip(region, tile, strict=True))
+def _is_within(region: Region, shard: Region) -> bool:
+    return not volume(region) or not any(a - b for a, b in zip(region, shard, strict=True))
 
 
 def _strips(
-    out: Layout, cores: Placement, shape: tuple[int, ...], depths: Mapping[int, int]
-) -> Iterator[tuple[int, Placement]]:
+    out: Layout, cores: RankRegions, shape: tuple[int, ...], depths: Mapping[int, int]
+) -> Iterator[tuple[int, RankRegions]]:
     """For each side of a tile, the outputs that read inputs beyond it."""
     for dim, depth in depths.items():
         before, after = [], []
-        for tile, core in zip(out.tiles, cores, strict=True):
-            own, first, last = tile[dim], Indices(), Indices()
+        for shard, core in zip(out.shards, cores, strict=True):
+            own, first, last = shard[dim], Indices(), Indices()
             if own and core[dim].start > 0:
                 first = own & Indices.span(own.start, own.start + depth)
             if own and core[dim].stop < shape[dim]:
                 last = (own & Indices.span(own.stop - depth, own.stop)) - first
-            before.append(along(tile, dim, first))
-            after.append(along(tile, dim, last))
+            before.append(along(shard, dim, first))
+            after.append(along(shard, dim, last))
         yield from ((dim, tuple(side)) for side in (before, after) if any(map(volume, side)))
 
 
-def _pays(op: Op, out: Layout, strips: list[Placement]) -> bool:
+def _pays(op: RuleContext, out: Layout, strips: list[RankRegions]) -> bool:
     """Whether the busiest rank is predicted to save more time than its strips take."""
-    hardware, weight = op.draft.options.hardware_for(op.type.device.type), op["weight"].type
+    hardware, weight = op.builder.options.hardware_for(op.type.device.type), op["weight"].type
     spread = math.prod(op["stride"]) if op["transposed"] else 1
     per_output = weight.numel / op.shape[1] / spread
     sizes = max(
@@ -118,14 +121,14 @@ def _pays(op: Op, out: Layout, strips: list[Placement]) -> bool:
         for size in sizes
     )
     halo = sum(sizes) * op.input.type.nbytes / op.type.numel
-    inside = out.largest_tile * per_output / hardware.multiply_adds_per_second
-    return min(hardware.exchange_seconds(halo, len(out.tiles)), inside) > 2 * extra
+    inside = out.largest_shard * per_output / hardware.multiply_adds_per_second
+    return min(hardware.exchange_seconds(halo, len(out.shards)), inside) > 2 * extra
 
 
-def _overwrite(tile: Any, strip: Any, dim: int, bounds: tuple[int, int] | None) -> Any:
+def _overwrite(shard: Any, strip: Any, dim: int, bounds: tuple[int, int] | None) -> Any:
     if bounds is None:
-        return tile
-    return torch.ops.aten.slice_scatter.default(tile, strip, dim, bounds[0], sum(bounds))
+        return shard
+    return torch.ops.aten.slice_scatter.default(shard, strip, dim, bounds[0], sum(bounds))
 
 
 _overwrite.is_view = True  # type: ignore[attr-defined]  # Every target writes it in place.

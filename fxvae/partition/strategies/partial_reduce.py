@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from fxvae.geometry.indices import Indices, Placement, volume
+from fxvae.geometry.indices import Indices, RankRegions, volume
 from fxvae.geometry.layout import Layout
 from fxvae.ir.plan import Buffer, Rewrite
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
 from fxvae.partition.value import Value
 
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Summaries:
+class PartialReduction:
     """How the parts of a reduction over ``dims`` of ``source`` lie on the ranks."""
 
     source: Layout
@@ -31,10 +31,10 @@ class Summaries:
     layout: Layout
 
     @staticmethod
-    def of(source: Layout, dims: Sequence[int]) -> Summaries:
+    def of(source: Layout, dims: Sequence[int]) -> PartialReduction:
         """Summaries that keep the reduced dims, with size 1."""
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
-        return Summaries(source, dims, source.carried(shape))
+        return PartialReduction(source, dims, source.carried(shape))
 
     @property
     def shares(self) -> list[float]:
@@ -45,25 +45,27 @@ class Summaries:
     def buffer(self, dtype: torch.dtype, device: torch.device) -> Buffer:
         """For each rank's summary. A rank with nothing to reduce makes none."""
         shapes = (
-            tuple(map(len, tile)) if slot else (0,) * (len(tile) or 1)
-            for slot, tile in zip(self._slots(), self.layout.tiles, strict=True)
+            tuple(map(len, shard)) if slot else (0,) * (len(shard) or 1)
+            for slot, shard in zip(self._slots(), self.layout.shards, strict=True)
         )
         return Buffer(tuple(shapes), dtype, device)
 
-    def collect(self, op: Op, *summaries: Buffer) -> list[Buffer]:
+    def collect(self, op: RuleContext, *summaries: Buffer) -> list[Buffer]:
         """Give each rank all summaries of its own tile, stacked along a new first dim."""
         op.note(Rewrite.STATISTICS, "it reduces over a cut dim")
         every = Indices.span(0, len(self._parts()))
-        tiles = self.layout.tiles
-        have: Placement = tuple((s, *tile) for s, tile in zip(self._slots(), tiles, strict=True))
+        shards = self.layout.shards
+        have: RankRegions = tuple(
+            (s, *shard) for s, shard in zip(self._slots(), shards, strict=True)
+        )
         stacked = [
-            op.draft.call(aten.unsqueeze.default, each, 0, returns=Buffer.holding(have, each))
+            op.builder.call(aten.unsqueeze.default, each, 0, returns=Buffer.holding(have, each))
             for each in summaries
         ]
-        return op.draft.move(stacked, have, tuple((every, *tile) for tile in tiles))
+        return op.builder.move(stacked, have, tuple((every, *shard) for shard in shards))
 
-    def _reduced(self) -> Placement:
-        return tuple(tuple(tile[dim] for dim in self.dims) for tile in self.source.tiles)
+    def _reduced(self) -> RankRegions:
+        return tuple(tuple(shard[dim] for dim in self.dims) for shard in self.source.shards)
 
     def _parts(self) -> list[tuple[Indices, ...]]:
         return [part for part in dict.fromkeys(self._reduced()) if volume(part)]
@@ -74,8 +76,8 @@ class Summaries:
 
 
 def _reduce_pairs(
-    op: Op,
-    parts: Summaries,
+    op: RuleContext,
+    parts: PartialReduction,
     x: Value,
     dtype: torch.dtype,
     summarise: Callable[..., tuple[Any, Any]],
@@ -84,17 +86,17 @@ def _reduce_pairs(
 ) -> tuple[Buffer, Buffer]:
     """Reduce with a summary of two numbers. ``merge`` gets all of each, and then ``args``."""
     local = parts.buffer(dtype, x.type.device), parts.buffer(dtype, x.type.device)
-    op.draft.call(summarise, op.fetch(x), list(parts.dims), dtype, returns=local)
-    first, second = (Buffer.holding(parts.layout.tiles, each) for each in local)
-    op.draft.call(merge, *parts.collect(op, *local), *args, returns=(first, second))
+    op.builder.call(summarise, op.fetch(x), list(parts.dims), dtype, returns=local)
+    first, second = (Buffer.holding(parts.layout.shards, each) for each in local)
+    op.builder.call(merge, *parts.collect(op, *local), *args, returns=(first, second))
     return first, second
 
 
 def moments(
-    op: Op, x: Value, dims: Sequence[int], dtype: torch.dtype | None = None
+    op: RuleContext, x: Value, dims: Sequence[int], dtype: torch.dtype | None = None
 ) -> tuple[Buffer, Buffer]:
     """The variance and the mean of ``x`` over ``dims``, which stay with size 1."""
-    parts, dtype = Summaries.of(x.layout, dims), dtype or accumulation_dtype(x.type.dtype)
+    parts, dtype = PartialReduction.of(x.layout, dims), dtype or accumulation_dtype(x.type.dtype)
     shares = parts.shares, x.ndim + 1, dtype
     return _reduce_pairs(op, parts, x, dtype, _local_moments, _merge_moments, *shares)
 
@@ -118,13 +120,13 @@ def _merge_moments(
     return variance, aten.add.Tensor(pivot, offset)
 
 
-def exponential_sum(op: Op, x: Value, dims: Sequence[int]) -> tuple[Buffer, Buffer]:
+def exponential_sum(op: RuleContext, x: Value, dims: Sequence[int]) -> tuple[Buffer, Buffer]:
     """The peak of ``x`` over ``dims``, and the sum there of ``exp(x - peak)``.
 
     The two stay apart: ``peak + log(sum)`` would round the sum away at a large peak. The peak is
     never ``-inf``, so that a tile that is masked out has a sum of 0. It carries no gradient.
     """
-    parts, dtype = Summaries.of(x.layout, dims), accumulation_dtype(op.type.dtype)
+    parts, dtype = PartialReduction.of(x.layout, dims), accumulation_dtype(op.type.dtype)
     return _reduce_pairs(op, parts, x, dtype, _local_exponentials, _merge_exponentials)
 
 
@@ -143,14 +145,14 @@ def _merge_exponentials(peaks: Any, sums: Any) -> tuple[Any, Any]:
 
 
 def reduce_over(
-    op: Op, x: Value, dims: Sequence[int], summarise: Any, merge: Any, dtype: torch.dtype
+    op: RuleContext, x: Value, dims: Sequence[int], summarise: Any, merge: Any, dtype: torch.dtype
 ) -> Buffer:
     """``merge(summaries, [0])`` of each tile's ``summarise(tile, dims, keepdim=True)``."""
-    parts = Summaries.of(x.layout, dims)
+    parts = PartialReduction.of(x.layout, dims)
     local = parts.buffer(dtype, x.type.device)
-    op.draft.call(_reduce_as, op.fetch(x), summarise, list(dims), True, dtype, returns=local)
-    merged = Buffer.holding(parts.layout.tiles, local)
-    op.draft.call(_reduce_as, *parts.collect(op, local), merge, [0], False, dtype, returns=merged)
+    op.builder.call(_reduce_as, op.fetch(x), summarise, list(dims), True, dtype, returns=local)
+    merged = Buffer.holding(parts.layout.shards, local)
+    op.builder.call(_reduce_as, *parts.collect(op, local), merge, [0], False, dtype, returns=merged)
     return merged
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
 
 from fxvae.geometry.grid import widest
-from fxvae.geometry.indices import Indices, Placement, Shape
-from fxvae.geometry.layout import Layout, Split
+from fxvae.geometry.indices import Indices, RankRegions, Shape
+from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.window import Window, per_dim
-from fxvae.partition.context import Op
+from fxvae.partition.context import RuleContext
 from fxvae.partition.value import Value
 
 #: Tiles this much wider than an even cut would make them are worth moving. Slices, and upsampling
@@ -23,41 +23,45 @@ def windows_over(x: Value, count: int, *parameters: int | Sequence[int]) -> dict
     return {dim: Window(*row) for dim, row in enumerate(rows, x.ndim - count)}
 
 
-def spatial_layout(op: Op, windows: Mapping[int, Window], batch: Sequence[int]) -> Layout:
+def spatial_layout(op: RuleContext, windows: Mapping[int, Window], batch: Sequence[int]) -> Layout:
     """Cut the input so that windows can slide over it. Its present cuts stay if they will do.
 
     This is also where a tensor that had to be gathered is cut again.
     """
     x = op.input
-    splits = [
-        split and _kept(op, axis, split, windows, batch)
-        for axis, split in enumerate(x.layout.splits)
+    shardings = [
+        sharding and _kept(op, axis, sharding, windows, batch)
+        for axis, sharding in enumerate(x.layout.shardings)
     ]
-    for axis in range(len(splits)):
-        if splits[axis] or (len(windows) == 1 and x.layout.is_whole):
+    for axis in range(len(shardings)):
+        if shardings[axis] or (len(windows) == 1 and x.layout.is_replicated):
             continue
-        taken = {split.dim for split in splits if split}
+        taken = {sharding.dim for sharding in shardings if sharding}
         preferred = (x.ndim - 2 + axis, x.ndim - 1 - axis)
         dim = next((dim for dim in preferred if dim in windows and dim not in taken), None)
-        if dim is not None and (even := op.draft.even_split(axis, dim, x.shape[dim])):
-            earlier = op.draft.earlier_split(axis, dim, x.shape[dim])
+        if dim is not None and (even := op.builder.even_sharding(axis, dim, x.shape[dim])):
+            earlier = op.builder.earlier_sharding(axis, dim, x.shape[dim])
             usable = earlier and earlier.is_plain(x.shape[dim])
-            splits[axis] = _balanced(earlier, even) if earlier and usable else even
-    return Layout(x.shape, op.draft.grid, tuple(splits))
+            shardings[axis] = _balanced(earlier, even) if earlier and usable else even
+    return Layout(x.shape, op.builder.grid, tuple(shardings))
 
 
 def _kept(
-    op: Op, axis: int, split: Split, windows: Mapping[int, Window], batch: Sequence[int]
-) -> Split | None:
-    x, window = op.input, windows.get(split.dim)
-    if window and x.layout.is_plain(split.dim):
-        even = op.draft.even_split(axis, split.dim, x.shape[split.dim])
-        return even and _balanced(split, even)
-    return split if split.dim in batch or (window and window.is_pointwise) else None
+    op: RuleContext,
+    axis: int,
+    sharding: DimSharding,
+    windows: Mapping[int, Window],
+    batch: Sequence[int],
+) -> DimSharding | None:
+    x, window = op.input, windows.get(sharding.dim)
+    if window and x.layout.is_plain(sharding.dim):
+        even = op.builder.even_sharding(axis, sharding.dim, x.shape[sharding.dim])
+        return even and _balanced(sharding, even)
+    return sharding if sharding.dim in batch or (window and window.is_pointwise) else None
 
 
-def _balanced(split: Split, even: Split) -> Split:
-    return split if widest(split.cuts) <= _IMBALANCE * widest(even.cuts) else even
+def _balanced(sharding: DimSharding, even: DimSharding) -> DimSharding:
+    return sharding if widest(sharding.cuts) <= _IMBALANCE * widest(even.cuts) else even
 
 
 def output_layout(
@@ -65,11 +69,13 @@ def output_layout(
 ) -> Layout:
     """Carry the cuts of the input through the windows."""
 
-    def through(split: Split) -> Split | None:
-        window = windows.get(split.dim)
-        if window is None or (window.is_pointwise and shape[split.dim] == layout.shape[split.dim]):
-            return split
-        return split.moved(lambda at: cut(window, at), shape[split.dim])
+    def through(sharding: DimSharding) -> DimSharding | None:
+        window = windows.get(sharding.dim)
+        if window is None or (
+            window.is_pointwise and shape[sharding.dim] == layout.shape[sharding.dim]
+        ):
+            return sharding
+        return sharding.moved(lambda at: cut(window, at), shape[sharding.dim])
 
     return layout.mapped(shape, through)
 
@@ -79,24 +85,26 @@ def sources(
     out: Layout,
     windows: Mapping[int, Window],
     under: Callable[[Window, Indices], Indices] = Window.sources,
-    outputs: Placement | None = None,
-) -> Placement:
+    outputs: RankRegions | None = None,
+) -> RankRegions:
     """The region of ``x`` under each rank's ``outputs``, which by default are its tile."""
 
     def source(dim: int, indices: Indices) -> Indices:
-        if dim not in out.cut_dims:
+        if dim not in out.sharded_dims:
             return Indices.span(0, x.shape[dim])
         return under(windows[dim], indices) if dim in windows else indices
 
-    return tuple(tuple(starmap(source, enumerate(region))) for region in outputs or out.tiles)
+    return tuple(tuple(starmap(source, enumerate(region))) for region in outputs or out.shards)
 
 
 def inner_padding(out: Layout, windows: Mapping[int, Window]) -> list[int]:
     """The padding left to the op. Along a cut dim, the fetch has brought it."""
-    return [0 if dim in out.cut_dims else window.padding for dim, window in windows.items()]
+    return [0 if dim in out.sharded_dims else window.padding for dim, window in windows.items()]
 
 
 def describe_halo(out: Layout, windows: Mapping[int, Window]) -> str:
-    cut = {dim: window for dim, window in windows.items() if dim in out.cut_dims and window.reach}
+    cut = {
+        dim: window for dim, window in windows.items() if dim in out.sharded_dims and window.reach
+    }
     spans = "×".join(str(window.reach + 1) for window in cut.values())
     return spans and f"its window reaches across the cuts, where it spans {spans}"

@@ -17,7 +17,7 @@ from fxvae.cost import time as cost
 from fxvae.ir.plan import leaves
 from fxvae.ir.program import Program, TensorType, is_random, type_of
 from fxvae.options import Options
-from fxvae.partition.input_layouts import Entry
+from fxvae.partition.input_layouts import InputSharding
 
 aten = torch.ops.aten
 
@@ -27,12 +27,14 @@ _ALL, _MIXED = "all", "mixed"
 _MOST_OUTSIDE = 0.05
 
 
-def share_out(program: Program, entry: Entry, options: Options) -> Program:
+def assign_model_tiles(
+    program: Program, input_sharding: InputSharding, options: Options
+) -> Program:
     """``program`` with an owner for each node of a tile, if it has tiles and that is faster."""
-    ranks = options.working_ranks(entry.grid.size)
-    if options.tiles == "cut" or entry.grid.size == 1:
+    ranks = options.working_ranks(input_sharding.grid.size)
+    if options.tiles == "cut" or input_sharding.grid.size == 1:
         return program
-    reads = _reads(program.graph, entry)
+    reads = _reads(program.graph, input_sharding)
     branches = _branches(program.graph, reads)
     work: Counter[Hashable] = Counter()
     for node, window in branches.items():
@@ -71,10 +73,10 @@ def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
     return replace(program, graph=graph)
 
 
-def _reads(graph: fx.Graph, entry: Entry) -> dict[fx.Node, Hashable]:
+def _reads(graph: fx.Graph, input_sharding: InputSharding) -> dict[fx.Node, Hashable]:
     """For each node that depends on the picture, its window: the slices that lead to it."""
-    reads: dict[fx.Node, Hashable] = dict.fromkeys(entry.activations, _ALL)
-    views = set(entry.activations)
+    reads: dict[fx.Node, Hashable] = dict.fromkeys(input_sharding.activations, _ALL)
+    views = set(input_sharding.activations)
     for node in graph.nodes:
         found = {reads[x] for x in node.all_input_nodes if x in reads}
         if not found:
@@ -82,16 +84,16 @@ def _reads(graph: fx.Graph, entry: Entry) -> dict[fx.Node, Hashable]:
         reads[node] = found.pop() if len(found) == 1 else _MIXED
         if reads[node] == _ALL or (node.target is aten.slice.Tensor and node.args[0] in views):
             views.add(node)
-        if node in views and node.target is aten.slice.Tensor and _crops(node, entry):
+        if node in views and node.target is aten.slice.Tensor and _crops(node, input_sharding):
             reads[node] = reads[node], *node.args[1:]
     return reads
 
 
-def _crops(slice_: fx.Node, entry: Entry) -> bool:
+def _crops(slice_: fx.Node, input_sharding: InputSharding) -> bool:
     """Whether a slice takes some of the rows or columns of a picture."""
     before, after = type_of(slice_.all_input_nodes[0]), type_of(slice_)
-    is_picture = any(type_of(x).ndim <= before.ndim for x in entry.activations)
-    return is_picture and any(before.shape[dim] != after.shape[dim] for dim in entry.dims)
+    is_picture = any(type_of(x).ndim <= before.ndim for x in input_sharding.activations)
+    return is_picture and any(before.shape[dim] != after.shape[dim] for dim in input_sharding.dims)
 
 
 def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Node, Hashable]:

@@ -19,7 +19,7 @@ from fxvae.errors import OptionError
 from fxvae.geometry.indices import Shape
 from fxvae.ir.program import Program, type_of
 from fxvae.ir.type_inference import result_type
-from fxvae.partition.input_layouts import Entry
+from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.tiling.model_tiles import with_owners
 
 aten = torch.ops.aten
@@ -28,14 +28,17 @@ aten = torch.ops.aten
 _Span = tuple[Fraction, Fraction]
 
 
-def with_margins(
-    program: Program, entry: Entry, margin: int, capture: Callable[[Sequence[Shape]], Program]
+def with_overlapped_tiles(
+    program: Program,
+    input_sharding: InputSharding,
+    margin: int,
+    capture: Callable[[Sequence[Shape]], Program],
 ) -> Program:
     """``capture`` gives the same function at other shapes of its inputs."""
-    if program.mutated or not entry.activations:
+    if program.mutated or not input_sharding.activations:
         raise OptionError('strategy="overlap" needs a function of a picture that changes no input.')
-    builder = _Builder(program, entry)
-    axes = [_spans(cuts, margin * entry.grain) for cuts in entry.cuts]
+    builder = _Builder(program, input_sharding)
+    axes = [_spans(cuts, margin * input_sharding.alignment) for cuts in input_sharding.cuts]
     at_shapes: dict[Sequence[Shape], Program] = {}
     crops: list[tuple[int, list[fx.Node]]] = []
     for rank, spans in enumerate(product(*axes)):
@@ -48,7 +51,10 @@ def with_margins(
                 at_shapes[shapes] = capture(shapes)
             made = zip(builder.inline(at_shapes[shapes], inputs), program.outputs, strict=True)
             crops.append(
-                (rank // entry.grid.cols, [builder.cropped(*y, tile, window) for y in made])
+                (
+                    rank // input_sharding.grid.cols,
+                    [builder.cropped(*y, tile, window) for y in made],
+                )
             )
     return builder.finish(crops)
 
@@ -61,9 +67,9 @@ def _spans(cuts: Sequence[int], margin: int) -> list[tuple[_Span, _Span]]:
 
 
 class _Builder:
-    def __init__(self, program: Program, entry: Entry) -> None:
+    def __init__(self, program: Program, input_sharding: InputSharding) -> None:
         self.rank: int | None = None
-        self._program, self._entry = program, entry
+        self._program, self._entry = program, input_sharding
         self._graph = fx.Graph()
         self._inputs = {node: self._graph.node_copy(node) for node in program.inputs}
         self._constants: dict[str, Any] = {}

@@ -29,10 +29,10 @@ from fxvae.errors import (
     RankFailedError,
 )
 from fxvae.ir.digest import digest
-from fxvae.runtime.sync import recovery as wire
+from fxvae.runtime.sync import recovery
 from fxvae.runtime.sync.call_order import Traffic, order_advice
-from fxvae.runtime.sync.groups import Team
-from fxvae.runtime.sync.store_exchange import Board, Round
+from fxvae.runtime.sync.groups import GroupInfo
+from fxvae.runtime.sync.store_exchange import Epoch, StoreAllGather
 from fxvae.support.messages import listed
 
 #: What ranks must have in common, as ``{"the option grid": "2×2"}``.
@@ -70,21 +70,21 @@ class _Count(threading.local):
 _held = _Count()
 
 
-def meetings_held() -> int:
+def syncs_started() -> int:
     """How many meetings this thread has begun."""
     return _held.meetings
 
 
 @contextmanager
-def meet(team: Team, timeout: float) -> Iterator[Meeting]:
+def sync_call(team: GroupInfo, timeout: float) -> Iterator[CallSync]:
     """Leave this block together with the other ranks. A rank alone never waits."""
     if team.group is None or team.size == 1:
-        yield Meeting(None, None, timeout)
+        yield CallSync(None, None, timeout)
         return
     _held.meetings += 1
     with _reaching_the_store():
-        board = Board.of(team.group)
-    meeting = Meeting(team.group, board, timeout)
+        board = StoreAllGather.of(team.group)
+    meeting = CallSync(team.group, board, timeout)
     with board.lock:
         board.posted, is_ending = None, False
         try:
@@ -106,11 +106,11 @@ def meet(team: Team, timeout: float) -> Iterator[Meeting]:
                 board.leave(meeting.last)
 
 
-class Meeting:
+class CallSync:
     """The steps that the ranks of one call take together."""
 
     def __init__(
-        self, group: dist.ProcessGroup | None, board: Board | None, timeout: float
+        self, group: dist.ProcessGroup | None, board: StoreAllGather | None, timeout: float
     ) -> None:
         self._group = group
         self._board = board
@@ -118,7 +118,7 @@ class Meeting:
         #: Whether all ranks know that the call has failed.
         self._is_over = False
         self._steps = 0
-        self.last: Round | None = None
+        self.last: Epoch | None = None
 
     def share(self, value: Any) -> list[Any]:
         """Give a value that JSON can hold, and get that of each rank."""
@@ -158,18 +158,18 @@ class Meeting:
         return error
 
     def collectives(
-        self, device: torch.device, schedule: Sequence[wire.Exchange] = ()
+        self, device: torch.device, schedule: Sequence[recovery.Exchange] = ()
     ) -> AbstractContextManager[None]:
         """The block that runs collectives. With their schedule, the group survives an error."""
         if self._group is None:
             return nullcontext()
-        return wire.guarded(self._group, device, schedule, self._timeout)
+        return recovery.guarded(self._group, device, schedule, self._timeout)
 
     def report(self, error: Exception) -> None:
         """Tell the others what this rank raised. If the fault is another rank's, raise that."""
         if self._is_over:
             return
-        if not wire.is_lost_connection(error):
+        if not recovery.is_lost_connection(error):
             try:
                 ended = self._exchange(_note_of(error), self._timeout)
             except GroupError:
@@ -195,13 +195,13 @@ class Meeting:
             f"The transport said: {error}"
         ) from error
 
-    def _exchange(self, note: dict[str, Any], timeout: float) -> Round:
+    def _exchange(self, note: dict[str, Any], timeout: float) -> Epoch:
         assert self._board is not None
         with _reaching_the_store():
             self.last = self._board.exchange(note, self.last, timeout)
         return self.last
 
-    def _absence(self, ended: Round) -> str:
+    def _absence(self, ended: Epoch) -> str:
         assert self._board is not None
         if self._board.rank in ended.missing:
             return (
@@ -233,7 +233,7 @@ def _reaching_the_store() -> Iterator[None]:
         ) from error
 
 
-def _failures(ended: Round, lost: bool = True) -> str:
+def _failures(ended: Epoch, lost: bool = True) -> str:
     """A line for each thing that went wrong on some ranks."""
     said = {rank: note["failure"] for rank, note in ended.notes.items() if "failure" in note}
     if ended.excuse:
@@ -251,7 +251,7 @@ def _note_of(error: Exception) -> dict[str, Any]:
     }
 
 
-def _failed(ended: Round, message: str) -> RankFailedError:
+def _failed(ended: Epoch, message: str) -> RankFailedError:
     """The error is also one to retry after, if it is that on every rank that failed."""
     notes = [note for note in ended.notes.values() if "failure" in note]
     if notes and not ended.excuse:

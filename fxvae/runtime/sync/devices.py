@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import GroupError
-from fxvae.runtime.sync.consistency import Meeting
-from fxvae.runtime.sync.groups import Team
+from fxvae.runtime.sync.consistency import CallSync
+from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.support._torch.distributed import backend_name, backend_of
 from fxvae.support.messages import listed
 
@@ -15,7 +15,7 @@ from fxvae.support.messages import listed
 _EXCLUSIVE = ("nccl", "hccl")
 
 
-def connect(meeting: Meeting, team: Team, device: torch.device) -> None:
+def connect(meeting: CallSync, team: GroupInfo, device: torch.device) -> None:
     """Refuse ranks that share an accelerator, and open HCCL's communicator.
 
     By default HCCL waits two minutes for the last rank to open it. Left to torchair, that would

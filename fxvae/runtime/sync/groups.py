@@ -13,7 +13,7 @@ from fxvae.support._torch.distributed import backend_of, existing_groups
 
 
 @dataclass(frozen=True)
-class Team:
+class GroupInfo:
     """The ranks that share a call, as one of them sees it."""
 
     #: None for a process that runs alone.
@@ -27,7 +27,7 @@ class Team:
         return self.group.group_name if self.group else ""
 
 
-def find_team(group: dist.ProcessGroup | dist.DeviceMesh | None) -> Team:
+def find_group(group: dist.ProcessGroup | dist.DeviceMesh | None) -> GroupInfo:
     if not (dist.is_available() and dist.is_initialized()):
         ranks = os.environ.get("WORLD_SIZE", "1")
         if group is not None or ranks not in ("", "0", "1"):
@@ -36,14 +36,14 @@ def find_team(group: dist.ProcessGroup | dist.DeviceMesh | None) -> Team:
                 f"{cause}, but this process has no process group. Call "
                 "torch.distributed.init_process_group() on every rank before the first call."
             )
-        return Team()
+        return GroupInfo()
     if isinstance(group, dist.DeviceMesh):
         group = _group_of(group)
     group = group or dist.group.WORLD
-    return Team(group, dist.get_rank(group), dist.get_world_size(group))
+    return GroupInfo(group, dist.get_rank(group), dist.get_world_size(group))
 
 
-def require_backend(team: Team, device: torch.device) -> None:
+def require_backend(team: GroupInfo, device: torch.device) -> None:
     """Raise unless the group can carry tensors that are on ``device``."""
     if team.group is None or backend_of(team.group, device) is not None:
         return

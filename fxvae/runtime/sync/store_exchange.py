@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from fxvae.runtime.sync import heartbeat as pulse
+from fxvae.runtime.sync import heartbeat
 
 #: Seconds that compiling may add to a wait. A compiler can hang too.
 LONGEST_COMPILE = 3600.0
@@ -35,7 +35,7 @@ _BLANK = json.dumps([-1, None])
 
 
 @dataclass(frozen=True)
-class Round:
+class Epoch:
     """How a round ended. All ranks are global ranks."""
 
     number: int
@@ -46,7 +46,7 @@ class Round:
     excuse: str = ""
 
 
-class Board:
+class StoreAllGather:
     """One rank's access to the board of one group."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -65,12 +65,12 @@ class Board:
                 self._store.compare_set(key, "", _BLANK)
 
     @staticmethod
-    def of(group: dist.ProcessGroup) -> Board:
+    def of(group: dist.ProcessGroup) -> StoreAllGather:
         if group not in _boards:
-            _boards.setdefault(group, Board(group))
+            _boards.setdefault(group, StoreAllGather(group))
         return _boards[group]
 
-    def exchange(self, note: Any, after: Round | None, timeout: float) -> Round:
+    def exchange(self, note: Any, after: Epoch | None, timeout: float) -> Epoch:
         """Post ``note`` in the round that follows ``after``, or else in the open one."""
         number = after.number + 1 if after else json.loads(self._store.get("state"))[0]
         kind = f"note/{number % 2}"
@@ -86,13 +86,13 @@ class Board:
             now_open, missing, excuse = json.loads(state)
             if now_open != number:
                 is_verdict = now_open == number + 1 and (missing or not absent)
-                return Round(
+                return Epoch(
                     number, notes, missing if is_verdict or excuse else [self.rank], excuse
                 )
             overdue = patience.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):
-                    return Round(number, notes, overdue)
+                    return Epoch(number, notes, overdue)
                 continue
             patience.pause()
 
@@ -110,7 +110,7 @@ class Board:
             if self._close(state, now_open, [self.rank], excuse):
                 return
 
-    def leave(self, last: Round) -> None:
+    def leave(self, last: Epoch) -> None:
         """Rank 0 often hosts the store, and may exit next. So it leaves last."""
         if 0 not in self.ranks:
             return
@@ -120,7 +120,7 @@ class Board:
             while self.rank == 0 and patience.waited < _FAREWELL and any(self._readers(last)):
                 patience.pause()
 
-    def _readers(self, last: Round) -> Iterator[bool]:
+    def _readers(self, last: Epoch) -> Iterator[bool]:
         for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
             yield rank in last.notes and json.loads(left)[0] < last.number
 
@@ -139,7 +139,7 @@ class _Patience:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._start = time.monotonic()
-        self._next_look = min(pulse.INTERVAL, timeout / 4)
+        self._next_look = min(heartbeat.INTERVAL, timeout / 4)
         self._beats: dict[int, int] = {}
         self._signs: dict[int, float] = {}
 
@@ -150,9 +150,9 @@ class _Patience:
     def overdue(self, absent: list[int]) -> list[int]:
         waited = self.waited
         if self._next_look <= waited < LONGEST_COMPILE:
-            self._next_look = waited + pulse.INTERVAL
+            self._next_look = waited + heartbeat.INTERVAL
             for rank in absent:
-                beats = pulse.beats(rank)
+                beats = heartbeat.beats(rank)
                 if self._beats.get(rank, beats) != beats:
                     self._signs[rank] = waited
                 self._beats[rank] = beats
@@ -164,4 +164,4 @@ class _Patience:
         time.sleep(min(max(self.waited / 16, 5e-5), 0.01))
 
 
-_boards: WeakKeyDictionary[dist.ProcessGroup, Board] = WeakKeyDictionary()
+_boards: WeakKeyDictionary[dist.ProcessGroup, StoreAllGather] = WeakKeyDictionary()

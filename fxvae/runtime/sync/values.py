@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fxvae.runtime.sync import heartbeat as pulse
-from fxvae.runtime.sync.consistency import Advice, Facts, Meeting
+from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.consistency import Advice, CallSync, Facts
 from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.unread import Unread
 
@@ -30,7 +30,7 @@ class Values:
     """
 
     def __init__(
-        self, meeting: Meeting, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
+        self, meeting: CallSync, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
     ) -> None:
         self._meeting, self._inputs, self._find_unread = meeting, inputs, unread
         self._own: dict[int, Unread] = {}
@@ -50,7 +50,7 @@ class Values:
         differing = self._differing(named)
         if not differing:
             return
-        with pulse.compiling():
+        with heartbeat.compiling():
             self._own |= {i: unread for i in differing if (unread := self._find_unread(i))}
         # Names depend on how a rank reached the model, so they only serve to word the error.
         if self._differing(differing):

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from fxvae.errors import OptionError
 from fxvae.support._torch.inductor import inductor_compile, inductor_options, with_gcc_flag
 from fxvae.support.messages import spelling_hint
-from fxvae.targets.inductor.workarounds import add_hints
+from fxvae.targets.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
     # Draw the numbers that one eager device would.
@@ -44,5 +44,5 @@ def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
-    add_hints(module)
+    apply_workarounds(module)
     return inductor_compile(module, list(inputs), inductor_settings(settings))

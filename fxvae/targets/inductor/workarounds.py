@@ -12,7 +12,7 @@ from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import call_like
 from fxvae.ir.program import TensorType, arguments, body_format, is_elementwise, is_random, type_of
 from fxvae.support._torch.distributed import functional_collectives
-from fxvae.targets.onednn import turn_flat_tiles
+from fxvae.targets.onednn import transpose_for_onednn
 
 aten = torch.ops.aten
 
@@ -22,41 +22,41 @@ _REUSE = 64
 _THIN = 1 / 4
 
 
-def add_hints(module: fx.GraphModule) -> None:
-    _compute_rims_apart(module.graph)
+def apply_workarounds(module: fx.GraphModule) -> None:
+    _compute_halos_apart(module.graph)
     _join_once(module.graph)
     _join_channels_last(module.graph)
-    turn_flat_tiles(module.graph, torch.channels_last_3d)
+    transpose_for_onednn(module.graph, torch.channels_last_3d)
     _lay_out_weights_while_waiting(module.graph)
     _store_broadcast_operands(module.graph)
     _keep_copies_of_slices(module.graph)
     module.recompile()
 
 
-def _compute_rims_apart(graph: fx.Graph) -> None:
+def _compute_halos_apart(graph: fx.Graph) -> None:
     """Inductor stores an activation that has two readers, and then copies it beside its halo.
 
     If the rim that is sent away is computed by itself, the rest is written straight there.
     """
-    for rim in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
-        (x,) = rim.all_input_nodes
+    for halo in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        (x,) = halo.all_input_nodes
         is_joined = any(user.target is aten.cat.default for user in x.users)
-        if is_joined and is_elementwise(x.target) and 0 < size_of(rim) <= size_of(x) * _THIN:
-            with graph.inserting_before(rim):
-                rim.replace_all_uses_with(_on_slices(x, rim))
-            graph.erase_node(rim)
+        if is_joined and is_elementwise(x.target) and 0 < size_of(halo) <= size_of(x) * _THIN:
+            with graph.inserting_before(halo):
+                halo.replace_all_uses_with(_on_slices(x, halo))
+            graph.erase_node(halo)
 
 
-def _on_slices(node: fx.Node, rim: fx.Node) -> fx.Node:
+def _on_slices(node: fx.Node, halo: fx.Node) -> fx.Node:
     """The slice ``rim`` of an elementwise node, from that slice of its operands."""
-    _, dim, *bounds = arguments(rim).values()
-    dim = dim if dim < 0 else dim - type_of(rim).ndim  # From the end, as operands broadcast.
+    _, dim, *bounds = arguments(halo).values()
+    dim = dim if dim < 0 else dim - type_of(halo).ndim  # From the end, as operands broadcast.
 
     def operand(x: fx.Node) -> fx.Node:
         if type_of(x).ndim < -dim or type_of(x).shape[dim] == 1:
             return x
         if is_elementwise(x.target) and len(x.users) == 1:
-            return _on_slices(x, rim)
+            return _on_slices(x, halo)
         return call_like(x, aten.slice.Tensor, x, dim, *bounds)
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)

@@ -37,7 +37,7 @@ def test_attention_within_each_pixel_needs_no_exchange(grid):
         return F.scaled_dot_product_attention(over_time, over_time, over_time, is_causal=True)
 
     outcome = check_split(attend, ramp(2, 4, 3, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -50,7 +50,7 @@ def test_torchs_own_attention_module(batch_first, need_weights):
         return module(tokens, tokens, tokens, need_weights=need_weights)[0]
 
     outcome = check_split(attend, ramp(2, 4, 7, 5), grid=(2, 2))
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges <= 2
 
 
@@ -63,4 +63,4 @@ def test_extra_tokens_before_and_after_the_pixels(rng, grid):
         return mixed[:, before.shape[1] : -after.shape[1]].mT.unflatten(2, (7, 5))
 
     outcome = check_split(attend, ramp(1, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (1, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (1, True)

@@ -12,7 +12,7 @@ def test_cat_along_any_dim(rng, grid):
         return torch.cat(parts, dim), torch.stack([x, x.cos()], dim)
 
     outcome = check_split(fn, ramp(2, 3, 7, 5), grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
 
 
 def test_chunks_of_a_merged_dim_rejoin_in_place(rng, grid):
@@ -23,7 +23,7 @@ def test_chunks_of_a_merged_dim_rejoin_in_place(rng, grid):
         return torch.cat([chunk @ w for chunk in rows.split(size)]).view(2, 7, 5, 3)
 
     outcome = check_split(fn, ramp(2, 3, 7, 5), grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges <= 2 * (70 % size == 1)
 
 
@@ -62,7 +62,7 @@ def test_a_strided_write_stays_on_its_ranks(rng, grid):
         return out
 
     outcome = check_split(fn, ramp(2, 3, 11, 13), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_a_strided_write_among_flattened_pixels(rng, grid):
@@ -77,7 +77,7 @@ def test_a_strided_write_among_flattened_pixels(rng, grid):
         return out, spread, out[..., where]
 
     outcome = check_split(fn, ramp(2, 3, 7, 6), grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges == 0 or 6 % step
 
 

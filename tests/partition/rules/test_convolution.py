@@ -89,7 +89,7 @@ def test_an_input_past_32_bits_is_not_gathered(rows, rewrite):
 def test_convolution_over_flattened_pixels(grid, kernel):
     w = weight(4, 3, kernel)
     outcome = check_split(lambda x: F.conv1d(x.sin().flatten(2), w), ramp(1, 3, 7, 5), grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges == (kernel > 1)
 
 

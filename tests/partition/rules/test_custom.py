@@ -32,7 +32,7 @@ def test_registered_ops_are_split(rng, grid):
     outcome = check_split(
         lambda x: norm(scale(blur(x.sin(), radius), w)), ramp(1, 4, 7, 4), grid=grid
     )
-    assert (outcome.exchanges, outcome.stays_cut) == (2, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (2, True)
 
 
 def test_what_is_no_op_is_refused():

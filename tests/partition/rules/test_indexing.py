@@ -15,4 +15,4 @@ def test_lookups_follow_their_indices(grid):
         return F.embedding(codes, book), book[codes], book.T[:, codes], *by_channel
 
     outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

@@ -18,7 +18,7 @@ def test_by_a_whole_factor(rng, grid, mode):
     x, count = draw(rng, mode)
     how = {"scale_factor": [rng.randint(1, 4) for _ in range(count)], "mode": mode}
     outcome = check_split(lambda x: F.interpolate(x.sin(), **how), x, grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges <= bool(MODES[mode])
 
 
@@ -31,7 +31,7 @@ def test_by_any_ratio(rng, grid, mode):
     if MODES[mode]:
         how |= {"align_corners": rng.random() < 0.5, "antialias": count == 2 and rng.random() < 0.3}
     outcome = check_split(lambda x: F.interpolate(x.sin(), mode=mode, **how), x, grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges <= 1
 
 
@@ -59,7 +59,7 @@ def test_nearest_picks_as_the_kernel_of_the_whole_does(shape, grid):
 
     images = *in_both_formats(1, *shape), ramp(1, *shape)
     outcome = check_split(fn, *images, grid=grid, tolerance=0)
-    assert outcome.stays_cut == (grid != (1, 1))
+    assert outcome.stays_sharded == (grid != (1, 1))
 
 
 @pytest.mark.parametrize("size", [(8, 4), (4, 8), (8, 1), (20, 4)], ids=str)

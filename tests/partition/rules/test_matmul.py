@@ -19,7 +19,7 @@ def test_products_over_channels_keep_their_tiles(grid):
         )
 
     outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -30,7 +30,7 @@ def test_attention_by_hand_keeps_the_queries(grid, transposed):
         return torch.bmm(v, scores.mT) if transposed else scores @ v.mT
 
     outcome = check_split(attend, ramp(2, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (2, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (2, True)
     assert sum(outcome.plan.work) == 2 * (2 * 4 * 35 * 35)
 
 
@@ -69,4 +69,4 @@ def test_quantised_products_keep_their_rows():
         )
 
     outcome = check_split(fn, ramp(1, 32, 7, 5, dtype=torch.float32), grid=(2, 2), tolerance=1e-5)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

@@ -15,13 +15,13 @@ def test_group_norm(rng, grid):
     outcome = check_split(
         lambda x: F.group_norm((x * 2).flatten(2) if flat else x * 2, groups, *affine), x, grid=grid
     )
-    assert (outcome.exchanges, outcome.stays_cut) == (1, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (1, True)
 
 
 def test_instance_norm(rng, grid):
     x, affine = draw(rng)
     outcome = check_split(lambda x: F.instance_norm(x * 2, None, None, *affine), x, grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (1, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (1, True)
 
 
 @pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
@@ -31,7 +31,7 @@ def test_trailing_norm(rng, grid, norm):
     scale = weight(*shape)
     outcome = check_split(lambda x: norm(x * 2, shape, scale), x, grid=grid)
     assert outcome.exchanges <= 1
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
 
 
 @pytest.mark.parametrize("training", [False, True])

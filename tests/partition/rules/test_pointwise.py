@@ -16,7 +16,7 @@ def test_pointwise_ops_keep_their_tiles(grid):
         return x.unfold(1, 2, 1) + 1, x.float() // 2, (-1) ** x.long()
 
     outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_operands_that_are_cut_differently_meet_in_one_exchange(grid):
@@ -30,4 +30,4 @@ def test_noise_is_drawn_as_one_device_would(grid):
         return x + torch.randn_like(x) * torch.rand(7, 5) + torch.empty_like(x).normal_()
 
     outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

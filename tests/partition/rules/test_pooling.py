@@ -25,7 +25,7 @@ def test_average_pool(rng, grid, count):
     pool = getattr(F, f"avg_pool{count}d")
     outcome = check_split(lambda x: pool(x.sin(), *window, *rest), x, grid=grid)
     assert outcome.exchanges <= 1
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
 
 
 @pytest.mark.parametrize("kind", ["avg", "max"])
@@ -35,4 +35,4 @@ def test_adaptive_pool(rng, grid, kind):
     pool = getattr(F, f"adaptive_{kind}_pool{count}d")
     outcome = check_split(lambda x: pool(x.sin(), size), draw(rng, count)[0], grid=grid)
     assert outcome.exchanges <= 1
-    assert outcome.stays_cut
+    assert outcome.stays_sharded

@@ -18,7 +18,7 @@ def draw_pad(rng, mode, lowest):
 def test_any_pad(rng, grid, mode):
     x, how = draw_pad(rng, mode, -2)
     outcome = check_split(lambda x: F.pad(x.sin(), *how).cos(), x, grid=grid)
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
     assert outcome.exchanges <= (mode in ("reflect", "circular"))
 
 

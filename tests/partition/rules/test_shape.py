@@ -15,7 +15,7 @@ def test_any_chain_of_merges_and_permutes_keeps_the_tiles(rng, grid):
         return flat, flat.view(turned.shape).permute([order.index(dim) for dim in range(5)]) + x
 
     outcome = check_split(fn, x, grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_patches_recut_at_most_once(rng, grid):
@@ -36,7 +36,7 @@ def test_pixel_shuffle_both_ways(rng, grid):
 
     outcome = check_split(fn, ramp(1, 2, 7 * size, 5 * size), grid=grid)
     assert outcome.exchanges <= 1
-    assert outcome.stays_cut
+    assert outcome.stays_sharded
 
 
 def test_repeats_keep_the_tiles(grid):
@@ -46,14 +46,14 @@ def test_repeats_keep_the_tiles(grid):
         return stretched, x.repeat(2, 1, 2, 2, 3), x[:, :1].expand(3, -1, 4, -1, -1) + 1
 
     outcome = check_split(fn, ramp(1, 2, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 @pytest.mark.parametrize("rows", [2, 7])
 def test_a_tile_of_one_row_is_not_broadcast_or_squeezed(grid, rows):
     column = weight(rows, 1)
     outcome = check_split(lambda x: (x.sin() * column).squeeze(), ramp(1, 1, rows, 3), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_rotary_embedding_by_complex_numbers(grid):
@@ -64,7 +64,7 @@ def test_rotary_embedding_by_complex_numbers(grid):
         return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles))
 
     outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
-    assert (outcome.exchanges, outcome.stays_cut) == (0, True)
+    assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (2, 1)], ids=str)

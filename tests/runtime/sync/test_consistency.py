@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.runtime.plan_cache import Plans
-from fxvae.runtime.sync.consistency import meet
+from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.fingerprint import fingerprints
-from fxvae.runtime.sync.groups import find_team
+from fxvae.runtime.sync.groups import find_group
 from tests.ranks import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8]
@@ -50,7 +50,7 @@ def test_a_fingerprint_ignores_memory_format_threads_and_neighbours():
 
 
 def _call(timeout, value):
-    with meet(find_team(None), timeout) as meeting:
+    with sync_call(find_group(None), timeout) as meeting:
         return meeting.share(value)
 
 

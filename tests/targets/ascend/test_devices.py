@@ -10,7 +10,7 @@ import torch.distributed as dist
 from fxvae.errors import FxvaeWarning, GroupError
 from fxvae.integrations import torchrun
 from fxvae.runtime.sync.devices import connect
-from fxvae.runtime.sync.groups import find_team, require_backend
+from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.targets.ascend import capturing, compile_aclgraph, compile_ge, vendor
 from tests.targets.ascend import standin
 from tests.targets.ascend.lowering import as_rank, lower, trace
@@ -27,7 +27,7 @@ def test_the_group_that_parallelize_starts_gives_ge_its_communicator(monkeypatch
     ):
         torchrun.ensure_group(NPU)
     with as_rank(1, 2, *start.call_args.args) as group:
-        require_backend(find_team(None), NPU)
+        require_backend(find_group(None), NPU)
         graph = lower(one_call(c10d.all_gather_into_tensor.default, 2, group), npu(4))
     (gather,) = (node for node in graph.nodes.values() if node.type == "HcomAllGather")
     assert gather.attr["group"].s.decode() == standin.COMMUNICATOR
@@ -51,7 +51,7 @@ def test_the_communicator_is_opened_once_the_ranks_have_met():
         mock.patch.object(torch.npu, "get_device_properties", return_value=properties),
     ):
         meeting.share = lambda own: opened.assert_not_called() or ["another device", own]
-        connect(meeting, find_team(None), NPU)
+        connect(meeting, find_group(None), NPU)
     opened.assert_called_once_with(1, init_comm=True)
 
 

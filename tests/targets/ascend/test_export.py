@@ -12,8 +12,8 @@ from fxvae.aot.manifest import Manifest
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Example, trace
 from fxvae.options import Options
-from fxvae.runtime.sync.consistency import meet
-from fxvae.runtime.sync.groups import Team
+from fxvae.runtime.sync.consistency import sync_call
+from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.targets.ascend import vendor
 from tests.aot.models import Small, assert_exact, latent
 from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu
@@ -38,7 +38,9 @@ def test_ge_gets_from_an_artifact_what_it_gets_from_the_backend(tmp_path):
             FakeTensorMode(allow_non_fake_inputs=True),
             mock.patch.object(torch.npu, "is_available", return_value=True),
             mock.patch("fxvae.aot.load.connect") as connect,
-            mock.patch("fxvae.aot.load.meet", lambda _, timeout: meet(Team(), timeout)),
+            mock.patch(
+                "fxvae.aot.load.sync_call", lambda _, timeout: sync_call(GroupInfo(), timeout)
+            ),
         ):
             fxvae.load(tmp_path, compiler="ascend_ge", warm_up=False)
     connect.assert_called_once()

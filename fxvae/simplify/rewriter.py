@@ -19,7 +19,7 @@ Replacement = tuple[fx.Node, str]
 _PER_DIM = ("stride", "padding", "dilation", "output_padding")
 
 
-class Editor:
+class Rewriter:
     def __init__(self, graph: fx.Graph, constants: Mapping[str, Any]) -> None:
         self.constants = constants
         self._owner: int | None = None
@@ -28,7 +28,7 @@ class Editor:
         self._new: list[fx.Node] = []
 
     def apply(
-        self, nodes: Iterable[fx.Node], rewrite: Callable[[Editor, fx.Node], Replacement | None]
+        self, nodes: Iterable[fx.Node], rewrite: Callable[[Rewriter, fx.Node], Replacement | None]
     ) -> None:
         """Offer ``rewrite`` each of ``nodes``, which come in the order of the graph."""
         self._made.clear()
