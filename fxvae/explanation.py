@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from fxvae.cost import time as cost
 from fxvae.cost.memory import memory_at_nodes
+from fxvae.cost.time import seconds
+from fxvae.cost.work import traffic, unsplit_work, work
+from fxvae.ir.ops import op_name
 from fxvae.ir.plan import SAFE_ELEMENTS, Plan, Rewrite, Step
-from fxvae.ir.program import module_path, op_name, source_line
+from fxvae.ir.provenance import module_path, source_line
 from fxvae.pipeline import PartitionedProgram
 from fxvae.support.messages import columns, counted
 from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
@@ -30,7 +32,7 @@ class Explanation:
     @property
     def grid(self) -> tuple[int, int]:
         """Rows and columns of ranks; after graph breaks, those of the graph with the most work."""
-        rows, cols = max(self._plans, key=lambda plan: cost.unsplit_work(plan.program)).grid
+        rows, cols = max(self._plans, key=lambda plan: unsplit_work(plan.program)).grid
         return rows, cols
 
     @property
@@ -45,7 +47,7 @@ class Explanation:
     @cached_property
     def work(self) -> tuple[int, ...]:
         """The multiply-adds of each rank."""
-        return self._per_rank(cost.work)
+        return self._per_rank(work)
 
     @property
     def work_share(self) -> float:
@@ -60,7 +62,7 @@ class Explanation:
     @cached_property
     def bytes_received(self) -> tuple[int, ...]:
         """What each rank receives from the others."""
-        return self._per_rank(cost.traffic)
+        return self._per_rank(traffic)
 
     @cached_property
     def peak_memory(self) -> tuple[int, ...]:
@@ -74,7 +76,7 @@ class Explanation:
     def seconds(self) -> float:
         """The predicted time of a call, by the option ``hardware``."""
         return sum(
-            cost.seconds(each.plan, each.options.hardware_for(each.plan.program.device.type))
+            seconds(each.plan, each.options.hardware_for(each.plan.program.device.type))
             for each in self._partitions
         )
 
@@ -130,7 +132,7 @@ class Explanation:
         for rewrite in Rewrite:
             if steps := list(self._steps(rewrite)):
                 collectives = sum(len(step.collectives) for step in steps)
-                received = in_bytes(max(self._per_rank(cost.traffic, rewrite)))
+                received = in_bytes(max(self._per_rank(traffic, rewrite)))
                 rewrites.append((rewrite.value, str(len(steps)), str(collectives), received))
         notes = [f"{_title(s)}: {s.reason}." for s in self._steps(Rewrite.CHANNEL_SPLIT)]
         sections = [
@@ -157,7 +159,7 @@ class Explanation:
 
     @cached_property
     def _unsplit_work(self) -> int:
-        return sum(cost.unsplit_work(plan.program) for plan in self._plans)
+        return sum(unsplit_work(plan.program) for plan in self._plans)
 
     def _steps(self, rewrite: Rewrite | None = None) -> Iterator[Step]:
         return (s for plan in self._plans for s in plan.steps if rewrite in (None, s.rewrite))
@@ -180,8 +182,8 @@ class Explanation:
             "rewrite": step.rewrite.value,
             "reason": step.reason,
             "collectives": [collective.kind for collective in step.collectives],
-            "bytes_received": [cost.traffic(step, rank) for rank in ranks],
-            "work": [cost.work(step, rank) for rank in ranks],
+            "bytes_received": [traffic(step, rank) for rank in ranks],
+            "work": [work(step, rank) for rank in ranks],
         }
 
 
@@ -209,7 +211,7 @@ def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
 
 def output_traffic(plan: Plan) -> tuple[int, ...]:
     """The bytes that each rank receives to make the plan's results whole."""
-    return tuple(cost.traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
+    return tuple(traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
 
 
 def _title(step: Step) -> str:

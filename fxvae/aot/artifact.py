@@ -19,7 +19,7 @@ from fxvae.options import Options
 from fxvae.runtime.dispatch import Dispatcher, Executable
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.runtime.sync.consistency import sync_call
-from fxvae.runtime.sync.groups import GroupInfo
+from fxvae.support.group_info import GroupInfo
 
 
 @dataclass(frozen=True)

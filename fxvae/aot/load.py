@@ -25,9 +25,10 @@ from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.devices import connect
-from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
+from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support.group_info import GroupInfo
 from fxvae.support.progress import announce
 from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
 from fxvae.targets.bodies import calls_of, example_inputs, with_runners

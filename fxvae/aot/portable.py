@@ -25,7 +25,8 @@ from torch.export.graph_signature import (
 
 from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
-from fxvae.ir.program import module_path, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.provenance import module_path
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.support._torch.dispatch import FakeTensorMode, tree_structure
 from fxvae.support._torch.export import export_verifier

@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
 from fxvae.errors import ArtifactError
-from fxvae.ir.program import TensorType
+from fxvae.ir.types import TensorType
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.support._torch.export import export_enums

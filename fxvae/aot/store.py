@@ -13,11 +13,11 @@ from fxvae.aot.manifest import GROUP_ALIAS, Files
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Traced
+from fxvae.ir.digest import graph_key
 from fxvae.lower.outline import outline
 from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.targets.bodies import bodies_of
-from fxvae.targets.cache import graph_key
 
 
 class Store:

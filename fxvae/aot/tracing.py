@@ -18,7 +18,7 @@ from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
 from fxvae.ir.digest import digest, plan_digest, program_digest
-from fxvae.ir.program import type_of
+from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram, partition
 from fxvae.runtime.warning import warn_of_gathers

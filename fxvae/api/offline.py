@@ -10,7 +10,7 @@ from torch import fx
 
 from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, InputError
-from fxvae.ir.program import type_of
+from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram
 from fxvae.support._torch import explaining_missing_names

@@ -9,12 +9,12 @@ import torch
 
 from fxvae.capture.decompositions import OVERRIDES
 from fxvae.errors import InputError
-from fxvae.ir.plan import map_leaves
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import op_key, rule
 from fxvae.partition.rules.custom import Local, run_locally
 from fxvae.partition.value import Value
 from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket, custom_op_overload
+from fxvae.support.trees import map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,7 +15,8 @@ from torch import fx
 
 from fxvae.capture.strides import Strided
 from fxvae.errors import CaptureError
-from fxvae.ir.program import TensorType, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import SIGN_VIEWS
 
 aten = torch.ops.aten

@@ -20,7 +20,8 @@ from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
 from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
-from fxvae.ir.program import TensorType, body_format, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.dispatch import (
     OpOverload,
     TorchDispatchMode,

@@ -19,7 +19,9 @@ from fxvae.capture.sizes import SymbolicSizes
 from fxvae.capture.subclasses import unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.program import SOURCE_KEYS, Program, describe
+from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.program import Program
+from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
     DATA_DEPENDENT_ERRORS,
     FakeTensorMode,

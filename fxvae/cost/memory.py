@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxvae.ir.plan import Buffer, Fetch, Instruction, Plan, updates_output_buffer
-from fxvae.ir.program import TensorType, is_elementwise, type_of
+from fxvae.ir.instructions import Buffer, Fetch, Instruction
+from fxvae.ir.metadata import type_of, updates_output_buffer
+from fxvae.ir.ops import is_elementwise
+from fxvae.ir.plan import Plan
+from fxvae.ir.types import TensorType
 from fxvae.support._torch.distributed import functional_collectives
 
 aten = torch.ops.aten

@@ -22,7 +22,8 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import everything
 from fxvae.geometry.layout import Layout
-from fxvae.ir.program import SOURCE_KEYS, is_random
+from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.ops import is_random
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves
 

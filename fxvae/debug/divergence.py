@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.debug.plane import Axis, Plane
-from fxvae.ir.program import describe, module_path, op_name, source_line
+from fxvae.ir.ops import op_name
+from fxvae.ir.provenance import describe, module_path, source_line
 from fxvae.support.messages import listed
 
 #: The most cells along each side of a heat map.

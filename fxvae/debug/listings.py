@@ -18,8 +18,8 @@ from fxvae.debug.origins import Origins, is_computed
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Collective
-from fxvae.ir.plan import Buffer, Call, Fetch
-from fxvae.ir.program import module_path
+from fxvae.ir.instructions import Buffer, Call, Fetch
+from fxvae.ir.provenance import module_path
 from fxvae.support.messages import listed
 from fxvae.support.units import in_bytes
 

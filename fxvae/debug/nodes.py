@@ -8,15 +8,19 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from fxvae.cost import time as cost
 from fxvae.cost.memory import memory_over_time
+from fxvae.cost.work import traffic, work
 from fxvae.debug import notation
 from fxvae.debug.listings import listing
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Fetch, Rewrite, Step, leaves
-from fxvae.ir.program import TensorType, module_path, op_name, source_line
+from fxvae.ir.instructions import Buffer, Fetch
+from fxvae.ir.ops import op_name
+from fxvae.ir.plan import Rewrite, Step
+from fxvae.ir.provenance import module_path, source_line
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import leaves
 
 ALGEBRAIC = "algebraic"
 #: Every name that :attr:`NodeReport.rewrites` may hold.
@@ -125,8 +129,8 @@ def _fates(origins: Origins) -> Iterator[NodeReport]:
             *_account(origins, captured),
             layouts=tuple(map(str, layouts)),
             collectives=tuple(each.kind for step in steps for each in step.collectives),
-            bytes_received=tuple(sum(cost.traffic(step, r) for step in steps) for r in ranks),
-            work=tuple(sum(cost.work(step, r) for step in steps) for r in ranks),
+            bytes_received=tuple(sum(traffic(step, r) for step in steps) for r in ranks),
+            work=tuple(sum(work(step, r) for step in steps) for r in ranks),
             memory=memory,
             picture=_exchange(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
         )

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.geometry.indices import Indices, Region
-from fxvae.ir.plan import Buffer
-from fxvae.ir.program import TensorType
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import OpOverload
 
 aten = torch.ops.aten

@@ -21,11 +21,13 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import Region, extents
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Rewrite, leaves
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
 from fxvae.ir.program import Program
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support.trees import leaves
 
 aten = torch.ops.aten
 

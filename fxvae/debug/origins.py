@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from fxvae.ir.plan import Buffer, Step
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Step
 from fxvae.pipeline import PartitionedProgram
 
 

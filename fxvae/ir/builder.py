@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.plan import Buffer, leaves, map_leaves
-from fxvae.ir.program import TensorType, attribute_of, constant_key
+from fxvae.ir.digest import attribute_of, constant_key
+from fxvae.ir.instructions import Buffer
 from fxvae.ir.type_inference import result_type
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import leaves, map_leaves
 
 
 class _Proxy(fx.Proxy):

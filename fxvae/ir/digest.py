@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from fxvae.ir.ops import op_name
 from fxvae.ir.plan import Plan
-from fxvae.ir.program import Program, op_name
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
 
 #: Whether these are traced depends on the memory format of the inputs. They change no value.
 _COPIES = frozenset(("aten.clone", "aten.contiguous"))
@@ -51,3 +53,35 @@ def program_digest(program: Program) -> str:
         name = op_name(node) if node.op == "call_function" else node.op
         lines.append((name, fx.node.map_aggregate((node.args, node.kwargs), plain)))
     return digest(lines)
+
+
+#: Constants of up to this many elements are compared by value.
+_SMALL = 2**16
+
+
+def attribute_of(node: fx.Node) -> Any:
+    """What a ``get_attr`` node of a module's graph stands for."""
+    return getattr(node.graph.owning_module, str(node.target))
+
+
+def constant_key(value: Any) -> Hashable:
+    """Equal for two constants that are interchangeable, as long as both are alive."""
+    if type(value) is Tensor and not value.is_meta and value.numel() <= _SMALL:
+        return TensorType.of(value), repr(value.tolist())
+    return repr(value) if isinstance(value, str | int | float) else id(value)
+
+
+def graph_key(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
+    """Equal for graphs that compile alike: it has ops, wiring, constants and inputs, no names."""
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+
+    def what(node: fx.Node) -> Hashable:
+        if node.op == "get_attr":
+            return constant_key(attribute_of(node))
+        return node.target if node.op == "call_function" else node.op
+
+    nodes = tuple(
+        (what(node), repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")))
+        for node in places
+    )
+    return nodes, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)

@@ -8,7 +8,9 @@ from typing import Any
 from torch import fx
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.program import attribute_of, constant_key, is_random, type_of
+from fxvae.ir.digest import attribute_of, constant_key
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import is_random
 
 
 class Subgraph:

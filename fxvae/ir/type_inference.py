@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.plan import leaves, map_leaves
-from fxvae.ir.program import TensorType
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import leaves, map_leaves
 
 _KNOWN: dict[tuple[Any, str], Any] = {}
 _MOST_KNOWN = 2**16

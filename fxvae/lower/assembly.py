@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Region, Segment, extents, locate, volume
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.plan import Buffer
+from fxvae.ir.instructions import Buffer
 
 aten = torch.ops.aten
 

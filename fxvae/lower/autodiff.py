@@ -22,7 +22,8 @@ from torch import Tensor, fx
 from fxvae.capture.recorder import Recorder
 from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.program import SOURCE_KEYS, is_collective, is_elementwise, is_random, type_of
+from fxvae.ir.metadata import SOURCE_KEYS, type_of
+from fxvae.ir.ops import is_collective, is_elementwise, is_random
 from fxvae.support._torch.dispatch import FakeTensorMode, OpOverload
 from fxvae.support._torch.distributed import functional_collectives
 

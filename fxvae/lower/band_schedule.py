@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxvae.cost.time import is_heavy
+from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.plan import Buffer, Call, PerRank, Plan, Transfer, leaves
-from fxvae.ir.program import is_collective
+from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer
+from fxvae.ir.ops import is_collective
+from fxvae.ir.plan import Plan
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.lower.emit import Scope, given_proxies, source_of
+from fxvae.support.trees import leaves
 
 #: In place of a band, for what is the same on all and so done once.
 SHARED = -1

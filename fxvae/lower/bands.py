@@ -19,9 +19,10 @@ from fxvae.cost.memory import memory_at_nodes, size_of, storages
 from fxvae.errors import MemoryLimitError
 from fxvae.geometry.grid import Grid
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.plan import leaves, updates_output_buffer
-from fxvae.ir.program import TensorType, is_collective, type_of
+from fxvae.ir.metadata import type_of, updates_output_buffer
+from fxvae.ir.ops import is_collective
 from fxvae.ir.subgraph import Subgraph
+from fxvae.ir.types import TensorType
 from fxvae.lower.band_schedule import SHARED, interleave
 from fxvae.optimize.early_copies import copy_slices_early
 from fxvae.options import Options
@@ -29,6 +30,7 @@ from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.propagate import propagate
 from fxvae.partition.registry import has_rule
 from fxvae.support._torch.dispatch import FakeTensorMode
+from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
 
 #: In order of cost: how many bands, where memory exceeds what share of the limit.

@@ -12,8 +12,8 @@ from torch import fx
 from fxvae.geometry.indices import Indices, along, converges, extents, volume
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.collective import TOKEN, Chunk, Collective, Content, length
-from fxvae.ir.plan import Buffer, Fetch, Transfer
-from fxvae.ir.program import type_of
+from fxvae.ir.instructions import Buffer, Fetch, Transfer
+from fxvae.ir.metadata import type_of
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.support._torch.distributed import functional_collectives
 

@@ -10,13 +10,16 @@ import torch
 from torch import fx
 
 from fxvae.cost.memory import storages
-from fxvae.cost.time import is_heavy
+from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Step, map_leaves, updates_output_buffer
-from fxvae.ir.program import SOURCE_KEYS, Program
+from fxvae.ir.instructions import Buffer, Call, Fetch
+from fxvae.ir.metadata import SOURCE_KEYS, updates_output_buffer
+from fxvae.ir.plan import Plan, Step
+from fxvae.ir.program import Program
 from fxvae.lower.collectives import Exchanger
 from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload
 from fxvae.support._torch.distributed import functional_collectives
+from fxvae.support.trees import map_leaves
 
 aten = torch.ops.aten
 

@@ -15,9 +15,9 @@ import torch
 from torch import fx
 
 from fxvae.cost.memory import size_of, storages
-from fxvae.cost.time import is_heavy
-from fxvae.ir.plan import updates_output_buffer
-from fxvae.ir.program import is_collective, is_elementwise
+from fxvae.cost.work import is_heavy
+from fxvae.ir.metadata import updates_output_buffer
+from fxvae.ir.ops import is_collective, is_elementwise
 
 aten = torch.ops.aten
 

@@ -12,8 +12,9 @@ import torch
 from torch import fx
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.program import TensorType, body_format, type_of
+from fxvae.ir.metadata import type_of
 from fxvae.ir.subgraph import Subgraph
+from fxvae.ir.types import TensorType, body_format
 from fxvae.lower.find_loops import weight_of
 
 aten = torch.ops.aten

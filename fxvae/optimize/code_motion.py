@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fxvae.ir.plan import Buffer, Fetch, Instruction, Plan
+from fxvae.ir.instructions import Buffer, Fetch, Instruction
+from fxvae.ir.plan import Plan
 
 
 def pruned(plan: Plan, root: Instruction) -> Plan:

@@ -18,8 +18,9 @@ import torch
 from fxvae.geometry.indices import Indices, RankRegions, Region, along, overlap, volume
 from fxvae.geometry.routing import Route, route
 from fxvae.ir.collective import build_collective
-from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Plan, Rewrite, Step, Transfer
-from fxvae.ir.program import is_elementwise
+from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, Transfer
+from fxvae.ir.ops import is_elementwise
+from fxvae.ir.plan import Plan, Rewrite, Step
 
 _HALOS = (Rewrite.HALO, Rewrite.SLICE_AND_TRIM)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from fxvae.cost import time as cost
-from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Plan, trim
+from fxvae.cost.work import is_heavy
+from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, trim
+from fxvae.ir.plan import Plan
 
 #: Copies may take this much of the memory that they free.
 _WORTHWHILE = 0.75
@@ -39,7 +40,7 @@ def _storages(plan: Plan) -> list[_Storage]:
     storages: dict[Buffer, _Storage] = {}
     layers = 0
     for index, step in enumerate(plan.steps):
-        layers += cost.is_heavy(step.node)
+        layers += is_heavy(step.node)
         for instruction in step.instructions:
             read = [storages[x] for x in instruction.operands if x in storages]
             is_late = read and _is_slicing(instruction) and layers > read[0].layers + 1

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 
 from fxvae.cost.memory import memory_over_time
-from fxvae.cost.time import is_heavy
+from fxvae.cost.work import is_heavy
 from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everything
 from fxvae.geometry.routing import Route, route, route_in_place
 from fxvae.ir.collective import summing
-from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, OutputBuffer, PerRank, Plan, Transfer
+from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, OutputBuffer, PerRank, Transfer
+from fxvae.ir.plan import Plan
 from fxvae.optimize.code_motion import hoisted, pruned
 from fxvae.optimize.sink_concat import Parts, find_parts
 from fxvae.options import Options

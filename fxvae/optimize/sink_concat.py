@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fxvae.geometry.indices import Shape
-from fxvae.ir.plan import Buffer, Call, Instruction, PerRank
-from fxvae.ir.program import is_elementwise
+from fxvae.ir.instructions import Buffer, Call, Instruction, PerRank
+from fxvae.ir.ops import is_elementwise
 from fxvae.partition.redistribute import join
 
 aten = torch.ops.aten

@@ -10,10 +10,13 @@ from torch import fx
 
 from fxvae.geometry.indices import RankRegions, Shape, bounds_within
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, PerRank, Rewrite, leaves, map_leaves, trim
-from fxvae.ir.program import TensorType, arguments
+from fxvae.ir.instructions import Buffer, PerRank, trim
+from fxvae.ir.ops import arguments
+from fxvae.ir.plan import Rewrite
+from fxvae.ir.types import TensorType
 from fxvae.partition.plan_builder import PlanBuilder
 from fxvae.partition.value import RegionRequest, Value
+from fxvae.support.trees import leaves, map_leaves
 
 
 class Unsplittable(Exception):

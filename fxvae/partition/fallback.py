@@ -6,10 +6,11 @@ from typing import Any
 
 from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Rewrite, leaves
-from fxvae.ir.program import describe
+from fxvae.ir.plan import Rewrite
+from fxvae.ir.provenance import describe
 from fxvae.partition.context import RuleContext
 from fxvae.partition.value import Value
+from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
 
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fxvae.cost import time as cost
+from fxvae.cost.work import unsplit_work
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.program import Program, TensorType, arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 
 aten = torch.ops.aten
@@ -105,7 +108,7 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
 def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> float:
     """The predicted time of the halos along one cell of a cut, over that of computing one cell."""
     hardware = options.hardware_for(program.device.type)
-    compute = cost.unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
+    compute = unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
     halo = 0.0
     for node in program.graph.find_nodes(op="call_function", target=aten.convolution.default):
         x, weight = (type_of(arguments(node)[name]) for name in ("input", "weight"))

@@ -10,7 +10,8 @@ from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import route
 from fxvae.ir.collective import build_collective
-from fxvae.ir.plan import Buffer, Call, Fetch, Instruction, Rewrite, Transfer
+from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, Transfer
+from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
 from fxvae.partition.redistribute import FetchBatch
 from fxvae.partition.value import RegionRequest

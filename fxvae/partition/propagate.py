@@ -9,7 +9,8 @@ from torch import fx
 
 from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Fetch, Plan, Rewrite, Step, leaves
+from fxvae.ir.instructions import Buffer, Fetch
+from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.context import RuleContext, Unsplittable
@@ -19,6 +20,7 @@ from fxvae.partition.plan_builder import PlanBuilder
 from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
+from fxvae.support.trees import leaves
 
 
 def propagate(program: Program, input_sharding: InputSharding, options: Options) -> Plan:

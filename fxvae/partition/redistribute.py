@@ -21,7 +21,7 @@ from fxvae.geometry.indices import (
     volume,
 )
 from fxvae.geometry.routing import route
-from fxvae.ir.plan import Buffer, Call, PerRank, Transfer, trim
+from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer, trim
 from fxvae.partition.value import Filled, Joined, RegionRequest, Reindexed, Squeezed, Value
 
 aten = torch.ops.aten

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from fxvae.cost import time as cost
 from fxvae.cost.memory import memory_over_time
+from fxvae.cost.time import seconds
 from fxvae.errors import UnsupportedOpError
 from fxvae.ir.plan import Plan, Rewrite
 from fxvae.ir.program import Program
@@ -54,7 +54,7 @@ def _on_fewer_ranks(program: Program, plan: Plan, options: Options) -> Plan:
 
 def _cost(plan: Plan, options: Options) -> tuple[int, float]:
     fallbacks = sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
-    return fallbacks, cost.seconds(plan, options.hardware_for(plan.program.device.type))
+    return fallbacks, seconds(plan, options.hardware_for(plan.program.device.type))
 
 
 def _gathers_too_much(plan: Plan, limit: int) -> bool:

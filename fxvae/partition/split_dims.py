@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from fxvae.ir.program import Program, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.program import Program
 from fxvae.options import Options
 
 

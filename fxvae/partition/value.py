@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from fxvae.geometry.indices import RankRegions, Region, Shape
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer
-from fxvae.ir.program import TensorType
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.types import TensorType
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,12 @@ from fxvae.geometry.indices import extents, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Chunk, Collective, length
-from fxvae.ir.plan import Buffer, Call, Fetch, Plan, Rewrite, Step, leaves, map_leaves
-from fxvae.ir.program import TensorType, describe
+from fxvae.ir.instructions import Buffer, Call, Fetch
+from fxvae.ir.plan import Plan, Rewrite, Step
+from fxvae.ir.provenance import describe
+from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import FakeTensorMode, HigherOrderOperator
+from fxvae.support.trees import leaves, map_leaves
 
 
 class _Fault(Exception):

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxvae.cost import time as cost
+from fxvae.cost.work import unsplit_work
 from fxvae.explanation import output_traffic
-from fxvae.ir.program import type_of
+from fxvae.ir.metadata import type_of
 from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
 from fxvae.runtime.once import WARNED, warn_once
@@ -51,7 +51,7 @@ class GraphFacts:
             graph_break,
             options.working_ranks(plan.grid.size) > 1 and options.max_ranks != "auto",
             is_split(plan),
-            cost.unsplit_work(plan.program),
+            unsplit_work(plan.program),
             output_traffic(plan),
             str(max(types, key=lambda type_: type_.numel, default="none")),
         )

@@ -17,9 +17,9 @@ from fxvae.lower.autodiff import Seat, TrainingGraphs, differentiate
 from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
-from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of
 from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner, choose_compiler
 
 #: From what forward saved, and a gradient for each differentiable output, to the wanted ones.

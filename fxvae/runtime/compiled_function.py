@@ -26,11 +26,12 @@ from fxvae.runtime.once import warn_once
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync.consistency import Facts
 from fxvae.runtime.sync.fingerprint import fingerprints
-from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
+from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.runtime.warning import warn_of_plan
 from fxvae.support import progress
 from fxvae.support._torch.dynamo import spare_a_recompile
+from fxvae.support.group_info import GroupInfo
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from fxvae.errors import FxvaeWarning
 from fxvae.ir.digest import digest
-from fxvae.ir.program import Program, TensorType
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.plan_cache import Plans
 from fxvae.runtime.rng import Generators
@@ -23,11 +24,12 @@ from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.call_order import Origin, Traffic, have_raced
 from fxvae.runtime.sync.consistency import Advice, CallSync, Facts, sync_call, syncs_started
 from fxvae.runtime.sync.devices import connect
-from fxvae.runtime.sync.groups import GroupInfo, find_group, require_backend
+from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.runtime.sync.unread import Unread, find_unread
 from fxvae.runtime.sync.values import Named, Values
 from fxvae.support._torch.dispatch import version_of, without_autocast
+from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner
 
 #: Each rank may choose these for itself. All other options must be equal.

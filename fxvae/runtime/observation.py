@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fxvae.cost import time as cost
+from fxvae.cost.work import unsplit_work
 from fxvae.explanation import Explanation
 from fxvae.ir.plan import Plan, Rewrite
 from fxvae.pipeline import PartitionedProgram
@@ -30,7 +30,7 @@ class Observation:
         It is false if most of the work of the graphs was done whole, or if layers are known to
         have run outside any graph.
         """
-        graphs = [(is_split(p.plan), cost.unsplit_work(p.plan.program)) for p in self._plans]
+        graphs = [(is_split(p.plan), unsplit_work(p.plan.program)) for p in self._plans]
         return is_mostly_split(graphs) and not self._ran_outside
 
     @property

@@ -12,7 +12,8 @@ from itertools import pairwise
 import torch
 from torch import fx
 
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 from fxvae.simplify.blocks import Blocks
 from fxvae.simplify.constants import evaluate
 from fxvae.simplify.rewriter import Replacement, Rewriter

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from fxvae.geometry.grid import Cuts
 from fxvae.geometry.indices import Shape
-from fxvae.ir.plan import leaves, map_leaves
-from fxvae.ir.program import TensorType, is_elementwise
+from fxvae.ir.ops import is_elementwise
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.plan import leaves, map_leaves
-from fxvae.ir.program import TensorType, is_random, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import is_random
+from fxvae.ir.types import TensorType
 from fxvae.simplify.blocks import Blocks, on_blocks
 from fxvae.simplify.rewriter import Replacement, Rewriter
+from fxvae.support.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

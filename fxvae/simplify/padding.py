@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 
 aten = torch.ops.aten

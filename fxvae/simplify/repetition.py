@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fxvae.ir.program import TensorType, arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
+from fxvae.ir.types import TensorType
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 
 aten = torch.ops.aten

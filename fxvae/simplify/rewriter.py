@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 from fxvae.ir.type_inference import result_type
 
 aten = torch.ops.aten

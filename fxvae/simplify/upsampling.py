@@ -8,7 +8,8 @@ from functools import reduce
 import torch
 from torch import fx
 
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 from fxvae.partition.strategies.taps import nearest_repeats
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.program import body_format, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import body_format
 from fxvae.support.progress import announce
 from fxvae.targets import Runner
 from fxvae.targets.eager import in_place

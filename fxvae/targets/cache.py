@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, fx
 
-from fxvae.ir.program import attribute_of, constant_key
+from fxvae.ir.digest import attribute_of, constant_key, graph_key
 from fxvae.options import Options
 from fxvae.targets import Runner
 
@@ -50,19 +50,3 @@ def compile_once(
 
 def forget_compiled() -> None:
     _compiled.clear()
-
-
-def graph_key(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
-    """Equal for graphs that compile alike: it has ops, wiring, constants and inputs, no names."""
-    places = {node: place for place, node in enumerate(module.graph.nodes)}
-
-    def what(node: fx.Node) -> Hashable:
-        if node.op == "get_attr":
-            return constant_key(attribute_of(node))
-        return node.target if node.op == "call_function" else node.op
-
-    nodes = tuple(
-        (what(node), repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")))
-        for node in places
-    )
-    return nodes, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)

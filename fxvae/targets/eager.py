@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.cost.memory import storages
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 from fxvae.support._torch.distributed import functional_collectives
 
 aten = torch.ops.aten

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from fxvae.ir.builder import call_like
-from fxvae.ir.program import arguments, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fxvae
-from fxvae.cost.time import node_work
+from fxvae.cost.work import node_work
 from fxvae.options import Options
 from tests.measuring import peak_bytes
 from tests.ranks import on_ranks

@@ -6,7 +6,8 @@ from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.program import TensorType, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType
 from fxvae.targets.cache import forget_compiled
 from fxvae.targets.inductor import compile_inductor, inductor_settings
 from fxvae.targets.inductor.workarounds import apply_workarounds

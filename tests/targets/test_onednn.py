@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.program import TensorType
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.targets import compile_graph
 from tests.splitting import relative_error, run_split

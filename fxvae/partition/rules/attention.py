@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, PerRank, Rewrite
+from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Dims, Operand, broadcast, fetch_aligned

@@ -11,7 +11,7 @@ import torch
 
 from fxvae.geometry.indices import Indices, Shape, along, locate
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.plan import Buffer, PerRank
+from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import (

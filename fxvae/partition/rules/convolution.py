@@ -13,7 +13,8 @@ from fxvae.geometry.grid import even_cuts
 from fxvae.geometry.indices import Indices, RankRegions, along, everything, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window, per_dim
-from fxvae.ir.plan import SAFE_ELEMENTS, Buffer, PerRank, Rewrite
+from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.plan import SAFE_ELEMENTS, Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies import windowed

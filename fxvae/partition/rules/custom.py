@@ -8,11 +8,14 @@ from typing import Any
 
 from fxvae.errors import InputError
 from fxvae.geometry.indices import Indices, Region, everything
-from fxvae.ir.plan import Buffer, Rewrite, leaves, map_leaves
-from fxvae.ir.program import TensorType, describe
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
+from fxvae.ir.provenance import describe
+from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.strategies.aligned import Dims, aligned_layout, keep_shards
 from fxvae.partition.value import RegionRequest, Value
+from fxvae.support.trees import leaves, map_leaves
 
 
 @dataclass(frozen=True)

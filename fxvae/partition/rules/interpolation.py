@@ -14,7 +14,8 @@ import torch
 
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.plan import Buffer, PerRank, Rewrite
+from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, nearest_repeats, taps_along

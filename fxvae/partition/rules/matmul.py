@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.plan import Buffer, Rewrite
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import (

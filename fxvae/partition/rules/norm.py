@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxvae.ir.plan import Buffer, PerRank
+from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.partition.context import RuleContext, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards, keep_shards_except

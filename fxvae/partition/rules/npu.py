@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Rewrite
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.norm import normalise_groups, normalise_trailing

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxvae.ir.program import is_random
+from fxvae.ir.ops import is_random
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import keep_shards_except

@@ -11,7 +11,8 @@ import torch
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
-from fxvae.ir.plan import Buffer, PerRank, Rewrite
+from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies import windowed

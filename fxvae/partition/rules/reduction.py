@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer
+from fxvae.ir.instructions import Buffer
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import shard_shapes

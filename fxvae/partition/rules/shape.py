@@ -10,7 +10,7 @@ import torch
 from fxvae.geometry.indices import extents
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.reshape import reshaped
-from fxvae.ir.plan import PerRank
+from fxvae.ir.instructions import PerRank
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards

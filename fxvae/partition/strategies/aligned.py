@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.plan import leaves, map_leaves
 from fxvae.partition.context import RuleContext, sharded_dim_error
 from fxvae.partition.value import RegionRequest, Value
+from fxvae.support.trees import leaves, map_leaves
 
 #: For each dim of an operand, the dim of the result that it follows, or None if each element of
 #: the result may read all of it.

@@ -16,7 +16,8 @@ import torch
 from fxvae.geometry.indices import Indices, RankRegions, Region, along, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
-from fxvae.ir.plan import Buffer, PerRank, Rewrite
+from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies import windowed
 from fxvae.partition.value import RegionRequest

@@ -13,7 +13,8 @@ import torch
 
 from fxvae.geometry.indices import Indices, RankRegions, volume
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Rewrite
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
 from fxvae.partition.value import Value

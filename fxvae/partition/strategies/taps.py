@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Shape
-from fxvae.ir.program import body_format
+from fxvae.ir.types import body_format
 
 aten = torch.ops.aten
 

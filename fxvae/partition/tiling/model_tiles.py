@@ -13,11 +13,14 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from fxvae.cost import time as cost
-from fxvae.ir.plan import leaves
-from fxvae.ir.program import Program, TensorType, is_random, type_of
+from fxvae.cost.work import is_heavy, node_work, unsplit_work
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import is_random
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.partition.input_layouts import InputSharding
+from fxvae.support.trees import leaves
 
 aten = torch.ops.aten
 
@@ -38,8 +41,8 @@ def assign_model_tiles(
     branches = _branches(program.graph, reads)
     work: Counter[Hashable] = Counter()
     for node, window in branches.items():
-        work[window] += cost.node_work(node)
-    total = cost.unsplit_work(program)
+        work[window] += node_work(node)
+    total = unsplit_work(program)
     if len(work) < 2 or total - work.total() > _MOST_OUTSIDE * total or not _can_move(reads):
         return program
 
@@ -49,7 +52,7 @@ def assign_model_tiles(
         loads[owners[window]] += amount
     hardware = options.hardware_for(program.device.type)
     idle = (max(loads) - work.total() / ranks) / hardware.multiply_adds_per_second
-    exchanges = sum(map(cost.is_heavy, branches)) * hardware.exchange_seconds(0, ranks)
+    exchanges = sum(map(is_heavy, branches)) * hardware.exchange_seconds(0, ranks)
     if options.tiles == "auto" and (len(work) < ranks or idle > exchanges):
         return program
     return with_owners(program, {node: owners[window] for node, window in branches.items()})
@@ -101,9 +104,7 @@ def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Nod
     windows = {node: read for node, read in reads.items() if read not in (_ALL, _MIXED)}
     branches: dict[fx.Node, Hashable] = {}
     for node in reversed(graph.nodes):
-        if node in windows and (
-            cost.is_heavy(node) or windows[node] in map(branches.get, node.users)
-        ):
+        if node in windows and (is_heavy(node) or windows[node] in map(branches.get, node.users)):
             branches[node] = windows[node]
     for node, window in windows.items():
         operands = [x for x in node.all_input_nodes if x in reads]

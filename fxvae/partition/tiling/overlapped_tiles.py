@@ -17,7 +17,8 @@ from torch import fx
 
 from fxvae.errors import OptionError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.program import Program, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.program import Program
 from fxvae.ir.type_inference import result_type
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.tiling.model_tiles import with_owners

@@ -8,10 +8,12 @@ from typing import Any
 from torch import fx
 
 from fxvae.geometry.layout import Layout
-from fxvae.ir.plan import Buffer, Rewrite, leaves, map_leaves
-from fxvae.ir.program import TensorType
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.plan import Rewrite
+from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext
 from fxvae.partition.value import RegionRequest, Value
+from fxvae.support.trees import leaves, map_leaves
 
 
 def run_on_owner(op: RuleContext, owner: int) -> Any:

@@ -31,8 +31,8 @@ from fxvae.errors import (
 from fxvae.ir.digest import digest
 from fxvae.runtime.sync import recovery
 from fxvae.runtime.sync.call_order import Traffic, order_advice
-from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.runtime.sync.store_exchange import Epoch, StoreAllGather
+from fxvae.support.group_info import GroupInfo
 from fxvae.support.messages import listed
 
 #: What ranks must have in common, as ``{"the option grid": "2×2"}``.

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from fxvae.errors import GroupError
 from fxvae.runtime.sync.consistency import CallSync
-from fxvae.runtime.sync.groups import GroupInfo
 from fxvae.support._torch.distributed import backend_name, backend_of
+from fxvae.support.group_info import GroupInfo
 from fxvae.support.messages import listed
 
 #: The backends that need a device for each rank.

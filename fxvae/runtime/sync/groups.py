@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 from fxvae.errors import GroupError
 from fxvae.support._torch.distributed import backend_of, existing_groups
-
-
-@dataclass(frozen=True)
-class GroupInfo:
-    """The ranks that share a call, as one of them sees it."""
-
-    #: None for a process that runs alone.
-    group: dist.ProcessGroup | None = None
-    rank: int = 0
-    size: int = 1
-
-    @property
-    def name(self) -> str:
-        """How functional collectives refer to the group."""
-        return self.group.group_name if self.group else ""
+from fxvae.support.group_info import GroupInfo
 
 
 def find_group(group: dist.ProcessGroup | dist.DeviceMesh | None) -> GroupInfo:

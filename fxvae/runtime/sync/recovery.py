@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import is_collective
 from fxvae.ir.plan import Plan
-from fxvae.ir.program import is_collective, type_of
 from fxvae.support._torch.distributed import (
     backend_of,
     collectives_started,

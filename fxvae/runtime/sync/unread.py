@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.program import Program, arguments, is_random, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments, is_random
+from fxvae.ir.program import Program
 
 aten = torch.ops.aten
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, fx
 
 from fxvae.errors import CompilerError, FxvaeError, GroupError, OptionError
-from fxvae.ir.program import arguments, is_collective
+from fxvae.ir.ops import arguments, is_collective
 from fxvae.support._torch.dispatch import FakeTensor
 from fxvae.support._torch.distributed import backend_of, functional_collectives, group_named
 from fxvae.support._torch.inductor import as_compiler_of

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.errors import CompilerError
-from fxvae.ir.program import SOURCE_KEYS, describe
+from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
     FakeTensor,
     FakeTensorMode,

@@ -10,7 +10,9 @@ from torch import fx
 
 from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import call_like
-from fxvae.ir.program import TensorType, arguments, body_format, is_elementwise, is_random, type_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments, is_elementwise, is_random
+from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.targets.onednn import transpose_for_onednn
 

@@ -8,7 +8,7 @@ from torch import fx
 
 from fxvae.api.offline import skip, visit_graphs
 from fxvae.integrations.scalars import use_python_scalars
-from fxvae.ir.program import type_of
+from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.support._torch.dispatch import OpOverload

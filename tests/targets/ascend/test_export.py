@@ -13,7 +13,7 @@ from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Example, trace
 from fxvae.options import Options
 from fxvae.runtime.sync.consistency import sync_call
-from fxvae.runtime.sync.groups import GroupInfo
+from fxvae.support.group_info import GroupInfo
 from fxvae.targets.ascend import vendor
 from tests.aot.models import Small, assert_exact, latent
 from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu

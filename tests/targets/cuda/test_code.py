@@ -7,7 +7,7 @@ import torch
 from torch._inductor.codecache import PyCodeCache
 
 from fxvae.api.offline import skip, visit_graphs
-from fxvae.ir.program import is_collective
+from fxvae.ir.ops import is_collective
 from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.targets import inductor

@@ -1,0 +1,145 @@
+"""The two instructions of a plan, a local call and a fetch, and the buffers that they work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxvae.geometry.indices import RankRegions, Shape, extents
+from fxvae.geometry.routing import Route
+from fxvae.ir.collective import Collective
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import leaves, map_leaves
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that exists on every rank, with a shape of its own on each. It may be empty."""
+
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def holding(regions: RankRegions, type_: TensorType | Buffer) -> Buffer:
+        return Buffer(tuple(map(extents, regions)), type_.dtype, type_.device)
+
+    def on(self, rank: int) -> TensorType:
+        return TensorType(self.shapes[rank], self.dtype, self.device)
+
+    def is_broadcast_along(self, dim: int) -> bool:
+        """``dim`` counts from the end."""
+        return all(len(shape) < -dim or shape[dim] == 1 for shape in self.shapes)
+
+
+class OutputBuffer(Buffer):
+    """A result in the making. No compiler gets what changes it, so that is done in place."""
+
+
+class PerRank:
+    """An argument that differs between ranks."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Each rank calls ``function``: an op, or a Python function made of ops.
+
+    A rank whose results are all empty skips the call.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: A buffer, or a tuple with a buffer or None for each thing that the function returns.
+    returns: Any
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+    @staticmethod
+    def of(
+        function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], returns: Any
+    ) -> Call:
+        operands, results = leaves((args, kwargs), Buffer), leaves(returns, Buffer)
+        return Call(function, args, kwargs, returns, tuple(operands), tuple(results))
+
+    @property
+    def viewed(self) -> Buffer | None:
+        """The operand whose memory the result shares, if it does."""
+        is_view = getattr(self.function, "is_view", False)
+        return (
+            self.operands[0] if is_view and self.operands[0].dtype == self.returns.dtype else None
+        )
+
+    def on(self, buffers: Mapping[Buffer, Buffer]) -> Call:
+        """The same call, with others in place of some operands and results."""
+
+        def swapped(argument: Any) -> Any:
+            return buffers.get(argument, argument) if isinstance(argument, Buffer) else argument
+
+        return Call.of(self.function, *map_leaves(swapped, (self.args, self.kwargs, self.returns)))
+
+    def runs_on(self, rank: int) -> bool:
+        return not self.results or any(0 not in result.shapes[rank] for result in self.results)
+
+    def arguments(
+        self, rank: int, lookup: Callable[[Buffer], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments on one rank, with ``lookup`` of each buffer."""
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, PerRank):
+                return argument.values[rank]
+            return lookup(argument) if isinstance(argument, Buffer) else argument
+
+        return map_leaves(resolve, self.args), map_leaves(resolve, self.kwargs)
+
+
+def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
+    """Slice each ``(dim, start, stop)``."""
+    for dim, start, stop in bounds:
+        x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
+    return x
+
+
+trim.is_view = True  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """``result`` is ``route.want`` of the tensor that ``source`` holds as ``route.have``."""
+
+    source: Buffer
+    result: Buffer
+    route: Route
+    #: The value of indices outside the tensor.
+    fill: float | None
+    #: Buffers that already hold all that would come from other ranks, each with its regions.
+    prefetched: tuple[tuple[Buffer, RankRegions], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch:
+    """Transfers that share one collective, or need none."""
+
+    transfers: tuple[Transfer, ...]
+    collective: Collective | None
+    #: For each rank, the bytes that another fetch's collective has brought for this one. That fetch
+    #: has them with a minus.
+    attributed_bytes: tuple[int, ...] = ()
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return tuple(b for t in self.transfers for b in (t.source, *(b for b, _ in t.prefetched)))
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
+        return tuple(transfer.result for transfer in self.transfers)
+
+
+Instruction = Call | Fetch

@@ -1,0 +1,22 @@
+"""A rank's place in its process group."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    """The ranks that share a call, as one of them sees it."""
+
+    #: None for a process that runs alone.
+    group: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def name(self) -> str:
+        """How functional collectives refer to the group."""
+        return self.group.group_name if self.group else ""
