@@ -48,6 +48,7 @@ models: setup
 lint: setup
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(PY) -m mypy
 
 # BENCH selects and configures, as in: make bench BENCH="bench/test_decode.py -k sd --device cuda"

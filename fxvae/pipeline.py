@@ -18,19 +18,15 @@ from fxvae.cost.memory import memory_at_nodes, memory_over_time
 from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
-from fxvae.lower.bands import fit
 from fxvae.lower.emit import emit
-from fxvae.lower.find_loops import mark_iterations
 from fxvae.lower.outline import outline
-from fxvae.optimize.inplace_output import write_output_in_place
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.registry import has_rule
 from fxvae.partition.search import choose_plan
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.partition.tiling.overlapped_tiles import with_overlapped_tiles
-from fxvae.partition.verify import verify
-from fxvae.simplify import simplify
+from fxvae.passes import build_passes
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
 from fxvae.support.units import in_bytes
@@ -60,31 +56,27 @@ class PartitionedProgram:
         self, rank: int, group_name: str, device: torch.device | None = None
     ) -> fx.GraphModule:
         """The graph that the rank runs: within the memory limit, and with its bodies marked."""
-        module = self.emit(rank, group_name, device)
-        mark_iterations(module.graph)
-        if limit := self.options.memory_limit:
-            announce("fitting into the memory limit")
-            try:
-                module = fit(module, limit, self.options.split_dims)
-            except MemoryLimitError:
-                smallest = self._smallest_limit()
-                raise MemoryLimitError(
-                    f"memory_limit={limit} ({in_bytes(limit)}) cannot be met at this size. The "
-                    f"smallest limit that can is {smallest} bytes ({in_bytes(smallest)}). Raise "
-                    "it, or use more ranks.",
-                    smallest,
-                ) from None
-        return module
+        try:
+            return self._lower(self.emit(rank, group_name, device))
+        except MemoryLimitError:
+            limit, smallest = self.options.memory_limit or 0, self._smallest_limit()
+            raise MemoryLimitError(
+                f"memory_limit={limit} ({in_bytes(limit)}) cannot be met at this size. The "
+                f"smallest limit that can is {smallest} bytes ({in_bytes(smallest)}). Raise "
+                "it, or use more ranks.",
+                smallest,
+            ) from None
+
+    def _lower(self, module: fx.GraphModule) -> fx.GraphModule:
+        return build_passes(self.options, self.results.trains).lower(module)
 
     def _smallest_limit(self) -> int:
         """Raise the limit until every rank meets it. Each limit may bring another plan."""
         limit, ranks = self.options.memory_limit or 0, self.plan.grid.size
         needed = limit
         for rank in range(ranks):
-            module = self.emit(rank, "")
-            mark_iterations(module.graph)
             try:
-                fit(module, limit, self.options.split_dims)
+                self._lower(self.emit(rank, ""))
             except MemoryLimitError as refusal:
                 needed = max(needed, refusal.smallest)
         if needed == limit:
@@ -162,12 +154,10 @@ def partition(
 def _planned(
     captured: Program, results: Results, world_size: int, options: Options
 ) -> PartitionedProgram:
+    passes = build_passes(options, results.trains)
     with torch.no_grad(), without_autocast():
-        program = simplify(captured) if options.optimize else captured
-        plan = choose_plan(program, world_size, options)
-        if not results.trains:  # Backward would copy the canvas once for each write.
-            plan = write_output_in_place(plan, options)
-        verify(plan)
+        program = passes.simplify(captured)
+        plan = passes.finish(choose_plan(program, world_size, options, passes.optimize))
     return PartitionedProgram(captured, plan, options, results)
 
 

@@ -1,8 +1,10 @@
 import gc
+import os
 
 import pytest
 import torch
 
+os.environ["FXVAE_VERIFY_PASSES"] = "1"
 torch.set_num_threads(1)
 # Tracing makes millions of objects, and at the usual rate the collector takes a fifth of its time.
 gc.set_threshold(100_000)

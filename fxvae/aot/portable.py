@@ -25,7 +25,8 @@ from torch.export.graph_signature import (
 
 from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import Source, annotate, info_of, type_of
+from fxvae.ir.ops import outputs_of
 from fxvae.ir.provenance import module_path
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.support._torch.dispatch import FakeTensorMode, tree_structure
@@ -65,13 +66,14 @@ def _lifted(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         path = module_path(node)
         stack = {path: (path, "Module")} if path else {}
-        copies[node].meta = {"nn_module_stack": stack, "type": node.meta["type"]}
+        copies[node].meta = {}
+        annotate(copies[node], type=info_of(node).type, source=Source(stack))
     return graph, constants
 
 
 class _Annotator(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
-        types = n.meta.pop("type")
+        types = info_of(n).type
         n.meta["val"] = (
             [each.empty() for each in types] if n.target is CALL else super().run_node(n)
         )
@@ -85,7 +87,7 @@ def _program(graph: fx.Graph, constants: dict[str, Tensor]) -> ExportedProgram:
         else InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None)
         for node in graph.find_nodes(op="placeholder")
     ]
-    returned: Any = graph.output_node().args[0]
+    returned = outputs_of(graph)
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in returned]
     takes = tree_structure(((0,) * (len(inputs) - len(constants)), {}))
     call = ModuleCallSignature([], [], takes, tree_structure((0,) * len(outputs)))

@@ -20,9 +20,10 @@ from torch import Tensor, fx
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
 from fxvae.errors import ArtifactError
+from fxvae.ir.metadata import Source, annotate
 from fxvae.ir.types import TensorType
 from fxvae.runtime.sync.recovery import Exchange
-from fxvae.support._torch.dispatch import OpOverload
+from fxvae.support._torch.dispatch import OpOverload, schema_of
 from fxvae.support._torch.export import export_enums
 
 #: An extra file in the archive, with the kind, dtype and counts of each collective.
@@ -65,7 +66,7 @@ class Portable:
         for call in stored["graph"]["nodes"]:
             parser.append(call)
         for name, node in nodes.items():
-            node.meta["type"] = _type(stored["graph"]["tensor_values"][name], place)
+            annotate(node, type=_type(stored["graph"]["tensor_values"][name], place))
         for node in graph.nodes:
             if node.op == "call_module":  # Whoever runs the graph puts the body there.
                 root.add_module(node.target, torch.nn.Module())
@@ -103,7 +104,7 @@ class _Parser:
         args: list[Any] = []
         kwargs = {}
         # Names reach generated code, so they are taken from the op and not from the file.
-        for index, name in enumerate(argument.name for argument in op._schema.arguments):
+        for index, name in enumerate(argument.name for argument in schema_of(op).arguments):
             if name in given:
                 value = self.argument(given[name]["arg"])
                 if given[name]["kind"] == _BY_KEYWORD or index > len(args):
@@ -117,9 +118,9 @@ class _Parser:
             node = self.graph.create_node("call_function", op, tuple(args), kwargs, name)
         if stack := call["metadata"].get("nn_module_stack"):
             path = stack.partition(",")[0]
-            node.meta["nn_module_stack"] = {path: (f"L['self'].{path}", "Module")}
+            annotate(node, source=Source({path: (f"L['self'].{path}", "Module")}))
         outputs = call["outputs"]
-        self._bind(node, outputs[0] if len(op._schema.returns) == 1 else {"as_tuple": outputs})
+        self._bind(node, outputs[0] if len(schema_of(op).returns) == 1 else {"as_tuple": outputs})
 
     def argument(self, stored: dict[str, Any]) -> Any:
         ((tag, value),) = stored.items()

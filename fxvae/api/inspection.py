@@ -13,13 +13,13 @@ from torch import Tensor, fx
 from fxvae.api.offline import skip, visit_graphs
 from fxvae.capture.trace import DynamoGraph
 from fxvae.explanation import Explanation
-from fxvae.lower.autodiff import Seat
 from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram, partition
 from fxvae.runtime.autograd import attach, training_graphs
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.warning import warn_of_gathers
+from fxvae.support.group_info import GroupInfo
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
@@ -102,7 +102,7 @@ def _simulate_backward(
     """Forward runs again here, so that a caller who only forgot ``no_grad`` pays nothing."""
     plan, size = planned.plan, planned.plan.grid.size
     adjoints = [
-        training_graphs(dynamo_graph, planned, Seat(rank, size, "")) for rank in range(size)
+        training_graphs(dynamo_graph, planned, GroupInfo(None, rank, size)) for rank in range(size)
     ]
     with Generators(plan.program.device).replaying(random_state):
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxvae.support._torch.dispatch import OpOverload, tree_leaves, tree_map
+from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves, tree_map
 
 aten = torch.ops.aten
 
@@ -17,22 +17,24 @@ aten = torch.ops.aten
 def pure_twin(op: OpOverload) -> OpOverload | None:
     """``aten.add.Tensor`` for ``aten.add_.Tensor``, and for ``aten.add.out``."""
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or not op._schema.returns:
+    if op.namespace != "aten" or not schema_of(op).returns:
         return None
     if name.endswith("_"):
         names = [f"{name}functional", name[:-1]]
-    elif len(op._schema.returns) == 1 and torch.Tag.nondeterministic_seeded not in op.tags:
+    elif len(schema_of(op).returns) == 1 and torch.Tag.nondeterministic_seeded not in op.tags:
         names = [name]
     else:
         return None
 
     def signature(candidate: OpOverload) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in candidate._schema.arguments]
+        return [(each.name, str(each.type)) for each in schema_of(candidate).arguments]
 
     wanted = [each for each in signature(op) if each[0] != "out"]
     packets = (getattr(aten, twin, None) for twin in names)
     overloads = (getattr(p, overload) for p in packets if p for overload in p.overloads())
-    return next((x for x in overloads if signature(x) == wanted and not x._schema.is_mutable), None)
+    return next(
+        (x for x in overloads if signature(x) == wanted and not schema_of(x).is_mutable), None
+    )
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class OnCopies:
         return str(self.op.overloadpacket)
 
     def _is_written(self) -> dict[str, bool]:
-        return {argument.name: argument.is_write for argument in self.op._schema.arguments}
+        return {argument.name: argument.is_write for argument in schema_of(self.op).arguments}
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         is_written = self._is_written()
@@ -55,7 +57,7 @@ class OnCopies:
         return [leaf for leaf in leaves if leaf is not None]
 
     def results(self, out: Any) -> list[Any]:
-        returns = self.op._schema.returns
+        returns = schema_of(self.op).returns
         items = [out] if len(returns) == 1 else [out[i] for i in range(len(returns))]
         return [item for item, kind in zip(items, returns, strict=True) if not kind.alias_info]
 

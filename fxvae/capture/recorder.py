@@ -7,7 +7,7 @@ takes twice as long as Dynamo itself.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,15 @@ from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
 from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
-from fxvae.ir.metadata import type_of
+from fxvae.ir.builder import add_node
+from fxvae.ir.metadata import NodeInfo, Source, annotate, info_of, type_of
 from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.dispatch import (
     OpOverload,
     TorchDispatchMode,
     is_composite,
     run_on_fakes,
+    schema_of,
     tree_leaves,
     tree_map,
 )
@@ -48,8 +50,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.constants: dict[str, Any] = {}
-        #: Copied to each new node.
-        self.source: Mapping[str, Any] = {}
+        #: Where in the model the ops that run now come from.
+        self.source = Source()
         self._has_rule = has_rule
         # Holding the tensor keeps its id from being reused.
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
@@ -57,9 +59,7 @@ class Recorder(TorchDispatchMode):
         self._roots: dict[torch.UntypedStorage, Alias] = {}
 
     def add_input(self, name: str, tensor: Tensor) -> None:
-        node = self.graph.placeholder(name)
-        node.meta["type"] = TensorType.of(tensor)
-        self._define(tensor, node)
+        self._define(tensor, annotate(self.graph.placeholder(name), type=TensorType.of(tensor)))
 
     def read(self, value: Any) -> Any:
         """What stands for ``value`` in the graph now."""
@@ -103,7 +103,7 @@ class Recorder(TorchDispatchMode):
                     expanded = _as_promised(op, args, expand(*args, **kwargs))
                 if expanded is not NotImplemented:
                     return expanded
-            if op._schema.is_mutable:
+            if schema_of(op).is_mutable:
                 return self._mutate(op, args, kwargs)
         out = run_on_fakes(op, args, kwargs)
         if op is aten.lift_fresh.default:
@@ -124,8 +124,7 @@ class Recorder(TorchDispatchMode):
         return out.untyped_storage() is args[0].untyped_storage()
 
     def _constant(self, value: Any) -> fx.Node:
-        node = self.graph.get_attr(f"constant_{len(self.constants)}")
-        node.meta["type"] = _types(value)
+        node = annotate(self.graph.get_attr(f"constant_{len(self.constants)}"), type=_types(value))
         self.constants[str(node.target)] = value
         return node
 
@@ -153,15 +152,13 @@ class Recorder(TorchDispatchMode):
                 self._bind_results(item, self._item(node, index))
 
     def _item(self, node: fx.Node, index: int) -> fx.Node:
-        return self._append(operator.getitem, (node, index), {}, node.meta["type"][index])
+        return self._append(operator.getitem, (node, index), {}, info_of(node).type[index])
 
     def _append(
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], type_: Any
     ) -> fx.Node:
-        name = getattr(target, "overloadpacket", target).__name__
-        node = self.graph.create_node("call_function", target, args, kwargs, name)
-        node.meta.update(self.source, type=type_)
-        return node
+        info = NodeInfo(type_, self.source)
+        return add_node(self.graph, "call_function", target, args, kwargs, info)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> fx.Node:
         target, args, kwargs = canonicalize(op, args, kwargs, out)
@@ -172,10 +169,7 @@ class Recorder(TorchDispatchMode):
             args = self._append(aten.empty_strided.default, layout, where, _types(like)), *args[1:]
         read, named = tree_map(self.read, (args, kwargs))
         node = self._append(target, read, named, _types(out))
-        if args and _is_channels_last(args[0]):
-            # Some kernels are chosen by this, and a rank's tile may lie otherwise.
-            node.meta["reads_channels_last"] = True
-        return node
+        return annotate(node, reads_channels_last=bool(args) and _is_channels_last(args[0]))
 
     def _mutate(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pure = pure_twin(op)
@@ -239,7 +233,7 @@ class Recorder(TorchDispatchMode):
 
 def _as_promised(op: OpOverload, args: tuple[Any, ...], expanded: Any) -> Any:
     """Copy a view that an op's expansion has made, if the op's own kernel gives a new tensor."""
-    if not isinstance(expanded, Tensor) or is_composite(op) or op._schema.returns[0].alias_info:
+    if not isinstance(expanded, Tensor) or is_composite(op) or schema_of(op).returns[0].alias_info:
         return expanded
     given = {x.untyped_storage() for x in tree_leaves(args) if isinstance(x, Tensor)}
     return expanded.clone() if expanded.untyped_storage() in given else expanded

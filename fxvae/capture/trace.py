@@ -19,7 +19,7 @@ from fxvae.capture.sizes import SymbolicSizes
 from fxvae.capture.subclasses import unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.metadata import info_of
 from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
@@ -196,11 +196,11 @@ class _Tracer(fx.Interpreter):
         self.extra_traceback = False
         self._recorder = recorder
         self._trains = trains
-        self._region = {"checkpoint": region} if region else {}
+        self._region = region
 
     def run_node(self, n: fx.Node) -> Any:
-        self._recorder.source = {key: n.meta[key] for key in SOURCE_KEYS if key in n.meta}
-        self._recorder.source |= self._region
+        source = info_of(n).source
+        self._recorder.source = source._replace(checkpoint=self._region or source.checkpoint)
         try:
             result = super().run_node(n)
         except DATA_DEPENDENT_ERRORS:

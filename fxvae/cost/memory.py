@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from fxvae.ir.instructions import Buffer, Fetch, Instruction
-from fxvae.ir.metadata import type_of, updates_output_buffer
-from fxvae.ir.ops import is_elementwise
+from fxvae.ir.metadata import info_of, type_of, updates_output_buffer
+from fxvae.ir.ops import is_aliasing, is_elementwise
 from fxvae.ir.plan import Plan
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.distributed import functional_collectives
@@ -55,7 +55,7 @@ def _made(instruction: Instruction, rank: int) -> list[tuple[Buffer, Any]]:
 
 def _scratch(instruction: Instruction, rank: int) -> int:
     """The receive buffer of a collective. The send buffer is gone before the result is made."""
-    if not isinstance(instruction, Fetch) or not (collective := instruction.collective):
+    if not (collective := instruction.collective):
         return 0
     is_in_place = collective.kind == "all_reduce"
     return 0 if is_in_place else sum(collective.receive_counts(rank)) * collective.dtype.itemsize
@@ -68,7 +68,7 @@ def may_alias(node: fx.Node) -> bool:
     if node.target is aten.to.dtype:
         return type_of(node).dtype == type_of(node.all_input_nodes[0]).dtype
     is_wait = node.target is functional_collectives.wait_tensor.default
-    return is_wait or getattr(node.target, "is_view", False)
+    return is_wait or is_aliasing(node.target)
 
 
 def storages(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -81,27 +81,27 @@ def storages(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 def size_of(node: fx.Node) -> int:
     """Several results count at the nodes that pick them."""
-    type_ = node.meta.get("type")
+    type_ = info_of(node).type
     return type_.nbytes if isinstance(type_, TensorType) and node.op == "call_function" else 0
 
 
 def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     """For each node, the bytes that are live while it runs.
 
-    The nodes of one ``meta["body"]`` run as one call, whose caller holds what they read of others.
+    The nodes of one body run as one call, whose caller holds what they read of others.
     ``fused`` is for a compiler that does not store what it can compute on the way.
     """
     events, nodes = [], list(graph.nodes)
     held: list[fx.Node] = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
-        read, body = node.all_input_nodes, node.meta.get("body")
+        read, body = node.all_input_nodes, info_of(node).body
         is_in_place = updates_output_buffer(node) and any(map(updates_output_buffer, read))
         made = read[0] if is_in_place or (may_alias(node) and not _copies(node)) else size_of(node)
         if fused and (source := _fused_source(node)):
             made = source
         if body is not None:
-            held += (x for x in read if x.meta.get("body") != body)
-            if following.meta.get("body") != body:
+            held += (x for x in read if info_of(x).body != body)
+            if info_of(following).body != body:
                 read, held = [*read, *held], []
         events.append(_Event(read, [(node, made)]))
     return _live_bytes(events)
@@ -110,7 +110,7 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
 def _fused_source(node: fx.Node) -> fx.Node | None:
     """The one large operand of a node that its readers compute for themselves, if it is such."""
     readers = [user for user in node.users if user.target is not aten.slice.Tensor]
-    if len(readers) != 1 or readers[0].meta.get("body") != node.meta.get("body"):
+    if len(readers) != 1 or info_of(readers[0]).body != info_of(node).body:
         return None
     if not all(map(_is_fusible, (node, *readers))) or not size_of(node):
         return None

@@ -21,7 +21,7 @@ def seconds(plan: Plan, hardware: Hardware) -> float:
     done, free = [0.0] * len(ranks), [0.0] * len(ranks)
     late: set[Any] = set()
     for instruction in plan.instructions:
-        if isinstance(instruction, Fetch) and (collective := instruction.collective):
+        if collective := instruction.collective:
             most = max(map(collective.bytes_received, ranks))
             arrival = max(done) + hardware.exchange_seconds(most, len(ranks))
             free, done = done, [arrival] * len(ranks)

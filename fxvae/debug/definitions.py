@@ -22,10 +22,10 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import everything
 from fxvae.geometry.layout import Layout
-from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import is_random
 from fxvae.runtime.rng import keeping_random_state
-from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, tree_leaves
+from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, schema_of, tree_leaves
 
 #: A definition rounds in each of its ops.
 _SLACK = 4
@@ -53,7 +53,7 @@ class _Twice(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_pure = isinstance(op, OpOverload) and not op._schema.is_mutable
+        is_pure = isinstance(op, OpOverload) and not schema_of(op).is_mutable
         definition = decomposition(op, True) if is_pure else None
         defined = definition(*args, **kwargs) if definition else NotImplemented
         result = op(*args, **kwargs)
@@ -77,8 +77,8 @@ class _Checker(fx.Interpreter):
 
     def compare(self, actual: Tensor, expected: Tensor) -> None:
         """The blame goes to the last captured node that came from the same place as the op."""
-        place = [self._running.meta.get(key) for key in SOURCE_KEYS]
-        made = [n for n in self._origins.captured if list(map(n.meta.get, SOURCE_KEYS)) == place]
+        place = info_of(self._running).source
+        made = [node for node in self._origins.captured if info_of(node).source == place]
         if any(map(is_random, made)):
             return
         name = made[-1].name if made else self._running.name

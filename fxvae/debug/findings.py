@@ -18,6 +18,7 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.debug.view import Side, View
 from fxvae.explanation import Explanation
+from fxvae.ir.metadata import info_of
 from fxvae.options import Options
 from fxvae.support.messages import counted
 
@@ -90,7 +91,7 @@ class Findings:
     def inputs(self) -> str:
         program = self.variants[0].graphs[0].planned.captured
         data = compress(program.inputs, program.activations)
-        return ", ".join(notation.type_text(node.meta["type"]) for node in data)
+        return ", ".join(notation.type_text(info_of(node).type) for node in data)
 
     def code(self, side: Side) -> list[Lines]:
         """For each node."""

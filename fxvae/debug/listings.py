@@ -19,6 +19,7 @@ from fxvae.geometry.indices import Indices
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Collective
 from fxvae.ir.instructions import Buffer, Call, Fetch
+from fxvae.ir.metadata import info_of
 from fxvae.ir.provenance import module_path
 from fxvae.support.messages import listed
 from fxvae.support.units import in_bytes
@@ -76,7 +77,7 @@ def _graph(
         if node.op == "output":
             return f"return {notation.value(node.args[0], name)[1:-1]}"
         expression = notation.call(node.target, node.args, node.kwargs, name)
-        return notation.assignment(name(node), types.get(node, node.meta.get("type")), expression)
+        return notation.assignment(name(node), types.get(node, info_of(node).type), expression)
 
     code = []
     for captured in origins.captured:
@@ -90,9 +91,9 @@ def _emitted(origins: Origins, rank: int) -> list[Lines]:
     groups: dict[str, list[fx.Node]] = {node.name: [] for node in origins.captured}
     known, types = {}, {}
     for node in filter(is_computed, origins.planned.emit(rank, "").graph.nodes):
-        owner = origins.origin[node.meta["origin"]]
+        owner = origins.origin[info_of(node).origin]
         groups[owner].append(node)
-        buffers = node.meta.get("buffers", ())
+        buffers = info_of(node).buffers
         if buffers:
             types[node] = buffers[0].on(rank)
         names = (tiles[buffer] for buffer in buffers if buffer in tiles)

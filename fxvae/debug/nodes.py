@@ -16,6 +16,7 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer, Fetch
+from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import op_name
 from fxvae.ir.plan import Rewrite, Step
 from fxvae.ir.provenance import module_path, source_line
@@ -84,10 +85,10 @@ def join(variants: Sequence[Sequence[Origins]]) -> list[Node]:
 
 def _node(graph: int, captured: fx.Node, fates: tuple[NodeReport, ...]) -> Node:
     is_output = captured.op == "output"
-    types = tuple(n.meta["type"] for n in captured.all_input_nodes) if is_output else ()
-    type_ = (types[0] if len(types) == 1 else types) if is_output else captured.meta["type"]
+    types = tuple(info_of(n).type for n in captured.all_input_nodes) if is_output else ()
+    type_ = (types[0] if len(types) == 1 else types) if is_output else info_of(captured).type
     # Dynamo marks each call of a module after the first, as in "conv@2".
-    again = re.search(r"@(\d+)$", next(reversed(captured.meta.get("nn_module_stack") or [""])))
+    again = re.search(r"@(\d+)$", next(reversed(info_of(captured).source.nn_module_stack or [""])))
     return Node(
         graph,
         captured.name,
@@ -141,7 +142,7 @@ def _account(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tupl
     simplified, steps = origins.simplified[captured.name], origins.steps[captured.name]
     if not simplified:
         return (ALGEBRAIC,), (_absorbed(origins, captured),)
-    notes = dict.fromkeys(note for node in simplified for note in node.meta.get("algebra", ()))
+    notes = dict.fromkeys(note for node in simplified for note in info_of(node).simplifications)
     found = [(ALGEBRAIC, ", ".join(notes))] if notes else []
     found += [(s.rewrite.value, s.reason) for s in steps if s.rewrite.value not in _PLAIN]
     if not found:  # An item of a tuple has no step of its own.

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fxvae.geometry.indices import Indices, Region
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.types import TensorType
-from fxvae.support._torch.dispatch import OpOverload
+from fxvae.support._torch.dispatch import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -98,7 +98,7 @@ def input_name(placeholder: str, module: str) -> str:
 def _signature(op: OpOverload) -> tuple[str, dict[str, tuple[bool, Any]]]:
     """The op's name, and for each parameter whether to name it, and its default."""
     parameters: dict[str, tuple[bool, Any]] = {}
-    for place, each in enumerate(op._schema.arguments):
+    for place, each in enumerate(schema_of(op).arguments):
         if op is aten.convolution.default and place > 2:
             parameters[each.name] = True, _NEUTRAL.get(each.name, 0)
         else:

@@ -22,6 +22,7 @@ from fxvae.debug.plane import Plane
 from fxvae.geometry.indices import Region, extents
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Rewrite
 from fxvae.ir.program import Program
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
@@ -187,7 +188,7 @@ class _Rank(fx.Interpreter):
         self.extra_traceback = False
         self._rank, self._original = rank, original
         self._checks = {
-            node: [c for buffer in node.meta.get("buffers", ()) for c in checks.get(buffer, ())]
+            node: [c for buffer in info_of(node).buffers for c in checks.get(buffer, ())]
             for node in module.graph.nodes
         }
         for check in (check for some in self._checks.values() for check in some):

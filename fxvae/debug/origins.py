@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Step
 from fxvae.pipeline import PartitionedProgram
 
@@ -21,7 +22,7 @@ class Origins:
         #: For each node of the simplified program, by name, the name of its origin.
         self.origin: dict[str, str] = {}
         for node in filter(is_computed, planned.plan.program.graph.nodes):
-            self.origin[node.name] = node.meta.get("captured", node.name)
+            self.origin[node.name] = info_of(node).captured or node.name
             self.simplified[self.origin[node.name]].append(node)
         for step in planned.plan.steps:
             self.steps[self.origin[step.node.name]].append(step)
@@ -29,7 +30,7 @@ class Origins:
     def result(self, captured: fx.Node) -> fx.Node | None:
         """The simplified node with the value of ``captured``. Those before it only prepare it."""
         nodes = self.simplified[captured.name]
-        is_same = nodes and nodes[-1].meta.get("type") == captured.meta.get("type")
+        is_same = nodes and info_of(nodes[-1]).type == info_of(captured).type
         return nodes[-1] if is_same else None
 
     def result_step(self, captured: fx.Node) -> Step | None:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxvae.ir.digest import attribute_of, constant_key
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import NodeInfo, info_of, set_info
 from fxvae.ir.type_inference import result_type
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
@@ -27,7 +28,7 @@ class _Proxy(fx.Proxy):
 
 
 class GraphBuilder(fx.proxy.GraphAppendingTracer):
-    """Every node gets a ``meta["type"]``, as in a program.
+    """Builds a module in which every node has a type.
 
     Tensors and subgraphs that are passed to an op become attributes of the module.
     """
@@ -35,8 +36,8 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
     def __init__(self, constants_device: torch.device | None = None) -> None:
         self._root = torch.nn.Module()
         super().__init__(fx.Graph(self._root))  # type: ignore[arg-type]
-        #: Copied to each new node.
-        self.meta: dict[str, Any] = {}
+        #: The record that each new node starts with.
+        self.info = NodeInfo()
         self._device = constants_device
         self._constants: dict[Hashable, fx.Node] = {}
 
@@ -77,9 +78,8 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return name
 
     def copy(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-        """Append a node of another module's graph, and enter it in ``copies``."""
+        """Append a node of another module's graph with its record, and enter it in ``copies``."""
         copies[node] = self.graph.node_copy(node, lambda x: self.copied(x, copies))
-        copies[node].meta.update(self.meta)
         return copies[node]
 
     def copied(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -112,14 +112,23 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return self._append(kind, target, args, kwargs, result_type(target, args, kwargs))
 
     def _append(self, kind: str, target: Any, args: Any, kwargs: Any, type_: Any) -> fx.Node:
-        name = getattr(getattr(target, "overloadpacket", None), "__name__", None)
-        node = self.graph.create_node(kind, target, args, kwargs, name)
-        node.meta.update(self.meta, type=type_)
-        return node
+        return add_node(self.graph, kind, target, args, kwargs, self.info._replace(type=type_))
+
+
+def add_node(
+    graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, info: NodeInfo
+) -> fx.Node:
+    """Create a node at the graph's insertion point. Every stage makes its nodes through this."""
+    name = getattr(getattr(target, "overloadpacket", None), "__name__", None)
+    return set_info(graph.create_node(kind, target, args, kwargs, name), info)
+
+
+def add_call(graph: fx.Graph, info: NodeInfo, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    """Create a call whose type is inferred from its operands."""
+    typed = info._replace(type=result_type(op, args, kwargs))
+    return add_node(graph, "call_function", op, args, kwargs, typed)
 
 
 def call_like(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Insert a typed call into a finished graph, with the origin of ``like``."""
-    node = like.graph.call_function(op, args, kwargs)
-    node.meta.update(like.meta, type=result_type(op, args, kwargs))
-    return node
+    """Create a call in the graph of ``like``, with the same record but for its type."""
+    return add_call(like.graph, info_of(like), op, *args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,17 +71,21 @@ def constant_key(value: Any) -> Hashable:
     return repr(value) if isinstance(value, str | int | float) else id(value)
 
 
+def node_key(node: fx.Node, names: Mapping[fx.Node, str]) -> Hashable:
+    """Equal for two nodes that do the same to operands that have the same ``names``.
+
+    A constant needs no name, as it is compared by its value.
+    """
+
+    def operand(x: fx.Node) -> Any:
+        return constant_key(attribute_of(x)) if x.op == "get_attr" else names[x]
+
+    action = node.target if node.op == "call_function" else node.op
+    return action, repr(fx.map_arg((node.args, node.kwargs), operand))
+
+
 def graph_key(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
-    """Equal for graphs that compile alike: it has ops, wiring, constants and inputs, no names."""
-    places = {node: place for place, node in enumerate(module.graph.nodes)}
-
-    def what(node: fx.Node) -> Hashable:
-        if node.op == "get_attr":
-            return constant_key(attribute_of(node))
-        return node.target if node.op == "call_function" else node.op
-
-    nodes = tuple(
-        (what(node), repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")))
-        for node in places
-    )
+    """Equal for two graphs that compile to the same code, whatever their nodes are called."""
+    names = {node: f"%{place}" for place, node in enumerate(module.graph.nodes)}
+    nodes = tuple(node_key(node, names) for node in names)
     return nodes, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)

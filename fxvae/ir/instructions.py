@@ -11,6 +11,7 @@ import torch
 from fxvae.geometry.indices import RankRegions, Shape, extents
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Collective
+from fxvae.ir.ops import aliasing, is_aliasing
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
 
@@ -60,6 +61,8 @@ class Call:
     returns: Any
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
+    #: A call never communicates. This lets passes ask any instruction.
+    collective: None = None
 
     @staticmethod
     def of(
@@ -71,10 +74,8 @@ class Call:
     @property
     def viewed(self) -> Buffer | None:
         """The operand whose memory the result shares, if it does."""
-        is_view = getattr(self.function, "is_view", False)
-        return (
-            self.operands[0] if is_view and self.operands[0].dtype == self.returns.dtype else None
-        )
+        is_view = is_aliasing(self.function) and self.operands[0].dtype == self.returns.dtype
+        return self.operands[0] if is_view else None
 
     def on(self, buffers: Mapping[Buffer, Buffer]) -> Call:
         """The same call, with others in place of some operands and results."""
@@ -100,14 +101,12 @@ class Call:
         return map_leaves(resolve, self.args), map_leaves(resolve, self.kwargs)
 
 
+@aliasing
 def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
     """Slice each ``(dim, start, stop)``."""
     for dim, start, stop in bounds:
         x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
     return x
-
-
-trim.is_view = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)

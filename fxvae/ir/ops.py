@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
+from fxvae.support._torch.dispatch import OpOverload, schema_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: A plan also calls Python functions that are made of ops. ATen's schemas and tags say nothing of
+#: those, so the decorators below enter them here.
+_ALIASING: set[Any] = set()
+_ELEMENTWISE: set[Any] = {torch.ops.aten._to_copy.default}
+
+
+def aliasing(function: F) -> F:
+    """Declare that a function's result shares the memory of its first argument."""
+    _ALIASING.add(function)
+    return function
+
+
+def elementwise(function: F) -> F:
+    """Declare that a function maps each element by itself."""
+    _ELEMENTWISE.add(function)
+    return function
+
+
+def is_aliasing(op: Any) -> bool:
+    """Whether the result of an op or a function shares the memory of its first argument."""
+    return op in _ALIASING or (isinstance(op, OpOverload) and op.is_view)
+
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call to an op by name, with defaults filled in."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    declared = schema_of(node.target).arguments
     named = {argument.name: argument.default_value for argument in declared}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
@@ -25,7 +52,7 @@ def is_random(node: fx.Node) -> bool:
 def is_elementwise(op: Any) -> bool:
     """Whether each element of the result depends only on the same element of each operand."""
     tags = getattr(op, "tags", ())
-    is_pointwise = torch.Tag.pointwise in tags or op is torch.ops.aten._to_copy.default
+    is_pointwise = torch.Tag.pointwise in tags or op in _ELEMENTWISE
     return is_pointwise and torch.Tag.nondeterministic_seeded not in tags
 
 
@@ -38,3 +65,8 @@ def op_name(node: fx.Node) -> str:
     """Such as ``aten.sort``."""
     packet = getattr(node.target, "overloadpacket", None)
     return str(packet or getattr(node.target, "__name__", node.target))
+
+
+def outputs_of(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that a graph returns, as a flat tuple."""
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]

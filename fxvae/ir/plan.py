@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from torch import fx
 
@@ -12,7 +12,7 @@ from fxvae.geometry.grid import Grid
 from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import Layout
 from fxvae.ir.collective import Collective
-from fxvae.ir.instructions import Buffer, Fetch, Instruction
+from fxvae.ir.instructions import Buffer, Instruction
 from fxvae.ir.program import Program
 
 #: From this many elements on, kernels that index with 32 bits go silently wrong.
@@ -36,6 +36,17 @@ class Rewrite(StrEnum):
     OUTPUT = "output"
 
 
+class Payload(Enum):
+    """What the collectives of a step carry. Passes read this, and reports read the rewrite."""
+
+    #: A few rows from the edges of neighbouring shards.
+    HALO = auto()
+    #: Partial sums or moments.
+    STATISTICS = auto()
+    #: Any amount of data, up to whole shards.
+    SHARDS = auto()
+
+
 @dataclass(frozen=True)
 class Step:
     """What replaces one node of the program, and why."""
@@ -48,10 +59,11 @@ class Step:
     rewrite: Rewrite
     reason: str
     instructions: tuple[Instruction, ...]
+    payload: Payload = Payload.SHARDS
 
     @property
     def collectives(self) -> list[Collective]:
-        return [i.collective for i in self.instructions if isinstance(i, Fetch) and i.collective]
+        return [i.collective for i in self.instructions if i.collective]
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,14 @@ import torch
 from torch import fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import is_random, outputs_of
 
 
 @dataclass(frozen=True)
 class Program:
     """A graph with no mutation, whose inputs and outputs are flat tuples of tensors.
 
-    ``node.meta["type"]`` is a :class:`TensorType`, or a tuple with one per result, or None for
-    what is no tensor. Constants are ``get_attr`` nodes.
+    Every node has a :class:`NodeInfo` with its type. Constants are ``get_attr`` nodes.
     """
 
     graph: fx.Graph
@@ -36,7 +35,7 @@ class Program:
 
     @property
     def outputs(self) -> list[fx.Node]:
-        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+        return outputs_of(self.graph)
 
     @property
     def device(self) -> torch.device:

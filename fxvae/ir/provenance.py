@@ -9,6 +9,7 @@ from pathlib import PurePath
 import torch
 from torch import fx
 
+from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import op_name
 
 _PLUMBING = frozenset(("L", "G", "getattr", "__dict__", "_modules"))
@@ -16,7 +17,7 @@ _PLUMBING = frozenset(("L", "G", "getattr", "__dict__", "_modules"))
 
 def module_path(node: fx.Node) -> str:
     """Such as ``decoder.up_blocks.0.resnets.1``; empty outside any module."""
-    stack = node.meta.get("nn_module_stack")
+    stack = info_of(node).source.nn_module_stack
     if not stack:
         return ""
     # Dynamo gives a Python expression, such as L['args'][0].__dict__['_modules']['decoder'].
@@ -30,7 +31,7 @@ def module_path(node: fx.Node) -> str:
 
 def source_line(node: fx.Node) -> str:
     """Such as ``resnet.py:326``: the innermost line outside torch; empty if there is none."""
-    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = re.findall(r'File "(.+?)", line (\d+)', info_of(node).source.stack_trace or "")
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     return "".join(f"{PurePath(file).name}:{line}" for file, line in (outside or frames)[-1:])
 
@@ -38,4 +39,4 @@ def source_line(node: fx.Node) -> str:
 def describe(node: fx.Node) -> str:
     """Such as ``aten.sort in decoder.mid_block (model.py:88)``."""
     path, line = module_path(node), source_line(node)
-    return op_name(node) + f" in {path}" * bool(path) + f" ({line})" * bool(line)
+    return op_name(node) + (f" in {path}" if path else "") + (f" ({line})" if line else "")

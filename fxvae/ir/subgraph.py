@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.digest import attribute_of, constant_key
+from fxvae.ir.digest import node_key
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import is_random
 
@@ -39,12 +39,8 @@ class Subgraph:
     def _number(self, numbers: dict[Hashable, int]) -> tuple[int, ...]:
         known = {x: f"input {place}" for place, x in enumerate(self.inputs)}
         draws = 0
-
-        def name(x: fx.Node) -> Any:
-            return known[x] if x in known else constant_key(attribute_of(x))
-
         for node in self.nodes:
             draws += is_random(node)
-            key = node.target, repr(fx.map_arg((node.args, node.kwargs), name)), draws
+            key = node_key(node, known), draws
             known[node] = f"%{numbers.setdefault(key, len(numbers))}"
         return tuple(int(known[node][1:]) for node in self.outputs)

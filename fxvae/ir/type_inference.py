@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxvae.ir.metadata import type_of
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
 
@@ -17,7 +18,7 @@ _MOST_KNOWN = 2**16
 
 
 def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What ``meta["type"]`` is for a call whose arguments are typed nodes."""
+    """The type of a call's result. The op runs on meta tensors, once for each set of types."""
     args, kwargs = map_leaves(_type, (args, dict(kwargs)))
     if op is operator.getitem:
         return args[0][args[1]]
@@ -30,7 +31,7 @@ def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _type(argument: Any) -> Any:
-    return argument.meta["type"] if isinstance(argument, fx.Node) else argument
+    return type_of(argument) if isinstance(argument, fx.Node) else argument
 
 
 def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

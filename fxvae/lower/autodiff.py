@@ -22,10 +22,11 @@ from torch import Tensor, fx
 from fxvae.capture.recorder import Recorder
 from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.metadata import SOURCE_KEYS, type_of
-from fxvae.ir.ops import is_collective, is_elementwise, is_random
+from fxvae.ir.metadata import Source, info_of, type_of
+from fxvae.ir.ops import is_collective, is_elementwise, is_random, outputs_of
 from fxvae.support._torch.dispatch import FakeTensorMode, OpOverload
 from fxvae.support._torch.distributed import functional_collectives
+from fxvae.support.group_info import GroupInfo
 
 aten, c10d = torch.ops.aten, functional_collectives
 
@@ -43,17 +44,8 @@ class TrainingGraphs:
     backward: fx.GraphModule
 
 
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place in its group."""
-
-    rank: int
-    size: int
-    group_name: str
-
-
 def differentiate(
-    module: fx.GraphModule, wanted: Sequence[bool], shares: Sequence[float], seat: Seat
+    module: fx.GraphModule, wanted: Sequence[bool], shares: Sequence[float], group: GroupInfo
 ) -> TrainingGraphs:
     """``wanted`` marks the inputs that need gradients. ``shares`` has our part of each output."""
     recorder = Recorder(lambda op: op.overloadpacket not in _IN_PARTS)
@@ -66,12 +58,12 @@ def differentiate(
         inputs = [type_of(n).empty().requires_grad_(w) for n, w in zip(nodes, wanted, strict=True)]
         for node, x in zip(nodes, inputs, strict=True):
             recorder.add_input(node.name, x)
-        forward = _Forward(module, recorder, seat)
+        forward = _Forward(module, recorder, group)
         with recorder:
             returned = forward.run(*inputs)
         outputs = list(map(recorder.read, returned))
         *_, last = recorder.graph.nodes
-        recorder.source = {}
+        recorder.source = Source()
         seeds = [
             (y, torch.empty_like(y), share)
             for y, share in zip(returned, shares, strict=False)
@@ -83,8 +75,8 @@ def differentiate(
             pairs = [(y, seed * share if share != 1 else seed) for y, seed, share in seeds]
             pairs += [(token, torch.zeros_like(token)) for token in returned[len(shares) :]]
             gradients = _gradients(pairs, [*compress(inputs, wanted), *forward.first_token])
-            if seat.size > 1:
-                gradients = _added_up(gradients, len(forward.first_token), seat.group_name)
+            if group.size > 1:
+                gradients = _added_up(gradients, len(forward.first_token), group.name)
         recorder.graph.output(tuple(map(recorder.read, gradients[: sum(wanted)])))
     constants = torch.nn.Module()
     vars(constants).update(recorder.constants)
@@ -157,16 +149,16 @@ def _dense(x: Tensor) -> Tensor:
 class _Forward(fx.Interpreter):
     """Runs a rank's graph under autograd."""
 
-    def __init__(self, module: fx.GraphModule, recorder: Recorder, seat: Seat) -> None:
+    def __init__(self, module: fx.GraphModule, recorder: Recorder, group: GroupInfo) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.first_token: list[Tensor] = []
-        self._recorder, self._seat = recorder, seat
+        self._recorder, self._group = recorder, group
 
     def run_node(self, n: fx.Node) -> Any:
-        self._recorder.source = {key: n.meta[key] for key in SOURCE_KEYS if key in n.meta}
+        self._recorder.source = info_of(n).source
         result = super().run_node(n)
-        if "is_first_token" in n.meta:
+        if info_of(n).is_first_token:
             self.first_token.append(result.requires_grad_())
         return result
 
@@ -174,7 +166,7 @@ class _Forward(fx.Interpreter):
         if target is c10d.all_to_all_single.default:
             return _AllToAll.apply(*args)  # type: ignore[no-untyped-call]
         if target is c10d.all_gather_into_tensor.default:
-            return _AllGather.apply(*args, self._seat.rank)  # type: ignore[no-untyped-call]
+            return _AllGather.apply(*args, self._group.rank)  # type: ignore[no-untyped-call]
         if target is c10d.wait_tensor.default:
             return args[0]
         if target is aten.copy.default:  # Only its twin that works in place has a derivative.
@@ -189,7 +181,7 @@ def _split(joint: fx.Graph, last: fx.Node, outputs: Sequence[fx.Node]) -> Traini
     nodes = [node for node in joint.nodes if node.op in ("placeholder", "call_function")]
     before = {node for node in nodes if node <= last}
     after = [node for node in nodes if node not in before]
-    returned: Any = joint.output_node().args[0]
+    returned = outputs_of(joint)
     needed, again = set(returned), set()
     for node in reversed(nodes):
         if node in needed and (node not in before or _is_recomputed(node, before, needed)):
@@ -232,6 +224,7 @@ def _is_recomputed(node: fx.Node, forward: set[fx.Node], needed: set[fx.Node]) -
     extra = sum(size_of(x) for x in node.all_input_nodes if x not in needed)
     if is_elementwise(node.target) and extra < size_of(node) / 2:
         return True
-    region = node.meta.get("checkpoint")
-    is_inside = all(user.meta.get("checkpoint") == region for user in node.users if user in forward)
+    region = info_of(node).source.checkpoint
+    readers = (info_of(user).source for user in node.users if user in forward)
+    is_inside = all(source.checkpoint == region for source in readers)
     return may_alias(node) or (region is not None and is_inside)

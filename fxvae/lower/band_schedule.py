@@ -7,7 +7,6 @@ becomes a copy of a few rows. Nothing is computed twice.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -15,28 +14,19 @@ from torch import fx
 from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer
+from fxvae.ir.metadata import SHARED, NodeInfo, Task, info_of
 from fxvae.ir.ops import is_collective
 from fxvae.ir.plan import Plan
 from fxvae.lower.assembly import Assembler, Block
-from fxvae.lower.emit import Scope, given_proxies, source_of
+from fxvae.lower.emit import Scope, given_proxies, info_for
 from fxvae.support.trees import leaves
-
-#: In place of a band, for what is the same on all and so done once.
-SHARED = -1
-
-
-class Task(NamedTuple):
-    """What one band does between two points at which it needs other bands."""
-
-    stage: int
-    band: int
 
 
 def interleave(plan: Plan) -> fx.GraphModule:
-    """A graph that computes the plan's program. Each node has a ``meta["task"]``."""
+    """A graph that computes the plan's program. Each node is marked with its task."""
     scheduler = BandScheduler(plan)
     for step in plan.steps:
-        scheduler.source = source_of(step)
+        scheduler.info = info_for(step)
         for instruction in step.instructions:
             if isinstance(instruction, Call):
                 scheduler.call(instruction)
@@ -47,7 +37,7 @@ def interleave(plan: Plan) -> fx.GraphModule:
 
 class BandScheduler:
     def __init__(self, plan: Plan) -> None:
-        self.source: dict[str, Any] = {}
+        self.info = NodeInfo()
         self._builder = GraphBuilder(plan.program.device)
         given = given_proxies(plan, self._builder)
         self._scopes = [Scope(self._builder, plan.program, b, given) for b in range(plan.grid.size)]
@@ -74,17 +64,15 @@ class BandScheduler:
     def finish(self, outputs: Iterable[Buffer]) -> fx.GraphModule:
         returned = list(map(self._scopes[0].lookup, outputs))
         _schedule(self._builder.graph)
-        self._builder.meta = {}
+        self._builder.info = NodeInfo()
         return self._builder.finish(returned)
 
     def _each_band(
         self, is_shared: bool, results: Iterable[Buffer], write: Callable[[int], None]
     ) -> None:
         for band in range(1 if is_shared else len(self._scopes)):
-            self._builder.meta = {
-                **self.source,
-                "task": Task(self._stage, SHARED if is_shared else band),
-            }
+            task = Task(self._stage, SHARED if is_shared else band)
+            self._builder.info = self.info._replace(task=task)
             write(band)
         for result in results if is_shared else ():
             self._shared.add(result)
@@ -92,21 +80,18 @@ class BandScheduler:
                 scope.bind(result, self._scopes[0].lookup(result))
 
     def _transfer(self, transfer: Transfer, band: int) -> None:
-        assembler, own = (
-            Assembler(self._builder, transfer.result, transfer.fill),
-            self._builder.meta,
-        )
+        assembler = Assembler(self._builder, transfer.result, transfer.fill)
+        own = self._builder.info
         blocks = []
         for source, _, region in transfer.route.arriving(band):
             shard = Block(self._scopes[source].lookup(transfer.source), transfer.route.have[source])
-            maker = shard.tensor.node.meta.get("task")
-            is_foreign = maker and maker.band not in (SHARED, own["task"].band)
-            if is_foreign and region != shard.region:
+            maker = info_of(shard.tensor.node).task
+            if maker.band not in (SHARED, own.task.band) and region != shard.region:
                 # Its band sets a copy aside as late as it can, so that the rest can go.
                 latest = max(maker, Task(self._stage - 1, maker.band))
-                self._builder.meta = {**own, "task": latest}
+                self._builder.info = own._replace(task=latest)
                 piece = torch.ops.aten.clone.default(assembler.build([shard], region))
-                self._builder.meta = own
+                self._builder.info = own
             else:
                 piece = assembler.build([shard], region)
             blocks.append(Block(piece, region))
@@ -118,7 +103,7 @@ def _schedule(graph: fx.Graph) -> None:
     tasks: dict[Task, list[fx.Node]] = {}
     for node in graph.nodes:
         if node.op == "call_function":
-            tasks.setdefault(node.meta["task"], []).append(node)
+            tasks.setdefault(info_of(node).task, []).append(node)
     talks = [task.stage for task, nodes in tasks.items() if any(map(is_collective, nodes))]
 
     def is_due(task: Task) -> bool:
@@ -132,7 +117,7 @@ def _schedule(graph: fx.Graph) -> None:
     while stack:
         task = stack[-1]
         read = (x for node in tasks[task] for x in node.all_input_nodes if x.op == "call_function")
-        if task not in done and (missing := {x.meta["task"] for x in read} - done - {task}):
+        if task not in done and (missing := {info_of(x).task for x in read} - done - {task}):
             stack += sorted(missing, reverse=True)
         elif stack.pop() not in done:
             done.add(task)

@@ -6,10 +6,9 @@ can be banded, by the same rules.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import filterfalse, groupby
-from typing import Any
 
 import torch
 from torch import fx
@@ -19,17 +18,18 @@ from fxvae.cost.memory import memory_at_nodes, size_of, storages
 from fxvae.errors import MemoryLimitError
 from fxvae.geometry.grid import Grid
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.metadata import type_of, updates_output_buffer
-from fxvae.ir.ops import is_collective
+from fxvae.ir.metadata import SHARED, NodeInfo, annotate, info_of, type_of, updates_output_buffer
+from fxvae.ir.ops import is_collective, outputs_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.ir.types import TensorType
-from fxvae.lower.band_schedule import SHARED, interleave
-from fxvae.optimize.early_copies import copy_slices_early
+from fxvae.lower.band_schedule import interleave
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.propagate import propagate
 from fxvae.partition.registry import has_rule
+from fxvae.partition.search import Optimize
 from fxvae.support._torch.dispatch import FakeTensorMode
+from fxvae.support.progress import announce
 from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
 
@@ -43,16 +43,20 @@ _HEADROOM = 1.01
 _LARGE = 1 / 16
 
 
-def fit(module: fx.GraphModule, limit: int, split_dims: tuple[int, ...]) -> fx.GraphModule:
-    """``module``, or one that computes the same and is predicted to need at most ``limit``."""
-    curve, room = memory_at_nodes(module.graph), limit / _HEADROOM
+def fit_in_memory(module: fx.GraphModule, options: Options, optimize: Optimize) -> fx.GraphModule:
+    """``module``, or one that computes the same and is predicted to meet ``memory_limit``.
+
+    ``optimize`` runs on the plan of each stretch.
+    """
+    assert options.memory_limit
+    announce("fitting into the memory limit")
+    curve, room = memory_at_nodes(module.graph), options.memory_limit / _HEADROOM
     if max(curve) <= room:
         return module
-    most = max(_rows(module.graph, split_dims[0]) // _THINNEST, 2)
+    most = max(_rows(module.graph, options.split_dims[0]) // _THINNEST, 2)
     for bands, share in dict.fromkeys((min(bands, most), share) for bands, share in _ATTEMPTS):
-        options = Options(Grid(bands, 1), strided_conv="halo", hide_exchanges=False)
-        stretches = _stretches(module.graph, curve, share * room)
-        banded = _splice(module, stretches, replace(options, split_dims=split_dims))
+        in_bands = partial(_in_bands, bands=bands, dims=options.split_dims, optimize=optimize)
+        banded = _splice(module, _stretches(module.graph, curve, share * room), in_bands)
         if (peak := max(memory_at_nodes(banded.graph))) <= room:
             return banded
     smallest = _rounded_up(int(min(peak, max(curve)) * _HEADROOM))
@@ -80,9 +84,9 @@ def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[
     nodes, storage = list(graph.nodes), storages(graph)
     place = {node: index for index, node in enumerate(nodes)}
     last_use = {storage[x]: place[node] for node in nodes for x in node.all_input_nodes}
-    inner = (n for n in nodes if n.op == "call_function" and n.meta["origin"] != "output")
+    inner = (n for n in nodes if n.op == "call_function" and info_of(n).origin != "output")
     for _, group in groupby(
-        filterfalse(updates_output_buffer, inner), key=lambda node: node.meta.get("round")
+        filterfalse(updates_output_buffer, inner), key=lambda node: info_of(node).iteration
     ):
         iteration = list(group)
         if not (over := [place[node] for node in iteration if curve[place[node]] > limit]):
@@ -95,64 +99,65 @@ def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[
 
 def _closed(stretch: list[fx.Node], iteration: list[fx.Node]) -> list[fx.Node]:
     """Widen a stretch to whole steps, so that only tensors cross its ends."""
-    origins = {stretch[0].meta["origin"], stretch[-1].meta["origin"]}
-    places = [i for i, node in enumerate(iteration) if node.meta["origin"] in origins]
+    origins = {info_of(stretch[0]).origin, info_of(stretch[-1]).origin}
+    places = [i for i, node in enumerate(iteration) if info_of(node).origin in origins]
     return iteration[places[0] : places[-1] + 1]
 
 
 def _splice(
-    module: fx.GraphModule, stretches: Iterator[list[fx.Node]], options: Options
+    module: fx.GraphModule,
+    stretches: Iterator[list[fx.Node]],
+    in_bands: Callable[[Subgraph], fx.GraphModule],
 ) -> fx.GraphModule:
+    """A copy of ``module`` in which each stretch runs in bands, and each task is a body."""
     builder = GraphBuilder()
     copies: dict[fx.Node, fx.Node] = {}
     numbers: dict[Hashable, int] = {}
+    bodies: dict[Hashable, int] = {}
     banded: dict[Hashable, fx.GraphModule] = {}
     starts = {stretch[0]: stretch for stretch in stretches}
     inside = {node for stretch in starts.values() for node in stretch}
     passed = 0
+
+    def copy(node: fx.Node, copies: dict[fx.Node, fx.Node], body: Hashable) -> None:
+        # Constants are copied with their first reader, and must not interrupt its body.
+        number = None if body is None else bodies.setdefault((passed, body), len(bodies))
+        builder.info = NodeInfo(body=number)
+        annotate(builder.copy(node, copies), body=number)
+        builder.info = NodeInfo()
+
     for node in module.graph.nodes:
         if node in starts:
             part = Subgraph(starts[node], numbers)
             if (key := (part.signature, part.results)) not in banded:
-                banded[key] = _in_bands(part, options)
-            results = _inline(builder, banded[key], [copies[x] for x in part.inputs], passed)
+                banded[key] = in_bands(part)
+            graph = banded[key].graph
+            inlined = dict(zip(graph.nodes, map(copies.__getitem__, part.inputs), strict=False))
+            for each in (each for each in graph.nodes if each.op == "call_function"):
+                task = info_of(each).task
+                copy(each, inlined, None if task.band == SHARED else task)
+            results = (builder.copied(x, inlined) for x in outputs_of(graph))
             copies.update(zip(part.outputs, results, strict=True))
             passed += 1
-        elif node not in inside and node.op in ("placeholder", "call_function"):
-            # A graph with no rounds is one body.
-            body = node.meta.get("body", None if "round" in node.meta else 0)
-            builder.meta = {
-                "body": None if body is None or node.op == "placeholder" else (passed, body)
-            }
+        elif node.op == "placeholder":
             builder.copy(node, copies)
-    builder.meta = {}
-    returned: Any = module.graph.output_node().args[0]
-    return builder.finish([builder.copied(node, copies) for node in returned])
+        elif node.op == "call_function" and node not in inside:
+            info = info_of(node)  # A graph with no loop is one body.
+            copy(node, copies, 0 if info.iteration is None else info.body)
+    return builder.finish([builder.copied(node, copies) for node in outputs_of(module.graph)])
 
 
-def _inline(
-    builder: GraphBuilder, module: fx.GraphModule, inputs: Sequence[fx.Node], number: int
-) -> list[fx.Node]:
-    """Each task of a band is a body. What the bands share stays in the driver."""
-    copies = dict(zip(module.graph.nodes, inputs, strict=False))
-    for node in module.graph.nodes:
-        if node.op == "call_function":
-            task = node.meta["task"]
-            builder.meta = {"body": None if task.band == SHARED else (number, task)}
-            builder.copy(node, copies)
-    returned: Any = module.graph.output_node().args[0]
-    return [builder.copied(node, copies) for node in returned]
-
-
-def _in_bands(part: Subgraph, options: Options) -> fx.GraphModule:
-    assert options.grid
+def _in_bands(
+    part: Subgraph, bands: int, dims: tuple[int, ...], optimize: Optimize
+) -> fx.GraphModule:
+    options = Options(Grid(bands, 1), strided_conv="halo", split_dims=dims)
     with FakeTensorMode():
         examples = [type_.empty() for type_ in part.signature]
     program, _ = DynamoGraph(part.module(), examples).capture(examples, has_rule)
     for node in program.graph.nodes:
-        is_flat = any(type_.ndim <= 1 for type_ in leaves(node.meta.get("type"), TensorType))
+        is_flat = any(type_.ndim <= 1 for type_ in leaves(info_of(node).type, TensorType))
         if is_flat or is_collective(node):  # Such as what is packed for other ranks.
-            node.meta["whole"] = True
-    input_sharding, *_ = input_shardings(program, options.grid.size, options)
+            annotate(node, replicated=True)
+    input_sharding, *_ = input_shardings(program, bands, options)
     with torch.no_grad():
-        return interleave(copy_slices_early(propagate(program, input_sharding, options)))
+        return interleave(optimize(propagate(program, input_sharding, options, lambda *_: False)))

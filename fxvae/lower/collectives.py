@@ -13,7 +13,7 @@ from fxvae.geometry.indices import Indices, along, converges, extents, volume
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.collective import TOKEN, Chunk, Collective, Content, length
 from fxvae.ir.instructions import Buffer, Fetch, Transfer
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import annotate, info_of, type_of
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.support._torch.distributed import functional_collectives
 
@@ -61,7 +61,7 @@ class Exchanger:
 
     def _add_up(self, output: fx.Proxy) -> Any:
         started = functional_collectives.all_reduce.default(output, "sum", self._group_name)
-        started.node.meta["buffers"] = list(output.node.meta["buffers"])
+        annotate(started.node, buffers=info_of(output.node).buffers, updates_output_buffer=True)
         return functional_collectives.wait_tensor.default(started)
 
     def _communicate(self, fetch: Fetch, collective: Collective, shards: Sequence[Block]) -> _Inbox:
@@ -69,7 +69,7 @@ class Exchanger:
         assembler = Assembler(self._builder, like)
         if (token := self.token) is None:
             token = self._builder.full([TOKEN], 0, replace(like, dtype=torch.float32))
-            token.node.meta["is_first_token"] = True
+            annotate(token.node, is_first_token=True)
 
         def flat(content: Content) -> Any:
             if content is None:

@@ -12,8 +12,8 @@ from torch import fx
 from fxvae.cost.memory import storages
 from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.instructions import Buffer, Call, Fetch
-from fxvae.ir.metadata import SOURCE_KEYS, updates_output_buffer
+from fxvae.ir.instructions import Buffer, Call, Fetch, OutputBuffer
+from fxvae.ir.metadata import NodeInfo, annotate, info_of, updates_output_buffer
 from fxvae.ir.plan import Plan, Step
 from fxvae.ir.program import Program
 from fxvae.lower.collectives import Exchanger
@@ -30,15 +30,14 @@ def emit(
     """The graph of ``rank``, with the constants that rules make on ``device``.
 
     It takes the program's inputs whole, and returns its outputs. If it has collectives, it also
-    returns the last one's token, which keeps all of them alive. ``node.meta["origin"]`` names the
-    node of the program that a node stands for, and ``node.meta["buffers"]`` what it holds.
+    returns the last one's token, which keeps all of them alive.
     """
     program = plan.program
     builder = GraphBuilder(device or program.device)
     exchanger = Exchanger(builder, rank, group_name)
     scope = Scope(builder, program, rank, given_proxies(plan, builder))
     for step in plan.steps:
-        builder.meta = source_of(step)
+        builder.info = info_for(step)
         for instruction in step.instructions:
             if isinstance(instruction, Fetch):
                 scope.bind(instruction.results, exchanger.fetch(instruction, scope.lookup))
@@ -52,17 +51,16 @@ def emit(
 
 def given_proxies(plan: Plan, builder: GraphBuilder) -> dict[Buffer, fx.Proxy]:
     """Begin a graph with the program's inputs and constants."""
-    proxies = {plan.given[n]: builder.input(n.name, n.meta["type"]) for n in plan.program.inputs}
+    proxies = {plan.given[n]: builder.input(n.name, info_of(n).type) for n in plan.program.inputs}
     for node, buffer in plan.given.items():
         if node.op == "get_attr":
             proxies[buffer] = builder.attribute(plan.program.constants[str(node.target)])
     return proxies
 
 
-def source_of(step: Step) -> dict[str, Any]:
-    """The ``meta`` of the nodes that are written for a step."""
-    meta = step.node.meta
-    return {"origin": step.node.name, **{key: meta[key] for key in SOURCE_KEYS if key in meta}}
+def info_for(step: Step) -> NodeInfo:
+    """The record of the nodes that are written for a step."""
+    return NodeInfo(source=info_of(step.node).source, origin=step.node.name)
 
 
 class Scope:
@@ -84,7 +82,9 @@ class Scope:
     def bind(self, returns: Any, returned: Any) -> None:
         if isinstance(returns, Buffer):
             self._proxies[returns] = returned
-            returned.node.meta.setdefault("buffers", []).append(returns)
+            buffers = (*info_of(returned.node).buffers, returns)
+            is_output = any(isinstance(buffer, OutputBuffer) for buffer in buffers)
+            annotate(returned.node, buffers=buffers, updates_output_buffer=is_output)
         elif returns is not None:
             for index, item in enumerate(returns):
                 self.bind(item, returned[index] if item else None)
@@ -130,7 +130,7 @@ def _laid_out(x: fx.Proxy, order: tuple[int, ...]) -> Any:
 
 def _wait_late(graph: fx.Graph) -> None:
     """Within a step, put off the wait for a collective past any layer that does not need it."""
-    for _, nodes in groupby(list(graph.nodes), key=lambda node: node.meta.get("origin")):
+    for _, nodes in groupby(list(graph.nodes), key=lambda node: info_of(node).origin):
         waiting: dict[fx.Node, None] = {}
         for node in nodes:
             is_wait = node.target is functional_collectives.wait_tensor.default

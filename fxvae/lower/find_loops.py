@@ -16,7 +16,7 @@ from torch import fx
 
 from fxvae.cost.memory import size_of, storages
 from fxvae.cost.work import is_heavy
-from fxvae.ir.metadata import updates_output_buffer
+from fxvae.ir.metadata import annotate, info_of, updates_output_buffer
 from fxvae.ir.ops import is_collective, is_elementwise
 
 aten = torch.ops.aten
@@ -26,23 +26,23 @@ aten = torch.ops.aten
 _BODIES_PER_ITERATION = 4
 
 
-def mark_iterations(graph: fx.Graph) -> None:
-    """Set ``meta["round"]`` and ``meta["body"]``, if any layers repeat.
+def mark_iterations(module: fx.GraphModule) -> fx.GraphModule:
+    """Set each node's ``iteration`` and ``body``, if any layers repeat.
 
     Nodes between two rounds that neither compute nor communicate get no body. Nor does a canvas.
     """
-    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     alone = (
         i + side for i, node in enumerate(nodes) if updates_output_buffer(node) for side in (0, 1)
     )
     cuts = sorted({0, *_borders(nodes), *alone, len(nodes)})
     if len(cuts) <= 2:
-        return
+        return module
     spans = [nodes[start:stop] for start, stop in pairwise(cuts)]
     for number, span in enumerate(spans):
         for node in span:
-            node.meta["round"] = number
-    caches, bodies = _caches(graph), count()
+            annotate(node, iteration=number)
+    caches, bodies = _caches(module.graph), count()
     for number, span in enumerate(spans):
         for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
             body = next(bodies)
@@ -50,7 +50,8 @@ def mark_iterations(graph: fx.Graph) -> None:
                 (is_heavy(n) or is_collective(n)) and not updates_output_buffer(n) for n in piece
             ):
                 for node in piece:
-                    node.meta["body"] = body
+                    annotate(node, body=body)
+    return module
 
 
 def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
@@ -67,9 +68,9 @@ def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
         return
 
     def end_of(place: int) -> int:
-        origin = nodes[place].meta.get("origin")
+        origin = info_of(nodes[place]).origin
         return next(
-            i for i in count(place) if i == len(nodes) or nodes[i].meta.get("origin") != origin
+            i for i in count(place) if i == len(nodes) or info_of(nodes[i]).origin != origin
         )
 
     for before, place in pairwise([-1, *places]):
@@ -105,9 +106,10 @@ def _caches(graph: fx.Graph) -> Counter[int]:
     storage = storages(graph)
     readers: dict[fx.Node, set[int]] = {}
     for node in graph.nodes:
+        iteration = info_of(node).iteration
         for source in (storage[x] for x in node.all_input_nodes):
-            if "round" in node.meta and node.meta["round"] != source.meta.get("round"):
-                readers.setdefault(source, set()).add(node.meta["round"])
+            if iteration is not None and iteration != info_of(source).iteration:
+                readers.setdefault(source, set()).add(iteration)
     handed: Counter[int] = Counter()
     for source, iterations in readers.items():
         if len(iterations) == 1:  # What many rounds read, such as a folded weight, is no cache.
@@ -127,7 +129,7 @@ def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
     start, passed = 0, bisect_right(marks, 0)
     for place, (node, following) in enumerate(pairwise(span), 1):
         reached = bisect_right(marks, read[place - 1])
-        is_between = node.meta.get("origin") != following.meta.get("origin")
+        is_between = info_of(node).origin != info_of(following).origin
         if reached > passed and is_between and not _is_merge(following):
             yield span[start:place]
             start, passed = place, reached

@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import annotate, info_of, type_of
+from fxvae.ir.ops import outputs_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.ir.types import TensorType, body_format
 from fxvae.lower.find_loops import weight_of
@@ -31,19 +32,18 @@ def outline(module: fx.GraphModule, channels_last: bool) -> fx.GraphModule:
     differ in no stride.
     """
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
-    if all(node.meta.get("body") is None for node in nodes):
+    if all(info_of(node).body is None for node in nodes):
         return module
     entry_graph = _EntryGraph(module, channels_last)
     walks = _walks(nodes)
-    for body, group in groupby(nodes, key=lambda node: node.meta.get("body")):
+    for body, group in groupby(nodes, key=lambda node: info_of(node).body):
         run = list(group)
         for node in run:
             if body is None or node in walks:
                 entry_graph.builder.copy(node, entry_graph.copies)
         if body is not None and (rest := [node for node in run if node not in walks]):
             entry_graph.call(rest)
-    returned: Any = module.graph.output_node().args[0]
-    return entry_graph.finish(returned)
+    return entry_graph.finish(outputs_of(module.graph))
 
 
 def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
@@ -54,11 +54,11 @@ def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     weights = set(map(weight_of, nodes))
     sources: dict[fx.Node, fx.Node] = {}
     for node in nodes:
-        if node.target in _SLICES and (body := node.meta.get("body")) is not None:
+        if node.target in _SLICES and (body := info_of(node).body) is not None:
             x = node.all_input_nodes[0]
-            if x not in weights and (x in sources or x.meta.get("body") != body):
+            if x not in weights and (x in sources or info_of(x).body != body):
                 sources[node] = sources.get(x, x)
-    bodies = Counter(x for x, _ in {(x, node.meta["body"]) for node, x in sources.items()})
+    bodies = Counter(x for x, _ in {(x, info_of(node).body) for node, x in sources.items()})
     return {node for node, x in sources.items() if bodies[x] > 1}
 
 
@@ -81,7 +81,7 @@ class _EntryGraph:
             if x not in self._formatted:
                 self.copies[x] = self._format(x, self.builder.proxy(self.copies[x])).node
         call = graph.create_node("call_module", name, tuple(self.copies[x] for x in body.inputs))
-        call.meta["type"] = tuple(type_ for _, type_ in results)
+        annotate(call, type=tuple(type_ for _, type_ in results))
         places = {number: place for place, (number, _) in enumerate(results)}
         for node, number in zip(body.outputs, body.results, strict=True):
             self.copies[node] = self.builder.call(operator.getitem, call, places[number]).node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fxvae.ir.instructions import Buffer, Fetch, Instruction
+from fxvae.ir.instructions import Buffer, Instruction
 from fxvae.ir.plan import Plan
 
 
@@ -16,7 +16,7 @@ def pruned(plan: Plan, root: Instruction) -> Plan:
             following.update(each.results)
     needed, kept = set(plan.outputs), set()
     for each in reversed(instructions):
-        if following.isdisjoint(each.results) or needed & {*each.results} or _communicates(each):
+        if following.isdisjoint(each.results) or needed & {*each.results} or each.collective:
             kept.add(each)
             needed.update(each.operands)
     return plan.rewritten(filter(kept.__contains__, step.instructions) for step in plan.steps)
@@ -29,12 +29,8 @@ def hoisted(plan: Plan, early: Collection[Instruction]) -> Plan:
     for own, step in enumerate(plan.steps):
         for each in step.instructions:
             index = own
-            if each in early and not _communicates(each):
+            if each in early and not each.collective:
                 index = max((made_in.get(x, 0) for x in each.operands), default=0)
             steps[index].append(each)
             made_in.update(dict.fromkeys(each.results, index))
     return plan.rewritten(steps)
-
-
-def _communicates(instruction: Instruction) -> bool:
-    return isinstance(instruction, Fetch) and instruction.collective is not None

@@ -20,9 +20,7 @@ from fxvae.geometry.routing import Route, route
 from fxvae.ir.collective import build_collective
 from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, Transfer
 from fxvae.ir.ops import is_elementwise
-from fxvae.ir.plan import Plan, Rewrite, Step
-
-_HALOS = (Rewrite.HALO, Rewrite.SLICE_AND_TRIM)
+from fxvae.ir.plan import Payload, Plan, Step
 
 
 def combine_collectives(plan: Plan, gather_only: bool) -> Plan:
@@ -37,12 +35,12 @@ def combine_collectives(plan: Plan, gather_only: bool) -> Plan:
             made = [instruction]
             if isinstance(instruction, Fetch) and instruction.collective:
                 joined = None
-                if host and step.rewrite in _HALOS:
+                if host and step.payload is Payload.HALO:
                     joined = _join(host[0][host[1]], instruction, since, gather_only)
                 if host and joined:
                     host[0][host[1]], made = joined
                 else:
-                    is_small = step.rewrite in (Rewrite.STATISTICS, *_HALOS)
+                    is_small = step.payload is not Payload.SHARDS
                     host, since = (own, len(own)) if is_small else None, {}
             own += made
             since.update((result, each) for each in made for result in each.results)

@@ -21,6 +21,7 @@ from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everythin
 from fxvae.geometry.routing import Route, route, route_in_place
 from fxvae.ir.collective import summing
 from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, OutputBuffer, PerRank, Transfer
+from fxvae.ir.ops import aliasing
 from fxvae.ir.plan import Plan
 from fxvae.optimize.code_motion import hoisted, pruned
 from fxvae.optimize.sink_concat import Parts, find_parts
@@ -122,11 +123,9 @@ def _ending(output: Buffer, order: Sequence[int], is_shared: bool) -> Iterator[I
         yield _permute(output, [order.index(dim) for dim in range(len(order))])
 
 
+@aliasing
 def write(output: Any, part: Any, dim: int, start: int, stop: int) -> Any:
     return aten.slice_scatter.default(output, part, dim, start, stop)
-
-
-write.is_view = True  # type: ignore[attr-defined]
 
 
 def _first(length: int, dim: int, regions: RankRegions) -> RankRegions:

@@ -11,11 +11,13 @@ from torch import fx
 from fxvae.geometry.indices import RankRegions, Shape, bounds_within
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer, PerRank, trim
+from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import arguments
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.plan import Payload, Rewrite
 from fxvae.ir.types import TensorType
 from fxvae.partition.plan_builder import PlanBuilder
 from fxvae.partition.value import RegionRequest, Value
+from fxvae.support._torch.dispatch import schema_of
 from fxvae.support.trees import leaves, map_leaves
 
 
@@ -32,6 +34,7 @@ class RuleContext:
         self.builder = builder
         self.rewrite: Rewrite | None = None
         self.reason = ""
+        self.payload = Payload.SHARDS
         self._values = values
         #: Each tensor argument, once.
         self.operands: list[Value] = leaves([values[n] for n in node.all_input_nodes], Value)
@@ -57,7 +60,7 @@ class RuleContext:
     @property
     def type(self) -> TensorType:
         """The type of the first result."""
-        first: TensorType = leaves(self.node.meta["type"], TensorType)[0]
+        first: TensorType = leaves(info_of(self.node).type, TensorType)[0]
         return first
 
     @property
@@ -68,9 +71,9 @@ class RuleContext:
         """Whether the program reads this one of several results."""
         return any(user.args[1] == index for user in self.node.users)
 
-    def note(self, rewrite: Rewrite, reason: str) -> None:
-        """Say which rewrite this is and why, for reports."""
-        self.rewrite, self.reason = rewrite, reason
+    def note(self, rewrite: Rewrite, reason: str, payload: Payload = Payload.SHARDS) -> None:
+        """Say which rewrite this is and why, for reports, and what it sends, for later passes."""
+        self.rewrite, self.reason, self.payload = rewrite, reason, payload
 
     def fetch(
         self, value: Value, regions: RankRegions | Layout | None = None, fill: float | None = None
@@ -104,7 +107,7 @@ class RuleContext:
             tiling = cut or Layout(type_.shape, self.builder.grid)
             return _value(type_, tiling, Buffer.holding(tiling.shards, type_))
 
-        results = map_leaves(blank, self.node.meta["type"])
+        results = map_leaves(blank, info_of(self.node).type)
         self.call(map_leaves(lambda value: value and self.fetch(value), results), **changed)
         return results
 
@@ -134,7 +137,7 @@ class RuleContext:
     def _substitute(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], changed: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        declared = self.target._schema.arguments
+        declared = schema_of(self.target).arguments
         names = [argument.name for argument in declared if not argument.kwarg_only]
         given = dict(zip(names, args, strict=False)) | kwargs | changed
         count = max((i + 1 for i, name in enumerate(names) if name in given), default=0)

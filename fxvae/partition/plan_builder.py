@@ -5,28 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import fx
+
 from fxvae.geometry.grid import Grid, even_cuts
 from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import route
 from fxvae.ir.collective import build_collective
 from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, Transfer
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.plan import Payload
 from fxvae.options import Options
 from fxvae.partition.redistribute import FetchBatch
 from fxvae.partition.value import RegionRequest
+
+#: Whether a node may overlap its halo exchange, given what the collective before it carried.
+OverlapPolicy = Callable[[fx.Node, Payload], bool]
 
 
 class PlanBuilder:
     """Collects the instructions that rules ask for."""
 
-    def __init__(self, grid: Grid, options: Options) -> None:
+    def __init__(self, grid: Grid, options: Options, may_overlap: OverlapPolicy) -> None:
         self.grid = grid
         #: The first rows of the grid. The ranks in any others get empty tiles.
         self.working = grid.first(options.working_ranks(grid.size))
         self.options = options
-        #: The rewrite of the latest node that had a collective.
-        self.last_collective: Rewrite | None = None
+        self.may_overlap = may_overlap
+        #: What the latest collective carried.
+        self.last_payload = Payload.SHARDS
         self._instructions: list[Instruction] = []
         self._earlier: dict[tuple[int, int], DimSharding] = {}
 

@@ -9,26 +9,26 @@ from torch import fx
 
 from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import Layout
-from fxvae.ir.instructions import Buffer, Fetch
+from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.fallback import gather_and_run
 from fxvae.partition.input_layouts import InputSharding
-from fxvae.partition.plan_builder import PlanBuilder
+from fxvae.partition.plan_builder import OverlapPolicy, PlanBuilder
 from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
 from fxvae.support.trees import leaves
 
 
-def propagate(program: Program, input_sharding: InputSharding, options: Options) -> Plan:
-    """Plan ``program`` for all ranks.
-
-    A node with ``meta["owner"]`` runs on that rank alone, and one with ``meta["whole"]`` on all.
-    """
-    builder = PlanBuilder(input_sharding.grid, options)
+def propagate(
+    program: Program, input_sharding: InputSharding, options: Options, may_overlap: OverlapPolicy
+) -> Plan:
+    """Plan ``program`` for all ranks, starting from one way to shard its inputs."""
+    builder = PlanBuilder(input_sharding.grid, options, may_overlap)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
     steps = []
@@ -39,7 +39,7 @@ def propagate(program: Program, input_sharding: InputSharding, options: Options)
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
             op = RuleContext(node, values, builder)
-            if "owner" not in node.meta and any(x.owner is not None for x in op.operands):
+            if info_of(node).owner is None and any(x.owner is not None for x in op.operands):
                 gather_tiles(op, values)
             values[node] = _apply_rule(op)
             steps.append(_step(op, leaves(values[node], Value)))
@@ -62,7 +62,7 @@ def propagate(program: Program, input_sharding: InputSharding, options: Options)
 
 def _given(node: fx.Node, input_sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Any:
     """Every rank is handed all of an input, so any region of it is free."""
-    type_ = node.meta["type"]
+    type_ = info_of(node).type
     if type_ is None:
         return node  # A subgraph or a generator, which is passed on as it is.
     whole = Layout(type_.shape, input_sharding.grid)
@@ -72,9 +72,10 @@ def _given(node: fx.Node, input_sharding: InputSharding, given: dict[fx.Node, Bu
 
 
 def _apply_rule(op: RuleContext) -> Any:
-    if "owner" in op.node.meta:
-        return run_on_owner(op, op.node.meta["owner"])
-    if "whole" in op.node.meta:
+    info = info_of(op.node)
+    if info.owner is not None:
+        return run_on_owner(op, info.owner)
+    if info.replicated:
         return op.run()
     rule = find_rule(op.target)
     if all(value.layout.is_replicated for value in op.operands) and not (rule and rule.always):
@@ -94,7 +95,7 @@ def _step(op: RuleContext, results: list[Value]) -> Step:
     for layout in layouts:
         op.builder.remember(layout)
     instructions = op.builder.take_instructions()
-    communicates = any(isinstance(each, Fetch) and each.collective for each in instructions)
+    communicates = any(each.collective for each in instructions)
     if op.rewrite is None:
         if communicates:
             op.note(Rewrite.RESHARD, "the tiles that it needs are not where its operands left them")
@@ -102,8 +103,8 @@ def _step(op: RuleContext, results: list[Value]) -> Step:
             op.note(Rewrite.SHARDED, "")
     rewrite = op.rewrite or Rewrite.REPLICATED
     if communicates:
-        op.builder.last_collective = rewrite
-    return Step(op.node, layouts, _shards(results), rewrite, op.reason, instructions)
+        op.builder.last_payload = op.payload
+    return Step(op.node, layouts, _shards(results), rewrite, op.reason, instructions, op.payload)
 
 
 def _shards(values: list[Value]) -> tuple[Buffer | None, ...]:

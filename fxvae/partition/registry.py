@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxvae.partition.context import RuleContext
-from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket
+from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket, schema_of
 
 F = TypeVar("F", bound=Callable[[RuleContext], Any])
 
@@ -44,7 +44,7 @@ def rule(*ops: Key, always: bool = False) -> Callable[[F], F]:
 
 def find_rule(op: Any) -> Rule | None:
     """The most specific rule for the target of a node."""
-    if not isinstance(op, OpOverload) or op._schema.is_mutable:
+    if not isinstance(op, OpOverload) or schema_of(op).is_mutable:
         return None
     keys = (str(op), str(op.overloadpacket), *op.tags)
     return next((_RULES[key] for key in keys if key in _RULES), None)

@@ -2,54 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+
+from torch import fx
 
 from fxvae.cost.memory import memory_over_time
 from fxvae.cost.time import seconds
 from fxvae.errors import UnsupportedOpError
-from fxvae.ir.plan import Plan, Rewrite
+from fxvae.ir.plan import Payload, Plan, Rewrite
 from fxvae.ir.program import Program
-from fxvae.optimize.combine_collectives import combine_collectives
-from fxvae.optimize.early_copies import copy_slices_early
 from fxvae.options import Options
-from fxvae.partition.input_layouts import input_shardings
+from fxvae.partition.input_layouts import InputSharding, input_shardings
 from fxvae.partition.propagate import propagate
 from fxvae.partition.tiling.model_tiles import assign_model_tiles
 
+Optimize = Callable[[Plan], Plan]
 
-def choose_plan(program: Program, world_size: int, options: Options) -> Plan:
-    plan = _fastest(program, world_size, options)
+
+def choose_plan(program: Program, world_size: int, options: Options, optimize: Optimize) -> Plan:
+    """The plan that is predicted to be fastest after ``optimize``."""
+
+    def fastest(options: Options) -> Plan:
+        first, *others = input_shardings(program, world_size, options)
+        is_exact = options.strategy == "exact"
+        tiled = assign_model_tiles(program, first, options) if is_exact else program
+        plans = [_optimized_plan(tiled, first, options, optimize)]
+        for input_sharding in others if is_exact else ():
+            with suppress(UnsupportedOpError):
+                plans.append(_optimized_plan(program, input_sharding, options, optimize))
+        return _cheapest(plans, options)
+
+    plan = fastest(options)
     if options.memory_limit:
         if _gathers_too_much(plan, options.memory_limit):
-            return _fastest(program, world_size, replace(options, strided_conv="halo"))
+            return fastest(replace(options, strided_conv="halo"))
     elif options.max_ranks == "auto" and options.strategy == "exact":
-        return _on_fewer_ranks(program, plan, options)
+        # Try N/2, N/4, … 1 ranks. Time is not monotonic in the number of ranks, as only a single
+        # rank exchanges nothing.
+        row = options.grid.cols if options.grid else 1
+        counts = (world_size >> halvings for halvings in range(1, world_size.bit_length()))
+        fewer = (fastest(replace(options, max_ranks=n)) for n in counts if n % row == 0)
+        return _cheapest([plan, *fewer], options)
     return plan
 
 
-def _fastest(program: Program, world_size: int, options: Options) -> Plan:
-    """Of the ways to cut the inputs, the one that is predicted to be fastest."""
-    first, *others = input_shardings(program, world_size, options)
-    tiled = (
-        program if options.strategy == "overlap" else assign_model_tiles(program, first, options)
-    )
-    plans = [propagate(tiled, first, options)]
-    for input_sharding in others if options.strategy == "exact" else ():
-        with suppress(UnsupportedOpError):
-            plans.append(propagate(program, input_sharding, options))
-    plans = list(map(copy_slices_early, plans))
-    if options.optimize:
-        plans = [combine_collectives(plan, options.exchange == "all_gather") for plan in plans]
+def _optimized_plan(
+    program: Program, input_sharding: InputSharding, options: Options, optimize: Optimize
+) -> Plan:
+    """Plan and optimize, and decide for each halo between combining it and overlapping it.
+
+    A halo that follows statistics is first left to be combined with them, which saves a whole
+    collective. If that turns out to be impossible, a second plan overlaps it instead.
+    """
+    left: set[fx.Node] = set()
+    refused: set[fx.Node] = set()
+
+    def may_overlap(node: fx.Node, previous: Payload) -> bool:
+        if options.optimize and previous is Payload.STATISTICS and node not in refused:
+            left.add(node)
+            return False
+        return True
+
+    plan = optimize(propagate(program, input_sharding, options, may_overlap))
+    refused.update(step.node for step in plan.steps if step.node in left and step.collectives)
+    return optimize(propagate(program, input_sharding, options, may_overlap)) if refused else plan
+
+
+def _cheapest(plans: Sequence[Plan], options: Options) -> Plan:
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: _cost(plan, options))
-
-
-def _on_fewer_ranks(program: Program, plan: Plan, options: Options) -> Plan:
-    """Time need not fall steadily on the way down, as only a single rank exchanges nothing."""
-    size, row = plan.grid.size, options.grid.cols if options.grid else 1
-    counts = (size >> halvings for halvings in range(1, size.bit_length()))
-    fewer = (_fastest(program, size, replace(options, max_ranks=n)) for n in counts if n % row == 0)
-    return min((plan, *fewer), key=lambda each: _cost(each, options))
 
 
 def _cost(plan: Plan, options: Options) -> tuple[int, float]:

@@ -15,6 +15,7 @@ from fxvae.geometry.layout import Layout
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Chunk, Collective, length
 from fxvae.ir.instructions import Buffer, Call, Fetch
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
@@ -26,26 +27,37 @@ class _Fault(Exception):
     """What is wrong with one step."""
 
 
-def verify(plan: Plan) -> None:
-    """Raise :class:`PlanError`, naming the node, unless every rank can run its part."""
-    defined = set(plan.given.values())
-    checked: set[Hashable] = set()
-    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-    for step in plan.steps:
-        try:
-            _check_layouts(step)
-            for instruction in step.instructions:
-                _require(defined.issuperset(instruction.operands), "it reads a buffer too early")
-                defined.update(instruction.results)
-                if isinstance(instruction, Fetch):
-                    _check_fetch(instruction)
-                elif step.rewrite not in (Rewrite.REPLICATED, Rewrite.FALLBACK):
-                    _check_call(instruction, plan.grid.size, checked, fake_mode)
-        except _Fault as fault:
-            raise PlanError(
-                f"The plan for {describe(step.node)} on a {plan.grid} grid is wrong: {fault}. "
-                "This is a fault in the rule for that op."
-            ) from fault.__cause__
+class Verifier:
+    """Checks plans, and remembers the calls that it has seen, so that a second check is quick."""
+
+    def __init__(self) -> None:
+        self._checked: set[Hashable] = set()
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __call__(self, plan: Plan) -> Plan:
+        """Raise :class:`PlanError`, naming the node, unless every rank can run its part."""
+        defined = set(plan.given.values())
+        for step in plan.steps:
+            try:
+                _check_layouts(step)
+                for instruction in step.instructions:
+                    _require(
+                        defined.issuperset(instruction.operands), "it reads a buffer too early"
+                    )
+                    defined.update(instruction.results)
+                    if instruction in self._checked:
+                        continue
+                    if isinstance(instruction, Fetch):
+                        _check_fetch(instruction)
+                    elif step.rewrite not in (Rewrite.REPLICATED, Rewrite.FALLBACK):
+                        _check_call(instruction, plan.grid.size, self._checked, self._fake_mode)
+                    self._checked.add(instruction)
+            except _Fault as fault:
+                raise PlanError(
+                    f"The plan for {describe(step.node)} on a {plan.grid} grid is wrong: {fault}. "
+                    "This is a fault in the rule for that op."
+                ) from fault.__cause__
+        return plan
 
 
 def _require(holds: bool, otherwise: str) -> None:
@@ -56,7 +68,7 @@ def _require(holds: bool, otherwise: str) -> None:
 def _check_layouts(step: Step) -> None:
     for layout in step.layouts:
         _check_cover(layout)
-    if isinstance(type_ := step.node.meta.get("type"), TensorType):
+    if isinstance(type_ := info_of(step.node).type, TensorType):
         shapes = [layout.shape for layout in step.layouts]
         _require(shapes == [type_.shape], f"its result is {shapes}, not {type_}")
 

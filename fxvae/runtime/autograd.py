@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CompilerError, PlanError
 from fxvae.ir.digest import plan_digest
-from fxvae.lower.autodiff import Seat, TrainingGraphs, differentiate
+from fxvae.lower.autodiff import TrainingGraphs, differentiate
 from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -29,19 +29,19 @@ _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the sam
 
 
 def training_graphs(
-    dynamo_graph: DynamoGraph, planned: PartitionedProgram, seat: Seat
+    dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
 ) -> TrainingGraphs:
     """The two graphs of a rank, after the static check of the second."""
     differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
-    shares = [has_history / regions.count(regions[seat.rank]) for has_history, regions in pairs]
-    module = planned.emit(seat.rank, seat.group_name)
+    shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
+    module = planned.emit(group.rank, group.name)
     with without_autocast():
-        adjoint = differentiate(module, dynamo_graph.wanted_gradients, shares, seat)
+        adjoint = differentiate(module, dynamo_graph.wanted_gradients, shares, group)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
     forward = [
         each
-        for each in schedule_of(planned.plan, seat.rank)
+        for each in schedule_of(planned.plan, group.rank)
         if each.dtype.is_floating_point or each.dtype.is_complex
     ]
     expected = list(map(_reversed, reversed(forward)))
@@ -49,7 +49,7 @@ def training_graphs(
     if found[: len(expected)] != expected or any(
         e.kind != "all_reduce" for e in found[len(expected) :]
     ):
-        raise PlanError(f"The backward graph of rank {seat.rank} does not mirror its collectives.")
+        raise PlanError(f"The backward graph of rank {group.rank} does not mirror its collectives.")
     return adjoint
 
 
@@ -71,7 +71,7 @@ def trainable(
     try:
         if str(compiler).startswith("ascend_"):
             raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
-        adjoint = training_graphs(dynamo_graph, planned, Seat(team.rank, team.size, team.name))
+        adjoint = training_graphs(dynamo_graph, planned, team)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
 

@@ -16,7 +16,7 @@ from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
 from fxvae.simplify.blocks import Blocks
 from fxvae.simplify.constants import evaluate
-from fxvae.simplify.rewriter import Replacement, Rewriter
+from fxvae.simplify.rewriter import Replacement, Rewriter, rewrites
 
 aten = torch.ops.aten
 
@@ -24,6 +24,7 @@ aten = torch.ops.aten
 _MOST_BLOCKS = 256
 
 
+@rewrites(aten.scaled_dot_product_attention.default)
 def attend_by_blocks(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """It also skips the keys that a block may not see, which for a causal mask is half."""
     named = arguments(node)

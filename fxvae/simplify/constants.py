@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import is_random
+from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.simplify.blocks import Blocks, on_blocks
 from fxvae.simplify.rewriter import Replacement, Rewriter
@@ -59,7 +60,7 @@ def evaluate(results: Collection[fx.Node], constants: Mapping[str, Any]) -> dict
 def _is_computable(node: fx.Node) -> bool:
     """Whether the value of a node follows from those of its operands."""
     is_op = getattr(node.target, "namespace", None) == "aten" and not is_random(node)
-    return (is_op or node.op == "get_attr") and isinstance(node.meta["type"], TensorType)
+    return (is_op or node.op == "get_attr") and isinstance(info_of(node).type, TensorType)
 
 
 def _compute(
@@ -90,19 +91,19 @@ def _as_blocks(x: Any) -> Any:
     return Blocks.of(x) if isinstance(x, Tensor) else x
 
 
-def fold_writes(rewriter: Rewriter, graph: fx.Graph) -> None:
+def fold_writes(program: Program) -> Program:
     """Replace a constant that is written piece by piece with a ``cat`` of its blocks.
 
     A thousand writes become a few fills, and a rank makes only the rows of them that it reads.
     """
     #: For each node that depends on no input, whether a write went into it.
     constant: dict[fx.Node, bool] = {}
-    for node in filter(_is_computable, graph.nodes):
+    for node in filter(_is_computable, program.graph.nodes):
         if all(x in constant for x in node.all_input_nodes):
             constant[node] = node.target in _WRITES or any(map(constant.get, node.all_input_nodes))
     written = (node for node, is_written in constant.items() if is_written)
     ends = [node for node in written if any(user not in constant for user in node.users)]
-    found = evaluate(ends, rewriter.constants)
+    found = evaluate(ends, program.constants)
 
     def fold(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
         # Equal constants become one node, which two results must not.
@@ -111,7 +112,8 @@ def fold_writes(rewriter: Rewriter, graph: fx.Graph) -> None:
             return None
         return _filled(rewriter, found[node], type_of(node)), "took in the writes before it"
 
-    rewriter.apply([node for node in found if constant[node]], fold)
+    Rewriter(program).apply([node for node in found if constant[node]], fold)
+    return program
 
 
 def _slabs(x: Blocks) -> tuple[int, list[Blocks]]:

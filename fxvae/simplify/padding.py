@@ -7,11 +7,12 @@ from torch import fx
 
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
-from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
 
 aten = torch.ops.aten
 
 
+@rewrites(aten.convolution.default)
 def drop_idle_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """Drop kernel taps that meet only zero padding, and leave to the op what padding it can do."""
     conv = convolution_arguments(node)
@@ -61,6 +62,7 @@ def _unpadded(x: fx.Node) -> tuple[fx.Node, list[int]]:
     return x, before
 
 
+@rewrites(aten.convolution.default)
 def flatten_single_frame(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """A 3D convolution of one frame by a kernel one frame deep is a 2D one."""
     conv = convolution_arguments(node)

@@ -8,7 +8,7 @@ from torch import fx
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
 from fxvae.ir.types import TensorType
-from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
 
 aten = torch.ops.aten
 
@@ -17,6 +17,7 @@ _TIME = 2
 _COPIES = (aten.slice.Tensor, aten.clone.default, aten.repeat.default, aten.reshape.default)
 
 
+@rewrites(aten.cat.default)
 def join_once(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """A chain of growing ``cat``s copies the first frame once for every later one."""
     if _is_link(node):
@@ -42,6 +43,7 @@ def _is_link(node: fx.Node) -> bool:
     return is_alike and type_of(user).dtype == type_of(node).dtype
 
 
+@rewrites(aten.convolution.default)
 def sum_replicated_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """Taps that all meet copies of one frame are one tap, with the sum of their weights."""
     conv = convolution_arguments(node)

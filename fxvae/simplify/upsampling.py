@@ -10,8 +10,7 @@ from torch import fx
 
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
-from fxvae.partition.strategies.taps import nearest_repeats
-from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments
+from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
 
 aten = torch.ops.aten
 
@@ -23,6 +22,7 @@ _NEAREST = (
 )
 
 
+@rewrites(aten.convolution.default)
 def fold_upsampling(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     """For 2× and 3×3 this takes 16 multiply-adds in place of 36, and no upsampled tensor.
 
@@ -45,6 +45,18 @@ def fold_upsampling(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     weight = _fold(rewriter, conv["weight"], factors, conv["groups"])
     changed = {"stride": factors, "padding": padding, "transposed": True}
     return rewriter.convolution(conv, input=x, weight=weight, **changed), "took in the upsampling"
+
+
+def nearest_repeats(size: int, new: int, scale: float | None) -> bool:
+    """Whether every kernel of nearest just repeats each input, in a slice as in the whole.
+
+    The source index is rounded in float32, and for a few factors, such as 41, falls one short.
+    """
+    factor = new // size
+    if new % size or scale not in (None, factor):
+        return False
+    outputs = torch.arange(new, device="cpu")
+    return torch.equal((outputs.float() * (1 / factor)).long(), outputs // factor)
 
 
 def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:

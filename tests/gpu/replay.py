@@ -10,6 +10,7 @@ from itertools import cycle
 import torch
 from torch import Tensor, fx
 
+from fxvae.ir.metadata import info_of
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 
 _ops = torch.ops._c10d_functional
@@ -36,7 +37,7 @@ def replay(planned, inputs, rank, group):
     _tapes.append(cycle(_record(planned, inputs, rank)))
     module = planned.lower(rank, group.group_name)
     for node in _collectives(module):
-        shape = list(node.meta["type"].shape)
+        shape = list(info_of(node).type.shape)
         with module.graph.inserting_before(node):
             received = module.graph.call_function(
                 torch.ops.fxvae_tests.replayed.default, (node.args[0], shape, len(_tapes) - 1)

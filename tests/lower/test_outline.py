@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fxvae
+from fxvae.ir.metadata import info_of
 from fxvae.support import progress
 from tests.ranks import on_ranks
 from tests.small_models import Causal, Recording, residual
@@ -52,7 +53,7 @@ def test_bodies_take_whole_weights_and_no_copies_of_their_taps():
     compiler = Recording()
     check_split(Causal().double().decode, clip(3), grid=1, compiler=compiler)
     inputs = (x for body in compiler.graphs for x in body.graph.find_nodes(op="placeholder"))
-    shapes = (x.meta["type"].shape for x in inputs)
+    shapes = (info_of(x).type.shape for x in inputs)
     assert {shape for shape in shapes if shape[-2:] == (3, 3)} == {(4, 4, 3, 3, 3)}
 
 

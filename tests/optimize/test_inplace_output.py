@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import fxvae
 from fxvae.cost.memory import memory_at_nodes
+from fxvae.ir.metadata import info_of
 from tests.ranks import on_ranks
 from tests.runtime.toys import Trap, assert_exact, split
 from tests.small_models import Causal, Recording
@@ -139,7 +140,7 @@ def test_no_compiler_gets_the_canvas():
     compiler = Recording()
     outcome = check_split(frames, ramp(1, 2, 5, 6, 5), grid=(2, 1), compiler=compiler)
     assert compiler.count("convolution")
-    types = (n.meta["type"] for module in compiler.graphs for n in module.graph.nodes)
+    types = (info_of(n).type for module in compiler.graphs for n in module.graph.nodes)
     assert outcome.result.shape not in {getattr(type_, "shape", None) for type_ in types}
 
 

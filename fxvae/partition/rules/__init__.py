@@ -1,22 +1,11 @@
-"""How each kind of op is split: one file per family, and the few pieces that they share.
+"""How each kind of op is split, with one file for each family of ops.
 
-A rule states the layout of its result and the region of each operand that each rank needs. It
-never emits a collective and never touches ``torch.distributed``. Imports ``geometry``, ``program``,
-``plan`` and ``options``.
+A rule states the layout of its result, and the region of each operand that each rank needs. It
+never emits a collective. Every module here is imported, so a new file needs no other change.
 """
 
-from fxvae.partition.rules import (  # noqa: F401  Importing a family registers its rules.
-    attention,
-    concatenation,
-    convolution,
-    indexing,
-    interpolation,
-    matmul,
-    norm,
-    npu,
-    pointwise,
-    pooling,
-    reduction,
-    reindexing,
-    shape,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

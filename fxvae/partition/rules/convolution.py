@@ -14,7 +14,7 @@ from fxvae.geometry.indices import Indices, RankRegions, along, everything, over
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.plan import SAFE_ELEMENTS, Rewrite
+from fxvae.ir.plan import SAFE_ELEMENTS, Payload, Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies import windowed
@@ -43,7 +43,7 @@ def convolution(op: RuleContext) -> Any:
 
     patch = partial(_spreading if scaled else _sliding, op, out, windows)
     if reason := windowed.describe_halo(out, windows):
-        op.note(Rewrite.SLICE_AND_TRIM if scaled else Rewrite.HALO, reason)
+        op.note(Rewrite.SLICE_AND_TRIM if scaled else Rewrite.HALO, reason, Payload.HALO)
         if hidden := overlap_halo_exchange(op, out, windows, patch):
             return op.result(out, hidden)
     request, compute = patch(out.shards)

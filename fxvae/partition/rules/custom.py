@@ -9,7 +9,8 @@ from typing import Any
 from fxvae.errors import InputError
 from fxvae.geometry.indices import Indices, Region, everything
 from fxvae.ir.instructions import Buffer
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.metadata import info_of
+from fxvae.ir.plan import Payload, Rewrite
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
@@ -51,7 +52,7 @@ def run_locally(op: RuleContext, local: Local) -> Any:
     }
     if not halo:
         return keep_shards(op, dims)
-    if not isinstance(op.node.meta["type"], TensorType):
+    if not isinstance(info_of(op.node).type, TensorType):
         raise Unsplittable("an op with a halo must return one tensor")
     for dim in halo:
         if not layout.is_plain(dim):
@@ -76,6 +77,6 @@ def run_locally(op: RuleContext, local: Local) -> Any:
         for name, argument in op.args.items()
         if leaves(argument, Value)
     }
-    op.note(Rewrite.HALO, "its registered rule asks for a halo")
+    op.note(Rewrite.HALO, "its registered rule asks for a halo", Payload.HALO)
     made = op.call(Buffer.holding(boxes, op.type), **changed)
     return op.result(layout, op.trim(made, boxes, layout.shards))

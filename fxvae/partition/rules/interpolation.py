@@ -15,10 +15,12 @@ import torch
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.metadata import info_of
+from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, nearest_repeats, taps_along
+from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, taps_along
+from fxvae.simplify.upsampling import nearest_repeats
 
 aten = torch.ops.aten
 
@@ -94,7 +96,8 @@ def interpolate(op: RuleContext) -> Any:
     for dim, found in taps.items():
         shard = _resample(op, shard, dim, found, out, is_maximum)
     if not x.layout.is_replicated:
-        op.note(Rewrite.SLICE_AND_TRIM, "each rank resamples the inputs under its own outputs")
+        reason = "each rank resamples the inputs under its own outputs"
+        op.note(Rewrite.SLICE_AND_TRIM, reason, Payload.HALO)
     if not taps or len(taps) < len(resized):
         changed: dict[str, Any] = {"input" if "input" in op.args else "self": shard}
         if op.args.get("scale_factors"):
@@ -148,7 +151,7 @@ def _whole_call(op: RuleContext) -> Resize:
         align_corners=op.args.get("align_corners"),
         dtype=x.type.dtype,
         device=x.type.device,
-        channels_last=op.node.meta.get("reads_channels_last", False),
+        channels_last=info_of(op.node).reads_channels_last,
     )
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.ops import elementwise
 from fxvae.partition.context import RuleContext, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards, keep_shards_except
-from fxvae.partition.strategies.formulas import accumulation_dtype, elementwise
+from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import moments, reduce_over
 from fxvae.partition.value import Value
 

@@ -8,6 +8,7 @@ import torch
 
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
@@ -92,7 +93,7 @@ def _run(op: RuleContext, layout: Layout, **operands: Any) -> Any:
 
 def _first(op: RuleContext, result: Any) -> Any:
     """The op's results, given the first. The others are statistics for a backward pass."""
-    types = op.node.meta["type"]
+    types = info_of(op.node).type
     if not isinstance(types, tuple):
         return result
     if any(map(op.uses_result, range(1, len(types)))):

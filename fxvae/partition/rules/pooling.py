@@ -12,7 +12,7 @@ from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies import windowed
@@ -32,7 +32,7 @@ def _windows(op: RuleContext, count: int) -> tuple[dict[int, Window], Layout]:
     layout = windowed.spatial_layout(op, windows, batch=range(x.ndim - count))
     out = windowed.output_layout(layout, op.shape, windows, Window.output_cut)
     if reason := windowed.describe_halo(out, windows):
-        op.note(Rewrite.HALO, reason)
+        op.note(Rewrite.HALO, reason, Payload.HALO)
     return windows, out
 
 

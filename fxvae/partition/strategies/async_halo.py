@@ -17,7 +17,7 @@ from fxvae.geometry.indices import Indices, RankRegions, Region, along, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.ops import aliasing
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies import windowed
 from fxvae.partition.value import RegionRequest
@@ -35,9 +35,7 @@ def overlap_halo_exchange(
     """The tiles of the result, or None if hiding is impossible or not worth its cost."""
     choice, x = op.builder.options.hide_exchanges, op.input
     depths = {dim: _depth(op, windows[dim]) for dim in out.sharded_dims if dim in windows}
-    # After statistics, passes.merging sends the halo along with them.
-    is_merged = op.builder.last_collective is Rewrite.STATISTICS and op.builder.options.optimize
-    if choice is False or is_merged or x.gathered or min(depths.values()) < 0:
+    if choice is False or x.gathered or min(depths.values()) < 0:
         return None
     cores = windowed.sources(x, out, windows, lambda window, own: _core(op, window, own))
     if not all(map(_is_within, cores, x.layout.shards)) or any(
@@ -48,6 +46,8 @@ def overlap_halo_exchange(
         return None
     strips = list(_strips(out, cores, x.shape, depths))
     if not strips or not (choice or _pays(op, out, [regions for _, regions in strips])):
+        return None
+    if not op.builder.may_overlap(op.node, op.builder.last_payload):
         return None
 
     patches = [patch(regions) for _, regions in strips]
@@ -126,10 +126,8 @@ def _pays(op: RuleContext, out: Layout, strips: list[RankRegions]) -> bool:
     return min(hardware.exchange_seconds(halo, len(out.shards)), inside) > 2 * extra
 
 
+@aliasing  # Every target writes it in place.
 def _overwrite(shard: Any, strip: Any, dim: int, bounds: tuple[int, int] | None) -> Any:
     if bounds is None:
         return shard
     return torch.ops.aten.slice_scatter.default(shard, strip, dim, bounds[0], sum(bounds))
-
-
-_overwrite.is_view = True  # type: ignore[attr-defined]  # Every target writes it in place.

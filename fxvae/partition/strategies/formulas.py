@@ -6,19 +6,10 @@ real tensor that it passes to an op becomes a constant of the rank's graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def elementwise(formula: F) -> F:
-    """Tag a formula as ATen tags the ops that map each element by itself."""
-    formula.tags = (torch.Tag.pointwise,)  # type: ignore[attr-defined]
-    return formula
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

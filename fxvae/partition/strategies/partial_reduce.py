@@ -14,7 +14,7 @@ import torch
 from fxvae.geometry.indices import Indices, RankRegions, volume
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
-from fxvae.ir.plan import Rewrite
+from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
 from fxvae.partition.value import Value
@@ -53,7 +53,7 @@ class PartialReduction:
 
     def collect(self, op: RuleContext, *summaries: Buffer) -> list[Buffer]:
         """Give each rank all summaries of its own tile, stacked along a new first dim."""
-        op.note(Rewrite.STATISTICS, "it reduces over a cut dim")
+        op.note(Rewrite.STATISTICS, "it reduces over a cut dim", Payload.STATISTICS)
         every = Indices.span(0, len(self._parts()))
         shards = self.layout.shards
         have: RankRegions = tuple(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Shape
 from fxvae.ir.types import body_format
+from fxvae.support._torch.dispatch import schema_of
 
 aten = torch.ops.aten
 
@@ -64,18 +65,6 @@ class Taps:
 
 
 @lru_cache(maxsize=256)
-def nearest_repeats(size: int, new: int, scale: float | None) -> bool:
-    """Whether every kernel of nearest just repeats each input, in a slice as in the whole.
-
-    The source index is rounded in float32, and for a few factors, such as 41, falls one short.
-    """
-    factor = new // size
-    if new % size or scale not in (None, factor):
-        return False
-    outputs = torch.arange(new, device="cpu")
-    return torch.equal((outputs.float() * (1 / factor)).long(), outputs // factor)
-
-
 @lru_cache(maxsize=256)
 def taps_along(resize: Resize, axis: int) -> Taps:
     """The taps along one of the spatial dims, which count from 0."""
@@ -111,7 +100,7 @@ def _probe(resize: Resize, axis: int, signals: Tensor, width: int) -> Tensor:
     args: list[Any] = [None if scales else list(new_sizes)]
     if resize.align_corners is not None:
         args.append(resize.align_corners)
-    if resize.target._overloadname == "vec":
+    if schema_of(resize.target).overload_name == "vec":
         args.append(scales)
 
     # A plan may be made for a device that this machine lacks.

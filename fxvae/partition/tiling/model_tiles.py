@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fxvae.cost.work import is_heavy, node_work, unsplit_work
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import annotate, info_of, type_of
 from fxvae.ir.ops import is_random
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
@@ -70,9 +70,9 @@ def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
     for node in (*(node for node in program.graph.nodes if node not in later), *later):
         copies[node] = graph.node_copy(node, copies.__getitem__)
         if node in owners:
-            copies[node].meta["owner"] = owners[node]
+            annotate(copies[node], owner=owners[node])
         elif node not in later:
-            copies[node].meta["whole"] = True
+            annotate(copies[node], replicated=True)
     return replace(program, graph=graph)
 
 
@@ -116,7 +116,7 @@ def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Nod
 def _can_move(reads: Mapping[fx.Node, Hashable]) -> bool:
     """All ranks must draw all random numbers, and a tensor with no dims cannot be empty."""
     return not any(
-        is_random(node) or any(not t.ndim for t in leaves(node.meta.get("type"), TensorType))
+        is_random(node) or any(not t.ndim for t in leaves(info_of(node).type, TensorType))
         for node, read in reads.items()
         if read != _ALL and (read != _MIXED or is_random(node))
     )

@@ -17,9 +17,9 @@ from torch import fx
 
 from fxvae.errors import OptionError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.metadata import type_of
+from fxvae.ir.builder import add_call
+from fxvae.ir.metadata import NodeInfo, type_of
 from fxvae.ir.program import Program
-from fxvae.ir.type_inference import result_type
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.tiling.model_tiles import with_owners
 
@@ -137,8 +137,7 @@ class _Builder:
         return self._call(aten.cat.default, parts, dim % type_of(parts[0]).ndim)
 
     def _call(self, op: Any, *args: Any) -> fx.Node:
-        node = self._graph.create_node("call_function", op, args, {}, op.overloadpacket.__name__)
-        node.meta["type"] = result_type(op, args, {})
+        node = add_call(self._graph, NodeInfo(), op, *args)
         self._own(node)
         return node
 

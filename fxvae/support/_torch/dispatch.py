@@ -111,3 +111,9 @@ def version_of(tensor: torch.Tensor) -> int:
 def below_autograd() -> Any:
     """A context in which ops skip their autograd kernels, and still make ordinary tensors."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    """The declared arguments and results of an op."""
+    schema: torch.FunctionSchema = op._schema
+    return schema

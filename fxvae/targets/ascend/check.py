@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxvae.support._torch.dispatch import OpOverload, schema_of
+
 _COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops")
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
@@ -63,7 +65,7 @@ def _collective_faults(name: str, arguments: Mapping[str, Any]) -> Iterator[str]
 
 
 def _qualified_name(node: fx.Node) -> str:
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target) if isinstance(node.target, OpOverload) else None
     return "" if schema is None else str(schema.name)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.errors import CompilerError
-from fxvae.ir.metadata import SOURCE_KEYS
+from fxvae.ir.metadata import info_of
 from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
     FakeTensor,
@@ -21,6 +21,7 @@ from fxvae.support._torch.dispatch import (
     OpOverload,
     TorchDispatchMode,
     decomposition_of,
+    schema_of,
     unset_fake_temporarily,
 )
 
@@ -116,7 +117,7 @@ class _Replay(fx.Interpreter):
                 if n.target not in dialect.rewrites:
                     raise NotImplementedError('it is not a plain operator. Pass compiler="eager"')
                 return dialect.rewrites[n.target](*args, **kwargs)
-            names = (argument.name for argument in n.target._schema.arguments)
+            names = (argument.name for argument in schema_of(n.target).arguments)
             for fault in dialect.faults(n, dict(zip(names, args, strict=False), **kwargs)):
                 raise NotImplementedError(fault)
             return n.target(*args, **kwargs)
@@ -213,7 +214,7 @@ class _Recorder(TorchDispatchMode):
             self._rewriting = outer
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             raise NotImplementedError(f"it needs {op}, which works in place")
         result = op(*args, **kwargs)
         args, kwargs = fx.node.map_aggregate(
@@ -226,7 +227,7 @@ class _Recorder(TorchDispatchMode):
         node.meta["val"] = value
         if self.origin is not None:
             self._origins[node] = self.origin
-            node.meta.update((k, v) for k, v in self.origin.meta.items() if k in SOURCE_KEYS)
+            node.meta.update(info_of(self.origin).source.as_torch_meta())
         if isinstance(value, Tensor):
             self._nodes[value] = node
         elif isinstance(value, list | tuple):

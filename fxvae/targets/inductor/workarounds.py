@@ -10,7 +10,7 @@ from torch import fx
 
 from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import call_like
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, is_elementwise, is_random
 from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.distributed import functional_collectives
@@ -145,7 +145,7 @@ def _steps_to(node: fx.Node, among: set[fx.Node]) -> list[fx.Node]:
 def _store_broadcast_operands(graph: fx.Graph) -> None:
     """Inductor would compute a norm's scale anew for each pixel, in a loop it cannot vectorise."""
     for node in list(graph.nodes):
-        if not is_elementwise(node.target) or not isinstance(node.meta["type"], TensorType):
+        if not is_elementwise(node.target) or not isinstance(info_of(node).type, TensorType):
             continue
         for x in node.all_input_nodes:
             is_reused = 1 < type_of(x).numel <= type_of(node).numel // _REUSE
