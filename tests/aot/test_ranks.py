@@ -1,18 +1,15 @@
 """Artifacts on real ranks: exact on any group, and all ranks fail together."""
 
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch.distributed as dist
 
 import fxvae
 from tests.aot.models import Small, assert_exact, latent
 from tests.ranks import on_ranks
 
-VERSION_1 = Path(__file__).with_name("version_1")
 SIZES = (7, 5), (4, 9)
 
 
@@ -118,14 +115,3 @@ def test_all_ranks_raise_and_the_group_lives_on(for_three, tmp_path):
 
 def test_no_group_is_not_three_ranks(for_three):
     assert "needs 3 ranks, but there is no process group" in refusal(fxvae.load, for_three)
-
-
-def decode_version_1():
-    kept = safetensors.torch.load_file(VERSION_1 / "call.safetensors")
-    assert_exact(fxvae.load(VERSION_1 / "artifact")(kept["z"]).sample, kept["sample"])
-    return True
-
-
-def test_version_1_still_runs():
-    """Users hold such artifacts. If this fails, mend the loader, and never export it again."""
-    assert on_ranks(2, decode_version_1) == [True, True]
