@@ -56,7 +56,6 @@ def build_passes(options: Options, trains: bool) -> Passes:
     simplify = _chain(
         # The rewrites work in place, and reports show the captured program too.
         copy_program,
-        # First, so that the next pass sees all the frames of a clip in one cat.
         join_once,
         # These two leave kernels that are one frame deep...
         sum_replicated_taps,
@@ -72,7 +71,7 @@ def build_passes(options: Options, trains: bool) -> Passes:
         remove_dead_code,
     )
     combine = partial(combine_collectives, gather_only=options.exchange == "all_gather")
-    # Copies first: combining turns halos into local fetches, which must stay where they are.
+    # Copies first: they move instructions, and combining goes by what lies between two collectives.
     optimize = _chain(copy_slices_early, combine if options.optimize else None, check=check)
     finish = _chain(
         # On the chosen plan only, as it changes memory and hardly time. Not in training, where

@@ -1,6 +1,9 @@
-"""The one pipeline behind every entry point.
+"""Takes one of Dynamo's graphs through all stages of the compiler. Every entry point uses this.
 
-capture → simplify → plan → verify → emit one rank → fit in memory → outline → compile
+capture → simplify → partition → optimize → verify → emit one rank → fit in memory → outline →
+compile
+
+``fxvae.passes`` lists the passes within those stages.
 """
 
 from __future__ import annotations
@@ -49,13 +52,13 @@ class PartitionedProgram:
     def emit(
         self, rank: int, group_name: str, device: torch.device | None = None
     ) -> fx.GraphModule:
-        """The rank's part of the plan, step by step."""
+        """Write the rank's part of the plan as a graph, step by step."""
         return emit(self.plan, rank, group_name, device)
 
     def lower(
         self, rank: int, group_name: str, device: torch.device | None = None
     ) -> fx.GraphModule:
-        """The graph that the rank runs: within the memory limit, and with its bodies marked."""
+        """Return the graph that the rank runs: within the memory limit, and with bodies marked."""
         try:
             return self._lower(self.emit(rank, group_name, device))
         except MemoryLimitError:
@@ -71,7 +74,7 @@ class PartitionedProgram:
         return build_passes(self.options, self.results.trains).lower(module)
 
     def _smallest_limit(self) -> int:
-        """Raise the limit until every rank meets it. Each limit may bring another plan."""
+        """Find the lowest limit that every rank meets. Each one tried may bring another plan."""
         limit, ranks = self.options.memory_limit or 0, self.plan.grid.size
         needed = limit
         for rank in range(ranks):
@@ -114,7 +117,7 @@ class PartitionedProgram:
         return self._peaks[rank]
 
     def finish(self, inputs: Sequence[Tensor], returned: Sequence[Tensor]) -> list[Any]:
-        """From what a rank's graph returned to what Dynamo's would have, side effects included."""
+        """Turn a rank's outputs into the results and side effects of Dynamo's graph."""
         return self.results.finish(inputs, returned[: len(self.plan.outputs)])
 
 
@@ -125,12 +128,12 @@ def partition(
     options: Options,
     sharing: Sharing | None = None,
 ) -> PartitionedProgram:
-    """Plan a call of ``source`` with ``args``. It needs no process group, and reads no data.
+    """Plan a call of ``dynamo_graph`` with ``args``. It needs no process group, and reads no data.
 
     By default the results share as much memory as the options allow.
     """
     options.check_grid(world_size)
-    _check_source(dynamo_graph, options)
+    _check_options_suit(dynamo_graph, options)
     announce("tracing")
     sharing = sharing or possible_sharing(dynamo_graph, world_size, options)
     captured, results = dynamo_graph.capture(args, has_rule, sharing)
@@ -164,18 +167,19 @@ def _planned(
 def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Options) -> Sharing:
     """How much memory the results of a call can share under these options."""
     if options.output != "all" or options.strategy == "overlap":
-        return Sharing.NONE  # Each result is cut or cropped by its own shape.
+        return Sharing.NONE  # Each result is sharded or cropped by its own shape.
     if options.inputs == "broadcast" and world_size > 1 and not dynamo_graph.graph_break:
         return Sharing.AMONG_RESULTS
     return Sharing.ALL
 
 
-def _check_source(dynamo_graph: DynamoGraph, options: Options) -> None:
-    whole_only = f'output="{options.output}"' if options.output != "all" else ""
-    whole_only = 'strategy="overlap"' if options.strategy == "overlap" else whole_only
-    if dynamo_graph.graph_break and whole_only:  # Code between two graphs expects whole tensors.
+def _check_options_suit(dynamo_graph: DynamoGraph, options: Options) -> None:
+    is_overlap = options.strategy == "overlap"
+    # The code between two graphs expects exact, replicated tensors.
+    if dynamo_graph.graph_break and (is_overlap or options.output != "all"):
+        option = 'strategy="overlap"' if is_overlap else f'output="{options.output}"'
         raise OptionError(
-            f"{whole_only} needs an unbroken graph, but torch.compile broke it: "
+            f"{option} needs an unbroken graph, but torch.compile broke it: "
             f"{dynamo_graph.graph_break}. Remove the break, or leave that option out."
         )
     if dynamo_graph.trains and options.memory_limit:

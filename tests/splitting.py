@@ -15,7 +15,7 @@ GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 
 
 def ramp(*shape, dtype=torch.float64):
-    """Noise on a slope, so that each tile has statistics of its own."""
+    """Noise on a slope, so that each shard has statistics of its own."""
     x = torch.randn(shape, dtype=dtype)
     return x + torch.linspace(-2, 2, shape[-2])[:, None] + torch.linspace(-1, 1, shape[-1])
 
@@ -43,7 +43,7 @@ class Outcome:
 
     @property
     def stays_sharded(self):
-        """Whether the ranks still hold different tiles when the graph ends."""
+        """Whether the ranks still hold different shards when the graph ends."""
         return "whole" not in self.plan.to_dict()["nodes"][-1]["layouts"]
 
 
@@ -55,10 +55,8 @@ def run_split(fn, *args, grid, **options):
     plans, returned = [], []
 
     def visit(dynamo_graph, values):
-        planned, inputs = (
-            partition(dynamo_graph, values, ranks, parsed),
-            dynamo_graph.tensors(values),
-        )
+        planned = partition(dynamo_graph, values, ranks, parsed)
+        inputs = dynamo_graph.tensors(values)
         plans.append(planned)
         outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
         returned.append([[x.clone() for x in own] for own in outputs])  # Later code may write.

@@ -21,7 +21,7 @@ def check_decode(vae, z, grid):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_1_tiles_with_different_statistics_keep_their_tone(ranks):
+def test_shards_with_different_statistics_keep_their_tone(ranks):
     z = ZOO["sd"].latent(32, 32) + torch.linspace(-3, 3, 32)[:, None]
     assert check_decode(ZOO["sd"].build(), z, ranks).plan.work_share < 1.1
 
@@ -30,7 +30,7 @@ def test_1_tiles_with_different_statistics_keep_their_tone(ranks):
     ("dtype", "means"),
     [(torch.bfloat16, [100] * 3), (torch.float16, [300] * 3), (torch.bfloat16, [100, -40, 7])],
 )
-def test_2_group_norm_in_half_precision_at_a_large_mean(dtype, means):
+def test_group_norm_in_half_precision_at_a_large_mean(dtype, means):
     offsets = torch.tensor(means).repeat_interleave(torch.tensor([13, 12, 12]))[:, None]
     x, affine = (torch.randn(2, 64, 37, 16) + offsets).to(dtype), weight(2, 64, dtype=dtype)
 
@@ -55,7 +55,7 @@ def _ranks(name, size, quick):
         *_ranks("qwenimage", (166, 6), {3: ()}),
     ],
 )
-def test_3_sizes_that_do_not_divide(name, size, ranks):
+def test_sizes_that_do_not_divide(name, size, ranks):
     assert check_decode(ZOO[name].build(), ZOO[name].latent(*size), ranks).plan.work_share < 1.2
 
 
@@ -69,7 +69,7 @@ def test_3_sizes_that_do_not_divide(name, size, ranks):
     ],
 )
 @torch.no_grad()
-def test_4_encoding_any_size(size, grid, strided_conv):
+def test_encoding_any_size(size, grid, strided_conv):
     vae, x = ZOO["sd"].build(), torch.rand(1, 3, *size)
     outcome = run_split(vae.encode, x, grid=grid, strided_conv=strided_conv)
     ours, theirs = (
@@ -94,7 +94,7 @@ class CausalBlock(nn.Module):
 @pytest.mark.parametrize("frames", [1, 3])
 @pytest.mark.parametrize("last_inputs", [False, True])
 @pytest.mark.parametrize("last_weights", [False, True])
-def test_5_any_memory_format(batch, frames, last_inputs, last_weights):
+def test_any_memory_format(batch, frames, last_inputs, last_weights):
     model, x = CausalBlock().double(), torch.randn(batch, 4, frames, 7, 5).double()
     if last_weights:
         model.conv.to(memory_format=torch.channels_last_3d)
@@ -127,7 +127,7 @@ def _assert_all_split(answers):
 
 
 @pytest.mark.parametrize("slicing", [pytest.param(False, marks=slow), True])
-def test_6_batches_of_several_sizes_in_one_process(slicing):
+def test_batches_of_several_sizes_in_one_process(slicing):
     _assert_all_split(on_ranks(2, _decode_each, "tiny", [((6, 5), b) for b in (1, 3, 1)], slicing))
 
 
@@ -138,7 +138,7 @@ def _thin_model():
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 8, 12])
-def test_7_more_ranks_than_rows(rows):
+def test_more_ranks_than_rows(rows):
     check_split(_thin_model().double(), torch.randn(1, 2, rows, 4).double(), grid=(8, 1))
 
 
@@ -148,7 +148,7 @@ def _thin_error():
     return relative_error(torch.compile(model, backend="vae_pp", options=options)(x), model(x))
 
 
-def test_7_idle_gloo_ranks_do_not_hang():
+def test_idle_gloo_ranks_do_not_hang():
     assert max(on_ranks(8, _thin_error)) <= TOLERANCE
 
 
@@ -172,6 +172,6 @@ def _frame_by_frame(dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [None, pytest.param(False, marks=exhaustive)])
-def test_8_no_number_of_shapes_runs_unsplit(dynamic):
+def test_no_number_of_shapes_runs_unsplit(dynamic):
     """One exchange for the halos of all frames, and then the gather."""
     assert on_ranks(2, _frame_by_frame, dynamic) == [[2] * 36] * 2

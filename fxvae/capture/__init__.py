@@ -1,4 +1,4 @@
-"""From Dynamo's graph to a :class:`~fxvae.ir.program.Program` at one concrete shape.
+"""Turns Dynamo's graph into a program: a functional ATen graph at one concrete shape.
 
-Imports ``fxvae.ir.program`` only: the caller says which ops have rules.
+May import ``ir`` and the layers below it. It knows no rules: the caller says which ops have one.
 """

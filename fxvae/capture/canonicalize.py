@@ -1,4 +1,4 @@
-"""Fewer spellings: many ATen ops are recorded as one of a few that the rules know."""
+"""Records many equivalent ATen ops as one canonical op, so that the rules need to know few."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class CanonicalCall(NamedTuple):
 
 
 def _reshape(out: Tensor, x: Tensor, *_: Any) -> CanonicalCall:
-    # A tile need not have the strides that made a view of the whole tensor legal.
+    # A shard need not have the strides that made a view of the whole tensor legal.
     return CanonicalCall(aten.reshape.default, (x, list(out.shape)), {})
 
 
@@ -59,20 +59,18 @@ def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> CanonicalCall:
 
 
 def _full(value: Callable[[tuple[Any, ...]], Any]) -> Callable[..., CanonicalCall]:
-    def canonicalize(out: Tensor, *args: Any, **_: Any) -> CanonicalCall:
+    def call(out: Tensor, *args: Any, **_: Any) -> CanonicalCall:
         kwargs = {"dtype": out.dtype, "device": out.device}
         return CanonicalCall(aten.full.default, (list(out.shape), value(args)), kwargs)
 
-    return canonicalize
+    return call
 
 
 def _pad(mode: str) -> Callable[..., CanonicalCall]:
-    def canonicalize(
-        out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None
-    ) -> CanonicalCall:
+    def call(out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None) -> CanonicalCall:
         return CanonicalCall(aten.pad.default, (x, list(pad), mode, value), {})
 
-    return canonicalize
+    return call
 
 
 def _each(names: str, how: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
@@ -99,6 +97,6 @@ _CANONICAL: dict[Any, Callable[..., CanonicalCall]] = {
 
 
 def canonicalize(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> CanonicalCall:
-    """How to record a functional call that gave ``out``."""
+    """The call to record in place of a functional call that returned ``out``."""
     how = _CANONICAL.get(op) or _CANONICAL.get(getattr(op, "overloadpacket", None))
     return how(out, *args, **kwargs) if how else CanonicalCall(op, args, kwargs)

@@ -40,7 +40,7 @@ def _batch_norm(*args: Any) -> Tensor:
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """When idle, eager returns ``x`` itself. Torch's definition for compilers returns a copy."""
+    """An inactive dropout returns ``x`` itself, as in eager. Torch's decomposition copies it."""
     result: Tensor = aten.dropout.default.decompose(x, p, train) if train and p else x
     return result
 
@@ -48,7 +48,7 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
 def _masked_assignment(
     x: Tensor, indices: Sequence[Tensor | None], value: Tensor, adds: bool = False
 ) -> Any:
-    """``x[mask] = number`` is pointwise."""
+    """Express ``x[mask] = number`` as a pointwise op."""
     mask = indices[0]
     if adds or len(indices) > 1 or value.ndim or mask is None or mask.dtype != torch.bool:
         return NotImplemented
@@ -57,24 +57,15 @@ def _masked_assignment(
 
 
 def _multi_head_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    *parameters: Any,
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *parameters: Any
 ) -> Any:
     """The fused kernel of ``nn.MultiheadAttention``, when it has no mask."""
     in_weight, in_bias, out_weight, out_bias, *options = parameters
     mask, need_weights, average, _ = options + [None, True, True, None][len(options) :]
     if mask is not None:
         return NotImplemented
-    q, k, v = (
-        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
-        for x, weight, bias in zip(
-            (query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True
-        )
-    )
+    projected = map(F.linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
     mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
     weights = (q @ k.mT * (width // heads) ** -0.5).softmax(-1) if need_weights else None
     if weights is not None and average:
@@ -113,7 +104,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
 def decomposition(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
-    """What runs ``op`` as simpler ops. It returns ``NotImplemented`` for a primitive."""
+    """The function that runs ``op`` as simpler ops. For a primitive it gives ``NotImplemented``."""
     override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
     if override or has_rule:
         return override or None

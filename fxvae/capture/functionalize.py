@@ -34,7 +34,7 @@ _INVERSES = {
 
 @dataclass(eq=False)
 class Alias:
-    """The node that holds a tensor's present value. A view has the alias that it was taken of."""
+    """Tracks which node holds a tensor's current value. A view also knows its base's alias."""
 
     node: fx.Node
     #: Where the tensor lies in its storage on one device.
@@ -54,11 +54,13 @@ class Alias:
         return root
 
     def read(self, append: Append) -> fx.Node:
+        """The node with the current value. A view whose base was written is taken again."""
         if self.base and (source := self.base.read(append)) is not self.node.args[0]:
             self.node = self._view(append, source, type_of(self.node))
         return self.node
 
     def write(self, append: Append, value: fx.Node) -> None:
+        """Make ``value`` the tensor's new value, and update its bases to match."""
         views = list(self.lineage())[:-1]
         # A view that repeats elements has no inverse: the copies that were not written would
         # overwrite the one that was. So a write passes all views up to that one in a single step.
@@ -101,7 +103,10 @@ class Alias:
 
 
 def _put(append: Append, base: fx.Node, views: list[Alias], value: fx.Node) -> fx.Node:
-    """Write through any ``views``: the same views of the elements' numbers say where each goes."""
+    """Write ``value`` through ``views`` that have no inverse.
+
+    Taking the same views of a tensor of flat indices tells where each element belongs.
+    """
     type_ = type_of(base)
     if any(view.node.target in _INVERSES or view.memory.dtype != type_.dtype for view in views):
         raise CaptureError(

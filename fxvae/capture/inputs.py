@@ -1,4 +1,4 @@
-"""Fake tensors for a call's inputs, which share memory where the real ones do."""
+"""Makes fake tensors for a call's inputs, which share memory wherever the real ones do."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def overlapping(inputs: Sequence[Tensor]) -> list[Group]:
 
 
 def _address(x: Tensor) -> tuple[tuple[str, int], int, int]:
-    """An address space, and the bytes there from the first of ``x`` to its last."""
+    """The address space of ``x``, and the range of bytes that it spans there."""
     storage = x.untyped_storage()
     start = int(x.storage_offset()) * x.element_size()
     stop = start + x.nbytes if x.is_contiguous() else Strided.of(x).stop
@@ -58,7 +58,10 @@ def _placed(inputs: Sequence[Tensor], starts: Sequence[tuple[int, int]]) -> Grou
 
 
 def _period(group: Group) -> int:
-    """The largest stride in bytes. Rows keep their places in a buffer cut at multiples of it."""
+    """The group's largest stride in bytes.
+
+    Shifting a buffer by a multiple of it keeps every element in its column.
+    """
     widest = max(member.dtype.itemsize for member in group.values())
     strides = (
         stride * member.dtype.itemsize
@@ -74,7 +77,7 @@ def group_key(group: Group) -> Hashable:
 
 
 def fake_like(x: Tensor, keep_offset: bool) -> Tensor:
-    """Must be called in a fake mode."""
+    """A fake tensor with the type and strides of ``x``. It must be called in a fake mode."""
     memory = Strided.of(x)
     if keep_offset and memory.start:
         storage = torch.empty(memory.stop // x.element_size(), dtype=x.dtype, device=x.device)
@@ -83,7 +86,7 @@ def fake_like(x: Tensor, keep_offset: bool) -> Tensor:
 
 
 def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[bool]) -> list[int]:
-    """Replace the group's ``fakes`` by views of one tensor. Returns those that hold all of it.
+    """Replace the group's ``fakes`` with views of one tensor. Returns the inputs to write back.
 
     It runs under the recorder, so the program does the same. That tensor is one of the inputs if it
     contains the others, and else a new buffer into which all are copied.
@@ -110,5 +113,5 @@ def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[boo
 
 
 def write_back(x: Tensor, value: Tensor) -> None:
-    """``x.copy_(value)``, which torch refuses if ``x`` was expanded."""
+    """Copy ``value`` into ``x``, even if ``x`` was expanded, which ``copy_`` refuses."""
     without_broadcast(x, x).copy_(without_broadcast(value, x))

@@ -1,4 +1,4 @@
-"""Ops that write to their arguments, as ops that return what they would write."""
+"""Finds or makes the functional form of an op that writes to its arguments."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @cache
 def pure_twin(op: OpOverload) -> OpOverload | None:
-    """``aten.add.Tensor`` for ``aten.add_.Tensor``, and for ``aten.add.out``."""
+    """The functional overload of an in-place or ``out=`` op: ``aten.add`` for ``aten.add_``."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or not schema_of(op).returns:
         return None

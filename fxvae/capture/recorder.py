@@ -1,6 +1,6 @@
 """Records the ATen ops that run on fake tensors as a graph with no mutation.
 
-``torch.export`` gives a like graph, but traces three times to do so, which on a video decoder
+``torch.export`` gives a similar graph, but traces three times to do so, which on a video decoder
 takes twice as long as Dynamo itself.
 """
 
@@ -42,7 +42,10 @@ _DRAWS_LIKE = frozenset(
 
 
 class Recorder(TorchDispatchMode):
-    """Must run in inference mode, where composite ops such as attention arrive whole."""
+    """A dispatch mode that appends each ATen op to a graph, and turns writes into pure ops.
+
+    It must run in inference mode, where composite ops such as attention arrive undecomposed.
+    """
 
     supports_higher_order_operators = True
 
@@ -62,7 +65,7 @@ class Recorder(TorchDispatchMode):
         self._define(tensor, annotate(self.graph.placeholder(name), type=TensorType.of(tensor)))
 
     def read(self, value: Any) -> Any:
-        """What stands for ``value`` in the graph now."""
+        """The node that currently stands for ``value``. Plain arguments stand for themselves."""
         if isinstance(value, Alias):
             return value.read(self._append)
         if isinstance(value, Tensor):
@@ -77,7 +80,7 @@ class Recorder(TorchDispatchMode):
         self._define(view, node, self.alias(tensor))
         return view
 
-    def keep_whole(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def keep_opaque(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a higher-order op, and record that call in place of the ops inside it."""
         read, named = tree_map(self.read, (args, kwargs))
         out = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, op(*args, **kwargs))
@@ -206,7 +209,7 @@ class Recorder(TorchDispatchMode):
         self.alias(tensor).write(self._append, node)
 
     def _view_by_strides(self, view: Tensor, root: Alias) -> Alias:
-        """Record ops that take ``view`` of ``root``, however a rank lays that out."""
+        """Record ops that take ``view`` of ``root``, whatever strides ``root`` has on a rank."""
         memory = Strided.of(view)
         if not (root.memory.is_dense and root.memory.spans(memory)):
             raise CaptureError(
@@ -232,7 +235,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _as_promised(op: OpOverload, args: tuple[Any, ...], expanded: Any) -> Any:
-    """Copy a view that an op's expansion has made, if the op's own kernel gives a new tensor."""
+    """Copy a view that a decomposition has returned, if the op itself returns a new tensor."""
     if not isinstance(expanded, Tensor) or is_composite(op) or schema_of(op).returns[0].alias_info:
         return expanded
     given = {x.untyped_storage() for x in tree_leaves(args) if isinstance(x, Tensor)}

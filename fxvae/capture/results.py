@@ -1,8 +1,8 @@
-"""From a program's outputs to the function's results, which share memory as on one device.
+"""Turns a program's outputs into the function's results, which share memory as on one device.
 
-Each output of a program has memory of its own. So of the results that lie in one storage, the
-program returns only the tensor that they are all views of, and of an input's views nothing. The
-views are then taken again, outside the graph.
+Each output of a program has memory of its own. So where several results are views of one tensor,
+the program returns only that tensor, and it does not return views of an input at all. The views are
+taken again afterwards, outside the graph.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _WIDEST = 16
 
 
 class Sharing(Enum):
-    """How much of the results' sharing the caller gets."""
+    """Which of the memory sharing that eager's results have is reproduced for the caller."""
 
     ALL = auto()
     #: The graph runs on other tensors than the caller's, so views of inputs are computed.
@@ -38,7 +38,7 @@ class Sharing(Enum):
 class Result:
     """One tensor that the function returns."""
 
-    #: Its base, by place in the program's inputs followed by the outputs that are no inputs.
+    #: The index of its base, in the program's inputs followed by the outputs that are new.
     base: int
     #: Where it lies, counted from the start of its base. None if it is the base itself.
     view: Strided | None
@@ -66,7 +66,7 @@ class Results:
         return written + [place in bases for place in range(len(self.layouts))]
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
-        """Write to the inputs, and return what Dynamo's graph would."""
+        """Write the new values of mutated inputs, and return what Dynamo's graph would."""
         with torch.set_grad_enabled(self.trains):
             outputs = _unshared(inputs, outputs)
         for index, value in zip(self.mutated, outputs, strict=False):
@@ -77,7 +77,7 @@ class Results:
         return self.build(inputs, outputs[len(self.mutated) :])
 
     def build(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
-        """What Dynamo's graph would return, from the outputs that are no inputs."""
+        """Make the results of Dynamo's graph from the outputs that follow the mutated inputs."""
         with torch.set_grad_enabled(self.trains):
             laid_out = (_laid_out(*pair) for pair in zip(outputs, self.layouts, strict=True))
             bases = [*inputs, *laid_out]
@@ -136,7 +136,7 @@ def _common_base(views: Sequence[Alias]) -> Alias:
 
 
 def _unshared(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Copy what lies in an input or an earlier output, as a ``reshape`` of a tile may leave it."""
+    """Copy each output that aliases an input or an earlier output, as a reshaped shard may."""
     taken = {x.untyped_storage() for x in inputs}
     found = []
     for x in outputs:
@@ -146,6 +146,7 @@ def _unshared(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tenso
 
 
 def _laid_out(x: Tensor, memory: Strided | None) -> Tensor:
+    """Give ``x`` the strides and alignment of ``memory``, by a copy if it lacks them."""
     if memory is None:
         return x
     own = Strided.of(x)

@@ -16,15 +16,16 @@ from fxvae.support._torch.dynamo import (
 
 
 class SymbolicSizes:
-    """Must be made inside a backend. ``data`` are the placeholders whose sizes may change."""
+    """The symbolic shapes of a graph's inputs, and the guards that Dynamo put on them.
+
+    It must be made inside a backend. ``data`` are the placeholders whose sizes may change.
+    """
 
     def __init__(self, placeholders: Sequence[fx.Node], data: list[fx.Node]) -> None:
         retrace_with_symbolic_sizes(data)
         examples = [node.meta["example_value"] for node in placeholders]
         shapes = [x.shape if isinstance(x, Tensor) else () for x in examples]
-        symbolic: Any = (
-            size for shape in shapes for size in shape if isinstance(size, torch.SymInt)
-        )
+        symbolic: Any = (n for shape in shapes for n in shape if isinstance(n, torch.SymInt))
         self._conditions = next(map(size_conditions, symbolic), [])
         self._shapes = [list(map(size_expression, shape)) for shape in shapes]
         self._numbers = [
@@ -32,7 +33,7 @@ class SymbolicSizes:
         ]
 
     def fitted(self, args: Sequence[Any]) -> list[Any] | None:
-        """``args`` with the sizes among them set to the tensors', if the graph holds for those."""
+        """Update the integers in ``args`` to its tensors' sizes. None if a guard then fails."""
         pairs = [
             pair
             for arg, shape in zip(args, self._shapes, strict=True)
@@ -44,7 +45,7 @@ class SymbolicSizes:
         def value(expression: Any) -> Any:
             return expression if isinstance(expression, int) else expression.subs(values)
 
-        has_failed = (value(each) == False for each in self._conditions)  # noqa: E712  Not Python's.
+        has_failed = (value(each) == False for each in self._conditions)  # noqa: E712  A SymPy value.
         if any(has_failed) or any(value(expression) != size for expression, size in pairs):
             return None
         return [a if e is None else int(value(e)) for e, a in zip(self._numbers, args, strict=True)]

@@ -16,7 +16,7 @@ from fxvae.support._torch.dispatch import negated_view
 
 @dataclass(frozen=True)
 class Strided:
-    """Which bytes a tensor reads, and as what."""
+    """A view of a storage: which bytes a tensor reads, in what order, and as which dtype."""
 
     shape: Shape
     #: In elements.
@@ -132,8 +132,8 @@ def by_slicing(dense: Tensor, view: Strided) -> Tensor | None:
     moving = [dim for dim, size in enumerate(view.shape) if size > 1 and view.strides[dim]]
     moving.sort(key=lambda dim: -view.strides[dim])
     steps = [(view.strides[dim], view.shape[dim]) for dim in moving]
-    # The dims of the tensor itself come first, as a reshape can lose its cuts. The others are the
-    # coarsest ones along which the view moves by whole steps.
+    # The dims of the tensor itself come first, as a reshape can lose its sharding. The others are
+    # the coarsest ones along which the view moves by whole steps.
     coarsest = [dense.numel()]
     for stride, _ in steps:
         coarsest.append(math.gcd(stride, coarsest[-1]))

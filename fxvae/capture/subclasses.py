@@ -26,7 +26,10 @@ def unwrapped(tensors: Iterable[Any]) -> list[Tensor]:
 
 
 def wrapper_like(x: Any) -> Wrapper:
-    """The inverse of ``unwrapped([x])``. It keeps no tensor alive, and passes on what is none."""
+    """The inverse of ``unwrapped([x])``: a function that rebuilds such a value from plain tensors.
+
+    It keeps no tensor alive. If ``x`` is no tensor, it gives ``x``.
+    """
     if not isinstance(x, Tensor):
         return lambda _: x
     if not is_wrapper_subclass(x):

@@ -20,6 +20,7 @@ from fxvae.capture.subclasses import unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import outputs_of
 from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
@@ -34,7 +35,7 @@ from fxvae.support._torch.dynamo import graph_break_reason, is_weight
 
 
 class DynamoGraph:
-    """One graph from Dynamo, which may be symbolic, and how its arguments reach a program."""
+    """One graph from Dynamo, whose sizes may be symbolic, and which can be captured at any."""
 
     def __init__(
         self, module: fx.GraphModule, example_inputs: Sequence[Any], resizable: bool = False
@@ -53,20 +54,14 @@ class DynamoGraph:
             isinstance(example, Tensor) and not is_number
             for example, is_number in zip(example_inputs, self._numbers, strict=True)
         ]
-        # A subclass stands for several inputs, each of which has the name and role of the whole.
-        owners = [
-            (node, weight)
-            for node, weight, x in compress(
-                zip(nodes, weights, example_inputs, strict=True), self._is_input
-            )
-            for _ in unwrapped([x])
-        ]
+        # A subclass stands for several inputs, each of which has its name and its role.
+        inputs = compress(zip(nodes, weights, example_inputs, strict=True), self._is_input)
+        owners = [(node, weight) for node, weight, x in inputs for _ in unwrapped([x])]
         self._names = [re.sub(r"_(modules|parameters|buffers)_", "_", n.name) for n, _ in owners]
         self._weights = [weight for _, weight in owners]
         #: Which of the program's inputs require gradients.
         self.wanted_gradients = [_needs_grad(node) for node, _ in owners]
-        returned: Any = module.graph.output_node().args[0]
-        self._differentiable = list(map(_needs_grad, returned))
+        self._differentiable = list(map(_needs_grad, outputs_of(module.graph)))
         written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
         self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
         # No other op can tell where in its storage an input starts.
@@ -80,7 +75,7 @@ class DynamoGraph:
         return dict(compress(enumerate(self._names), self._weights))
 
     def tensors(self, args: Sequence[Any]) -> list[Tensor]:
-        """The program's inputs. All other arguments are baked into it."""
+        """Pick the program's inputs from ``args``. All other arguments are constants of it."""
         return unwrapped(compress(args, self._is_input))
 
     def with_tensors(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
@@ -105,7 +100,7 @@ class DynamoGraph:
         return fitted
 
     def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
-        """Equal for two calls that may share a program."""
+        """A key that is equal for two calls if they may share a program."""
         inputs = self.tensors(args)
         others = zip(args, self._is_input, self._numbers, strict=True)
         return (
@@ -123,8 +118,8 @@ class DynamoGraph:
     ) -> tuple[Program, Results]:
         """Return the program for ``args``, and how to get from its outputs to Dynamo's results.
 
-        A composite op stays whole only if it ``has_rule``. If the call records gradients, the
-        program also has all that stops one or defines one.
+        A composite op is decomposed unless it ``has_rule``. If the call records gradients, the
+        program also keeps the ops that stop a gradient or define one.
         """
         for x in filter(is_wrapper_subclass, args):
             if self.trains and x.requires_grad:
@@ -181,13 +176,15 @@ class DynamoGraph:
             dim_orders=tuple(alias.memory.dim_order for alias in outputs),
         )
         wrappers = tuple(map(wrapper_like, returned))
-        return program, Results(
-            mutated, tuple(bases.values()), tuple(tensors), wrappers, self.trains
-        )
+        layouts = tuple(bases.values())
+        return program, Results(mutated, layouts, tuple(tensors), wrappers, self.trains)
 
 
 class _Tracer(fx.Interpreter):
-    """Interprets the graph: the Python that FX generates prints ``(-1) ** x`` as ``-1 ** x``."""
+    """Runs Dynamo's graph node by node, and tells the recorder where each op comes from.
+
+    The graph's generated Python is not used, because FX prints ``(-1) ** x`` as ``-1 ** x``.
+    """
 
     def __init__(
         self, module: fx.GraphModule, recorder: Recorder, trains: bool, region: str | None = None
@@ -209,13 +206,8 @@ class _Tracer(fx.Interpreter):
                 "values. Without fullgraph=True, torch.compile breaks the graph there instead."
             ) from None
         # Dynamo has run the graph under autograd, so its tensors tell where gradients stop.
-        is_call = n.op.startswith("call_")
-        if (
-            self._trains
-            and is_call
-            and not _needs_grad(n)
-            and any(map(_needs_grad, n.all_input_nodes))
-        ):
+        has_no_history = self._trains and n.op.startswith("call_") and not _needs_grad(n)
+        if has_no_history and any(map(_needs_grad, n.all_input_nodes)):
             return tree_map(self._detached, result)
         return result
 
@@ -234,22 +226,22 @@ class _Tracer(fx.Interpreter):
             region = None if name == "wrap" else str(len(self._recorder.graph.nodes))
             return _Tracer(args[0], self._recorder, self._trains, region).run(*args[1:])
         if name == "autograd_function_apply" and self._trains:
-            return self._recorder.keep_whole(target, args, kwargs)
+            return self._recorder.keep_opaque(target, args, kwargs)
         if target is operator.getitem and isinstance(args[0], Tensor):
             args = _without_scalar_tensors(*args)
         return super().call_function(target, args, kwargs)
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
 def _needs_grad(node: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(_example(node)))
+    example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(example))
 
 
 def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
-    """``x[key]`` reads the value of an index with no dims. Looking it up first does not."""
+    """Replace each scalar tensor in an index with an ``index_select``.
+
+    ``x[key]`` would read such a tensor's value, which a fake tensor does not have.
+    """
     if not isinstance(key, tuple | Tensor):
         return x, key
     items = list(key) if isinstance(key, tuple) else [key]
@@ -268,7 +260,7 @@ def _blank(like: Tensor, shape: Shape) -> Tensor:
 
 
 def _restoring_modes() -> ExitStack:
-    """A graph may leave autocast or grad mode changed; tracing it must not."""
+    """Restore grad mode and the autocast cache afterwards, as a graph may leave them changed."""
     stack = ExitStack()
     stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
     stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())

@@ -1,1 +1,4 @@
-"""What a plan costs each rank: work, traffic, and predictions of time and memory."""
+"""The cost model: a rank's work and traffic, and predictions of its time and memory.
+
+May import ``ir`` and the layers below it. ``hardware`` imports no torch, so options can use it.
+"""

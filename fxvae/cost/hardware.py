@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are sustained ones, for one rank. Times are in seconds."""
+    """What one rank's device and links can sustain. Times are in seconds."""
 
     multiply_adds_per_second: float
     memory_bytes_per_second: float
     link_bytes_per_second: float
-    #: Of a collective between two ranks that carries nearly nothing.
+    #: The time of a collective between two ranks that carries nearly nothing.
     latency: float
-    #: Of an op that computes nearly nothing.
+    #: The time of an op that computes nearly nothing.
     launch: float
     #: What each further rank adds to the latency.
     latency_per_rank: float
@@ -28,7 +28,7 @@ class Hardware:
         """The time of a collective in a group of ``ranks``.
 
         NCCL sends a message even where the count is zero, so a halo exchange involves every rank
-        of the group, and not only a tile's neighbours.
+        of the group, and not only a shard's neighbours.
         """
         latency = self.latency + max(0, ranks - 2) * self.latency_per_rank
         return latency + received_bytes / self.link_bytes_per_second

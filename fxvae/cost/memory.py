@@ -1,6 +1,8 @@
-"""Predictions of live memory: of a plan that runs op by op, and of a typed graph.
+"""Predicts how many bytes of activations are live as a rank runs.
 
-They count activations. Inputs, weights and the workspace of kernels are left out.
+There is one liveness analysis, :func:`_live_bytes`. It is fed from a plan while the search still
+compares plans, and from a rank's graph once that exists. Inputs, weights and the workspace of
+kernels are left out.
 """
 
 from __future__ import annotations
@@ -26,6 +28,8 @@ _SCATTERED = (aten.permute.default, aten.slice.Tensor, aten.select.int, aten.exp
 
 
 class _Event(NamedTuple):
+    """One instruction or node, as the liveness analysis sees it."""
+
     read: Sequence[Hashable]
     #: Each new tensor, with its bytes or with the tensor that it views.
     made: Sequence[tuple[Hashable, Any]]
@@ -80,7 +84,7 @@ def storages(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 def size_of(node: fx.Node) -> int:
-    """Several results count at the nodes that pick them."""
+    """The bytes of a call's result. A tuple's bytes count at the nodes that pick its items."""
     type_ = info_of(node).type
     return type_.nbytes if isinstance(type_, TensorType) and node.op == "call_function" else 0
 
@@ -88,7 +92,7 @@ def size_of(node: fx.Node) -> int:
 def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     """For each node, the bytes that are live while it runs.
 
-    The nodes of one body run as one call, whose caller holds what they read of others.
+    The nodes of one body run as one call, and its caller holds the arguments until it returns.
     ``fused`` is for a compiler that does not store what it can compute on the way.
     """
     events, nodes = [], list(graph.nodes)
@@ -108,7 +112,7 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
 
 
 def _fused_source(node: fx.Node) -> fx.Node | None:
-    """The one large operand of a node that its readers compute for themselves, if it is such."""
+    """If a fusing compiler would not store ``node``, the large operand that it keeps instead."""
     readers = [user for user in node.users if user.target is not aten.slice.Tensor]
     if len(readers) != 1 or info_of(readers[0]).body != info_of(node).body:
         return None
@@ -124,6 +128,7 @@ def _is_fusible(node: fx.Node) -> bool:
 
 
 def _copies(node: fx.Node) -> bool:
+    """Whether a ``reshape`` or ``contiguous`` has to copy, as its operand is a scattered view."""
     if node.target not in (aten.reshape.default, aten.contiguous.default):
         return False
     source = node.all_input_nodes[0]
@@ -131,6 +136,7 @@ def _copies(node: fx.Node) -> bool:
 
 
 def _live_bytes(events: Sequence[_Event]) -> list[int]:
+    """For each event, the bytes of all storages between their first write and their last read."""
     storage: dict[Any, Any] = {}
     size: dict[Any, int] = {}
     last_use: dict[Any, int] = {}

@@ -1,4 +1,4 @@
-"""What a plan costs each rank: multiply-adds, bytes received and, as a prediction, time."""
+"""Predicts how long a plan takes to run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def seconds(plan: Plan, hardware: Hardware) -> float:
     A rank goes on meanwhile with what does not depend on it.
     """
     ranks = range(plan.grid.size)
-    # When each rank is done with all so far, and with what does not wait for the last collective.
+    # For each rank: when it is done with all instructions so far, and when it would be if it did
+    # not have to wait for the last collective. `late` holds the buffers that do wait for that.
     done, free = [0.0] * len(ranks), [0.0] * len(ranks)
     late: set[Any] = set()
     for instruction in plan.instructions:

@@ -36,7 +36,7 @@ def _biased_product(out: Shape, bias: Shape, left: Shape, *_: Any) -> int:
     return _product(out, left)
 
 
-#: From the shape of the result, and the positional arguments with shapes in place of tensors.
+#: Each takes the result's shape, and then the op's arguments with shapes in place of tensors.
 _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
     aten.convolution.default: _convolution,
     aten.scaled_dot_product_attention.default: _attention,
@@ -81,11 +81,6 @@ def call_work(call: Call, rank: int) -> int:
 
 def traffic(step: Step, rank: int) -> int:
     """The bytes that one rank receives from others for one step."""
-    attributed_bytes = sum(
-        i.attributed_bytes[rank]
-        for i in step.instructions
-        if isinstance(i, Fetch) and i.attributed_bytes
-    )
-    return attributed_bytes + sum(
-        collective.bytes_received(rank) for collective in step.collectives
-    )
+    fetches = (each for each in step.instructions if isinstance(each, Fetch))
+    attributed = sum(each.attributed_bytes[rank] for each in fetches if each.attributed_bytes)
+    return attributed + sum(each.bytes_received(rank) for each in step.collectives)

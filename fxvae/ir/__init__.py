@@ -1,4 +1,5 @@
-"""The plan: what every rank computes and exchanges, as immutable data, and what that costs.
+"""The data that passes work on, and the tools that build and compare it.
 
-Imports ``geometry`` and ``program``.
+A *program* is the captured graph at its global shape. A *plan* says what every rank computes and
+exchanges for it. May import ``support`` and ``geometry``.
 """

@@ -1,4 +1,4 @@
-"""Writes an FX graph by calling ATen ops on proxies."""
+"""Creates FX nodes that carry their types, directly or by calling ATen ops on proxies."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fxvae.support.trees import leaves, map_leaves
 
 
 class _Proxy(fx.Proxy):
-    """Only ATen ops are called on it, which spares most of what FX does for each call."""
+    """A proxy that takes only ATen ops, which lets it skip most of FX's work for each call."""
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -47,7 +47,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return self.proxy(self.create_node("call_function", target, args, kwargs))
 
     def call_as(self, type_: Any, target: Any, args: Any, kwargs: Any) -> fx.Proxy:
-        """Like :meth:`call`, when the type of the result is known."""
+        """Append a call whose result type is already known, which saves inferring it."""
         args, kwargs = map_leaves(self.create_arg, (args, kwargs))
         return self.proxy(self._append("call_function", target, args, kwargs, type_))
 
@@ -62,7 +62,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return self.proxy(self._append("placeholder", name, (), {}, type_))
 
     def attribute(self, value: Any) -> fx.Proxy:
-        """Small tensors with equal values are one attribute."""
+        """Make ``value`` a constant of the module. Small tensors with equal values share one."""
         is_tensor = isinstance(value, Tensor)
         key = constant_key(value)
         if key not in self._constants:
@@ -83,7 +83,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return copies[node]
 
     def copied(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-        """Constants are copied when they are first read."""
+        """The copy of ``node``. A constant is copied here, when it is first read."""
         return copies.get(node) or self.attribute(attribute_of(node)).node
 
     def finish(self, outputs: Sequence[Any]) -> fx.GraphModule:

@@ -1,4 +1,7 @@
-"""The one collective that carries the pieces of a fetch, on flat buffers with static sizes."""
+"""Packs all that a fetch sends between ranks into one collective.
+
+The buffers are flat, and all counts are known when planning.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ TOKEN = 8
 
 
 class Chunk(NamedTuple):
-    """A region of the ``operand``-th tensor of a fetch, from the tile of rank ``source``."""
+    """A region of the ``operand``-th tensor of a fetch, from the shard of rank ``source``."""
 
     operand: int
     source: int
@@ -37,7 +40,7 @@ def length(content: Content) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Collective:
-    """``messages[s][t]`` is what rank ``t`` receives from rank ``s``."""
+    """One collective of a plan. ``messages[s][t]`` is what rank ``t`` receives from rank ``s``."""
 
     kind: Literal["all_to_all", "all_gather", "all_reduce"]
     dtype: torch.dtype
@@ -73,7 +76,11 @@ class Collective:
             start += count
 
     def bytes_received(self, rank: int) -> int:
-        """From other ranks. A sum goes round in shares twice: to be added, and to be known."""
+        """The bytes that ``rank`` receives from other ranks.
+
+        An all-reduce is counted as a ring, which passes its data twice: to add it, and to spread
+        the sums.
+        """
         if self.kind == "all_reduce":
             ranks = len(self.counts)
             return 2 * (ranks - 1) * self.counts[rank][rank] // ranks * self.dtype.itemsize
@@ -84,7 +91,7 @@ class Collective:
 def build_collective(
     routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool
 ) -> Collective | None:
-    """The collective for the pieces of ``routes`` that change rank, if any do."""
+    """The collective that carries the pieces of ``routes`` between ranks. None if all are local."""
     ranks = range(len(routes[0].have))
     chunks: list[list[list[Content]]] = [[[] for _ in ranks] for _ in ranks]
     for operand, route in enumerate(routes):
@@ -104,7 +111,10 @@ def build_collective(
 
 
 def summing(whole: RankRegions, dtype: torch.dtype) -> Collective:
-    """Adds up a canvas. It runs between compiled graphs, and so in turn without a token."""
+    """The all-reduce that completes an output buffer.
+
+    It runs between compiled graphs, where nothing can reorder it, and so needs no token.
+    """
     chunks = (Chunk(0, rank, region) for rank, region in enumerate(whole))
     return Collective("all_reduce", dtype, tuple(((chunk,),) * len(whole) for chunk in chunks))
 
@@ -114,7 +124,7 @@ def _is_a_gather(
     chunks: list[list[list[Content]]],
     outboxes: list[tuple[Content, ...]],
 ) -> bool:
-    """Whether all want the same, and padding every message to the longest would waste little."""
+    """Whether all ranks want the same, and padding each message to the longest wastes little."""
     if any(len(set(route.want)) > 1 for route in routes):
         return False
     sizes = [sum(map(length, outbox)) for outbox in outboxes]

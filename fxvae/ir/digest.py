@@ -1,4 +1,9 @@
-"""Short names for programs and plans, equal in any two processes that would do the same."""
+"""Compares graphs by their structure.
+
+A *digest* is a short string that is equal in any two processes that would do the same. Ranks
+compare digests, and artifacts store them. A *key* is exact, but means something only in one
+process.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,7 @@ _PLAIN = (int, float, complex, str, torch.dtype)
 
 
 def digest(items: Iterable[object]) -> str:
-    """Sixteen hex digits for the ``repr`` of each item."""
+    """Hash the ``repr`` of all items to sixteen hex digits."""
     state = hashlib.blake2b(digest_size=8)
     for item in items:
         state.update(f"{item!r}\n".encode())
@@ -29,14 +34,14 @@ def digest(items: Iterable[object]) -> str:
 
 
 def plan_digest(plan: Plan) -> str:
-    """Covers the grid, the layouts, and the counts of each collective."""
+    """Hash a plan's grid, its layouts, and the counts of each collective."""
     layouts = (step.layouts for step in plan.steps if op_name(step.node) not in _COPIES)
     collectives = ((each.kind, each.dtype, each.counts) for each in plan.collectives)
     return digest((plan.grid, *layouts, *collectives))
 
 
 def program_digest(program: Program) -> str:
-    """Covers the ops, their wiring and their plain arguments, but no name and no device."""
+    """Hash a program's ops, their wiring and their plain arguments, but no name and no device."""
     places: dict[fx.Node, str] = {}
     lines: list[object] = []
 

@@ -26,18 +26,19 @@ class Buffer:
 
     @staticmethod
     def holding(regions: RankRegions, type_: TensorType | Buffer) -> Buffer:
+        """A new buffer that is shaped to hold, on each rank, that rank's region."""
         return Buffer(tuple(map(extents, regions)), type_.dtype, type_.device)
 
     def on(self, rank: int) -> TensorType:
         return TensorType(self.shapes[rank], self.dtype, self.device)
 
     def is_broadcast_along(self, dim: int) -> bool:
-        """``dim`` counts from the end."""
+        """Whether ``dim``, which counts from the end, is missing or of size 1 on every rank."""
         return all(len(shape) < -dim or shape[dim] == 1 for shape in self.shapes)
 
 
 class OutputBuffer(Buffer):
-    """A result in the making. No compiler gets what changes it, so that is done in place."""
+    """The preallocated output. Writes to it stay outside compiled graphs, to happen in place."""
 
 
 class PerRank:
@@ -78,7 +79,7 @@ class Call:
         return self.operands[0] if is_view else None
 
     def on(self, buffers: Mapping[Buffer, Buffer]) -> Call:
-        """The same call, with others in place of some operands and results."""
+        """The same call, with each buffer that is a key of ``buffers`` replaced by its value."""
 
         def swapped(argument: Any) -> Any:
             return buffers.get(argument, argument) if isinstance(argument, Buffer) else argument
@@ -91,7 +92,7 @@ class Call:
     def arguments(
         self, rank: int, lookup: Callable[[Buffer], Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments on one rank, with ``lookup`` of each buffer."""
+        """The arguments on one rank, with each buffer replaced by ``lookup(buffer)``."""
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, PerRank):
@@ -103,7 +104,7 @@ class Call:
 
 @aliasing
 def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
-    """Slice each ``(dim, start, stop)``."""
+    """Slice ``x`` by each ``(dim, start, stop)`` of ``bounds``."""
     for dim, start, stop in bounds:
         x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
     return x
@@ -111,14 +112,17 @@ def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """``result`` is ``route.want`` of the tensor that ``source`` holds as ``route.have``."""
+    """Moves one tensor from the regions that the ranks hold to the regions that they want.
+
+    ``source`` holds ``route.have``, and ``result`` will hold ``route.want``.
+    """
 
     source: Buffer
     result: Buffer
     route: Route
-    #: The value of indices outside the tensor.
+    #: The padding value, for wanted indices that lie outside the tensor.
     fill: float | None
-    #: Buffers that already hold all that would come from other ranks, each with its regions.
+    #: Halos that an earlier collective has already brought: each buffer, with its regions.
     prefetched: tuple[tuple[Buffer, RankRegions], ...] = ()
 
 
@@ -129,7 +133,7 @@ class Fetch:
     transfers: tuple[Transfer, ...]
     collective: Collective | None
     #: For each rank, the bytes that another fetch's collective has brought for this one. That fetch
-    #: has them with a minus.
+    #: counts them as negative, so that reports charge each byte to the node that needs it.
     attributed_bytes: tuple[int, ...] = ()
 
     @property

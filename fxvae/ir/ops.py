@@ -62,7 +62,7 @@ def is_collective(node: fx.Node) -> bool:
 
 
 def op_name(node: fx.Node) -> str:
-    """Such as ``aten.sort``."""
+    """The name of a node's op without its overload, such as ``aten.sort``."""
     packet = getattr(node.target, "overloadpacket", None)
     return str(packet or getattr(node.target, "__name__", node.target))
 

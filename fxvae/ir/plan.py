@@ -1,4 +1,4 @@
-"""The plan and its two instructions: a local call, and a fetch."""
+"""The plan: for each node of a program, what all ranks compute and exchange."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SAFE_ELEMENTS = 2**31
 
 
 class Rewrite(StrEnum):
-    """What became of a node."""
+    """How a node was partitioned. The values appear in reports, and must not change."""
 
     REPLICATED = "whole"
     SHARDED = "tiled"
@@ -49,12 +49,12 @@ class Payload(Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """What replaces one node of the program, and why."""
+    """The instructions that replace one node of the program, and the reason for them."""
 
     node: fx.Node
-    #: One for each tensor that the node gives.
+    #: The layout of each of the node's results.
     layouts: tuple[Layout, ...]
-    #: For each layout, the buffer with its tiles. None if the node did not make them itself.
+    #: For each layout, the buffer with its shards. None if they are only made when read.
     shards: tuple[Buffer | None, ...]
     rewrite: Rewrite
     reason: str
@@ -72,7 +72,7 @@ class Plan:
 
     program: Program
     grid: Grid
-    #: The buffers of the program's inputs and constants, which every rank holds whole.
+    #: The buffers of the program's inputs and constants, which are replicated.
     given: dict[fx.Node, Buffer]
     steps: tuple[Step, ...]
     outputs: tuple[Buffer, ...]
@@ -88,6 +88,6 @@ class Plan:
         return [collective for step in self.steps for collective in step.collectives]
 
     def rewritten(self, instructions: Iterable[Iterable[Instruction]]) -> Plan:
-        """This plan with other instructions for each step."""
+        """A copy of this plan, given the new instructions of each step."""
         pairs = zip(self.steps, instructions, strict=True)
         return replace(self, steps=tuple(replace(s, instructions=tuple(i)) for s, i in pairs))

@@ -22,7 +22,7 @@ class Program:
 
     graph: fx.Graph
     constants: Mapping[str, Any]
-    #: For each input, whether it is data to be cut, as opposed to a weight or a buffer.
+    #: For each input, whether it is data to be sharded, as opposed to a weight or a buffer.
     activations: tuple[bool, ...]
     #: The inputs that the original changed in place. The first outputs are their new values.
     mutated: tuple[int, ...]

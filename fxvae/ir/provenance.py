@@ -16,7 +16,7 @@ _PLUMBING = frozenset(("L", "G", "getattr", "__dict__", "_modules"))
 
 
 def module_path(node: fx.Node) -> str:
-    """Such as ``decoder.up_blocks.0.resnets.1``; empty outside any module."""
+    """The module that a node ran in, such as ``decoder.up_blocks.0``. Empty outside any."""
     stack = info_of(node).source.nn_module_stack
     if not stack:
         return ""
@@ -30,13 +30,13 @@ def module_path(node: fx.Node) -> str:
 
 
 def source_line(node: fx.Node) -> str:
-    """Such as ``resnet.py:326``: the innermost line outside torch; empty if there is none."""
+    """The innermost line outside torch that made a node, such as ``resnet.py:326``, or empty."""
     frames = re.findall(r'File "(.+?)", line (\d+)', info_of(node).source.stack_trace or "")
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     return "".join(f"{PurePath(file).name}:{line}" for file, line in (outside or frames)[-1:])
 
 
 def describe(node: fx.Node) -> str:
-    """Such as ``aten.sort in decoder.mid_block (model.py:88)``."""
+    """Name a node for a message, as in ``aten.sort in decoder.mid_block (model.py:88)``."""
     path, line = module_path(node), source_line(node)
     return op_name(node) + (f" in {path}" if path else "") + (f" ({line})" if line else "")

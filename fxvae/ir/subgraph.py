@@ -1,4 +1,4 @@
-"""A run of nodes of a typed graph, as a function of its own."""
+"""Takes a run of nodes out of a typed graph, as a function that can be compared with others."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from fxvae.ir.ops import is_random
 
 
 class Subgraph:
-    """``numbers`` is shared by all subgraphs that are to be compared."""
+    """Consecutive nodes of a graph, with the values that they read from it and give back to it.
+
+    Subgraphs are compared by value numbering. Two that share the table ``numbers`` compute the same
+    if their ``signature`` and ``results`` are equal.
+    """
 
     def __init__(self, nodes: Sequence[fx.Node], numbers: dict[Hashable, int]) -> None:
         inside = set(nodes)
@@ -22,12 +26,12 @@ class Subgraph:
         self.nodes = nodes
         self.inputs = [x for x in dict.fromkeys(read) if x not in inside and x.op != "get_attr"]
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
-        #: The types of the inputs, and for each output a number that tells how it comes of them.
+        #: The types of the inputs, and the value number of each output.
         self.signature = tuple(map(type_of, self.inputs))
         self.results = self._number(numbers)
 
     def module(self, finish: Callable[[fx.Node, fx.Proxy], Any] = lambda _, x: x) -> fx.GraphModule:
-        """It returns ``finish`` of each output and its copy."""
+        """Copy the nodes into a module that returns ``finish(output, copy)`` for each output."""
         builder = GraphBuilder()
         copies = {
             x: builder.input(f"input_{i}", type_of(x)).node for i, x in enumerate(self.inputs)

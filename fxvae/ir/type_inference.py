@@ -1,4 +1,4 @@
-"""The type of an op's result, from the types of its arguments."""
+"""Infers the type of an op's result from the types of its arguments."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _type(argument: Any) -> Any:
 
 def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     devices = [type_.device for type_ in leaves((args, kwargs), TensorType)]
-    # A number that lies on the CPU may meet a tensor that does not.
+    # A scalar tensor on the CPU may be an operand of an op on another device.
     device = kwargs.get("device") or max(devices, key=lambda each: each.type != "cpu")
     out = op(*map_leaves(_on_meta, args), **map_leaves(_on_meta, kwargs))
 

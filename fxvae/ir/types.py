@@ -14,7 +14,7 @@ from fxvae.geometry.indices import Shape
 
 @dataclass(frozen=True)
 class TensorType:
-    """All that planning knows of a tensor."""
+    """A tensor's shape, dtype and device, which is all that planning knows of it."""
 
     shape: Shape
     dtype: torch.dtype
@@ -45,6 +45,6 @@ class TensorType:
 
 
 def body_format(ndim: int, channels_last: bool) -> torch.memory_format:
-    """How a tensor lies in memory between two bodies."""
+    """The memory format of a tensor that is passed from one outlined body to another."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
     return formats.get(ndim, torch.contiguous_format)

@@ -29,6 +29,8 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Assembler:
+    """Writes the slices and concatenations that make a wanted region from the blocks at hand."""
+
     builder: GraphBuilder
     #: Has the dtype and the device of the tensor.
     like: Buffer
@@ -43,12 +45,12 @@ class Assembler:
             for block in blocks:
                 rows.setdefault(block.region[:dim], []).append(block)
             blocks = [
-                Block(self._weave(row, dim, wanted[dim]), (*outer, *wanted[dim:]))
+                Block(self._build_along(row, dim, wanted[dim]), (*outer, *wanted[dim:]))
                 for outer, row in rows.items()
             ]
         return blocks[0].tensor
 
-    def _weave(self, row: Sequence[Block], dim: int, wanted: Indices) -> Any:
+    def _build_along(self, row: Sequence[Block], dim: int, wanted: Indices) -> Any:
         """Make ``wanted`` along ``dim`` from blocks that differ only there."""
         tensors, held = [block.tensor for block in row], [block.region[dim] for block in row]
         if held == [wanted]:

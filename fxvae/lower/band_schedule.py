@@ -1,12 +1,13 @@
-"""Writes all parts of a plan into one graph, in an order that keeps few of them alive.
+"""Writes all bands of a plan into one graph, in an order that keeps few of them alive.
 
-A band is a tile in time. So the plan's ranks become bands, and what they would send each other
-becomes a copy of a few rows. Nothing is computed twice.
+The plan's ranks become the bands, and what they would send each other becomes a copy of a few rows.
+Nothing is computed twice.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import fx
@@ -36,6 +37,8 @@ def interleave(plan: Plan) -> fx.GraphModule:
 
 
 class BandScheduler:
+    """Writes each instruction once for each band, or only once if all bands would do the same."""
+
     def __init__(self, plan: Plan) -> None:
         self.info = NodeInfo()
         self._builder = GraphBuilder(plan.program.device)
@@ -59,7 +62,7 @@ class BandScheduler:
             for t in transfers
         )
         for t in transfers:
-            self._each_band(is_shared[t], [t.result], lambda band, t=t: self._transfer(t, band))  # type: ignore[misc]
+            self._each_band(is_shared[t], [t.result], partial(self._transfer, t))
 
     def finish(self, outputs: Iterable[Buffer]) -> fx.GraphModule:
         returned = list(map(self._scopes[0].lookup, outputs))
@@ -104,11 +107,11 @@ def _schedule(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function":
             tasks.setdefault(info_of(node).task, []).append(node)
-    talks = [task.stage for task, nodes in tasks.items() if any(map(is_collective, nodes))]
+    communicating = [task.stage for task, nodes in tasks.items() if any(map(is_collective, nodes))]
 
     def is_due(task: Task) -> bool:
         # Ranks need different bands first. To reach each collective together, they finish layers.
-        before_collective = task.stage < max(talks, default=0)
+        before_collective = task.stage < max(communicating, default=0)
         return task.band == SHARED or (before_collective and any(map(is_heavy, tasks[task])))
 
     *_, last = graph.nodes

@@ -1,7 +1,8 @@
 """Meets a memory limit by running the fullest stretches of a rank's graph in bands.
 
-The stretch goes through the partitioner once more, with bands for ranks. So whatever can be split
-can be banded, by the same rules.
+A band is a strip of a rank's rows. The rank computes its bands one after another, to lower peak
+memory. A stretch goes through the partitioner once more, with bands in place of ranks, so whatever
+can be sharded can be banded, by the same rules.
 """
 
 from __future__ import annotations
@@ -33,13 +34,13 @@ from fxvae.support.progress import announce
 from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
 
-#: In order of cost: how many bands, where memory exceeds what share of the limit.
+#: What to try, cheapest first: a number of bands, wherever memory exceeds a share of the limit.
 _ATTEMPTS = ((4, 1.0), (12, 1.0), (32, 1.0), (32, 0.5), (32, 0.0))
 #: The fewest rows of a band. In thinner ones the halos take what the bands save.
 _THINNEST = 8
-#: For the allocator's own rounding and books.
+#: For the allocator's own rounding and bookkeeping.
 _HEADROOM = 1.01
-#: A stretch takes in the life of each tensor that is this much of the limit.
+#: A stretch covers the whole life of each tensor that takes this share of the limit.
 _LARGE = 1 / 16
 
 
@@ -72,7 +73,7 @@ def _rows(graph: fx.Graph, dim: int) -> int:
 
 
 def _rounded_up(size: int) -> int:
-    """To three digits of its unit."""
+    """Round a number of bytes up to three digits of its unit, so that a message can give it."""
     size += 1
     unit = 1024 ** min((size.bit_length() - 1) // 10, 4)
     step = unit * 10 ** (len(str(size // unit)) - 1) / 100
@@ -80,7 +81,10 @@ def _rounded_up(size: int) -> int:
 
 
 def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[list[fx.Node]]:
-    """In each round, from the first to the last use of what is alive when memory is too full."""
+    """For each iteration that goes over ``limit``, the run of nodes to put in bands.
+
+    It reaches from the first to the last use of the large tensors that are live at those times.
+    """
     nodes, storage = list(graph.nodes), storages(graph)
     place = {node: index for index, node in enumerate(nodes)}
     last_use = {storage[x]: place[node] for node in nodes for x in node.all_input_nodes}
@@ -150,6 +154,7 @@ def _splice(
 def _in_bands(
     part: Subgraph, bands: int, dims: tuple[int, ...], optimize: Optimize
 ) -> fx.GraphModule:
+    """Partition ``part`` into bands, and write all of them into one graph."""
     options = Options(Grid(bands, 1), strided_conv="halo", split_dims=dims)
     with FakeTensorMode():
         examples = [type_.empty() for type_ in part.signature]

@@ -1,4 +1,4 @@
-"""One rank's side of a fetch: pack, one collective, unpack, and assemble."""
+"""Writes one rank's side of a fetch: pack, run one collective, unpack, and assemble."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Exchanger:
         self.token: fx.Proxy | None = None
 
     def fetch(self, fetch: Fetch, lookup: Callable[[Buffer], fx.Proxy]) -> list[fx.Proxy]:
-        """The result of each transfer."""
+        """Write one fetch, and return the result of each of its transfers."""
         rank, transfers = self._rank, fetch.transfers
         shards = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
         if fetch.collective and fetch.collective.kind == "all_reduce":
@@ -98,7 +98,7 @@ class Exchanger:
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
-    """Tensors of a narrower dtype may travel with others."""
+    """Cast only if needed. A tensor may travel in the wider dtype of those that it goes with."""
     return x if type_of(x.node).dtype == dtype else aten.to.dtype(x, dtype)
 
 
@@ -127,7 +127,7 @@ class _Inbox:
         return aten.reshape.default(self.flat(chunk), extents(chunk.region))
 
     def stacked(self, operand: int, transfer: Transfer) -> Block | None:
-        """All tiles as one block, if they were gathered and are equal slabs in order.
+        """View all gathered shards as one block, if they are equal slabs in order.
 
         That takes the same few nodes on any number of ranks.
         """

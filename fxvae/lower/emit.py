@@ -27,10 +27,10 @@ aten = torch.ops.aten
 def emit(
     plan: Plan, rank: int, group_name: str, device: torch.device | None = None
 ) -> fx.GraphModule:
-    """The graph of ``rank``, with the constants that rules make on ``device``.
+    """Build the graph of ``rank``. Constants that rules have made are put on ``device``.
 
-    It takes the program's inputs whole, and returns its outputs. If it has collectives, it also
-    returns the last one's token, which keeps all of them alive.
+    It takes the program's inputs replicated, and returns its outputs. If it has collectives, it
+    also returns the last one's token, which keeps all of them alive.
     """
     program = plan.program
     builder = GraphBuilder(device or program.device)
@@ -64,7 +64,7 @@ def info_for(step: Step) -> NodeInfo:
 
 
 class Scope:
-    """What stands for each buffer on one rank."""
+    """Maps each buffer of a plan to its proxy on one rank, and writes calls on those proxies."""
 
     def __init__(
         self, builder: GraphBuilder, program: Program, rank: int, proxies: dict[Buffer, fx.Proxy]
@@ -100,10 +100,9 @@ class Scope:
             self.bind(call.returns, call.function(*args, **kwargs))
 
     def _passed_on(self, argument: Any) -> Any:
-        is_constant = isinstance(argument, fx.Node)
-        return (
-            self._builder.attribute(self._constants[argument.target]) if is_constant else argument
-        )
+        if isinstance(argument, fx.Node):  # A subgraph or a generator.
+            return self._builder.attribute(self._constants[str(argument.target)])
+        return argument
 
 
 def _unshared(program: Program, outputs: Sequence[fx.Proxy]) -> list[Any]:

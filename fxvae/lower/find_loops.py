@@ -1,7 +1,8 @@
-"""Finds what repeats in a rank's graph: the frames of a video, or the tiles of a picture.
+"""Finds the unrolled loops of a rank's graph: over the frames of a video, or a model's tiles.
 
-A round is one pass through the same layers. It is found by their weights, so it does not matter
-how the model spells its loop.
+An iteration is one pass through the same layers. It is recognised by their weights, so it does not
+matter how the model wrote its loop. Each iteration is then divided into bodies, which ``outline``
+turns into functions.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, filterfalse, pairwise
 
 import torch
 from torch import fx
@@ -21,21 +22,20 @@ from fxvae.ir.ops import is_collective, is_elementwise
 
 aten = torch.ops.aten
 
-#: A caller holds all arguments until a call returns, by when the new caches are there too. So a
-#: round runs as about this many bodies, and only the old caches of one of them outstay their use.
+#: A caller holds all arguments until a call returns, by when the new caches exist too. With this
+#: many bodies in an iteration, only the old caches of one body live longer than they are needed.
 _BODIES_PER_ITERATION = 4
 
 
 def mark_iterations(module: fx.GraphModule) -> fx.GraphModule:
     """Set each node's ``iteration`` and ``body``, if any layers repeat.
 
-    Nodes between two rounds that neither compute nor communicate get no body. Nor does a canvas.
+    Nodes between two iterations that neither compute nor communicate get no body. Nor do the writes
+    to an output buffer.
     """
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
-    alone = (
-        i + side for i, node in enumerate(nodes) if updates_output_buffer(node) for side in (0, 1)
-    )
-    cuts = sorted({0, *_borders(nodes), *alone, len(nodes)})
+    writes = [i for i, node in enumerate(nodes) if updates_output_buffer(node)]
+    cuts = sorted({0, *_borders(nodes), *writes, *(i + 1 for i in writes), len(nodes)})
     if len(cuts) <= 2:
         return module
     spans = [nodes[start:stop] for start, stop in pairwise(cuts)]
@@ -46,16 +46,15 @@ def mark_iterations(module: fx.GraphModule) -> fx.GraphModule:
     for number, span in enumerate(spans):
         for piece in _pieces(span) if caches[number] > max(map(size_of, span)) else [span]:
             body = next(bodies)
-            if any(
-                (is_heavy(n) or is_collective(n)) and not updates_output_buffer(n) for n in piece
-            ):
+            compiled = filterfalse(updates_output_buffer, piece)
+            if any(is_heavy(node) or is_collective(node) for node in compiled):
                 for node in piece:
                     annotate(node, body=body)
     return module
 
 
 def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
-    """Where each round begins and ends, and where the last collective does."""
+    """The places where each iteration begins and ends, and where the last collective ends."""
     weights = {i: found for i, node in enumerate(nodes) if (found := weight_of(node))}
     places = list(weights)
     heads, seen = set(), set()
@@ -69,9 +68,8 @@ def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
 
     def end_of(place: int) -> int:
         origin = info_of(nodes[place]).origin
-        return next(
-            i for i in count(place) if i == len(nodes) or info_of(nodes[i]).origin != origin
-        )
+        others = (i for i in range(place, len(nodes)) if info_of(nodes[i]).origin != origin)
+        return next(others, len(nodes))
 
     for before, place in pairwise([-1, *places]):
         if weights[place] in heads and weights.get(before) is not weights[place]:
@@ -102,7 +100,7 @@ def _first_ancestor(nodes: Sequence[fx.Node]) -> int:
 
 
 def _caches(graph: fx.Graph) -> Counter[int]:
-    """For each round, the bytes that earlier ones hand on to it alone."""
+    """For each iteration, the bytes that earlier ones hand on to it alone."""
     storage = storages(graph)
     readers: dict[fx.Node, set[int]] = {}
     for node in graph.nodes:
@@ -112,16 +110,17 @@ def _caches(graph: fx.Graph) -> Counter[int]:
                 readers.setdefault(source, set()).add(iteration)
     handed: Counter[int] = Counter()
     for source, iterations in readers.items():
-        if len(iterations) == 1:  # What many rounds read, such as a folded weight, is no cache.
+        if len(iterations) == 1:  # What many read, such as a folded weight, is no cache.
             handed[iterations.pop()] += size_of(source)
     return handed
 
 
 def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
-    """Cut after a layer, where nothing could be fused anyway.
+    """Divide an iteration into bodies. Each ends after a layer, where nothing could be fused.
 
-    A cache is part of a layer's input, so equal shares of those are about equal shares of the
-    caches. Unlike the caches they do not depend on the round before, so like rounds are cut alike.
+    A cache is part of a layer's input, so equal shares of the inputs are about equal shares of the
+    caches. Unlike the caches, the inputs do not depend on the iteration before, so equal iterations
+    are divided alike.
     """
     inputs = [size_of(node.all_input_nodes[0]) if is_heavy(node) else 0 for node in span]
     read = list(accumulate(inputs))
@@ -137,6 +136,6 @@ def _pieces(span: Sequence[fx.Node]) -> Iterator[Sequence[fx.Node]]:
 
 
 def _is_merge(node: fx.Node) -> bool:
-    """Such as a residual sum, after which one tensor crosses a cut in place of two."""
+    """Whether a node is like a residual sum, after which one tensor is live in place of two."""
     alike = [x for x in node.all_input_nodes if size_of(x) == size_of(node)]
     return is_elementwise(node.target) and len(alike) > 1

@@ -1,4 +1,4 @@
-"""Turns the marked bodies of a rank's graph into submodules, one for each that is distinct."""
+"""Outlines the marked bodies of a rank's graph into submodules, one for each distinct body."""
 
 from __future__ import annotations
 
@@ -21,35 +21,35 @@ from fxvae.lower.find_loops import weight_of
 aten = torch.ops.aten
 
 _SLICES = (aten.slice.Tensor, aten.select.int)
-#: The number and the type of each result of a body.
+#: The value number and the type of each result of a body.
 _Results = tuple[tuple[int, TensorType], ...]
 
 
 def outline(module: fx.GraphModule, channels_last: bool) -> fx.GraphModule:
-    """A driver that calls the bodies; or ``module`` itself, if it has none.
+    """Return an entry graph that calls the bodies, or ``module`` itself if it has none.
 
-    All that a body takes from the driver or another body is in ``body_format``, so that two calls
-    differ in no stride.
+    A body gets all its activations in ``body_format``, so that no two calls differ in a stride.
     """
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     if all(info_of(node).body is None for node in nodes):
         return module
     entry_graph = _EntryGraph(module, channels_last)
-    walks = _walks(nodes)
+    stepping_slices = _stepping_slices(nodes)
     for body, group in groupby(nodes, key=lambda node: info_of(node).body):
         run = list(group)
         for node in run:
-            if body is None or node in walks:
+            if body is None or node in stepping_slices:
                 entry_graph.builder.copy(node, entry_graph.copies)
-        if body is not None and (rest := [node for node in run if node not in walks]):
+        if body is not None and (rest := [node for node in run if node not in stepping_slices]):
             entry_graph.call(rest)
     return entry_graph.finish(outputs_of(module.graph))
 
 
-def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """Slices of a tensor that several bodies slice, as frames do a clip. Their bounds differ.
+def _stepping_slices(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """Find the slices by which several bodies step through one tensor, as frames do a clip.
 
-    Slices of weights stay inside, or the driver would hold a copy of each for a whole body.
+    Their bounds differ, so they stay in the entry graph. Slices of weights stay inside the bodies,
+    or the entry graph would hold a copy of each for a whole body.
     """
     weights = set(map(weight_of, nodes))
     sources: dict[fx.Node, fx.Node] = {}
@@ -63,6 +63,8 @@ def _walks(nodes: Sequence[fx.Node]) -> set[fx.Node]:
 
 
 class _EntryGraph:
+    """Builds the graph that calls the bodies, and reuses a body where it can."""
+
     def __init__(self, module: fx.GraphModule, channels_last: bool) -> None:
         self.builder = GraphBuilder()
         self.copies: dict[fx.Node, fx.Node] = {}
@@ -91,7 +93,10 @@ class _EntryGraph:
         return self.builder.finish([self.builder.copied(node, self.copies) for node in outputs])
 
     def _find(self, body: Subgraph) -> tuple[str, _Results]:
-        """A body that gives more will do: the last frame is like the others, but for its caches."""
+        """Reuse a body whose outputs are a superset of those needed, or else add a new one.
+
+        The last frame of a clip is like the others, except that nothing reads its caches.
+        """
         alike = self._bodies.setdefault(body.signature, [])
         for name, results in alike:
             if set(body.results) <= {number for number, _ in results}:
@@ -101,7 +106,7 @@ class _EntryGraph:
         return alike[-1]
 
     def _format_result(self, node: fx.Node, x: fx.Proxy) -> Any:
-        """What the graph returns has the format of the original."""
+        """Put a body's result in ``body_format``, unless only the graph's output reads it."""
         return x if all(user.op == "output" for user in node.users) else self._format(node, x)
 
     def _format(self, node: fx.Node, x: fx.Proxy) -> Any:

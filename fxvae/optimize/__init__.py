@@ -1,1 +1,4 @@
-"""Passes that take a plan and return a cheaper one."""
+"""Passes that take a plan and return a cheaper one. ``fxvae.passes`` gives their order.
+
+May import ``partition`` and the layers below it.
+"""

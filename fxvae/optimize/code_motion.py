@@ -9,7 +9,7 @@ from fxvae.ir.plan import Plan
 
 
 def pruned(plan: Plan, root: Instruction) -> Plan:
-    """Without ``root`` and what follows from it, as far as nothing else needs those."""
+    """Remove ``root`` and the instructions that depend on it, unless something else needs them."""
     following, instructions = set(root.results), list(plan.instructions)
     for each in instructions:
         if not following.isdisjoint(each.operands):
@@ -23,7 +23,7 @@ def pruned(plan: Plan, root: Instruction) -> Plan:
 
 
 def hoisted(plan: Plan, early: Collection[Instruction]) -> Plan:
-    """With each of ``early`` in the step that makes the last of its operands."""
+    """Move each instruction of ``early`` up to the step that makes the last of its operands."""
     steps: list[list[Instruction]] = [[] for _ in plan.steps]
     made_in: dict[Buffer, int] = {}
     for own, step in enumerate(plan.steps):

@@ -1,8 +1,8 @@
-"""Sends a halo along with the collective before it, if what it is made of is ready by then.
+"""Merges a halo exchange into the collective before it.
 
-A block computes ``conv(silu(norm(x)))``. The statistics of the norm and the rim of ``x`` are ready
-together, so they share a collective, and each rank applies the norm and the activation to the rim
-by itself. That halves the exchanges of a model with group norms.
+A block computes ``conv(silu(norm(x)))``. The statistics of the norm and the edge rows of ``x`` are
+ready at the same time, so they can share a collective. Each rank then applies the norm and the
+activation to the rows that it received. That halves the exchanges of a model with group norms.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from fxvae.ir.plan import Payload, Plan, Step
 
 
 def combine_collectives(plan: Plan, gather_only: bool) -> Plan:
+    """Send each halo with the latest small collective, if its inputs are ready by then."""
     steps: list[list[Instruction]] = []
-    # The latest collective that may take more, and all that was made from then on.
+    # Where the latest collective that can take a halo stands, and what has been made since.
     host: tuple[list[Instruction], int] | None = None
     since: dict[Buffer, Instruction] = {}
     for step in plan.steps:
@@ -44,8 +45,7 @@ def combine_collectives(plan: Plan, gather_only: bool) -> Plan:
                     host, since = (own, len(own)) if is_small else None, {}
             own += made
             since.update((result, each) for each in made for result in each.results)
-    merged = plan.rewritten(steps)
-    return replace(merged, steps=tuple(map(_explained, merged.steps)))
+    return replace(plan, steps=tuple(map(_explained, plan.rewritten(steps).steps)))
 
 
 def _explained(step: Step) -> Step:
@@ -58,7 +58,7 @@ def _explained(step: Step) -> Step:
 def _join(
     host: Any, fetch: Fetch, since: dict[Buffer, Instruction], gather_only: bool
 ) -> tuple[Fetch, list[Instruction]] | None:
-    """The host with the rims added, and what then stands in for ``fetch``."""
+    """Return ``host`` with the halos of ``fetch`` added, and the local work that replaces it."""
     if len(fetch.transfers) > 1:
         return None
     (transfer,) = fetch.transfers
@@ -89,19 +89,20 @@ def _join(
 def _recipe(
     shard: Buffer, since: dict[Buffer, Instruction], dims: Sequence[int]
 ) -> tuple[Buffer, list[Call]] | None:
-    """One earlier tile, and the elementwise calls that make ``tile`` of it, if there are such."""
+    """Find an earlier buffer, and the elementwise calls in ``since`` that make ``shard`` from it.
+
+    Returns None if ``shard`` depends on anything else that varies along ``dims``.
+    """
     ndim = len(shard.shapes[0])
     if any(max(shape[dim] for shape in shard.shapes) == 1 for dim in dims):
-        return None  # Then shapes do not tell a tile from an operand that is broadcast.
+        return None  # Then shapes do not tell a shard from an operand that is broadcast.
     needed, calls = {shard}, []
     for buffer, call in reversed(since.items()):
         if buffer not in needed:
             continue
-        if (
-            not isinstance(call, Call)
-            or not is_elementwise(call.function)
-            or call.returns is not buffer
-        ):
+        if not (isinstance(call, Call) and is_elementwise(call.function)):
+            return None
+        if call.returns is not buffer:
             return None
         needed.remove(buffer)
         calls.append(call)
@@ -115,7 +116,7 @@ def _recipe(
 
 @lru_cache(maxsize=4096)
 def _halos(way: Route) -> dict[int, RankRegions]:
-    """What each rank wants of the others, as a region for each dim along which it has any."""
+    """For each dim along which ranks need rows of others, the region that each one needs."""
     all_ = reduce(_hull, way.have)
     left = [overlap(want, all_) for want in way.want]
     halos = {}

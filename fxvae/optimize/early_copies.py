@@ -1,6 +1,7 @@
 """Copies a slice out early, if it is all that keeps a larger tensor alive.
 
-Slices are planned where they are read. For the cache of a video model, that is a frame later.
+A slice is planned where it is read. For the cache of a video model that is a whole frame later, and
+the activation that it is cut from would live until then.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ _WORTHWHILE = 0.75
 
 @dataclass
 class _Storage:
+    """The memory of one buffer and its views, and the slices of it that are taken much later."""
+
     size: int
     #: The last step that needs it for more than a late slice, and how many layers had then begun.
     step: int
@@ -37,6 +40,7 @@ def copy_slices_early(plan: Plan) -> Plan:
 
 
 def _storages(plan: Plan) -> list[_Storage]:
+    """The storages that are only sliced after two or more further layers have begun."""
     storages: dict[Buffer, _Storage] = {}
     layers = 0
     for index, step in enumerate(plan.steps):
@@ -71,6 +75,7 @@ def _is_view(instruction: Instruction) -> bool:
 
 
 def _copying(instruction: Instruction) -> list[Instruction]:
+    """Instructions that do what a slicing one does, but leave a copy in place of a view."""
     if not _is_view(instruction):
         return [instruction]
     (result,) = instruction.results

@@ -1,9 +1,9 @@
-"""Writes a result that is made frame by frame into its place, so that it exists only once.
+"""Writes a result that is made frame by frame into one preallocated output buffer.
 
-Joining the frames, gathering the tiles and putting them in order would each copy the clip, and on a
-long one those copies outgrow the activations. Instead each rank writes its tile of each frame onto
-a canvas, with zeros around it. One sum across the ranks then completes the canvas in place, which
-no gather can do, as the tiles interleave in memory. Adding zeros changes no value.
+Joining the frames, gathering the shards and putting them in order would each copy the clip, and on
+a long one those copies outgrow the activations. Instead each rank writes its shard of each frame
+into the output, with zeros around it. One all-reduce then completes the output in place, which no
+gather can do, as the shards interleave in memory. Adding zeros changes no value.
 """
 
 from __future__ import annotations
@@ -29,12 +29,15 @@ from fxvae.options import Options
 
 aten = torch.ops.aten
 
-#: How many parts must come of different layers. Fewer are two branches, or a clip that is short.
+#: How many parts must come from different layers. Fewer mean two branches, or a short clip.
 _FEWEST_PARTS = 3
 
 
 def write_output_in_place(plan: Plan, options: Options) -> Plan:
-    """Parts are written at once. Under a limit they wait for the last layer, if that takes less."""
+    """Write each part of a joined result into the output as soon as it is ready.
+
+    Under a memory limit the writes wait for the last layer instead, if that lowers the peak.
+    """
     for index in range(len(plan.outputs)):
         if not (found := _with_output_buffer(plan, index, options)):
             continue
@@ -51,7 +54,7 @@ def _peak(plan: Plan) -> int:
 
 
 def _stretches_with_writes(plan: Plan, among: set[Instruction]) -> int:
-    """Between how many pairs of layers a part is written."""
+    """Count the gaps between layers in which some part is written."""
     layers = accumulate(is_heavy(step.node) for step in plan.steps)
     writes = {each for each in among if isinstance(each, Call) and each.function is write}
     return len({n for n, s in zip(layers, plan.steps, strict=True) if writes & {*s.instructions}})
@@ -60,7 +63,7 @@ def _stretches_with_writes(plan: Plan, among: set[Instruction]) -> int:
 def _with_output_buffer(
     plan: Plan, index: int, options: Options
 ) -> tuple[Plan, set[Instruction]] | None:
-    """A plan whose last step writes the parts of a result, and what of it can be done sooner."""
+    """Return a plan whose last step writes a result's parts, and what of that can move earlier."""
     result, makers = plan.outputs[index], {x: i for i in plan.instructions for x in i.results}
     last = makers.get(result)
     fetch = last if isinstance(last, Fetch) and last.collective else None
@@ -84,7 +87,7 @@ def _with_output_buffer(
 
 
 def _may_sum(gather: Transfer, dim: int, options: Options) -> bool:
-    """Whether all want all of a tensor that is not cut along ``dim``, and a fabric can add it."""
+    """Whether an all-reduce of parts that are joined along ``dim`` can replace ``gather``."""
     result, have = gather.result, gather.route.have
     whole = everything(result.shapes[0])
     is_plain = set(gather.route.want) == {whole} and all(shard[dim] == whole[dim] for shard in have)
@@ -96,7 +99,7 @@ def _may_sum(gather: Transfer, dim: int, options: Options) -> bool:
 def _writes(
     parts: Parts, result: Buffer, order: Sequence[int], gather: Route | None
 ) -> Iterator[Instruction]:
-    """Finish each part and write it. The dims of the canvas are in the ``order`` of its memory."""
+    """Finish each part and write it. The output buffer has its dims in memory ``order``."""
     output = OutputBuffer(_permuted(result.shapes, order), result.dtype, result.device)
     dim, start = parts.dim, 0
     for part, calls in zip(parts.buffers, parts.calls, strict=True):
@@ -115,6 +118,7 @@ def _writes(
 
 
 def _ending(output: Buffer, order: Sequence[int], is_shared: bool) -> Iterator[Instruction]:
+    """Sum the output buffer across the ranks, and give it back the result's order of dims."""
     if is_shared:
         whole = tuple(map(everything, output.shapes))
         transfer = Transfer(output, output := replace(output), route(whole, whole), None)

@@ -1,7 +1,7 @@
-"""Finds the parts that a buffer is joined from, even if ops lie between the join and the buffer.
+"""Moves a concatenation past the ops that follow it, so that they run on each part.
 
-A video model joins its frames and then unpatchifies and clamps the clip. Each frame can as well go
-through those ops alone.
+A video model joins its frames, and then unpatchifies and clamps the clip. Each frame can as well go
+through those ops alone, and then be written straight into the output.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Parts:
-    """``buffers``, one after another along ``dim``, where they are equally long on all ranks."""
+    """Buffers that make up a larger one along ``dim``. Each is equally long on all ranks."""
 
     buffers: tuple[Buffer, ...]
     dim: int
@@ -32,6 +32,7 @@ class Parts:
 
 
 def find_parts(whole: Buffer, makers: Mapping[Buffer, Instruction]) -> Parts | None:
+    """The parts that ``whole`` is joined from, with the later ops applied to each. Or None."""
     call = makers.get(whole)
     if not isinstance(call, Call) or not call.operands:
         return None

@@ -26,7 +26,10 @@ _MOST_BLOCKS = 256
 
 @rewrites(aten.scaled_dot_product_attention.default)
 def attend_by_blocks(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """It also skips the keys that a block may not see, which for a causal mask is half."""
+    """Run one unmasked attention for each block of queries, on only the keys that it may see.
+
+    For a causal mask that also halves the work.
+    """
     named = arguments(node)
     query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
     if mask is None or named["dropout_p"] or named["is_causal"] or type_of(mask).ndim < 2:

@@ -30,7 +30,10 @@ _MOST_BLOCKS = 2**22
 
 @dataclass(frozen=True)
 class Blocks:
-    """A tensor that has ``values[i, j, …]`` from ``cuts[0][i]`` and ``cuts[1][j]`` on."""
+    """A tensor that is constant on each block of a grid.
+
+    Block ``(i, j, …)`` starts at ``cuts[0][i]``, ``cuts[1][j]``, … and holds ``values[i, j, …]``.
+    """
 
     values: Tensor
     cuts: tuple[Cuts, ...]
@@ -49,7 +52,7 @@ class Blocks:
         return tuple(cuts[-1] for cuts in self.cuts)
 
     def merged(self) -> Blocks:
-        """With each run of equal rows or columns held once."""
+        """The same tensor, with each run of equal rows or columns held once."""
         x = self
         for dim, cuts in enumerate(self.cuts):
             if len(cuts) > 2 and x.values.numel():
@@ -60,12 +63,12 @@ class Blocks:
         return x
 
     def picked(self, dim: int, blocks: Sequence[int], cuts: Cuts) -> Blocks:
-        """Some blocks along ``dim``, which then lie between ``cuts``."""
+        """Select some blocks along ``dim``, and place them between ``cuts``."""
         index = torch.tensor(blocks, dtype=torch.int64, device="cpu")
         return Blocks(self.values.index_select(dim, index), _along(self.cuts, dim, cuts))
 
     def at(self, cuts: Sequence[Cuts]) -> Tensor:
-        """The values under finer cuts, whose last dims are these. A dim of size 1 is broadcast."""
+        """The values on a finer grid. Dims align from the end, and those of size 1 broadcast."""
         x, cuts = self, cuts[len(cuts) - len(self.cuts) :]
         for dim, (own, finer) in enumerate(zip(self.cuts, cuts, strict=True)):
             if len(own) > 2 and own != finer:
@@ -77,7 +80,7 @@ class Blocks:
 
 
 def on_blocks(op: Any, type_: TensorType, args: Any, kwargs: dict[str, Any]) -> Blocks | None:
-    """The result of a call whose tensors are blocks; None if it is not known to keep them."""
+    """Run an op on block tensors. None if its result is not known to be one too."""
     if op in _OPS:
         return _OPS[op](type_, *args)
     if not is_elementwise(op):
@@ -122,7 +125,7 @@ def _reshape(type_: TensorType, x: Blocks, *_: Any) -> Blocks | None:
 
 
 def _repeat(type_: TensorType, x: Blocks, repeats: list[int]) -> Blocks | None:
-    """Only along dims that do not vary, as over a batch."""
+    """Handles repeats only along dims that do not vary, such as a batch."""
     pairs = zip(reversed(x.cuts), reversed(repeats), strict=False)
     return None if any(len(cuts) > 2 and n != 1 for cuts, n in pairs) else _expand(type_, x)
 

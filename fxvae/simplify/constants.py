@@ -1,4 +1,4 @@
-"""Tensors that depend on no input, such as masks, computed when compiling."""
+"""Computes tensors that depend on no input, such as masks, at compile time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SMALL = 2**22
 #: The most values that are computed in all, and how many more for each node. So time stays linear
 #: in the size of the graph, even if each write adds blocks.
 _BUDGET, _BUDGET_PER_NODE = 2**29, 2**14
-#: The most blocks that are spelled out in a graph.
+#: The most blocks that are written out in a graph.
 _MOST_FILLS = 2**11
 
 

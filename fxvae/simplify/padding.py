@@ -1,4 +1,7 @@
-"""Convolutions over zero padding. A causal video VAE on one frame spends most of its time there."""
+"""Removes the work that convolutions spend on zero padding.
+
+That is most of the work of a causal video VAE on a single frame.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ aten = torch.ops.aten
 
 @rewrites(aten.convolution.default)
 def drop_idle_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """Drop kernel taps that meet only zero padding, and leave to the op what padding it can do."""
+    """Drop the kernel taps that meet only zeros, and fold an explicit pad into the convolution."""
     conv = convolution_arguments(node)
     if conv["transposed"]:
         return None
@@ -64,7 +67,7 @@ def _unpadded(x: fx.Node) -> tuple[fx.Node, list[int]]:
 
 @rewrites(aten.convolution.default)
 def flatten_single_frame(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """A 3D convolution of one frame by a kernel one frame deep is a 2D one."""
+    """Make a 3D convolution 2D, if its input and its kernel are both one frame deep."""
     conv = convolution_arguments(node)
     tensors = conv["input"], conv["weight"], node
     if any(type_of(x).ndim != 5 or type_of(x).shape[2] != 1 for x in tensors) or conv["padding"][0]:

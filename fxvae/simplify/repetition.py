@@ -1,4 +1,4 @@
-"""Copies that a model makes as it goes: a clip that grows, and a frame that pads itself."""
+"""Removes needless copies of frames: in a clip that grows, and in a frame that pads itself."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _COPIES = (aten.slice.Tensor, aten.clone.default, aten.repeat.default, aten.resh
 
 @rewrites(aten.cat.default)
 def join_once(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """A chain of growing ``cat``s copies the first frame once for every later one."""
+    """Replace a chain of growing ``cat`` calls with one.
+
+    The chain would copy the first frame once for every later one.
+    """
     if _is_link(node):
         return None
     parts, pending = [], [node]
@@ -45,7 +48,7 @@ def _is_link(node: fx.Node) -> bool:
 
 @rewrites(aten.convolution.default)
 def sum_replicated_taps(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """Taps that all meet copies of one frame are one tap, with the sum of their weights."""
+    """Where all taps along time read copies of one frame, use one tap with their summed weights."""
     conv = convolution_arguments(node)
     x, weight = conv["input"], conv["weight"]
     if type_of(x).ndim != 5 or conv["transposed"] or conv["padding"][0]:

@@ -94,7 +94,7 @@ def remove_dead_code(program: Program) -> Program:
 
 
 def convolution_arguments(node: fx.Node) -> dict[str, Any]:
-    """By name and in order, with a number for every spatial dim."""
+    """A convolution's arguments by name and in order, with one number for each spatial dim."""
     named, count = arguments(node), type_of(node).ndim - 2
     spread = {name: list(named[name]) * (count // len(named[name])) for name in _PER_DIM}
     return named | spread

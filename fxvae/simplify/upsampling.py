@@ -24,7 +24,9 @@ _NEAREST = (
 
 @rewrites(aten.convolution.default)
 def fold_upsampling(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-    """For 2× and 3×3 this takes 16 multiply-adds in place of 36, and no upsampled tensor.
+    """Replace a nearest upsampling and a convolution with one transposed convolution.
+
+    For 2× and 3×3 this takes 16 multiply-adds in place of 36, and no upsampled tensor.
 
     Input i fills places f*i + r for r < f, and tap t carries place j to output j - t + p. So input
     i reaches output f*i + m - (k - 1 - p), where m = r + (k - 1 - t): a transposed convolution of

@@ -1,6 +1,8 @@
-"""What runs a rank's graph: eager, Inductor, an Ascend compiler, or the user's own.
+"""The compilers that run a rank's graph: eager, Inductor, Ascend's, or the user's own.
 
-Imports ``passes`` and all below it. Each compiler is imported only once it is chosen.
+A new target is a module or folder here, a branch of ``_compile`` below, and a value of the
+``compiler`` option. It is imported only once it is chosen. May import ``lower`` and the layers
+below it.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
-"""Compiles the bodies of an outlined graph, and leaves its driver to run op by op."""
+"""Compiles the bodies of an outlined graph, and leaves its entry graph to run op by op."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -30,20 +31,17 @@ def calls_of(entry_graph: fx.GraphModule) -> dict[str, list[fx.Node]]:
 
 
 def example_inputs(call: fx.Node, inputs: Sequence[Tensor], channels_last: bool) -> list[Tensor]:
-    """Tensors like the arguments of a call, given the driver's own. They hold no values."""
+    """Make tensors like the arguments of a body's call, given the entry graph's inputs."""
     given = dict(zip(call.graph.find_nodes(op="placeholder"), inputs, strict=True))
 
     def example(x: fx.Node) -> Tensor:
         if x in given:
             return given[x]
         type_ = type_of(x)
-        strides = torch.empty(
-            type_.shape, device="meta", memory_format=body_format(type_.ndim, channels_last)
-        ).stride()
-        # Made from an input, it is fake if that is.
-        return inputs[0].new_empty_strided(
-            type_.shape, strides, dtype=type_.dtype, device=type_.device
-        )
+        format_ = body_format(type_.ndim, channels_last)
+        strides = torch.empty(type_.shape, device="meta", memory_format=format_).stride()
+        where: Any = {"dtype": type_.dtype, "device": type_.device}
+        return inputs[0].new_empty_strided(type_.shape, strides, **where)  # Fake, if the input is.
 
     return list(map(example, call.all_input_nodes))
 
@@ -64,7 +62,7 @@ def compile_bodies(
     channels_last: bool,
     compile_: Callable[[fx.GraphModule, Sequence[Tensor]], Runner],
 ) -> Runner:
-    """``compile_`` each body, or all of a graph that has none."""
+    """Compile each body, or the whole graph if it has none."""
     if not calls_of(entry_graph):
         announce("compiling")
         return compile_(entry_graph, inputs)
@@ -73,6 +71,7 @@ def compile_bodies(
 
 
 def with_runners(entry_graph: fx.GraphModule, runners: Mapping[str, Runner]) -> Runner:
+    """Put a compiled function in place of each body, and return the runnable entry graph."""
     for name, run in runners.items():
         setattr(entry_graph, name, _Compiled(run))
     return in_place(entry_graph).forward

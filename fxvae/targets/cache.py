@@ -1,7 +1,8 @@
-"""Compiled graphs, shared between all who would compile the same one.
+"""Compiles each distinct graph once in a process.
 
-Clips of two lengths have the same bodies. And Dynamo traces a function anew once it has seen a
-second shape, and from then on sends the first shape through the new graph too.
+Equal graphs are common. Clips of two lengths have the same bodies. And Dynamo traces a function
+anew once it has seen a second shape, and from then on sends the first shape through the new graph
+too.
 """
 
 from __future__ import annotations

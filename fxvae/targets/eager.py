@@ -1,4 +1,4 @@
-"""Runs a rank's graph op by op, less the copies that only its functional form calls for."""
+"""Runs a rank's graph op by op, without the copies that only its functional form calls for."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def in_place(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _flatten_cats(graph: fx.Graph) -> None:
-    """Cache, padding and halo are joined one dim at a time, which would copy the tile for each."""
+    """Replace nested ``cat`` calls with one ``assemble``.
+
+    Cache, padding and halo are joined one dim at a time, which would copy the shard for each.
+    """
     for node in reversed(graph.find_nodes(op="call_function", target=aten.cat.default)):
         inner: list[fx.Node] = []
         parts = list(_parts(node, (0,) * type_of(node).ndim, inner)) if node.users else []
@@ -51,7 +54,7 @@ def _parts(
 
 
 def assemble(shape: Sequence[int], parts: Sequence[tuple[Tensor, Sequence[int]]]) -> Tensor:
-    """A tensor with each part at its corner, in the memory format of the largest."""
+    """Make a tensor with each part at its corner, in the memory format of the largest part."""
     like = max((part for part, _ in parts), key=Tensor.numel)
     is_channels_last = like.ndim > 3 and like.shape[1] > 1 and like.stride(1) == 1
     order = [0, *range(2, like.ndim), 1] if is_channels_last else list(range(like.ndim))
@@ -62,6 +65,7 @@ def assemble(shape: Sequence[int], parts: Sequence[tuple[Tensor, Sequence[int]]]
 
 
 def _scatter_in_place(graph: fx.Graph) -> None:
+    """Let a scatter or an all-reduce write into its operand, if nothing reads that later."""
     storage = storages(graph)
     last_use = {storage[x]: node for node in graph.nodes for x in node.all_input_nodes}
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""Keeps a tile on the kernel that the whole tensor would run on."""
+"""Keeps a shard's 3D convolutions on the CPU kernel that the whole tensor would get."""
 
 from __future__ import annotations
 
@@ -21,28 +21,27 @@ _PER_DIM = "stride", "padding", "dilation"
 def transpose_for_onednn(graph: fx.Graph, memory_format: torch.memory_format) -> None:
     """Swap rows and columns around each 3D convolution that then runs on oneDNN.
 
-    Torch ignores the columns when it chooses. So a wide tile of few rows would go to the kernel
-    for tiny inputs, which is several times slower and copies the tile once for each tap.
+    Torch ignores the columns when it chooses. So a wide shard of few rows would go to the kernel
+    for tiny inputs, which is several times slower and copies the shard once for each tap.
     """
 
-    def turned(x: fx.Node) -> fx.Node:
+    def transposed(x: fx.Node) -> fx.Node:
         view = call_like(x, aten.transpose.int, x, 3, 4)
         return call_like(x, aten.contiguous.default, view, memory_format=memory_format)
 
     for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        if not _gains_by_turning(conv):
+        if not _gains_by_transposing(conv):
             continue
         args = arguments(conv)
         with graph.inserting_before(conv):
-            args |= {name: turned(args[name]) for name in ("input", "weight")}
-            args |= {
-                name: [args[name][i % len(args[name])] for i in (0, 2, 1)] for name in _PER_DIM
-            }
-            conv.replace_all_uses_with(turned(call_like(conv, conv.target, *args.values())))
+            args |= {name: transposed(args[name]) for name in ("input", "weight")}
+            for name in _PER_DIM:
+                args[name] = [args[name][i % len(args[name])] for i in (0, 2, 1)]
+            conv.replace_all_uses_with(transposed(call_like(conv, conv.target, *args.values())))
         graph.erase_node(conv)
 
 
-def _gains_by_turning(conv: fx.Node) -> bool:
+def _gains_by_transposing(conv: fx.Node) -> bool:
     args = arguments(conv)
     x, taps = type_of(args["input"]), type_of(args["weight"]).shape[3:]
     if (x.device.type, x.dtype, x.ndim, x.shape[0]) != ("cpu", torch.float32, 5, 1):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fxvae
-from fxvae.cost.work import node_work
+from fxvae.cost.work import is_heavy, node_work
 from fxvae.options import Options
 from tests.measuring import peak_bytes
 from tests.ranks import on_ranks
@@ -77,7 +77,7 @@ def _video_peaks(name, lengths):
         pytest.param((5, 21, 81), marks=pytest.mark.exhaustive),
     ],
 )
-def test_21_memory_is_flat_over_frames(lengths):
+def test_memory_is_flat_over_frames(lengths):
     for *_, shorter, longer in on_ranks(2, _video_peaks, "wan21", lengths, seconds=550):
         assert longer <= 1.05 * shorter
 
@@ -93,11 +93,11 @@ def _clip_peaks():
     assert beside[1] <= 1.05 * beside[0] < clip.nbytes
 
 
-def test_21_a_clip_that_outgrows_the_activations_is_held_once():
+def test_a_clip_that_outgrows_the_activations_is_held_once():
     on_ranks(2, _clip_peaks)
 
 
-def test_21_the_output_is_gathered_once():
+def test_the_output_is_gathered_once():
     outcome = check_split(Causal().double().decode, ramp(1, 2, 6, 6, 4), grid=(2, 1))
     kinds = [kind for node in outcome.nodes("") for kind in node["collectives"]]
     assert [kind for kind in kinds if kind != "all_to_all"] == ["all_reduce"]
@@ -135,10 +135,19 @@ def test_the_smallest_limit_is_met_for_real():
         fxvae.explain(model, x, world_size=1, memory_limit=int(0.95 * limit))
 
 
+def convolutions(outcome):
+    return sum(map(is_heavy, outcome.partitions[0].lower(0, "").graph.nodes))
+
+
 def test_frames_run_in_bands_too():
     model, z = Causal(8).double(), ramp(1, 2, 3, 48, 24)
-    limit = int(0.95 * max(run_split(model.decode, z, grid=(1, 2)).plan.peak_memory))
-    check_split(model.decode, z, grid=(1, 2), memory_limit=limit, compiler=Recording())
+    options = {"grid": (1, 2), "compiler": Recording()}
+    # Any limit, however generous, lowers the peak by putting off the writes to the output.
+    unbanded = run_split(model.decode, z, memory_limit="1GiB", **options)
+    limit = int(0.9 * max(unbanded.plan.peak_memory))
+    banded = check_split(model.decode, z, memory_limit=limit, **options)
+    assert max(banded.plan.peak_memory) <= limit
+    assert convolutions(banded) >= 1.5 * convolutions(unbanded)
 
 
 def test_a_strided_convolution_takes_the_halo_form_if_it_must():
@@ -159,11 +168,11 @@ def test_a_limit_is_for_inference():
 @pytest.mark.parametrize(
     ("given", "size"), [("8GiB", 2**33), ("1.5 MB", 1_500_000), ("512", 512), (1e9, 10**9), (7, 7)]
 )
-def test_sizes(given, size):
+def test_a_limit_is_bytes_or_text(given, size):
     assert Options.parse({"memory_limit": given}).memory_limit == size
 
 
 @pytest.mark.parametrize("given", ["lots", "8 GiBs", 0, -1, True, 0.5, "-1GB"])
-def test_bad_sizes(given):
+def test_a_limit_that_is_no_size_is_refused(given):
     with pytest.raises(fxvae.OptionError, match="8GiB"):
         Options.parse({"memory_limit": given})

@@ -7,8 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxvae
+from fxvae.ir.metadata import type_of
 from tests.partition.test_tiling import tiled
-from tests.small_models import Causal, residual
+from tests.small_models import Causal, Recording, residual
 from tests.splitting import ramp, weight
 from tests.zoo import ZOO, unwrap
 
@@ -44,7 +45,7 @@ def _calls():
 
 
 @pytest.mark.parametrize(("name", "method", "grid"), list(_calls()))
-def test_models(name, method, grid):
+def test_gradients_of_real_models_equal_one_devices(name, method, grid):
     case = ZOO[name]
     vae, frames = nn.Module.to(case.build(), torch.float64), case.frames and 2
     for module in vae.modules():
@@ -70,17 +71,22 @@ def test_ranks_that_only_send_only_receive_or_own_nothing(strided_conv):
 
 
 def test_gradients_are_summed_in_buckets(monkeypatch):
-    monkeypatch.setattr("fxvae.lower.autodiff._BUCKET_BYTES", 1000)
-    model = residual().double()
-    check_gradients(model, ramp(1, 2, 7, 5), model.parameters(), (3, 1))
+    monkeypatch.setattr("fxvae.lower.collective_gradients._BUCKET_BYTES", 1000)
+    model, x, compiler = residual().double(), ramp(1, 2, 7, 5), Recording()
+    check_gradients(model, x, model.parameters(), (3, 1), compiler=compiler)
+    nodes = compiler.graphs[-1].graph.nodes
+    sums = [type_of(node).nbytes for node in nodes if "all_reduce" in str(node.target)]
+    gradients = [each.nbytes for each in (x, *model.parameters())]
+    assert sum(sums) >= sum(gradients) > 4000
+    assert max(sums) <= 1000 + max(gradients)
 
 
-def test_cached_frames():
+def test_gradients_pass_through_cached_frames():
     model = Causal().double()
     check_gradients(model.decode, ramp(1, 2, 3, 5, 4), model.parameters(), (2, 1))
 
 
-def test_shared_out_tiles():
+def test_gradients_pass_through_tiles_that_ranks_own():
     model = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.GroupNorm(1, 2)).double()
     check_gradients(tiled(model), ramp(1, 2, 7, 10), model.parameters(), (2, 1), tiles="share")
 

@@ -129,7 +129,7 @@ def test_constants_that_are_written_at_random_keep_their_values():
 
 
 @pytest.mark.slow
-def test_22_hunyuan_video_makes_no_tensor_of_tokens_squared():
+def test_hunyuan_video_makes_no_tensor_of_tokens_squared():
     vae, z = PRESETS["hunyuan-video"].empty(), torch.empty(1, 16, 4, 90, 160, device="meta")
     plan = fxvae.explain(vae.decode, z, world_size=8)
     tokens = z[0, 0].numel()

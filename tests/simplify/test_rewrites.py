@@ -1,9 +1,11 @@
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fxvae.cost.work import unsplit_work
 from tests.splitting import GRIDS, check_split, ramp, run_split, weight
 
 
@@ -24,7 +26,7 @@ def test_any_nearest_upsampling_folds_into_its_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_zero_padding_folds_into_its_convolution(seed):
+def test_no_tap_is_left_that_meets_only_padding(seed):
     rng = random.Random(seed)
     kernel, stride, dilation = ([rng.randint(1, top) for _ in range(3)] for top in (3, 2, 2))
     size = [rng.choice([1, 1, 2, 6]) for _ in range(3)]
@@ -33,11 +35,22 @@ def test_any_zero_padding_folds_into_its_convolution(seed):
         low = rng.randint(0, 3)
         amounts[:0] = [low, max(d * (k - 1) + 1 - n - low - 2 * p, rng.randint(0, 1))]
     w, b = weight(2, 2, *kernel), weight(2)
-    check_split(
+    outcome = check_split(
         lambda x: F.conv3d(F.pad(x, amounts), w, b, stride, padding, dilation),
         ramp(1, 2, *size),
         grid=rng.choice([1, 2]),
     )
+
+    # Along each dim, the taps that meet an input for some output. No others may be left.
+    live = []
+    lows, counts = amounts[-2::-2], outcome.result.shape[2:]
+    for n, k, s, d, p, low, count in zip(
+        size, kernel, stride, dilation, padding, lows, counts, strict=True
+    ):
+        starts = (tap * d - p - low for tap in range(k))
+        live.append(sum(start < n and start + (count - 1) * s >= 0 for start in starts))
+    taps = math.prod(live) or math.prod(kernel)
+    assert unsplit_work(outcome.partitions[0].plan.program) == outcome.result.numel() * 2 * taps
 
 
 def saving(fn, x):
@@ -45,7 +58,7 @@ def saving(fn, x):
     return plain.work[0] / folded.work[0]
 
 
-def test_the_savings():
+def test_folding_and_dropping_taps_save_the_expected_work():
     flat, deep = weight(2, 2, 3, 3), weight(2, 2, 3, 3, 3)
     image, frame = ramp(1, 2, 8, 8), ramp(1, 2, 1, 8, 8)
     assert saving(lambda x: F.conv2d(F.interpolate(x, None, 2), flat, padding=1), image) == 2.25

@@ -1,4 +1,4 @@
-"""Inductor, for CPU and CUDA."""
+"""Hands a rank's graph to Inductor, for CPU and CUDA, with the settings that suit it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SETTINGS: Mapping[str, Any] = {
     "realize_reads_threshold": 1,
 }
 #: Once it has unrolled a loop, GCC 12 can give two live arrays one place on the stack. A kernel
-#: that transposes a tile into its halo then writes wrong values.
+#: that transposes a shard into its halo then writes wrong values.
 _GCC_FLAG = "-fstack-reuse=none"
 
 
