@@ -1,16 +1,17 @@
-"""The grid of ranks, and the choice of one for an input."""
+"""The 2D grid of ranks, even cuts along one of its axes, and the choice of a grid."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import NamedTuple
 
+#: The boundaries between the shards of one dim: 0, then each cut, then the size of the dim.
 Cuts = tuple[int, ...]
 
 
 class Grid(NamedTuple):
-    """Ranks in row-major order. Axis 0 runs down the rows and axis 1 along the columns."""
+    """A row-major grid of ranks. Axis 0 runs down the rows and axis 1 along the columns."""
 
     rows: int
     cols: int
@@ -19,13 +20,8 @@ class Grid(NamedTuple):
     def size(self) -> int:
         return self.rows * self.cols
 
-    @property
-    def coordinates(self) -> tuple[tuple[int, int], ...]:
-        """The (row, column) of each rank."""
-        return tuple(product(range(self.rows), range(self.cols)))
-
     def first(self, ranks: int) -> Grid:
-        """The rows that hold the first ``ranks``."""
+        """Return the grid of the top rows that hold the first ``ranks`` ranks."""
         return Grid(ranks // self.cols, self.cols)
 
     def __str__(self) -> str:
@@ -33,14 +29,14 @@ class Grid(NamedTuple):
 
     @staticmethod
     def every(ranks: int) -> list[Grid]:
-        """All grids of this many ranks, those with more rows first."""
+        """List all grids of this many ranks, those with more rows first."""
         return [Grid(rows, ranks // rows) for rows in range(ranks, 0, -1) if ranks % rows == 0]
 
 
 def even_cuts(size: int, parts: int, working: int | None = None) -> Cuts:
-    """Cut ``[0, size)`` into parts that differ by at most one, the longer ones first.
+    """Divide ``[0, size)`` into parts that differ by at most one, the longer ones first.
 
-    Only the first ``working`` parts get any.
+    Only the first ``working`` parts get elements. The others are empty.
     """
     working = min(working or parts, parts)
     base, extra = divmod(size, working)
@@ -48,12 +44,16 @@ def even_cuts(size: int, parts: int, working: int | None = None) -> Cuts:
 
 
 def widest(cuts: Cuts) -> int:
-    """The length of the longest part."""
+    """Return the length of the longest part."""
     return max(stop - start for start, stop in pairwise(cuts))
 
 
 def choose_grid(grids: Iterable[Grid], height: int, width: int, seam_cost: float) -> Grid:
-    """The grid whose busiest rank is done first, if a unit of seam costs ``seam_cost`` of area."""
+    """Return the grid whose busiest rank finishes first.
+
+    A rank's cost is the area of its shard, plus ``seam_cost`` for each unit of length that it
+    shares with a neighbour.
+    """
 
     def cost(grid: Grid) -> float:
         rows, cols = -(-height // grid.rows), -(-width // grid.cols)

@@ -1,4 +1,4 @@
-"""Sequences of indices along one dim, and the regions that they span together."""
+"""Index sequences along one dim, and the regions of a tensor that they describe together."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Indices:
-    """Indices along one dim, in order, as half-open runs.
+    """A sequence of indices along one dim, stored as half-open runs.
 
-    They may repeat or go backwards, as under a reflecting pad. An index outside the tensor
-    stands for constant padding.
+    Indices may repeat or go backwards, as they do under a reflecting pad. An index outside the
+    tensor stands for constant padding.
     """
 
     runs: tuple[range, ...] = ()
 
     @staticmethod
     def span(start: int, stop: int) -> Indices:
-        """The interval ``[start, stop)``."""
+        """Return the interval ``[start, stop)``."""
         return Indices((range(start, stop),) if start < stop else ())
 
     @staticmethod
     def join(runs: Iterable[range]) -> Indices:
-        """One run after another."""
+        """Concatenate runs, and merge those that are adjacent."""
         merged: list[range] = []
         for run in filter(None, runs):
             if merged and merged[-1].stop == run.start:
@@ -41,7 +41,7 @@ class Indices:
 
     @staticmethod
     def of(indices: Iterable[int]) -> Indices:
-        """Exactly these indices."""
+        """Return exactly these indices, in this order."""
         return Indices.join(range(i, i + 1) for i in indices)
 
     @property
@@ -62,7 +62,7 @@ class Indices:
 
     @cached_property
     def distinct(self) -> Indices:
-        """Each index once, ascending."""
+        """The same indices, sorted and without repeats."""
         runs, reached = [], None
         for run in sorted(self.runs, key=lambda run: run.start):
             start = run.start if reached is None else max(run.start, reached)
@@ -81,10 +81,10 @@ class Indices:
 
     def __str__(self) -> str:
         shown = ",".join(f"{run.start}:{run.stop}" for run in self.runs[:3])
-        return shown + ",…" * (len(self.runs) > 3) or "none"
+        return f"{shown},…" if len(self.runs) > 3 else shown or "none"
 
     def __and__(self, other: Indices) -> Indices:
-        """The indices in both, once and ascending."""
+        """Return the indices that are in both, sorted and without repeats."""
         mine, theirs = self.distinct.runs, other.distinct.runs
         common, i, j = [], 0, 0
         while i < len(mine) and j < len(theirs):
@@ -94,7 +94,7 @@ class Indices:
         return Indices.join(common)
 
     def __sub__(self, other: Indices) -> Indices:
-        """The indices that are not in ``other``, once and ascending."""
+        """Return the indices that are not in ``other``, sorted and without repeats."""
         if not self or not other:
             return self.distinct
         edges = [edge for run in other.distinct.runs for edge in (run.start, run.stop)]
@@ -105,18 +105,18 @@ class Indices:
         return Indices(tuple(range(run.start + offset, run.stop + offset) for run in self.runs))
 
     def within(self, size: int) -> bool:
-        """Whether no index stands for padding, on a dim of this size."""
+        """Whether all indices lie inside a dim of this size, so that none is padding."""
         return not self or (self.distinct.start >= 0 and self.distinct.stop <= size)
 
     def places_in(self, picked: range) -> Indices:
-        """The positions in ``picked``, which ascends, of the indices that are also here."""
+        """Return the positions in the ascending range ``picked`` that hold one of these indices."""
         return Indices.join(
             range(bisect_left(picked, run.start), bisect_left(picked, run.stop))
             for run in self.runs
         )
 
     def at(self, positions: Indices) -> Indices:
-        """``self[positions]``, where a position outside ``self`` gives padding."""
+        """Return ``self[positions]``. A position outside ``self`` gives padding."""
         runs = []
         for wanted in positions.runs:
             position = wanted.start
@@ -132,17 +132,19 @@ class Indices:
         return Indices.join(runs)
 
 
-#: A part of a tensor: the outer product of some indices along each dim.
+#: A part of a tensor, given as the indices that it has along each dim.
 Region = tuple[Indices, ...]
-#: The region of one tensor that each rank holds or wants.
+#: For each rank, the region of one tensor that it holds or wants.
 RankRegions = tuple[Region, ...]
 
 
 def everything(shape: Shape) -> Region:
+    """Return the region that covers a tensor of ``shape``."""
     return tuple(Indices.span(0, size) for size in shape)
 
 
 def extents(region: Region) -> Shape:
+    """Return the shape of the tensor that holds ``region``."""
     return tuple(map(len, region))
 
 
@@ -155,25 +157,28 @@ def overlap(a: Region, b: Region) -> Region:
 
 
 def along(region: Region, dim: int, indices: Indices) -> Region:
-    """``region`` with other indices along one dim."""
+    """Return ``region`` with its indices along ``dim`` replaced."""
     return (*region[:dim], indices, *region[dim + 1 :])
 
 
 def converges(have: RankRegions, want: RankRegions) -> bool:
-    """Whether two ranks that hold different regions want the same one."""
+    """Whether two ranks that hold different regions want the same one, as in a gather."""
     pairs = {(wanted, held) for wanted, held in zip(want, have, strict=True) if volume(wanted)}
     return len({wanted for wanted, _ in pairs}) < len(pairs)
 
 
 class Segment(NamedTuple):
-    """Consecutive positions of one block, or padding if ``block`` is None."""
+    """A run of positions inside one block, or a run of padding if ``block`` is None."""
 
     block: int | None
     positions: range
 
 
 def locate(wanted: Indices, blocks: Sequence[Indices]) -> list[Segment]:
-    """Find each wanted index in ``blocks``, which are ascending and do not overlap."""
+    """Find the block that holds each wanted index, and its position there.
+
+    Each block must be ascending, and blocks must not overlap. An index in no block is padding.
+    """
     table = sorted(
         (run.start, run.stop, number, offset)
         for number, block in enumerate(blocks)
@@ -181,11 +186,11 @@ def locate(wanted: Indices, blocks: Sequence[Indices]) -> list[Segment]:
     )
     starts = [start for start, *_ in table]
     segments: list[Segment] = []
+    block: int | None
     for run in wanted.runs:
         index = run.start
         while index < run.stop:
             row = bisect_right(starts, index) - 1
-            block: int | None
             if row >= 0 and index < table[row][1]:
                 start, stop, block, offset = table[row]
                 first = offset + index - start
@@ -203,12 +208,15 @@ def locate(wanted: Indices, blocks: Sequence[Indices]) -> list[Segment]:
 
 
 def bounds_within(wanted: Region, held: Region) -> list[tuple[int, int, int]] | None:
-    """The ``(dim, start, stop)`` to slice ``wanted`` out of ``held``, if slices can."""
+    """Return each ``(dim, start, stop)`` that slices ``wanted`` out of ``held``.
+
+    The result is None if ``wanted`` is not a box inside ``held``.
+    """
     bounds = []
-    for dim, (some, all_) in enumerate(zip(wanted, held, strict=True)):
-        if some == all_:
+    for dim, (want, have) in enumerate(zip(wanted, held, strict=True)):
+        if want == have:
             continue
-        segments = locate(some, [all_]) if all_ == all_.distinct else []
+        segments = locate(want, [have]) if have == have.distinct else []
         if len(segments) != 1 or segments[0].block is None:
             return None
         bounds.append((dim, segments[0].positions.start, segments[0].positions.stop))

@@ -1,8 +1,8 @@
-"""Which rank owns which elements of a tensor."""
+"""Layouts, which say which rank owns which elements of a tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import starmap
@@ -13,11 +13,12 @@ from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everythin
 
 @dataclass(frozen=True)
 class DimSharding:
-    """How one axis of the grid cuts one dim.
+    """How one axis of the rank grid shards one dim of a tensor.
 
-    Coordinate ``r`` owns index ``i`` when ``cuts[r] <= (i + phase) % period < cuts[r + 1]``. The
-    period is shorter than the dim once outer dims have been merged into it, and the phase is
-    nonzero once such a dim has been sliced, or has had tokens put before it.
+    Coordinate ``r`` owns index ``i`` when ``cuts[r] <= (i + phase) % period < cuts[r + 1]``. A
+    sharding is *plain* if it has one period and no phase, so that each coordinate owns one
+    interval. It becomes *periodic* when outer dims are merged into its dim, as when H and W are
+    flattened to tokens. It gets a phase when such a dim is sliced, or has tokens put before it.
     """
 
     dim: int
@@ -33,6 +34,7 @@ class DimSharding:
         return self.period == size and not self.phase
 
     def owned(self, coordinate: int, size: int) -> Indices:
+        """Return the indices that one coordinate of the grid axis owns, in a dim of ``size``."""
         start, stop = self.cuts[coordinate : coordinate + 2]
         return Indices.join(
             range(max(base + start, 0), min(base + stop, size))
@@ -40,18 +42,22 @@ class DimSharding:
         )
 
     def moved(self, to: Callable[[int], int], size: int) -> DimSharding | None:
-        """Move the cuts of a plain split onto a dim of ``size``. Cuts at an end stay there."""
+        """Map each cut of a plain sharding through ``to``, onto a dim of ``size``.
+
+        Cuts at either end stay at that end. The result is None if the new dim is too short to
+        shard.
+        """
         if size <= 1:
             return None
         ends = {0: 0, self.period: size}
-        return DimSharding(
-            self.dim, tuple(ends.get(c, min(max(to(c), 0), size)) for c in self.cuts)
-        )
+        cuts = tuple(ends.get(cut, min(max(to(cut), 0), size)) for cut in self.cuts)
+        return DimSharding(self.dim, cuts)
 
     def shifted(self, offset: int, before: int, after: int) -> DimSharding | None:
-        """Keep the owners while indices move by ``offset`` and the size goes from ``before``.
+        """Move each index by ``offset`` and keep its owner, as a pad or a slice does.
 
-        New indices go to the outermost owners of a plain split, and continue a periodic one.
+        The size of the dim goes from ``before`` to ``after``. New indices go to the outermost
+        owners of a plain sharding, and continue the pattern of a periodic one.
         """
         if self.is_plain(before):
             return self.moved(lambda cut: cut + offset, after)
@@ -61,16 +67,19 @@ class DimSharding:
         return replace(self, phase=phase)
 
     def thinned(self, kept: range, before: int) -> DimSharding | None:
-        """Keep the owners of the indices ``kept`` of ``before``; None if no split can say that."""
+        """Keep the indices ``kept`` of a dim of size ``before``, as a strided slice does.
+
+        Each index keeps its owner. The result is None if no sharding can express that.
+        """
         if self.is_plain(before):
+            # The first kept index at or past a cut is number ceil((cut - start) / step).
             return self.moved(lambda cut: -((kept.start - cut) // kept.step), len(kept))
         if self.period % kept.step or len(kept) <= 1:
             return None
         # Within a period, the kept indices are those at offset + k * step.
         phase, offset = divmod((kept.start + self.phase) % self.period, kept.step)
-        return DimSharding(
-            self.dim, tuple(-((offset - cut) // kept.step) for cut in self.cuts), phase
-        )
+        cuts = tuple(-((offset - cut) // kept.step) for cut in self.cuts)
+        return DimSharding(self.dim, cuts, phase)
 
     def __str__(self) -> str:
         return "|".join(map(str, self.cuts))
@@ -78,10 +87,10 @@ class DimSharding:
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor's shape, and its split along each axis of the grid.
+    """A tensor's global shape, and its sharding along each axis of the rank grid.
 
-    A rank's tile is the elements that it owns, in global order. Along an axis with no split, all
-    coordinates hold the same elements. A dim of size 1 is never split.
+    A rank's shard is the elements that it owns, in global order. Along a grid axis with no sharding
+    the tensor is replicated. A dim of size 1 is never sharded.
     """
 
     shape: Shape
@@ -98,41 +107,50 @@ class Layout:
 
     @property
     def shards(self) -> RankRegions:
+        """The region that each rank owns."""
         return _shards(self)
 
     @property
     def largest_shard(self) -> int:
+        """The number of elements in the largest shard."""
         return max(map(volume, self.shards))
 
     def each_dim(self, change: Callable[[int, Indices], Indices]) -> RankRegions:
-        """Each rank's tile, with ``change(dim, indices)`` along every dim."""
+        """Return each rank's shard, with ``change(dim, indices)`` applied along every dim."""
         return tuple(tuple(starmap(change, enumerate(shard))) for shard in self.shards)
 
     def replicated(self) -> Layout:
         return Layout(self.shape, self.grid)
 
     def only_on(self, owner: int) -> RankRegions:
-        """All of the tensor on one rank, and none of it on the others."""
-        all_ = everything(self.shape)
-        return tuple(
-            all_ if rank == owner else along(all_, 0, Indices()) for rank in range(self.grid.size)
-        )
+        """Return the regions that give one rank the entire tensor, and the others nothing."""
+        full = everything(self.shape)
+        ranks = range(self.grid.size)
+        return tuple(full if rank == owner else along(full, 0, Indices()) for rank in ranks)
+
+    def shards_any(self, dims: Iterable[int]) -> bool:
+        """Whether at least one of ``dims`` is sharded."""
+        return not set(dims).isdisjoint(self.sharded_dims)
 
     def is_plain(self, dim: int) -> bool:
-        """Whether one axis cuts ``dim``, into intervals."""
+        """Whether exactly one grid axis shards ``dim``, and does so into intervals."""
         shardings = [sharding for sharding in self.shardings if sharding and sharding.dim == dim]
         return len(shardings) == 1 and shardings[0].is_plain(self.shape[dim])
 
     def mapped(self, shape: Shape, change: Callable[[DimSharding], DimSharding | None]) -> Layout:
-        """The layout of ``shape`` that has ``change`` of each split."""
-        return Layout(
-            shape, self.grid, tuple(sharding and change(sharding) for sharding in self.shardings)
-        )
+        """Return the layout of ``shape`` whose shardings are ``change`` of each one here."""
+        return Layout(shape, self.grid, tuple(change(s) if s else None for s in self.shardings))
+
+    def filled_from(self, other: Layout) -> Layout:
+        """Take the sharding of ``other`` along each grid axis that has none here."""
+        pairs = zip(self.shardings, other.shardings, strict=True)
+        return replace(self, shardings=tuple(own or fallback for own, fallback in pairs))
 
     def carried(self, shape: Shape, dims: Mapping[int, int] | None = None) -> Layout:
-        """The layout of ``shape`` in which ``dims[d]``, by default ``d``, is cut as ``d`` is here.
+        """Carry the shardings over to ``shape``, where dim ``d`` becomes ``dims[d]`` or stays
+        ``d``.
 
-        A split is dropped if its dim has no counterpart, or one of another size.
+        A sharding is dropped if its dim has no counterpart, or one of another size.
         """
 
         def carry(sharding: DimSharding) -> DimSharding | None:
@@ -160,5 +178,5 @@ def _shards(layout: Layout) -> RankRegions:
             shards = [shard for shard in shards for _ in range(parts)]
             continue
         owned = [sharding.owned(part, layout.shape[sharding.dim]) for part in range(parts)]
-        shards = [along(t, sharding.dim, t[sharding.dim] & own) for t in shards for own in owned]
+        shards = [along(s, sharding.dim, s[sharding.dim] & own) for s in shards for own in owned]
     return tuple(shards)

@@ -1,4 +1,4 @@
-"""Layouts under which a global reshape is a reshape of each tile."""
+"""Finds the layouts under which a global reshape is a local reshape of each shard."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from fxvae.geometry.layout import DimSharding, Layout
 
 
 def reshaped(layout: Layout, shape: Shape) -> tuple[Layout, Layout] | None:
-    """The layouts before and after reshaping to ``shape``, or None if the tiles cannot survive.
+    """Return the layouts before and after a reshape to ``shape``, or None if there are none.
 
-    The layout before is ``layout`` itself, unless its cuts fall inside what becomes one index.
+    The layout before is ``layout`` itself, unless a cut falls inside what becomes a single index.
+    That cut is moved, and the caller must reshard first.
     """
     pairs = [
         _reshape_sharding(sharding, layout.shape, shape) if sharding else (None, None)
@@ -31,7 +32,7 @@ def _stride(shape: Shape, dim: int) -> int:
 def _reshape_sharding(
     sharding: DimSharding, old: Shape, new: Shape
 ) -> tuple[DimSharding, DimSharding] | None:
-    # In the flattened tensor the split is still periodic, with everything scaled by its stride.
+    # In the flattened tensor the sharding is still periodic, scaled by the stride of its dim.
     # It can move to the one new dim whose step is below that period and whose span is not.
     stride = _stride(old, sharding.dim)
     period = sharding.period * stride
@@ -41,8 +42,9 @@ def _reshape_sharding(
         if (step, size) == (stride, old[sharding.dim]):
             return sharding, replace(sharding, dim=dim)
         if not ragged and step < period and period % step == 0 and (step * size) % period == 0:
-            grain = math.lcm(stride, step)
-            flat = [(cut * stride + grain // 2) // grain * grain for cut in sharding.cuts]
+            # Round each cut to the nearest place that is a boundary in both shapes.
+            unit = math.lcm(stride, step)
+            flat = [(cut * stride + unit // 2) // unit * unit for cut in sharding.cuts]
             before = DimSharding(sharding.dim, tuple(cut // stride for cut in flat))
             return before, DimSharding(dim, tuple(cut // step for cut in flat))
     return None

@@ -1,4 +1,4 @@
-"""Who sends what to whom, so that every rank gets the region that it wants."""
+"""Works out who sends what to whom, so that every rank gets the region that it wants."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fxvae.geometry.indices import RankRegions, Region, bounds_within, overlap, 
 
 
 class Piece(NamedTuple):
-    """Elements that rank ``target`` takes from the tile of rank ``source``, which may be itself."""
+    """A region that rank ``target`` takes from the shard of rank ``source``, which may be itself."""
 
     source: int
     target: int
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The pieces that turn one placement of a tensor into another."""
+    """The pieces that turn the regions that ranks have into the regions that they want."""
 
     have: RankRegions
     want: RankRegions
@@ -29,11 +29,12 @@ class Route:
         return self._by_target[rank]
 
     def is_slice(self, rank: int) -> bool:
-        """Whether all that ``rank`` wants is a box within its own tile."""
+        """Whether all that ``rank`` wants is a box within its own shard."""
         return bounds_within(self.want[rank], self.have[rank]) is not None
 
     @cached_property
     def is_local(self) -> bool:
+        """Whether no piece changes rank, so that no collective is needed."""
         return all(piece.source == piece.target for piece in self.pieces)
 
     @cached_property
@@ -46,17 +47,19 @@ class Route:
 
 @lru_cache(maxsize=4096)
 def route(have: RankRegions, want: RankRegions) -> Route:
-    """Route between two placements. Any two regions of ``have`` are equal or disjoint.
+    """Intersect what each rank wants with what each rank has.
 
-    Corners, and halos wider than a neighbour's tile, are pieces like any other. What no rank has
-    is padding.
+    Any two regions of ``have`` must be equal or disjoint. Corners, and halos wider than a
+    neighbour's shard, need no special case: they are pieces like any other. An index that no rank
+    has is padding.
     """
     holders: dict[Region, list[int]] = {}
     for rank, region in enumerate(have):
         holders.setdefault(region, []).append(rank)
     pieces = []
     for target, wanted in enumerate(want):
-        # Copies of a tile take turns, so that a replica serves its own row or column of the grid.
+        # The n-th replica of a shard serves the n-th replicas of the others, which keeps traffic
+        # within a row or a column of the grid.
         turn = holders[have[target]].index(target)
         for region, ranks in holders.items():
             common = overlap(region, wanted)
@@ -67,6 +70,9 @@ def route(have: RankRegions, want: RankRegions) -> Route:
 
 @lru_cache(maxsize=4096)
 def route_in_place(have: RankRegions, want: RankRegions) -> Route:
-    """Nothing moves: each rank has only its own tile, amid padding. Of copies, the first has."""
+    """Return a route on which nothing moves: each rank keeps its shard, and the rest is padding.
+
+    If a shard is replicated, only the first rank that holds it keeps it.
+    """
     firsts = (have.index(region) for region in dict.fromkeys(have) if volume(region))
     return Route(have, want, tuple(Piece(rank, rank, have[rank]) for rank in firsts))

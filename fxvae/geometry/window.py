@@ -1,4 +1,8 @@
-"""Sliding windows: which inputs the outputs of a convolution or a pool read."""
+"""Decides the width of a halo: which inputs the outputs of a convolution or a pool read.
+
+A rank needs the inputs under its own outputs. The part of those that lies outside its shard is its
+halo. ``partition/strategies/windowed.py`` applies these bounds to each sharded dim.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from fxvae.geometry.indices import Indices
 
 @dataclass(frozen=True)
 class Window:
-    """A kernel sliding along one dim, with ``padding`` before the first input."""
+    """A kernel that slides along one dim, with ``padding`` before the first input."""
 
     kernel: int
     stride: int = 1
@@ -27,23 +31,28 @@ class Window:
         return (self.kernel, self.stride, self.padding) == (1, 1, 0)
 
     def sources(self, outputs: Indices) -> Indices:
-        """The inputs under an interval of outputs, padding included."""
+        """Return the inputs that an interval of outputs reads, padding included."""
         if self.is_pointwise or not outputs:
             return outputs
-        # Output o reads from o*s - p to o*s - p + reach.
+        # With stride s and padding p, output o reads the inputs [o*s - p, o*s - p + reach]. So the
+        # first output fixes the start, and the last one, (n - 1) strides later, fixes the stop.
         start = outputs.start * self.stride - self.padding
         return Indices.span(start, start + (len(outputs) - 1) * self.stride + self.reach + 1)
 
     def output_cut(self, cut: int) -> int:
-        """The first output whose window is centred at or past input ``cut``."""
+        """Map a cut of the input to a cut of the output: an output goes with its window's centre."""
+        # The window of output o is centred on input o*s - p + reach//2. That is at least ``cut``
+        # from o = ceil((cut + p - reach//2) / s) on.
         return -((self.reach // 2 - self.padding - cut) // self.stride)
 
     def transposed_sources(self, outputs: Indices) -> Indices:
-        """The inputs that a transposed convolution needs to cover an interval of outputs."""
+        """Return the inputs that a transposed convolution needs for an interval of outputs."""
         if self.is_pointwise or not outputs:
             return outputs
-        # Input i writes from i*s - p to i*s - p + reach. An output may lie in a gap between two
-        # such spans; then both neighbours count, so that the local result reaches it.
+        # Input i writes the outputs [i*s - p, i*s - p + reach], so output o is written by the
+        # inputs from ceil((o + p - reach) / s) to floor((o + p) / s). If o lies in a gap between
+        # two such spans, these bounds cross. Then both neighbours are taken, so that the local
+        # result still covers o.
         first, last = outputs.start + self.padding, outputs.stop - 1 + self.padding
         start = min(-((self.reach - first) // self.stride), first // self.stride)
         stop = max(-((self.reach - last) // self.stride), last // self.stride) + 1
@@ -51,6 +60,6 @@ class Window:
 
 
 def per_dim(values: int | Sequence[int], count: int) -> list[int]:
-    """ATen lets one number stand for all dims."""
+    """Expand an ATen argument, in which one number may stand for all dims, to ``count`` values."""
     listed = [values] if isinstance(values, int) else list(values)
     return listed * count if len(listed) == 1 else listed

@@ -1,9 +1,10 @@
-"""The grid, and the first cuts: those of the program's inputs."""
+"""Chooses the rank grid, and how the program's inputs are sharded over it."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import fx
@@ -27,58 +28,50 @@ _LEAST_SEAM_COST = 0.01
 
 @dataclass(frozen=True)
 class InputSharding:
-    """Cuts inputs of all scales at the same places of the picture."""
+    """Shards all inputs at the same relative positions, whatever their resolution."""
 
     grid: Grid
-    #: For each axis of the grid: the dim that it cuts, and its cuts in the main input.
+    #: For each axis of the grid: the dim that it shards, and its cuts in the largest input.
     dims: tuple[int, int]
     cuts: tuple[Cuts, ...]
+    #: The inputs that are sharded. All others are replicated.
     activations: frozenset[fx.Node]
-    #: How many pixels of the main input make one of the smallest picture.
+    #: Cuts fall on multiples of this many pixels, which make one pixel at the lowest resolution.
     alignment: int = 1
 
     def layout(self, type_: TensorType) -> Layout:
-        """Dims that the tensor lacks stay whole."""
+        """Return the layout of an input. A dim that it lacks, or has with size 1, is not sharded."""
         shardings: list[DimSharding | None] = []
         for dim, cuts in zip(self.dims, self.cuts, strict=True):
             size = type_.shape[dim] if -type_.ndim <= dim < type_.ndim else 1
             scaled = tuple(cut * size // cuts[-1] for cut in cuts)
-            shardings.append(
-                DimSharding(dim % type_.ndim, scaled) if size > 1 and len(cuts) > 2 else None
-            )
+            is_sharded = size > 1 and len(cuts) > 2
+            shardings.append(DimSharding(dim % type_.ndim, scaled) if is_sharded else None)
         return Layout(type_.shape, self.grid, tuple(shardings))
 
 
 def input_shardings(program: Program, world_size: int, options: Options) -> list[InputSharding]:
-    """The ways to begin that are worth planning. The first cuts the picture; another, the batch."""
+    """List the input shardings that are worth planning.
+
+    The first shards the image. A second, if there is one, also shards the batch.
+    """
     dims = options.split_dims[0], options.split_dims[-1]
     is_default = options.split_dims == Options.split_dims
-    # By default only images and videos are cut, which leaves embeddings and masks alone.
-    needed = 4 if is_default else max(dim + 1 if dim >= 0 else -dim for dim in dims)
-    inputs = zip(program.inputs, program.activations, strict=True)
+    # By default only images and videos are sharded, which leaves embeddings and masks alone.
+    min_ndim = 4 if is_default else max(dim + 1 if dim >= 0 else -dim for dim in dims)
     kernels = _kernel_sources(program)
-    data = (node for node, is_data in inputs if is_data and node not in kernels)
-    activations = [node for node in data if type_of(node).ndim >= needed and type_of(node).numel]
+    data = (node for node in compress(program.inputs, program.activations) if node not in kernels)
+    activations = [node for node in data if type_of(node).ndim >= min_ndim and type_of(node).numel]
     types = [type_of(node) for node in activations]
     main = max(types, key=lambda type_: type_.numel, default=None)
     working = options.working_ranks(world_size)
 
-    def input_sharding(
-        grid: Grid, dims: tuple[int, int], sizes: Shape, alignments: Shape
-    ) -> InputSharding:
-        cuts = tuple(
-            tuple(
-                min(cell * alignment, size)
-                for cell in even_cuts(-(-size // alignment), parts, used)
-            )
-            for size, alignment, parts, used in zip(
-                sizes, alignments, grid, grid.first(working), strict=True
-            )
-        )
+    def shard(grid: Grid, dims: tuple[int, int], sizes: Shape, alignments: Shape) -> InputSharding:
+        cuts = tuple(map(_aligned_cuts, sizes, alignments, grid, grid.first(working)))
         return InputSharding(grid, dims, cuts, frozenset(activations), max(alignments))
 
     if main is None:
-        return [input_sharding(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
+        return [shard(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
     if len(options.split_dims) == 2 and dims[0] % main.ndim == dims[1] % main.ndim:
         raise OptionError(f"split_dims={options.split_dims} names one dim of {main} twice.")
 
@@ -86,27 +79,32 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
     others = [t for t in (*types, *map(type_of, program.outputs)) if t.ndim == main.ndim]
     alignment = _alignment(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
     if options.grid or len(options.split_dims) == 1:
-        return [
-            input_sharding(options.grid or Grid(world_size, 1), dims, sizes, (alignment, alignment))
-        ]
+        return [shard(options.grid or Grid(world_size, 1), dims, sizes, (alignment, alignment))]
 
     rows, cols = (-(-size // alignment) for size in sizes)
     seam_cost = _seam_cost(program, rows, cols, options)
     grids = (grid for grid in Grid.every(working) if world_size % grid.cols == 0)
     across = choose_grid(grids, rows, cols, seam_cost).cols
-    shardings = [
-        input_sharding(Grid(world_size // across, across), dims, sizes, (alignment, alignment))
-    ]
+    shardings = [shard(Grid(world_size // across, across), dims, sizes, (alignment, alignment))]
     batch = math.gcd(main.shape[0], world_size)
     if batch > 1 and is_default and working == world_size and options.output != "local":
         longer = int(cols > rows)
         grid, sizes = Grid(batch, world_size // batch), (main.shape[0], sizes[longer])
-        shardings.append(input_sharding(grid, (0, dims[longer]), sizes, (1, alignment)))
+        shardings.append(shard(grid, (0, dims[longer]), sizes, (1, alignment)))
     return shardings
 
 
+def _aligned_cuts(size: int, alignment: int, parts: int, working: int) -> Cuts:
+    """Divide a dim as evenly as cuts at multiples of ``alignment`` allow."""
+    cells = even_cuts(-(-size // alignment), parts, working)
+    return tuple(min(cell * alignment, size) for cell in cells)
+
+
 def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> float:
-    """The predicted time of the halos along one cell of a cut, over that of computing one cell."""
+    """Predict the time of the halos along one cell of a cut, relative to computing one cell.
+
+    A cell is one pixel at the lowest resolution.
+    """
     hardware = options.hardware_for(program.device.type)
     compute = unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
     halo = 0.0
@@ -117,7 +115,10 @@ def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> floa
 
 
 def _kernel_sources(program: Program) -> set[fx.Node]:
-    """What the kernels of convolutions are made from. A kernel need not be a parameter."""
+    """Find the nodes that convolution kernels are computed from.
+
+    A kernel need not be a parameter, so an input that feeds one is not taken for an image.
+    """
     sources: set[fx.Node] = set()
     for node in reversed(program.graph.nodes):
         if node.target is aten.convolution.default:
@@ -128,7 +129,7 @@ def _kernel_sources(program: Program) -> set[fx.Node]:
 
 
 def _alignment(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int) -> int:
-    """An encoder's total stride. Cuts at multiples of it fall between pixels at every scale."""
+    """Infer an encoder's total stride. Cuts at its multiples fall between pixels at every scale."""
     alignment = 1
     for other in others:
         if math.prod(other) < ranks:
@@ -140,6 +141,7 @@ def _alignment(sizes: tuple[int, int], others: list[tuple[int, int]], ranks: int
 
 
 def _stride(size: int, small: int) -> int:
+    """Guess the stride that shrinks ``size`` to ``small``: their ratio, or a power of 2 near it."""
     if size <= small:
         return 1
     return size // small if size % small == 0 else 1 << round(math.log2(size / small))

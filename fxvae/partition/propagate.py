@@ -1,4 +1,4 @@
-"""Planning: walk the program once, and let each node's rule carry the cuts forward."""
+"""Propagates shardings: walks the program once, and applies each node's rule in turn."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.plan_builder import OverlapPolicy, PlanBuilder
 from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
-from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
+from fxvae.partition.value import Joined, RegionRequest, Reindexed, RuleResult, Squeezed, Value
 from fxvae.support.trees import leaves
 
 
 def propagate(
     program: Program, input_sharding: InputSharding, options: Options, may_overlap: OverlapPolicy
 ) -> Plan:
-    """Plan ``program`` for all ranks, starting from one way to shard its inputs."""
+    """Plan ``program`` for all ranks, starting from one sharding of its inputs."""
     builder = PlanBuilder(input_sharding.grid, options, may_overlap)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
@@ -44,34 +44,36 @@ def propagate(
             values[node] = _apply_rule(op)
             steps.append(_step(op, leaves(values[node], Value)))
 
+    # The new values of mutated inputs come first, and every rank needs all of them.
     results: list[Value] = [values[node] for node in program.outputs]
     destinations = tuple(
         _destination(value, input_sharding, "all" if i < len(program.mutated) else options.output)
         for i, value in enumerate(results)
     )
-    tiled = [_as_shards(value, builder) for value in results]
-    outputs = tuple(builder.fetch(*map(RegionRequest, tiled, destinations)))
-    layouts = tuple(value.layout for value in results)
-    reason = f'output="{options.output}"'
-    last = program.graph.output_node()
-    steps.append(
-        Step(last, layouts, _shards(results), Rewrite.OUTPUT, reason, builder.take_instructions())
-    )
+    sharded = [_as_shards(value, builder) for value in results]
+    outputs = tuple(builder.fetch(*map(RegionRequest, sharded, destinations)))
+    last = RuleContext(program.graph.output_node(), values, builder)
+    last.note(Rewrite.OUTPUT, f'output="{options.output}"')
+    steps.append(_step(last, results))
     return Plan(program, input_sharding.grid, given, tuple(steps), outputs, destinations)
 
 
-def _given(node: fx.Node, input_sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Any:
-    """Every rank is handed all of an input, so any region of it is free."""
+def _given(node: fx.Node, sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Value | fx.Node:
+    """Make the value of an input or a constant, and enter its buffer in ``given``.
+
+    Every rank is handed the entire tensor, so any region of it needs no communication.
+    """
     type_ = info_of(node).type
     if type_ is None:
         return node  # A subgraph or a generator, which is passed on as it is.
-    whole = Layout(type_.shape, input_sharding.grid)
-    given[node] = Buffer.holding(whole.shards, type_)
-    layout = input_sharding.layout(type_) if node in input_sharding.activations else whole
-    return Value(type_, layout, materialized={(whole.shards, None): given[node]})
+    replicated = Layout(type_.shape, sharding.grid)
+    given[node] = Buffer.holding(replicated.shards, type_)
+    layout = sharding.layout(type_) if node in sharding.activations else replicated
+    return Value(type_, layout, materialized={(replicated.shards, None): given[node]})
 
 
-def _apply_rule(op: RuleContext) -> Any:
+def _apply_rule(op: RuleContext) -> RuleResult:
+    """Plan one node: by its rule if it needs and has one, and otherwise replicated."""
     info = info_of(op.node)
     if info.owner is not None:
         return run_on_owner(op, info.owner)
@@ -81,7 +83,7 @@ def _apply_rule(op: RuleContext) -> Any:
     if all(value.layout.is_replicated for value in op.operands) and not (rule and rule.always):
         return op.run()
     if op.operands and not any(value.type.numel for value in op.operands):
-        return op.run()  # There is nothing to split, and no statistic to merge.
+        return op.run()  # All operands are empty, so there is nothing to shard or to reduce.
     if rule is None:
         return gather_and_run(op, "it has no rule")
     try:
@@ -91,6 +93,7 @@ def _apply_rule(op: RuleContext) -> Any:
 
 
 def _step(op: RuleContext, results: list[Value]) -> Step:
+    """Turn the instructions that were added for one node into its step of the plan."""
     layouts = tuple(value.layout for value in results)
     for layout in layouts:
         op.builder.remember(layout)
@@ -98,28 +101,28 @@ def _step(op: RuleContext, results: list[Value]) -> Step:
     communicates = any(each.collective for each in instructions)
     if op.rewrite is None:
         if communicates:
-            op.note(Rewrite.RESHARD, "the tiles that it needs are not where its operands left them")
+            op.note(Rewrite.RESHARD, "its operands are not sharded in the way that it needs")
         elif not all(layout.is_replicated for layout in layouts):
             op.note(Rewrite.SHARDED, "")
     rewrite = op.rewrite or Rewrite.REPLICATED
     if communicates:
         op.builder.last_payload = op.payload
-    return Step(op.node, layouts, _shards(results), rewrite, op.reason, instructions, op.payload)
-
-
-def _shards(values: list[Value]) -> tuple[Buffer | None, ...]:
-    return tuple(value.shards for value in values)
+    shards = tuple(value.shards for value in results)
+    return Step(op.node, layouts, shards, rewrite, op.reason, instructions, op.payload)
 
 
 def _as_shards(value: Value, builder: PlanBuilder) -> Value:
-    """Make the tiles of a result first, where a canvas can then take the place of the gather."""
+    """Materialize the shards of a lazy result before it is gathered.
+
+    ``optimize/inplace_output.py`` can then replace the gather by writes to the output buffer.
+    """
     if value.gathered or not _is_made_locally(value):
         return value
-    (shards,) = builder.fetch(RegionRequest(value, value.layout.shards))
-    return Value(value.type, value.layout, materialized={(value.layout.shards, None): shards})
+    return Value.of(value.layout, *builder.fetch(RegionRequest(value, value.layout.shards)))
 
 
 def _is_made_locally(value: Value) -> bool:
+    """Whether each rank can build its shard of a lazy result, such as a clip from its frames."""
     match value.lazy:
         case Joined(parts, dim):
             return len(parts) > 2 and dim not in value.layout.sharded_dims
@@ -131,9 +134,10 @@ def _is_made_locally(value: Value) -> bool:
 
 
 def _destination(value: Value, input_sharding: InputSharding, output: str) -> RankRegions:
+    """Return the region of a result that each rank returns under the ``output`` option."""
     if output == "local":
-        cut_now = value.layout.is_replicated and value.ndim >= 4
-        return (input_sharding.layout(value.type) if cut_now else value.layout).shards
+        shard_now = value.layout.is_replicated and value.ndim >= 4
+        return (input_sharding.layout(value.type) if shard_now else value.layout).shards
     if output == "first" and value.ndim:
         return value.layout.only_on(0)
     return value.layout.replicated().shards

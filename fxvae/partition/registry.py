@@ -1,24 +1,24 @@
-"""The table from ops to rules."""
+"""The table that maps each op to its sharding rule."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from fxvae.partition.context import RuleContext
+from fxvae.partition.value import RuleResult
 from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket, schema_of
 
-F = TypeVar("F", bound=Callable[[RuleContext], Any])
+F = TypeVar("F", bound=Callable[[RuleContext], RuleResult])
 
 
-@dataclass(frozen=True)
-class Rule:
-    #: Returns a value, or a tuple with a value for each result.
-    split: Callable[[RuleContext], Any]
-    #: Whether the rule is asked even if no operand is cut, as one that makes cuts must be.
+class Rule(NamedTuple):
+    """A function that plans one kind of op, and when to call it."""
+
+    split: Callable[[RuleContext], RuleResult]
+    #: Whether to call it even if all operands are replicated, as for a rule that shards them.
     always: bool = False
 
 
@@ -28,11 +28,16 @@ Key = OpOverload | OpOverloadPacket | str | torch.Tag
 
 
 def op_key(op: OpOverload | OpOverloadPacket | str) -> str:
+    """Return the name under which an op is registered, such as ``"aten.sort.default"``."""
     return str(op).replace("::", ".")
 
 
 def rule(*ops: Key, always: bool = False) -> Callable[[F], F]:
-    """Register a rule for overloads, whole packets, names such as ``"npu::op"``, or a tag."""
+    """Register the decorated function as the rule for some ops.
+
+    Each of ``ops`` is an overload, a packet of overloads, a name such as ``"npu::op"``, or a tag.
+    With ``always``, the rule is called even if no operand is sharded.
+    """
 
     def register(split: F) -> F:
         for op in ops:
@@ -42,8 +47,8 @@ def rule(*ops: Key, always: bool = False) -> Callable[[F], F]:
     return register
 
 
-def find_rule(op: Any) -> Rule | None:
-    """The most specific rule for the target of a node."""
+def find_rule(op: object) -> Rule | None:
+    """Return the most specific rule for a node's target: by overload, packet, and then tag."""
     if not isinstance(op, OpOverload) or schema_of(op).is_mutable:
         return None
     keys = (str(op), str(op.overloadpacket), *op.tags)

@@ -1,4 +1,4 @@
-"""Plans a program in each way that the options leave open, and keeps the best."""
+"""Plans a program in each way that the options leave open, and keeps the fastest plan."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Optimize = Callable[[Plan], Plan]
 
 
 def choose_plan(program: Program, world_size: int, options: Options, optimize: Optimize) -> Plan:
-    """The plan that is predicted to be fastest after ``optimize``."""
+    """Return the plan that is predicted to be fastest after ``optimize``."""
 
     def fastest(options: Options) -> Plan:
         first, *others = input_shardings(program, world_size, options)
@@ -56,31 +56,32 @@ def _optimized_plan(
     A halo that follows statistics is first left to be combined with them, which saves a whole
     collective. If that turns out to be impossible, a second plan overlaps it instead.
     """
-    left: set[fx.Node] = set()
+    postponed: set[fx.Node] = set()
     refused: set[fx.Node] = set()
 
     def may_overlap(node: fx.Node, previous: Payload) -> bool:
         if options.optimize and previous is Payload.STATISTICS and node not in refused:
-            left.add(node)
+            postponed.add(node)
             return False
         return True
 
     plan = optimize(propagate(program, input_sharding, options, may_overlap))
-    refused.update(step.node for step in plan.steps if step.node in left and step.collectives)
+    refused.update(step.node for step in plan.steps if step.node in postponed and step.collectives)
     return optimize(propagate(program, input_sharding, options, may_overlap)) if refused else plan
 
 
 def _cheapest(plans: Sequence[Plan], options: Options) -> Plan:
-    return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: _cost(plan, options))
+    """Return the plan with the fewest fallbacks, and among those the fastest."""
 
+    def cost(plan: Plan) -> tuple[int, float]:
+        fallbacks = sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
+        return fallbacks, seconds(plan, options.hardware_for(plan.program.device.type))
 
-def _cost(plan: Plan, options: Options) -> tuple[int, float]:
-    fallbacks = sum(step.rewrite is Rewrite.FALLBACK for step in plan.steps)
-    return fallbacks, seconds(plan, options.hardware_for(plan.program.device.type))
+    return plans[0] if len(plans) == 1 else min(plans, key=cost)
 
 
 def _gathers_too_much(plan: Plan, limit: int) -> bool:
-    """Whether a channel split, which holds its whole input, is over the limit on some rank."""
+    """Whether a channel split, which gathers its input, exceeds the limit on some rank."""
     splits = [i for i, step in enumerate(plan.steps) if step.rewrite is Rewrite.CHANNEL_SPLIT]
     curves = (memory_over_time(plan, rank) for rank in range(plan.grid.size if splits else 0))
     return any(curve[i] > limit for curve in curves for i in splits)

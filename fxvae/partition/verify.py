@@ -1,10 +1,9 @@
-"""The static check of a plan. It needs no process group, so a wrong rule fails before any hang."""
+"""Checks a plan statically, with no process group, so a wrong rule fails before it can hang."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -24,40 +23,78 @@ from fxvae.support.trees import leaves, map_leaves
 
 
 class _Fault(Exception):
-    """What is wrong with one step."""
+    """Says what is wrong with one step."""
 
 
 class Verifier:
-    """Checks plans, and remembers the calls that it has seen, so that a second check is quick."""
+    """Checks plans. It remembers what it has checked, so a second check is quick."""
 
     def __init__(self) -> None:
         self._checked: set[Hashable] = set()
-        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fakes: dict[TensorType, Tensor] = {}
 
     def __call__(self, plan: Plan) -> Plan:
         """Raise :class:`PlanError`, naming the node, unless every rank can run its part."""
         defined = set(plan.given.values())
         for step in plan.steps:
             try:
-                _check_layouts(step)
-                for instruction in step.instructions:
-                    _require(
-                        defined.issuperset(instruction.operands), "it reads a buffer too early"
-                    )
-                    defined.update(instruction.results)
-                    if instruction in self._checked:
-                        continue
-                    if isinstance(instruction, Fetch):
-                        _check_fetch(instruction)
-                    elif step.rewrite not in (Rewrite.REPLICATED, Rewrite.FALLBACK):
-                        _check_call(instruction, plan.grid.size, self._checked, self._fake_mode)
-                    self._checked.add(instruction)
+                self._check_step(step, defined, plan.grid.size)
             except _Fault as fault:
                 raise PlanError(
                     f"The plan for {describe(step.node)} on a {plan.grid} grid is wrong: {fault}. "
                     "This is a fault in the rule for that op."
                 ) from fault.__cause__
         return plan
+
+    def _check_step(self, step: Step, defined: set[Buffer], ranks: int) -> None:
+        """Check the layouts and instructions of a step, and add its buffers to ``defined``."""
+        _check_layouts(step)
+        for instruction in step.instructions:
+            _require(defined.issuperset(instruction.operands), "it reads a buffer too early")
+            defined.update(instruction.results)
+            if instruction in self._checked:
+                continue
+            if isinstance(instruction, Fetch):
+                _check_fetch(instruction)
+            elif step.rewrite not in (Rewrite.REPLICATED, Rewrite.FALLBACK):
+                self._check_call(instruction, ranks)
+            self._checked.add(instruction)
+
+    def _check_call(self, call: Call, ranks: int) -> None:
+        """Run a call on fake shards of the planned shapes, and check the types of its results."""
+        if isinstance(call.function, HigherOrderOperator) or not call.operands:
+            return
+        for rank in filter(call.runs_on, range(ranks)):
+            arguments = call.arguments(rank, partial(Buffer.on, rank=rank))
+            expected = [str(result.on(rank)) for result in call.results]
+            key = call.function, repr((arguments, expected))
+            if key in self._checked:
+                continue
+            self._checked.add(key)
+            args, kwargs = map_leaves(self._fake, arguments)
+            try:
+                returned = call.function(*args, **kwargs)
+            except Exception as error:
+                raise _Fault(f"rank {rank} would fail with: {error}") from error
+            pairs = zip(leaves(call.returns, object), leaves(returned, object), strict=False)
+            made = (x for buffer, x in pairs if isinstance(buffer, Buffer))
+            actual = [str(TensorType.of(x) if isinstance(x, Tensor) else x) for x in made]
+            _require(actual == expected, f"rank {rank} would make {actual}, not {expected}")
+
+    def _fake(self, argument: object) -> object:
+        """Replace a type by a fake tensor. Those are slow to make, so each is made once."""
+        if not isinstance(argument, TensorType):
+            return argument
+        if argument not in self._fakes:
+            with self._fake_mode:
+                self._fakes[argument] = torch.empty(
+                    argument.shape, dtype=argument.dtype, device="cpu"
+                )
+        return self._fakes[argument]
+
+    @cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def _require(holds: bool, otherwise: str) -> None:
@@ -75,22 +112,22 @@ def _check_layouts(step: Step) -> None:
 
 @lru_cache(maxsize=4096)
 def _check_cover(layout: Layout) -> None:
-    """Tiles cover the tensor once."""
+    """Check that the shards cover the tensor exactly once."""
     for sharding, parts in zip(layout.shardings, layout.grid, strict=True):
         if sharding:
             is_sorted = sharding.cuts[0] == 0 and list(sharding.cuts) == sorted(sharding.cuts)
-            _require(
-                is_sorted and len(sharding.cuts) == parts + 1, f"{sharding} are no cuts for {parts}"
-            )
+            is_valid = is_sorted and len(sharding.cuts) == parts + 1
+            _require(is_valid, f"{sharding} are not valid cuts for {parts} shards")
     covered = sum(map(volume, set(layout.shards)))
-    _require(covered == volume(layout.replicated().shards[0]), f"the tiles ({layout}) leave gaps")
+    _require(covered == volume(layout.replicated().shards[0]), f"the shards ({layout}) leave gaps")
 
 
 def _check_fetch(fetch: Fetch) -> None:
+    """Check that each rank gets all that it wants: locally, by the collective, or as padding."""
     for transfer in fetch.transfers:
         route = transfer.route
         fits = transfer.source.shapes == tuple(map(extents, route.have))
-        _require(fits, "a buffer does not hold the tiles that it is said to")
+        _require(fits, "a buffer does not hold the regions that its route assumes")
         _require(transfer.fill is not None or not _has_gaps(route), "it reads outside a tensor")
         for rank, want in enumerate(route.want if transfer.prefetched else ()):
             held = route.have[rank], *(regions[rank] for _, regions in transfer.prefetched)
@@ -103,6 +140,7 @@ def _check_fetch(fetch: Fetch) -> None:
 
 @lru_cache(maxsize=4096)
 def _has_gaps(route: Route) -> bool:
+    """Whether some rank wants an index that no rank has."""
     return any(
         sum(volume(piece.region) for piece in route.arriving(rank)) != volume(overlap(want, want))
         for rank, want in enumerate(route.want)
@@ -111,7 +149,7 @@ def _has_gaps(route: Route) -> bool:
 
 @lru_cache(maxsize=4096)
 def _check_delivery(routes: tuple[Route, ...], collective: Collective | None) -> None:
-    """All that a rank expects is sent to it, and the counts of the two ends agree."""
+    """Check that all that a rank expects is sent to it, and that both ends agree on the counts."""
     for rank in range(len(routes[0].have)):
         expected = {
             Chunk(operand, piece.source, piece.region)
@@ -125,36 +163,3 @@ def _check_delivery(routes: tuple[Route, ...], collective: Collective | None) ->
             packed, counts = sum(map(length, collective.sent(rank))), collective.send_counts(rank)
             fits = packed == sum(counts) if collective.kind == "all_to_all" else packed <= counts[0]
             _require(packed > 0 and fits, f"rank {rank} does not send what the others receive")
-
-
-def _check_call(call: Call, ranks: int, checked: set[Hashable], fake_mode: FakeTensorMode) -> None:
-    """On tiles of the planned shapes, the call gives tiles of the planned shapes."""
-    if isinstance(call.function, HigherOrderOperator) or not call.operands:
-        return
-    for rank in filter(call.runs_on, range(ranks)):
-        args, kwargs = call.arguments(rank, lambda buffer, rank=rank: buffer.on(rank))  # type: ignore[misc]
-        planned = [result.on(rank) for result in call.results]
-        key = call.function, repr((args, kwargs, planned))
-        if key in checked:
-            continue
-        checked.add(key)
-        with fake_mode:
-            args, kwargs = map_leaves(_fake, (args, kwargs))
-        try:
-            returned = call.function(*args, **kwargs)
-        except Exception as error:
-            raise _Fault(f"rank {rank} would fail with: {error}") from error
-        pairs = zip(leaves(call.returns, object), leaves(returned, object), strict=False)
-        actual = [_brief(x) for buffer, x in pairs if isinstance(buffer, Buffer)]
-        expected = list(map(str, planned))
-        _require(actual == expected, f"rank {rank} would make {actual}, not {expected}")
-
-
-def _fake(argument: Any) -> Any:
-    if not isinstance(argument, TensorType):
-        return argument
-    return torch.empty(argument.shape, dtype=argument.dtype, device="cpu")
-
-
-def _brief(x: Any) -> str:
-    return str(TensorType.of(x) if isinstance(x, Tensor) else x)

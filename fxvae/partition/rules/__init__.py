@@ -1,7 +1,9 @@
-"""How each kind of op is split, with one file for each family of ops.
+"""The sharding rules, with one file for each family of ops. docs/rules.md says how to add one.
 
 A rule states the layout of its result, and the region of each operand that each rank needs. It
-never emits a collective. Every module here is imported, so a new file needs no other change.
+never emits a collective. Rules may import each other, ``strategies/``, the machinery of
+``partition`` and the layers below it. Every module here is imported, so a new file needs no other
+change.
 """
 
 import importlib

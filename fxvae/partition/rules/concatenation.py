@@ -1,26 +1,22 @@
-"""Ops that put tensors side by side, or one inside another."""
+"""Rules for ops that put tensors side by side, or write one into another."""
+
+# mypy: disable-error-code="no-any-return"
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Shape, along, locate
 from fxvae.geometry.layout import DimSharding, Layout
-from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.instructions import PerRank
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import (
-    Operand,
-    common_layout,
-    keep_shards,
-    keep_shards_except,
-)
-from fxvae.partition.value import Filled, Joined, RegionRequest, Value
+from fxvae.partition.strategies import aligned
+from fxvae.partition.value import Filled, Joined, RegionRequest, RuleResult, Value
 
 aten = torch.ops.aten
 
@@ -29,50 +25,50 @@ Part = tuple[Value, int]
 
 
 def _joined_layout(op: RuleContext, dim: int, parts: Sequence[Part]) -> Layout:
+    """Choose the layout of a result that is assembled from ``parts`` along ``dim``."""
     others = [None if own == dim else own for own in range(op.type.ndim)]
-    layout = common_layout(op.shape, [Operand(x, others) for x, _ in parts])
-    shardings = (
-        _joined_sharding(op, axis, dim, parts) or s for axis, s in enumerate(layout.shardings)
-    )
-    return replace(layout, shardings=tuple(shardings))
+    common = aligned.common_layout(op.shape, [aligned.Operand(x, others) for x, _ in parts])
+    shardings = tuple(_joined_sharding(op, axis, dim, parts) for axis in range(len(common.grid)))
+    return Layout(op.shape, common.grid, shardings).filled_from(common)
 
 
 def _joined_sharding(
     op: RuleContext, axis: int, dim: int, parts: Sequence[Part]
 ) -> DimSharding | None:
-    """Cut ``dim`` so that few elements change rank; None if ``axis`` cuts no part along it."""
+    """Shard ``dim`` so that few elements change rank, or not at all if ``axis`` shards no part."""
     size, count = op.shape[dim], op.builder.grid[axis]
-    cut = [
+    sharded = [
         (sharding, x.shape[dim], start)
         for x, start in parts
         if (sharding := x.layout.shardings[axis]) and sharding.dim == dim
     ]
-    if not cut:
+    if not sharded:
         return None
 
     def staying(joined: DimSharding) -> int:
+        """Count the indices that keep their owner under ``joined``."""
         owned = [joined.owned(r, size) for r in range(count)]
         return sum(
             len(sharding.owned(r, length).shifted(start) & owned[r])
-            for sharding, length, start in cut
+            for sharding, length, start in sharded
             for r in range(count)
         )
 
-    # One part's cuts carry on through the others if it is most of the result, as an image is among
-    # its padding, or if they are periodic, as those of flattened pixels are.
+    # A part's sharding may be extended over the others if that part is most of the result, as an
+    # image is among its padding, or if it is periodic, as that of flattened pixels is.
     extended = dict.fromkeys(
         sharding.shifted(start, length, size)
-        for sharding, length, start in cut
+        for sharding, length, start in sharded
         if 2 * length > size or not sharding.is_plain(length)
     )
-    fresh = op.builder.earlier_sharding(axis, dim, size) or op.builder.even_sharding(
-        axis, dim, size
-    )
+    earlier = op.builder.earlier_sharding(axis, dim, size)
+    fresh = earlier or op.builder.even_sharding(axis, dim, size)
     return max(filter(None, (*extended, fresh)), key=staying)
 
 
 @rule(aten.cat.default, always=True)
-def cat(op: RuleContext) -> Any:
+def cat(op: RuleContext) -> RuleResult:
+    """The result is lazy, so each rank later joins only the regions that it needs."""
     if all(x.layout.is_replicated for x in op.operands) and not all(map(_is_filled, op.operands)):
         return op.run()
     dim = op["dim"]
@@ -83,23 +79,19 @@ def cat(op: RuleContext) -> Any:
 
 
 def _is_filled(x: Value) -> bool:
-    """Whether ``x`` is blocks of constants, of which a rank makes only what it goes on to need."""
+    """Whether ``x`` consists of blocks of constants, which a rank makes only as it needs them."""
     if isinstance(x.lazy, Joined):
         return all(map(_is_filled, x.lazy.parts))
     return isinstance(x.lazy, Filled)
 
 
 def _cast(op: RuleContext, x: Value) -> Value:
-    if x.type.dtype == op.type.dtype:
-        return x
-    cast = Buffer.holding(x.layout.shards, op.type)
-    return op.result(
-        x.layout, op.builder.call(aten.to.dtype, op.fetch(x), cast.dtype, returns=cast)
-    )
+    dtype = op.type.dtype
+    return x if x.type.dtype == dtype else op.compute(x.layout, aten.to.dtype, op.fetch(x), dtype)
 
 
 def _parts(x: Value, dim: int) -> tuple[Value, ...]:
-    """A clip that grows frame by frame is joined once."""
+    """Flatten a concatenation that nothing has read, so a clip that grows is joined only once."""
     is_pending = not (x.materialized or x.views)
     if isinstance(x.lazy, Joined) and x.lazy.dim == dim and is_pending:
         return x.lazy.parts
@@ -107,20 +99,19 @@ def _parts(x: Value, dim: int) -> tuple[Value, ...]:
 
 
 @rule(aten.slice_scatter.default)
-def slice_scatter(op: RuleContext) -> Any:
-    """Each rank writes the share of the source that lies in its own tile."""
+def slice_scatter(op: RuleContext) -> RuleResult:
+    """Each rank writes the part of the source that lands in its own shard."""
     base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
     if dim not in (*base.layout.sharded_dims, *source.layout.sharded_dims):
-        return keep_shards_except(op, [dim])
+        return aligned.keep_shards_except(op, [dim])
     written = range(base.shape[dim])[op["start"] : op["end"] : op["step"]]
     if written.step == 1:
         layout = _joined_layout(op, dim, [(base, 0), (source, written.start)])
     else:
         layout = _interleaved_layout(op, dim, written)
     shares = tuple(along(own, dim, own[dim].places_in(written)) for own in layout.shards)
-    shard, share = op.builder.fetch(
-        RegionRequest(base, layout.shards), RegionRequest(source, shares)
-    )
+    requests = RegionRequest(base, layout.shards), RegionRequest(source, shares)
+    shard, share = op.builder.fetch(*requests)
     places = [_places(own[dim], written) for own in layout.shards]
     bounds = [(each.start, each.stop, each.step) for each in places if isinstance(each, range)]
     if len(bounds) == len(places):
@@ -131,8 +122,8 @@ def slice_scatter(op: RuleContext) -> Any:
 
 
 def _interleaved_layout(op: RuleContext, dim: int, written: range) -> Layout:
-    """The cuts of the base. Where it has none, those of the source, spread out by the step."""
-    base, source, step = op["self"], op["src"], written.step
+    """Keep the shardings of the base, or else take the source's, stretched by the step."""
+    base, source, step = op.input, op["src"], written.step
     # Cuts fall between groups of ``step``, so that the writes which fill up a group line up.
     first = written.start // step
 
@@ -144,14 +135,11 @@ def _interleaved_layout(op: RuleContext, dim: int, written: range) -> Layout:
         cuts = tuple(cut * step for cut in sharding.cuts)
         return DimSharding(dim, cuts, (sharding.phase - first) % sharding.period * step)
 
-    pairs = zip(
-        base.layout.shardings, source.layout.mapped(op.shape, spread).shardings, strict=True
-    )
-    return Layout(op.shape, op.builder.grid, tuple(own or other for own, other in pairs))
+    return base.layout.filled_from(source.layout.mapped(op.shape, spread))
 
 
 def _places(owned: Indices, written: range) -> Sequence[int]:
-    """Where the written indices lie in a tile: a range, if they are evenly spaced."""
+    """Return the positions of the written indices in a shard, as a range if evenly spaced."""
     indices = Indices.of(written[i] for i in owned.places_in(written))
     places = [place for segment in locate(indices, [owned]) for place in segment.positions]
     if not places:
@@ -161,9 +149,9 @@ def _places(owned: Indices, written: range) -> Sequence[int]:
 
 
 def _write_at(
-    shard: Any, share: Any, dim: int, places: Sequence[int], shape: Shape, dtype: torch.dtype
-) -> Any:
-    """A gather from the tile and the share side by side, since every target has one."""
+    shard: Tensor, share: Tensor, dim: int, places: Sequence[int], shape: Shape, dtype: torch.dtype
+) -> Tensor:
+    """Write ``share`` at uneven ``places``. It is done as a gather, since every target has one."""
     if not places:
         return shard
     sources = torch.arange(shape[dim], device="cpu")
@@ -173,12 +161,13 @@ def _write_at(
 
 
 @rule(aten.select_scatter.default)
-def select_scatter(op: RuleContext) -> Any:
+def select_scatter(op: RuleContext) -> RuleResult:
+    """Along a sharded dim, all ranks fetch the row, and only its owners write it."""
     base, source, dim = op["self"], op["src"], op["dim"] % op.type.ndim
     rest = [own for own in range(base.ndim) if own != dim]
     if dim not in base.layout.sharded_dims:
         all_ = [own if own in rest else None for own in range(base.ndim)]
-        return keep_shards(op, lambda name, _: all_ if name == "self" else rest)
+        return aligned.keep_shards(op, lambda name, _: all_ if name == "self" else rest)
     if base.gathered:
         return op.run()
     row = op.fetch(source, base.layout.carried(source.shape, {d: i for i, d in enumerate(rest)}))
@@ -190,5 +179,5 @@ def select_scatter(op: RuleContext) -> Any:
     return op.compute(base.layout, _write_row, op.fetch(base), row, dim, places)
 
 
-def _write_row(shard: Any, row: Any, dim: int, index: int | None) -> Any:
+def _write_row(shard: Tensor, row: Tensor, dim: int, index: int | None) -> Tensor:
     return shard if index is None else aten.select_scatter.default(shard, row, dim, index)

@@ -1,10 +1,9 @@
-"""Ops that a user has declared local: each output reads only the inputs near it."""
+"""The rule for ops that a user has declared local: each output reads only the inputs near it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from fxvae.errors import InputError
 from fxvae.geometry.indices import Indices, Region, everything
@@ -15,41 +14,49 @@ from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.strategies.aligned import Dims, aligned_layout, keep_shards
-from fxvae.partition.value import RegionRequest, Value
-from fxvae.support.trees import leaves, map_leaves
+from fxvae.partition.value import RegionRequest, RuleResult, Value, map_values
 
 
 @dataclass(frozen=True)
 class Local:
-    """Says that an op gives the right result on a tile of its arguments.
+    """Tells :func:`register_rule` that an op gives the right result on a shard of its arguments.
 
-    Tensors with as many dims as the result are cut like it. Those with fewer, such as a norm's
-    weight, come whole.
+    Tensors with as many dims as the result are sharded like it. Those with fewer, such as a norm's
+    weight, are replicated.
+
+    Args:
+        whole: Dims that must not be sharded. If one is, the op runs on gathered tensors.
+        halo: For each dim in it, how many neighbours to either side an output reads.
+
+    Example::
+
+        @fxvae.register_rule("mylib::blur")
+        def _(x, radius):
+            return fxvae.Local(halo={-2: radius, -1: radius})
     """
 
     #: Dims along which an output may read all of the input, such as the channels of a norm.
     whole: Sequence[int] = ()
-    #: For some dims, how far to either side an output reads. The op runs on the tile and that
-    #: margin, which stops at the edge of the tensor, so the op's own padding applies there.
+    #: For some dims, how far to either side an output reads. The op runs on the shard and that
+    #: halo, which stops at the edge of the tensor, so the op's own padding applies there.
     halo: Mapping[int, int] = field(default_factory=dict)
 
 
-def run_locally(op: RuleContext, local: Local) -> Any:
+def run_locally(op: RuleContext, local: Local) -> RuleResult:
+    """Run the op on each shard and its halo, and trim the halo off the result."""
     ndim = op.type.ndim
     if not all(-ndim <= dim < ndim for dim in (*local.whole, *local.halo)):
         raise InputError(f"{local} names a dim that the result of {describe(op.node)} lacks.")
-    whole = {dim % ndim for dim in local.whole}
+    mixed = {dim % ndim for dim in local.whole}
 
     def dims(name: str, value: Value) -> Dims:
         if value.ndim != ndim:
             return [None] * value.ndim
         fits = (size in (1, op.shape[dim]) for dim, size in enumerate(value.shape))
-        return [dim if fit and dim not in whole else None for dim, fit in enumerate(fits)]
+        return [dim if fit and dim not in mixed else None for dim, fit in enumerate(fits)]
 
     layout = aligned_layout(op, dims)
-    halo = {
-        dim % ndim: n for dim, n in local.halo.items() if dim % ndim in layout.sharded_dims and n
-    }
+    halo = {d % ndim: n for d, n in local.halo.items() if n and d % ndim in layout.sharded_dims}
     if not halo:
         return keep_shards(op, dims)
     if not isinstance(info_of(op.node).type, TensorType):
@@ -61,6 +68,7 @@ def run_locally(op: RuleContext, local: Local) -> Any:
     def grown(dim: int, own: Indices) -> Indices:
         if not own or dim not in halo:
             return own
+        # Output o reads the inputs [o - n, o + n], as far as they lie inside the tensor.
         return Indices.span(max(own.start - halo[dim], 0), min(own.stop + halo[dim], op.shape[dim]))
 
     def region(value: Value, box: Region) -> Region:
@@ -68,15 +76,9 @@ def run_locally(op: RuleContext, local: Local) -> Any:
         return tuple(all_ if dim is None or len(all_) == 1 else box[dim] for all_, dim in pairs)
 
     boxes = layout.each_dim(grown)
-    needs = [
-        RegionRequest(value, tuple(region(value, box) for box in boxes)) for value in op.operands
-    ]
-    shards = dict(zip(op.operands, op.builder.fetch(*needs), strict=True))
-    changed = {
-        name: map_leaves(lambda leaf: shards[leaf] if isinstance(leaf, Value) else leaf, argument)
-        for name, argument in op.args.items()
-        if leaves(argument, Value)
-    }
+    requests = (RegionRequest(x, tuple(region(x, box) for box in boxes)) for x in op.operands)
+    shards = dict(zip(op.operands, op.builder.fetch(*requests), strict=True))
+    args, kwargs = map_values(shards.__getitem__, op.given)
     op.note(Rewrite.HALO, "its registered rule asks for a halo", Payload.HALO)
-    made = op.call(Buffer.holding(boxes, op.type), **changed)
-    return op.result(layout, op.trim(made, boxes, layout.shards))
+    made = op.builder.append(op.target, args, kwargs, Buffer.holding(boxes, op.type))
+    return Value.of(layout, op.trim(made, boxes, layout.shards))

@@ -1,21 +1,19 @@
-"""Lookups by tensors of indices, such as a codebook's."""
+"""Rules for lookups by a tensor of indices, such as a codebook's. Results follow the indices."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
-from fxvae.partition.value import Value
+from fxvae.partition.value import RuleResult, Value
 
 aten = torch.ops.aten
 
 
 @rule(aten.embedding.default)
-def embedding(op: RuleContext) -> Any:
+def embedding(op: RuleContext) -> RuleResult:
     def dims(name: str, value: Value) -> Dims:
         return range(value.ndim) if name == "indices" else [None, op.type.ndim - 1]
 
@@ -23,7 +21,7 @@ def embedding(op: RuleContext) -> Any:
 
 
 @rule(aten.index_select.default)
-def index_select(op: RuleContext) -> Any:
+def index_select(op: RuleContext) -> RuleResult:
     dim = op["dim"] % op.type.ndim
 
     def dims(name: str, value: Value) -> Dims:
@@ -35,8 +33,8 @@ def index_select(op: RuleContext) -> Any:
 
 
 @rule(aten.index.Tensor)
-def index(op: RuleContext) -> Any:
-    """The indexed dims give way to the dims of the indices: in place if adjacent, else in front."""
+def index(op: RuleContext) -> RuleResult:
+    """The dims of the indices replace the indexed dims: in place if adjacent, else in front."""
     x, indices = op["self"], op["indices"]
     indexed = [dim for dim, index in enumerate(indices) if index is not None]
     width = max(indices[dim].ndim for dim in indexed)
@@ -51,7 +49,7 @@ def index(op: RuleContext) -> Any:
 
 
 @rule(aten.gather.default, aten.scatter, aten.scatter_add)
-def gather_or_scatter(op: RuleContext) -> Any:
+def gather_or_scatter(op: RuleContext) -> RuleResult:
     dim = op["dim"] % op.type.ndim
     if len({x.shape[:dim] + x.shape[dim + 1 :] for x in op.operands}) > 1:
         raise Unsplittable("its indices cover only a corner of the tensor")
@@ -59,7 +57,7 @@ def gather_or_scatter(op: RuleContext) -> Any:
 
 
 @rule(aten._cdist_forward.default)
-def distances(op: RuleContext) -> Any:
+def distances(op: RuleContext) -> RuleResult:
     ndim = op.type.ndim
 
     def dims(name: str, value: Value) -> Dims:

@@ -1,14 +1,12 @@
-"""Interpolation and adaptive pooling: slice the sources of the owned outputs, run, and trim.
+"""Rules for interpolation and adaptive pooling: fetch what a rank's outputs read, run, and trim.
 
-By a whole factor, a slice sees the same sampling grid as the whole tensor, so the op itself runs
-on it. At any other ratio it would not. There the cut dim is resampled with the taps that the op
-has on the whole tensor, and the op does only the other dims. A dim that is not cut gets taps too
-if torch's kernels disagree on it, since a tile need not get the kernel of the whole.
+At an integer factor, a slice has the same sampling grid as the unsharded tensor, so the op itself
+runs on it. At any other ratio it does not. The sharded dim is then resampled with explicit taps
+(see ``strategies/taps.py``), and the op does only the other dims. An unsharded dim gets taps too if
+torch's kernels disagree on it, since a shard may get another kernel than the unsharded tensor.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -20,7 +18,9 @@ from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, taps_along
+from fxvae.partition.value import RuleResult, Value
 from fxvae.simplify.upsampling import nearest_repeats
+from fxvae.support._torch.dispatch import OpOverload
 
 aten = torch.ops.aten
 
@@ -31,8 +31,8 @@ _ANTIALIASED = tuple(
     if hasattr(aten, name)  # Lanczos is not in every release.
 )
 #: For each op, its number of dims, and how many inputs beside the nearest one an output reads
-#: when upsampling by a whole factor; None if such a slice does not behave like the whole.
-_KINDS: dict[Any, tuple[int, int | None]] = {
+#: when upsampling by an integer factor. That is None if the op cannot be run on a slice.
+_KINDS: dict[OpOverload, tuple[int, int | None]] = {
     aten.upsample_nearest1d.vec: (1, 0),
     aten.upsample_nearest2d.vec: (2, 0),
     aten.upsample_nearest3d.vec: (3, 0),
@@ -52,27 +52,25 @@ _KINDS: dict[Any, tuple[int, int | None]] = {
 
 
 @rule(*_KINDS, always=True)
-def interpolate(op: RuleContext) -> Any:
+def interpolate(op: RuleContext) -> RuleResult:
     x, (count, margin) = op.input, _KINDS[op.target]
     is_maximum = op.target in _MAXIMA
     if is_maximum and op.uses_result(1):
         if x.layout.is_replicated:
             return op.run()
-        raise Unsplittable("it returns indices into the whole tensor")
+        raise Unsplittable("it returns indices into the unsharded tensor")
     spatial = range(x.ndim - count, x.ndim)
     scales = dict(zip(spatial, op.args.get("scale_factors") or [None] * count, strict=True))
-    out = x.layout.mapped(
-        op.shape, lambda sharding: _scaled(op, sharding, scales.get(sharding.dim))
-    )
+    out = x.layout.mapped(op.shape, lambda s: _scaled(op, s, scales.get(s.dim)))
     resized = [dim for dim in spatial if not _is_same(op, dim, scales[dim])]
     tapped = [dim for dim in resized if _needs_taps(op, out, dim, scales[dim])]
     if tapped and margin != 0 and not (is_maximum or op.type.dtype.is_floating_point):
         if set(spatial) & set(x.layout.sharded_dims):
-            raise Unsplittable("it weighs integers in fixed point, with a precision of its choice")
+            raise Unsplittable("it weighs integers in fixed point, at a precision that may vary")
         tapped = []
     if x.layout.is_replicated and not tapped:
         return op.run()
-    taps = {dim: taps_along(_whole_call(op), dim - spatial.start) for dim in tapped}
+    taps = {dim: taps_along(_unsharded_call(op), dim - spatial.start) for dim in tapped}
     sliced = [dim for dim in resized if dim in out.sharded_dims and dim not in taps]
 
     def sources(dim: int, outputs: Indices) -> Indices:
@@ -80,12 +78,14 @@ def interpolate(op: RuleContext) -> Any:
         if outputs and dim in taps:
             return taps[dim].sources(outputs)
         if outputs and dim in sliced:
+            # At factor f, output o lies over input o // f, and reads ``margin`` more on each side.
             factor, extra = op.shape[dim] // x.shape[dim], margin or 0
             start, stop = outputs.start // factor - extra, -(-outputs.stop // factor) + extra
             return Indices.span(start, stop) & all_
         return outputs if dim in out.sharded_dims else all_
 
     def made(dim: int, outputs: Indices) -> Indices:
+        """Return the outputs that the op makes from those sources, before they are trimmed."""
         if dim not in sliced or not outputs:
             return outputs
         factor, read = op.shape[dim] // x.shape[dim], sources(dim, outputs)
@@ -94,27 +94,29 @@ def interpolate(op: RuleContext) -> Any:
     inputs, boxes = out.each_dim(sources), out.each_dim(made)
     shard = op.fetch(x, inputs)
     for dim, found in taps.items():
-        shard = _resample(op, shard, dim, found, out, is_maximum)
+        shard = _resample(op, shard, dim, found, out)
     if not x.layout.is_replicated:
         reason = "each rank resamples the inputs under its own outputs"
         op.note(Rewrite.SLICE_AND_TRIM, reason, Payload.HALO)
     if not taps or len(taps) < len(resized):
-        changed: dict[str, Any] = {"input" if "input" in op.args else "self": shard}
+        changed: dict[str, object] = {"input" if "input" in op.args else "self": shard}
         if op.args.get("scale_factors"):
             changed["scale_factors"] = [1.0 if dim in taps else scales[dim] for dim in spatial]
         else:
             changed["output_size"] = PerRank([len(box[dim]) for dim in spatial] for box in boxes)
         shard = Buffer.holding(boxes, op.type)
         op.call((shard, None) if is_maximum else shard, **changed)
-    value = op.result(out, op.trim(shard, boxes, out.shards))
+    value = Value.of(out, op.trim(shard, boxes, out.shards))
     return (value, None) if is_maximum else value
 
 
 def _is_same(op: RuleContext, dim: int, scale: float | None) -> bool:
+    """Whether the op leaves ``dim`` unchanged."""
     return op.shape[dim] == op.input.shape[dim] and scale in (None, 1)
 
 
 def _scaled(op: RuleContext, sharding: DimSharding, scale: float | None) -> DimSharding | None:
+    """Scale the cuts of a dim by the ratio of its sizes."""
     x, dim = op.input, sharding.dim
     if _is_same(op, dim, scale):
         return sharding
@@ -124,7 +126,7 @@ def _scaled(op: RuleContext, sharding: DimSharding, scale: float | None) -> DimS
 
 
 def _needs_taps(op: RuleContext, out: Layout, dim: int, scale: float | None) -> bool:
-    """Whether the op, run on a tile, might resize ``dim`` otherwise than it does on the whole."""
+    """Whether the op might resize ``dim`` of a shard differently than that of the full tensor."""
     size, new, margin = op.input.shape[dim], op.shape[dim], _KINDS[op.target][1]
     if margin == 0:
         return not nearest_repeats(size, new, scale)
@@ -135,11 +137,11 @@ def _needs_taps(op: RuleContext, out: Layout, dim: int, scale: float | None) -> 
         return True
     if dim not in out.sharded_dims:
         return False
-    is_whole_factor = new % size == 0 and scale in (None, new // size)
-    return margin is None or not is_whole_factor or bool(op["align_corners"])
+    is_integer_factor = new % size == 0 and scale in (None, new // size)
+    return margin is None or not is_integer_factor or bool(op["align_corners"])
 
 
-def _whole_call(op: RuleContext) -> Resize:
+def _unsharded_call(op: RuleContext) -> Resize:
     x, (count, margin), scales = op.input, _KINDS[op.target], op.args.get("scale_factors")
     return Resize(
         op.target,
@@ -155,16 +157,10 @@ def _whole_call(op: RuleContext) -> Resize:
     )
 
 
-def _resample(
-    op: RuleContext, shard: Buffer, dim: int, taps: Taps, out: Layout, is_maximum: bool
-) -> Buffer:
-    shapes = tuple(
-        (*shape[:dim], len(own[dim]), *shape[dim + 1 :])
-        for shape, own in zip(shard.shapes, out.shards, strict=True)
-    )
+def _resample(op: RuleContext, shard: Buffer, dim: int, taps: Taps, out: Layout) -> Buffer:
+    """Resize one dim of each rank's shard with explicit taps."""
+    pairs = zip(shard.shapes, out.shards, strict=True)
+    shapes = tuple((*shape[:dim], len(own[dim]), *shape[dim + 1 :]) for shape, own in pairs)
     local = PerRank(taps.local(own[dim]) if own[dim] else None for own in out.shards)
-    result = Buffer(shapes, shard.dtype, shard.device)
-    op.builder.call(
-        apply_taps, shard, dim, local, op.type.ndim, shard.dtype, is_maximum, returns=result
-    )
-    return result
+    args = shard, dim, local, op.type.ndim, shard.dtype, op.target in _MAXIMA
+    return op.builder.call(apply_taps, *args, returns=Buffer(shapes, shard.dtype, shard.device))

@@ -1,27 +1,34 @@
-"""Group, layer and RMS norm. Instance and batch norm arrive as moments and pointwise ops."""
+"""Rules for group, layer and RMS norm. Instance and batch norm arrive already decomposed."""
+
+# mypy: disable-error-code="no-any-return"
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.instructions import PerRank
 from fxvae.ir.ops import elementwise
-from fxvae.partition.context import RuleContext, sharded_dim_error
+from fxvae.partition.context import RuleContext, require_unsharded
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards, keep_shards_except
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import moments, reduce_over
-from fxvae.partition.value import Value
+from fxvae.partition.value import RuleResult, Value
 
 aten = torch.ops.aten
 
+#: A variance and a mean, or a weight and a bias.
+Pair = Sequence[Tensor | None]
+
 
 @rule(aten.group_norm.default)
-def group_norm(op: RuleContext) -> Any:
+def group_norm(op: RuleContext) -> RuleResult:
     x = op.input
     if x.layout.sharded_dims == (0,):
         rest = [None] * (x.ndim - 1)
@@ -30,34 +37,23 @@ def group_norm(op: RuleContext) -> Any:
 
 
 def normalise_groups(op: RuleContext, groups: int) -> Value:
-    """Moments are taken per channel, so the tile is never reshaped, whatever its memory format."""
+    """Plan a group norm. Moments are per channel, so no shard is reshaped in any memory format."""
     x = op.input
-    if 1 in x.layout.sharded_dims:
-        raise sharded_dim_error(x, 1, "groups")
-    variance, mean = moments(op, x, range(2, x.ndim))
-    channels = x.shape[1]
-    grouped = PerRank([shape[0], groups, channels // groups] for shape in mean.shapes)
-    affine = [op[name] and op.fetch(op[name], op[name].layout.replicated()) for name in _AFFINE]
-    shapes = grouped, PerRank(map(list, mean.shapes))
-    scale, shift = (Buffer(mean.shapes, mean.dtype, mean.device) for _ in range(2))
-    statistics = variance, mean, *affine, op["eps"], *shapes
-    op.builder.call(_scale_and_shift, *statistics, returns=(scale, shift))
+    require_unsharded(x, [1], "groups")
+    variance, mean = moments(op, range(2, x.ndim), accumulation_dtype(x.type.dtype))
+    grouped = PerRank([shape[0], groups, x.shape[1] // groups] for shape in mean.shapes)
+    affine = [op.fetch(p, p.layout.replicated()) if p else None for p in (op["weight"], op["bias"])]
+    args = (variance, mean), affine, op["eps"], grouped, PerRank(map(list, mean.shapes))
+    scale, shift = op.builder.call(_scale_and_shift, *args, returns=(replace(mean), replace(mean)))
     return op.compute(x.layout, _affine, op.fetch(x), scale, shift, op.type.dtype)
 
 
-_AFFINE = ("weight", "bias")
-
-
 def _scale_and_shift(
-    variance: Any,
-    mean: Any,
-    weight: Any,
-    bias: Any,
-    eps: float,
-    grouped: list[int],
-    shape: list[int],
-) -> tuple[Any, Any]:
-    variance, mean = aten.reshape.default(variance, grouped), aten.reshape.default(mean, grouped)
+    per_channel: Sequence[Tensor], affine: Pair, eps: float, grouped: list[int], shape: list[int]
+) -> tuple[Tensor, Tensor]:
+    """Merge the moments of each group's channels, and fold the norm into ``x * scale + shift``."""
+    weight, bias = affine
+    variance, mean = (aten.reshape.default(each, grouped) for each in per_channel)
     centre = aten.mean.dim(mean, [2], True)
     spread = aten.add.Tensor(variance, aten.square.default(aten.sub.Tensor(mean, centre)))
     scale = aten.rsqrt.default(aten.add.Tensor(aten.mean.dim(spread, [2], True), eps))
@@ -71,59 +67,43 @@ def _scale_and_shift(
 
 
 @elementwise
-def _affine(x: Any, scale: Any, shift: Any, dtype: torch.dtype) -> Any:
+def _affine(x: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
     return aten.to.dtype(aten.addcmul.default(shift, x, scale), dtype)
 
 
 @rule(aten.layer_norm.default, aten.rms_norm.default)
-def trailing_norm(op: RuleContext) -> Any:
+def trailing_norm(op: RuleContext) -> RuleResult:
     x = op.input
     dims = range(x.ndim - len(op["normalized_shape"]), x.ndim)
-    if not set(dims) & set(x.layout.sharded_dims):
+    if not x.layout.shards_any(dims):
         return keep_shards_except(op, dims)
     eps = torch.finfo(accumulation_dtype(x.type.dtype)).eps if op["eps"] is None else op["eps"]
     centred = op.target is aten.layer_norm.default
-    return normalise_trailing(op, dims, op["weight"], op.args.get("bias"), eps, centred=centred)
+    return normalise_trailing(op, dims, (op["weight"], op.args.get("bias")), eps, centred=centred)
 
 
 def normalise_trailing(
-    op: RuleContext,
-    dims: range,
-    gain: Value | None,
-    shift: Value | None,
-    eps: float,
-    *,
-    centred: bool,
+    op: RuleContext, dims: range, affine: Sequence[Value | None], eps: float, *, centred: bool
 ) -> Value:
-    x = op.input
+    """Plan a layer norm if ``centred``, or else an RMS norm. ``affine`` is its weight and bias."""
+    x, dtype = op.input, accumulation_dtype(op.input.type.dtype)
     if centred:
-        variance, mean = moments(op, x, dims)
+        variance, mean = moments(op, dims, dtype)
     else:
         squares = partial(_share_of_squares, count=math.prod(x.shape[dim] for dim in dims))
-        dtype = accumulation_dtype(x.type.dtype)
-        variance, mean = reduce_over(op, x, dims, squares, aten.sum.dim_IntList, dtype), None
-    weight, bias = (
-        value and op.builder.fetch(Operand(value, broadcast(value, x.ndim)).under(x.layout))[0]
-        for value in (gain, shift)
-    )
-    statistics = variance, mean, eps
-    return op.compute(x.layout, _norm, op.fetch(x), *statistics, weight, bias, op.type.dtype)
+        variance, mean = reduce_over(op, dims, squares, aten.sum.dim_IntList, dtype), None
+    requests = (Operand(p, broadcast(p, x.ndim)).under(x.layout) if p else None for p in affine)
+    shards = [op.builder.fetch(request)[0] if request else None for request in requests]
+    return op.compute(x.layout, _norm, op.fetch(x), (variance, mean), eps, shards, op.type.dtype)
 
 
-def _share_of_squares(x: Any, dims: list[int], keepdim: bool, count: int) -> Any:
-    """What a tile adds to the mean square of ``count`` elements."""
+def _share_of_squares(x: Tensor, dims: list[int], keepdim: bool, count: int) -> Tensor:
+    """Return what a shard adds to the mean square of ``count`` elements."""
     return aten.div.Tensor(aten.sum.dim_IntList(aten.mul.Tensor(x, x), dims, keepdim), count)
 
 
-def _norm(
-    x: Any,
-    variance: Any,
-    mean: Any,
-    eps: float,
-    weight: Any,
-    bias: Any,
-    dtype: torch.dtype,
-) -> Any:
+def _norm(x: Tensor, statistics: Pair, eps: float, affine: Pair, dtype: torch.dtype) -> Tensor:
+    (variance, mean), (weight, bias) = statistics, affine
     if mean is not None:
         x = aten.sub.Tensor(x, mean)
     x = aten.mul.Tensor(x, aten.rsqrt.default(aten.add.Tensor(variance, eps)))

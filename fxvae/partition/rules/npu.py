@@ -1,8 +1,11 @@
-"""Ascend's fused ops, for models that call torch_npu directly. They register by name."""
+"""Rules for Ascend's fused ops, for models that call torch_npu directly.
+
+They are registered by name, so torch_npu need not be installed.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -10,13 +13,14 @@ from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Rewrite
-from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
+from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.norm import normalise_groups, normalise_trailing
 from fxvae.partition.strategies.aligned import Dims, Operand, fetch_aligned
-from fxvae.partition.value import Value
+from fxvae.partition.value import RuleResult, Value
 
 aten = torch.ops.aten
+T = TypeVar("T", Buffer, Value)
 
 #: Arguments with a value for each pair of query and key, in their last two dims.
 _PER_SCORE = ("atten_mask", "pse_shift", "pse")
@@ -28,14 +32,13 @@ _BAND = ("pre_tokens", "next_tokens", "pre_tockens", "next_tockens")  # The vend
     "npu::npu_prompt_flash_attention",
     "npu::npu_fused_infer_attention_score",
 )
-def attention(op: RuleContext) -> Any:
-    """As for torch's attention: queries stay, and keys and values are gathered."""
+def attention(op: RuleContext) -> RuleResult:
+    """As in torch's attention, queries stay on their rank, and keys and values are gathered."""
     query, letters = op["query"], op["input_layout"]
     if letters not in ("BNSD", "BSND", "BSH"):
         raise Unsplittable(f"its layout is {letters}, and only BNSD, BSND and BSH have a rule")
     tokens = letters.index("S")
-    for dim in set(query.layout.sharded_dims) - {0, tokens}:
-        raise sharded_dim_error(query, dim, "needs whole heads")
+    require_unsharded(query, set(range(query.ndim)) - {0, tokens}, "needs whole heads")
     _refuse_positional(op, query.shape[tokens], op["key"].shape[tokens])
 
     def dims(name: str, value: Value) -> Dims:
@@ -51,7 +54,10 @@ def attention(op: RuleContext) -> Any:
 
 
 def _refuse_positional(op: RuleContext, queries: int, keys: int) -> None:
-    """A rank's queries start at 0, so nothing may depend on a query's position but a full mask."""
+    """Refuse arguments that depend on a query's position, since each rank counts from 0.
+
+    A mask with an entry for each query and key is fine, as it is sharded with the queries.
+    """
     for name, value in op.args.items():
         if name in _PER_SCORE and value is not None:
             if value.shape[-2:] != (queries, keys):
@@ -59,7 +65,7 @@ def _refuse_positional(op: RuleContext, queries: int, keys: int) -> None:
         elif isinstance(value, Value | list) and name not in ("query", "key", "value"):
             raise Unsplittable(f"it is given {name}")
     if op.args.get("keep_prob", 1) != 1:
-        raise Unsplittable("its dropout draws random numbers in the order of the whole tensor")
+        raise Unsplittable("its dropout draws random numbers in the order of the unsharded tensor")
     # Mode 0 with a mask also skips what lies outside a band about the diagonal. Mode 1 does not.
     banded = any(op.args.get(name, queries + keys) < max(queries, keys) for name in _BAND)
     if op["sparse_mode"] > 1 or (op["sparse_mode"] == 0 and banded and op["atten_mask"]):
@@ -67,17 +73,17 @@ def _refuse_positional(op: RuleContext, queries: int, keys: int) -> None:
 
 
 @rule("npu::npu_rms_norm")
-def rms_norm(op: RuleContext) -> Any:
+def rms_norm(op: RuleContext) -> RuleResult:
     x, gamma = op.input, op["gamma"]
     dims = range(x.ndim - gamma.ndim, x.ndim)
-    if not set(dims) & set(x.layout.sharded_dims):
+    if not x.layout.shards_any(dims):
         return _run(op, x.layout, input=op.fetch(x))
-    return _first(op, normalise_trailing(op, dims, gamma, None, op["epsilon"], centred=False))
+    return _first(op, normalise_trailing(op, dims, (gamma, None), op["epsilon"], centred=False))
 
 
 @rule("npu::npu_group_norm_silu")
-def group_norm_silu(op: RuleContext) -> Any:
-    """The fused kernel would take statistics of the tile alone, so the two halves are parted."""
+def group_norm_silu(op: RuleContext) -> RuleResult:
+    """Run the norm and the SiLU apart, as the fused kernel would use one shard's statistics."""
     x = op.input
     if x.layout.sharded_dims == (0,):
         return _run(op, x.layout, input=op.fetch(x))
@@ -85,14 +91,14 @@ def group_norm_silu(op: RuleContext) -> Any:
     return _first(op, op.compute(x.layout, aten.silu.default, op.fetch(normal)))
 
 
-def _run(op: RuleContext, layout: Layout, **operands: Any) -> Any:
+def _run(op: RuleContext, layout: Layout, **operands: object) -> RuleResult:
     shards = Buffer.holding(layout.shards, op.type)
     op.call(_first(op, shards), **operands)
-    return _first(op, op.result(layout, shards))
+    return _first(op, Value.of(layout, shards))
 
 
-def _first(op: RuleContext, result: Any) -> Any:
-    """The op's results, given the first. The others are statistics for a backward pass."""
+def _first(op: RuleContext, result: T) -> T | tuple[T | None, ...]:
+    """Put None after ``result`` for the op's other results, which are statistics for backward."""
     types = info_of(op.node).type
     if not isinstance(types, tuple):
         return result

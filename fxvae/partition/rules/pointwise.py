@@ -1,8 +1,6 @@
-"""Ops that are pointwise, or pointwise but for one dim."""
+"""Rules for ops that are pointwise, or pointwise except along one or two dims."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -10,6 +8,7 @@ from fxvae.ir.ops import is_random
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import keep_shards_except
+from fxvae.partition.value import RuleResult
 
 aten = torch.ops.aten
 
@@ -32,22 +31,22 @@ aten = torch.ops.aten
     aten.polar,
     aten.rsub,
 )
-def pointwise(op: RuleContext) -> Any:
+def pointwise(op: RuleContext) -> RuleResult:
     if is_random(op.node):
-        raise Unsplittable("it draws random numbers in the order of the whole tensor")
+        raise Unsplittable("it draws random numbers in the order of the unsharded tensor")
     return keep_shards_except(op, ())
 
 
 @rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp)
-def scan(op: RuleContext) -> Any:
+def scan(op: RuleContext) -> RuleResult:
     return keep_shards_except(op, [op["dim"]], "accumulates")
 
 
 @rule(aten.sort.default, aten.sort.stable, aten.topk)
-def sort(op: RuleContext) -> Any:
+def sort(op: RuleContext) -> RuleResult:
     return keep_shards_except(op, [op["dim"]], "sorts")
 
 
 @rule(aten.tril, aten.triu)
-def triangle(op: RuleContext) -> Any:
+def triangle(op: RuleContext) -> RuleResult:
     return keep_shards_except(op, [-2, -1], "compares indices")

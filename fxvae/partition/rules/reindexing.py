@@ -1,7 +1,7 @@
-"""Pads, slices, flips and rolls: ops that only pick other indices along each dim.
+"""Rules for pads, slices, flips and rolls: ops that only pick other indices along each dim.
 
-Their results are deferred. Whoever needs a region of one gets it straight from the source, with
-reflected, replicated and wrapped indices resolved before any owner is looked up.
+Their results are lazy. A region of one is fetched straight from the source, with reflected,
+replicated and wrapped indices resolved before their owner is looked up.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import starmap
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import squeezed
 from fxvae.partition.strategies.aligned import keep_shards, keep_shards_except
-from fxvae.partition.value import Filled, Reindexed, Value
+from fxvae.partition.value import Filled, Reindexed, RuleResult, Value
 
 aten = torch.ops.aten
 
@@ -28,20 +27,19 @@ aten = torch.ops.aten
 def reindexed(
     x: Value, indices: Mapping[int, Indices], offsets: Mapping[int, int], fill: float | None = None
 ) -> Value:
-    """``x`` at other ``indices`` along some dims, whose cuts move by ``offsets``."""
+    """Return a lazy ``x`` at other ``indices`` along some dims, whose cuts move by ``offsets``."""
     region = tuple(indices.get(dim, all_) for dim, all_ in enumerate(everything(x.shape)))
     shape = tuple(map(len, region))
 
     def shifted(sharding: DimSharding) -> DimSharding | None:
-        return sharding.shifted(
-            offsets.get(sharding.dim, 0), x.shape[sharding.dim], shape[sharding.dim]
-        )
+        dim = sharding.dim
+        return sharding.shifted(offsets.get(dim, 0), x.shape[dim], shape[dim])
 
     layout = x.layout.mapped(shape, shifted)
     return Value(replace(x.type, shape=shape), layout, Reindexed(x, region, fill))
 
 
-#: The source of index ``i`` outside ``[0, n)``.
+#: For each padding mode, the index that is read in place of an index ``i`` outside ``[0, n)``.
 _BORDERS: Mapping[str, Callable[[int, int], int]] = {
     "constant": lambda i, n: i,
     "replicate": lambda i, n: min(max(i, 0), n - 1),
@@ -51,6 +49,7 @@ _BORDERS: Mapping[str, Callable[[int, int], int]] = {
 
 
 def _padded(size: int, low: int, high: int, mode: str) -> Indices:
+    """Return the index that each position of a padded dim reads. A negative amount crops."""
     if mode == "circular" and min(low, high) < 0:  # This mode alone crops first, and then pads.
         start, stop = max(-low, 0), size - max(-high, 0)
         return _padded(stop - start, max(low, 0), max(high, 0), mode).shifted(start)
@@ -72,7 +71,7 @@ def pad(op: RuleContext) -> Value:
 
 
 @rule(aten.slice.Tensor, always=True)
-def slice_(op: RuleContext) -> Any:
+def slice_(op: RuleContext) -> RuleResult:
     x, dim, start, step = op.input, op["dim"], op["start"], op["step"]
     kept = range(start, op["end"], step)
     if step == 1 and (x.lazy or not x.layout.is_replicated):
@@ -89,29 +88,30 @@ def slice_(op: RuleContext) -> Any:
         is_alone = sum(each.dim == dim for each in x.layout.shardings if each) == 1
         return op.builder.even_sharding(axis, dim, len(kept)) if is_alone and not found else found
 
-    layout = Layout(
-        op.shape, op.builder.grid, tuple(starmap(thinned, enumerate(x.layout.shardings)))
-    )
+    shardings = tuple(starmap(thinned, enumerate(x.layout.shardings)))
+    layout = Layout(op.shape, op.builder.grid, shardings)
     return replace(reindexed(x, {dim: Indices.of(kept)}, {}), layout=layout)
 
 
 @rule(aten.select.int)
-def select(op: RuleContext) -> Any:
+def select(op: RuleContext) -> RuleResult:
     x, dim, index = op.input, op["dim"], op["index"]
     dims = [None if own == dim else own - (own > dim) for own in range(x.ndim)]
     if dim not in x.layout.sharded_dims and not x.lazy:
         return keep_shards(op, lambda *_: dims)
     if dim in x.layout.sharded_dims and (x.gathered or _is_walked(op)):
-        op.note(Rewrite.RESHARD, "a loop walks along a cut dim, so one gather serves all its steps")
+        op.note(
+            Rewrite.RESHARD, "a loop indexes a sharded dim, so one gather serves all iterations"
+        )
         return op.run()
     row = reindexed(x, {dim: Indices.span(index, index + 1)}, {})
-    if dim in x.layout.sharded_dims:  # All ranks get the row now, and its source can go.
-        row = op.result(row.layout, op.fetch(row))
+    if dim in x.layout.sharded_dims:  # Replicate the row now, so that its source can be freed.
+        row = Value.of(row.layout, op.fetch(row))
     return squeezed(op, row)
 
 
 def _is_walked(op: RuleContext) -> bool:
-    """Whether the program picks the source apart row by row, as a blend of two tiles does."""
+    """Whether the program reads or writes the source row by row, as a blend of two tiles does."""
     siblings = op.node.all_input_nodes[0].users
     reads = sum(n.target is aten.select.int and n.args[1] == op["dim"] for n in siblings)
     writes = any(n.target is aten.select_scatter.default for n in siblings)
@@ -119,16 +119,19 @@ def _is_walked(op: RuleContext) -> bool:
 
 
 @rule(aten.clone.default)
-def clone(op: RuleContext) -> Any:
-    """A model clones a slice to let go of the rest. ``passes.compaction`` sees to that."""
+def clone(op: RuleContext) -> RuleResult:
+    """Leave a lazy value lazy.
+
+    A model clones a slice to free the rest of its source. ``optimize/early_copies.py`` does that.
+    """
     return op.input if op.input.lazy else keep_shards_except(op, ())
 
 
 @rule(aten.flip.default)
-def flip(op: RuleContext) -> Any:
+def flip(op: RuleContext) -> RuleResult:
     x = op.input
     dims = [dim % x.ndim for dim in op["dims"]]
-    if not set(dims) & set(x.layout.sharded_dims):
+    if not x.layout.shards_any(dims):
         return keep_shards_except(op, dims)
     return reindexed(x, {dim: Indices.of(reversed(range(x.shape[dim]))) for dim in dims}, {})
 

@@ -1,20 +1,19 @@
-"""Ops that rearrange or repeat elements, and leave each with its rank."""
+"""Rules for ops that rearrange or repeat elements, and leave each element on its rank."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from fxvae.geometry.indices import extents
+from fxvae.geometry.indices import Shape, extents
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.reshape import reshaped
 from fxvae.ir.instructions import PerRank
-from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
+from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards
-from fxvae.partition.value import Filled, Squeezed, Value
+from fxvae.partition.value import Filled, RuleResult, Squeezed, Value
 
 aten = torch.ops.aten
 
@@ -25,12 +24,12 @@ def shard_shapes(layout: Layout) -> PerRank:
 
 @rule(aten.full.default, always=True)
 def full(op: RuleContext) -> Value:
-    """No rank makes more of a constant than it goes on to need."""
+    """The result is lazy, so no rank makes more of a constant than it needs."""
     return Value(op.type, Layout(op.shape, op.builder.grid), Filled(op["fill_value"]))
 
 
 @rule(aten.reshape.default, always=True)
-def reshape(op: RuleContext) -> Any:
+def reshape(op: RuleContext) -> RuleResult:
     x = op.input
     if x.shape == op.shape:
         return x
@@ -40,61 +39,55 @@ def reshape(op: RuleContext) -> Any:
         return squeezed(op, x)
     layouts = reshaped(x.layout, op.shape)
     if layouts is None:
-        raise Unsplittable(
-            f"the tiles of {x.type} ({x.layout}) are no tiles of a {list(op.shape)} tensor"
-        )
+        raise Unsplittable(f"no sharding of {list(op.shape)} matches {x.type} ({x.layout})")
     before, after = layouts
     return op.compute(after, aten.reshape.default, op.fetch(x, before), shard_shapes(after))
 
 
 def squeezed(op: RuleContext, x: Value) -> Value:
-    """The result of an op that only adds or drops dims of size 1."""
+    """Return the lazy result of an op that only adds or drops dims of size 1."""
     old, new = ([dim for dim, n in enumerate(shape) if n != 1] for shape in (x.shape, op.shape))
     return Value(op.type, x.layout.carried(op.shape, dict(zip(old, new, strict=True))), Squeezed(x))
 
 
 @rule(aten.permute.default)
-def permute(op: RuleContext) -> Any:
+def permute(op: RuleContext) -> RuleResult:
     return keep_shards(op, lambda _, x: [op["dims"].index(dim) for dim in range(x.ndim)])
 
 
 @rule(aten.unfold.default)
-def unfold(op: RuleContext) -> Any:
-    along = op["dimension"] % op.input.ndim
-    return keep_shards(
-        op, lambda _, x: [None if d == along else d for d in range(x.ndim)], "slides"
-    )
+def unfold(op: RuleContext) -> RuleResult:
+    ndim = op.input.ndim
+    dims = [None if dim == op["dimension"] % ndim else dim for dim in range(ndim)]
+    return keep_shards(op, lambda *_: dims, "slides")
 
 
 @rule(aten.view_as_real, aten.view_as_complex, aten.view.dtype, always=True)
-def reinterpret(op: RuleContext) -> Any:
-    """Only the last dim changes. To regroup bytes, torch asks for certain strides and offsets."""
+def reinterpret(op: RuleContext) -> RuleResult:
+    """Only the last dim changes, so it must not be sharded.
+
+    To regroup bytes, torch requires certain strides and offsets, so the shard is copied first.
+    """
     x = op.input
-    for dim in x.layout.sharded_dims:
-        if op.shape[dim : dim + 1] != (x.shape[dim],):
-            raise sharded_dim_error(x, dim, "regroups bytes")
-    shard = op.fetch(x)
-    if (
-        op.target is not aten.view_as_real.default
-        and shard.dtype.itemsize != op.type.dtype.itemsize
-    ):
-        dense = torch.contiguous_format
-        shard = op.builder.call(
-            aten.clone.default, shard, memory_format=dense, returns=replace(shard)
-        )
+    changed = [dim for dim, size in enumerate(x.shape) if op.shape[dim : dim + 1] != (size,)]
+    require_unsharded(x, changed, "regroups bytes")
+    shard, regroups = op.fetch(x), x.type.dtype.itemsize != op.type.dtype.itemsize
+    if regroups and op.target is not aten.view_as_real.default:
+        dense = {"memory_format": torch.contiguous_format}
+        shard = op.builder.call(aten.clone.default, shard, returns=replace(shard), **dense)
     return op.run(x.layout.carried(op.shape), self=shard)
 
 
 @rule(aten.expand.default)
-def expand(op: RuleContext) -> Any:
+def expand(op: RuleContext) -> RuleResult:
     x = op.input
     layout = Operand(x, broadcast(x, op.type.ndim)).layout_in(op.shape)
     return op.run(layout, self=op.fetch(x), size=shard_shapes(layout))
 
 
 @rule(aten.repeat.default)
-def repeat(op: RuleContext) -> Any:
-    """A dim of whole periods, repeated, is more such periods."""
+def repeat(op: RuleContext) -> RuleResult:
+    """A repeated dim keeps its sharding, which becomes periodic. It must hold complete periods."""
     x = op.input
 
     def repeated(sharding: DimSharding) -> DimSharding:
@@ -107,21 +100,19 @@ def repeat(op: RuleContext) -> Any:
 
 
 @rule(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
-def pixel_shuffle(op: RuleContext) -> Any:
-    """The cuts of H and W scale. To unshuffle, they first move to the edges of blocks."""
-    x, channels = op.input, op.input.ndim - 3
-    if channels in x.layout.sharded_dims:
-        raise sharded_dim_error(x, channels, "shuffles")
+def pixel_shuffle(op: RuleContext) -> RuleResult:
+    """Scale the cuts of H and W. To unshuffle, first move them to the edges of the blocks."""
+    x = op.input
+    require_unsharded(x, [x.ndim - 3], "shuffles")
 
-    def scaled(sharding: DimSharding, source: Layout, target: Layout) -> DimSharding | None:
-        old, new = source.shape[sharding.dim], target.shape[sharding.dim]
+    def scaled(sharding: DimSharding, source: Shape, target: Shape) -> DimSharding | None:
+        old, new = source[sharding.dim], target[sharding.dim]
         if old == new:
             return sharding
         if not sharding.is_plain(old):
             raise sharded_dim_error(x, sharding.dim, "shuffles")
         return sharding.moved(lambda cut: (cut * new + old // 2) // old, new)
 
-    whole = Layout(op.shape, op.builder.grid)
-    after = x.layout.mapped(op.shape, lambda sharding: scaled(sharding, x.layout, whole))
-    before = after.mapped(x.shape, lambda sharding: scaled(sharding, whole, x.layout))
+    after = x.layout.mapped(op.shape, lambda sharding: scaled(sharding, x.shape, op.shape))
+    before = after.mapped(x.shape, lambda sharding: scaled(sharding, op.shape, x.shape))
     return op.run(after, self=op.fetch(x, before))

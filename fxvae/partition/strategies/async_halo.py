@@ -1,17 +1,21 @@
-"""Hides a convolution's halo exchange behind its own work.
+"""Overlaps a convolution's halo exchange with the convolution itself.
 
-A rank starts the exchange and convolves its bare tile, as if zeros lay around it. Only the outputs
-along the edges are then wrong. Once the halo is there it computes those strips anew, so they round
-as all others do.
+A rank starts the exchange and convolves its shard without a halo, as if zeros lay around it. Only
+the outputs along the edges are then wrong. Once the halo has arrived, it recomputes those strips in
+full, so that they round as all other outputs do.
 """
+
+# mypy: disable-error-code="no-any-return"
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from fxvae.geometry.indices import Indices, RankRegions, Region, along, volume
 from fxvae.geometry.layout import Layout
@@ -19,25 +23,24 @@ from fxvae.geometry.window import Window
 from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.ir.ops import aliasing
 from fxvae.partition.context import RuleContext
-from fxvae.partition.strategies import windowed
+from fxvae.partition.strategies.windowed import Windowed
 from fxvae.partition.value import RegionRequest
 
-#: What the ranks need for some of their outputs, and how they make those from it.
+#: The inputs that the ranks need for some of their outputs, and the function that computes those.
 Patch = tuple[RegionRequest, Callable[[Buffer], Buffer]]
 
 
 def overlap_halo_exchange(
-    op: RuleContext,
-    out: Layout,
-    windows: Mapping[int, Window],
-    patch: Callable[[RankRegions], Patch],
+    op: RuleContext, windowed: Windowed, patch: Callable[[RankRegions], Patch]
 ) -> Buffer | None:
-    """The tiles of the result, or None if hiding is impossible or not worth its cost."""
+    """Return the shards of the result, or None if overlap is impossible or not worth its cost."""
     choice, x = op.builder.options.hide_exchanges, op.input
-    depths = {dim: _depth(op, windows[dim]) for dim in out.sharded_dims if dim in windows}
+    out, windows = windowed.out, windowed.windows
+    depths = {dim: _depth(op, window) for dim, window in windowed.sharded.items()}
     if choice is False or x.gathered or min(depths.values()) < 0:
         return None
-    cores = windowed.sources(x, out, windows, lambda window, own: _core(op, window, own))
+    cores = windowed.sources(out.shards, partial(_core, op))
+    # Each rank must own its core, and the op must turn that core into exactly its outputs.
     if not all(map(_is_within, cores, x.layout.shards)) or any(
         shard[dim] and len(shard[dim]) != len(core[dim]) * windows[dim].stride
         for shard, core in zip(out.shards, cores, strict=True)
@@ -53,25 +56,26 @@ def overlap_halo_exchange(
     patches = [patch(regions) for _, regions in strips]
     halos = op.builder.fetch(*(request for request, _ in patches))
     padding = [depths.get(dim, window.padding) for dim, window in windows.items()]
-    shards = op.call(
-        Buffer.holding(out.shards, op.type), input=op.fetch(x, cores, 0), padding=padding
-    )
+    core = op.fetch(x, cores, 0)
+    shards = op.call(Buffer.holding(out.shards, op.type), input=core, padding=padding)
     for (dim, regions), (_, compute), halo in zip(strips, patches, halos, strict=True):
         bounds = PerRank(
             (strip[dim].start - shard[dim].start, len(strip[dim])) if volume(strip) else None
             for strip, shard in zip(regions, out.shards, strict=True)
         )
-        mended = Buffer.holding(out.shards, op.type)
-        shards = op.builder.call(_overwrite, shards, compute(halo), dim, bounds, returns=mended)
-    op.reason += "; the inside of the tile is computed while the halo travels"
-    return shards  # type: ignore[no-any-return]
+        edge = compute(halo)
+        shards = op.builder.call(_overwrite, shards, edge, dim, bounds, returns=replace(shards))
+    op.reason += "; the inside of the shard is computed while the halo travels"
+    return shards
 
 
 def _depth(op: RuleContext, window: Window) -> int:
-    """The padding with which the op maps a tile to a tile, or -1 if there is none.
+    """Return the padding with which the op maps an input shard to an output shard, or -1.
 
-    It is also the number of outputs at each edge that read beyond the tile.
+    This is also the number of outputs at each edge that read beyond the shard.
     """
+    # With padding q, n inputs give n + 2q - reach outputs at stride 1. That is n if q = reach / 2.
+    # Transposed, they give (n - 1)*s + reach + 1 - 2p outputs. That is n*s if reach + 1 - 2p = s.
     if op["transposed"]:
         fits = window.reach + 1 - 2 * window.padding == window.stride
         return window.padding if fits and not any(op["output_padding"]) else -1
@@ -79,7 +83,7 @@ def _depth(op: RuleContext, window: Window) -> int:
 
 
 def _core(op: RuleContext, window: Window, outputs: Indices) -> Indices:
-    """The inputs at the centres of the windows of some outputs."""
+    """Return the core of some outputs: the inputs at the centres of their windows."""
     if not outputs:
         return outputs
     if op["transposed"]:
@@ -94,7 +98,7 @@ def _is_within(region: Region, shard: Region) -> bool:
 def _strips(
     out: Layout, cores: RankRegions, shape: tuple[int, ...], depths: Mapping[int, int]
 ) -> Iterator[tuple[int, RankRegions]]:
-    """For each side of a tile, the outputs that read inputs beyond it."""
+    """Yield, for each side of the shards, its dim and the outputs that read inputs beyond it."""
     for dim, depth in depths.items():
         before, after = [], []
         for shard, core in zip(out.shards, cores, strict=True):
@@ -113,21 +117,19 @@ def _pays(op: RuleContext, out: Layout, strips: list[RankRegions]) -> bool:
     hardware, weight = op.builder.options.hardware_for(op.type.device.type), op["weight"].type
     spread = math.prod(op["stride"]) if op["transposed"] else 1
     per_output = weight.numel / op.shape[1] / spread
-    sizes = max(
-        ([volume(s) for s in own if volume(s)] for own in zip(*strips, strict=True)), key=sum
-    )
+    by_rank = zip(*strips, strict=True)
+    sizes = max(([volume(strip) for strip in own if volume(strip)] for own in by_rank), key=sum)
     # A strip is joined, convolved and written back, and kernels lay out their weights each time.
-    extra = sum(
-        2 * hardware.launch + hardware.op_seconds(size * per_output, 2 * weight.nbytes)
-        for size in sizes
-    )
+    kernels = (hardware.op_seconds(size * per_output, 2 * weight.nbytes) for size in sizes)
+    extra = sum(2 * hardware.launch + seconds for seconds in kernels)
     halo = sum(sizes) * op.input.type.nbytes / op.type.numel
     inside = out.largest_shard * per_output / hardware.multiply_adds_per_second
     return min(hardware.exchange_seconds(halo, len(out.shards)), inside) > 2 * extra
 
 
 @aliasing  # Every target writes it in place.
-def _overwrite(shard: Any, strip: Any, dim: int, bounds: tuple[int, int] | None) -> Any:
+def _overwrite(shard: Tensor, strip: Tensor, dim: int, bounds: tuple[int, int] | None) -> Tensor:
+    """Write a recomputed strip into the shard. ``bounds`` is its start and length."""
     if bounds is None:
         return shard
     return torch.ops.aten.slice_scatter.default(shard, strip, dim, bounds[0], sum(bounds))

@@ -1,7 +1,9 @@
-"""Pieces of the functions that rules hand to each rank.
+"""Helpers for formulas, the Python functions that a rule has each rank call.
 
-Such a function sees its tile as an FX proxy, so it calls ATen ops and cannot ask for shapes. A
-real tensor that it passes to an op becomes a constant of the rank's graph.
+A formula is run on fake tensors to verify the plan, and on FX proxies to write a rank's graph. So
+it may only call ATen ops, and cannot ask a tensor for its shape. A real tensor that it passes to an
+op becomes a constant of the graph. ATen ops have no annotations, so files with formulas switch off
+mypy's ``no-any-return``.
 """
 
 from __future__ import annotations
@@ -13,11 +15,11 @@ from torch import Tensor
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that torch's own kernels compute in: half precision widens to float32."""
+    """Return the dtype that torch's own kernels compute in: half precision widens to float32."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 def along_dim(values: Sequence[float], dim: int, ndim: int, dtype: torch.dtype) -> Tensor:
-    """A constant that varies along ``dim`` and broadcasts along all others."""
+    """Make a constant that varies along ``dim`` and broadcasts along all other dims."""
     shape = [len(values) if own == dim else 1 for own in range(ndim)]
     return torch.tensor(values, dtype=dtype, device="cpu").view(shape)

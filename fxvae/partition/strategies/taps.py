@@ -1,23 +1,24 @@
-"""A resize along one dim as a weighted sum of inputs, with the weights of torch's own kernel.
+"""Expresses a resize along one dim as a weighted sum of inputs, with torch's own weights.
 
 Torch picks the kernel of a resize by device, dtype, memory format and size, and its kernels do not
-agree: some round a source index otherwise, and some take 1.01 or 2.01 for a whole factor. So the
-weights are not derived. They are read off a probe: a small call that gets the kernel of the whole.
+agree: some round a source index differently, and some treat 1.01 or 2.01 as an integer factor. So
+the weights are measured, not derived. A *probe* is a small call that gets the same kernel as the
+unsharded tensor would.
 """
+
+# mypy: disable-error-code="no-any-return"
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Shape
 from fxvae.ir.types import body_format
-from fxvae.support._torch.dispatch import schema_of
+from fxvae.support._torch.dispatch import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -32,9 +33,9 @@ _BATCH = 128
 
 @dataclass(frozen=True)
 class Resize:
-    """The call on the whole tensor, with all that may decide on its kernel."""
+    """The call on the unsharded tensor, with everything that may decide its kernel."""
 
-    target: Any
+    target: OpOverload
     is_nearest: bool
     channels: int
     #: The spatial sizes before and after.
@@ -55,21 +56,21 @@ class Taps:
     weights: Tensor
 
     def sources(self, outputs: Indices) -> Indices:
+        """Return the inputs that an interval of outputs reads, which include its halo."""
         read = self.indices[:, outputs.start : outputs.stop]
         return Indices.span(int(read.min()), int(read.max()) + 1)
 
     def local(self, outputs: Indices) -> Taps:
-        """The taps of some outputs, counted from the first input that they read."""
+        """Return the taps of some outputs, with indices counted from the first input they read."""
         owned = slice(outputs.start, outputs.stop)
         return Taps(self.indices[:, owned] - self.sources(outputs).start, self.weights[:, owned])
 
 
 @lru_cache(maxsize=256)
-@lru_cache(maxsize=256)
 def taps_along(resize: Resize, axis: int) -> Taps:
-    """The taps along one of the spatial dims, which count from 0."""
+    """Measure the taps along one of the spatial dims, which count from 0."""
     size, dtype = resize.sizes[axis], torch.promote_types(resize.dtype, torch.float32)
-    if resize.is_nearest:  # One tap, which numbered inputs give away.
+    if resize.is_nearest:  # There is one tap, so resizing the inputs' own indices reveals it.
         numbers = torch.arange(size, dtype=dtype, device="cpu")[None]
         width = round(_CROSS_SECTION ** (1 / max(len(resize.sizes) - 1, 1)))
         indices = _probe(resize, axis, numbers, width).long()
@@ -86,7 +87,7 @@ def taps_along(resize: Resize, axis: int) -> Taps:
 
 
 def _probe(resize: Resize, axis: int, signals: Tensor, width: int) -> Tensor:
-    """What the op makes of each row of ``signals``, laid along ``axis`` of an image.
+    """Resize each row of ``signals``, laid along ``axis`` of an image, and return the results.
 
     The image is constant along its other dims, which shrink to ``width``.
     """
@@ -97,7 +98,7 @@ def _probe(resize: Resize, axis: int, signals: Tensor, width: int) -> Tensor:
     if resize.scales:  # Torch rounds size * scale down.
         scales = [1.0 if new == size else (new + 0.5) / size for size, new in shrunk]
         scales[axis] = resize.scales[axis]
-    args: list[Any] = [None if scales else list(new_sizes)]
+    args: list[object] = [None if scales else list(new_sizes)]
     if resize.align_corners is not None:
         args.append(resize.align_corners)
     if schema_of(resize.target).overload_name == "vec":
@@ -119,16 +120,18 @@ def _probe(resize: Resize, axis: int, signals: Tensor, width: int) -> Tensor:
 
 
 def _shrunk(size: int, new: int, width: int) -> tuple[int, int]:
-    """Sizes of at most ``width``, which are equal only if the true ones are."""
+    """Shrink two sizes to at most ``width``, keeping them equal only if they were."""
     if size != new and min(size, new) >= width:
         return width - 1, width
     return min(size, width), min(new, width)
 
 
-def apply_taps(x: Any, dim: int, taps: Taps, ndim: int, dtype: torch.dtype, maximum: bool) -> Any:
-    """Resize ``dim`` of a tile. If ``maximum``, an output is the largest of its taps."""
-    picked: Sequence[Any] = [aten.index_select.default(x, dim, row) for row in taps.indices]
-    if maximum or bool((taps.weights == 1).all() and len(picked) == 1):
+def apply_taps(
+    x: Tensor, dim: int, taps: Taps, ndim: int, dtype: torch.dtype, is_max: bool
+) -> Tensor:
+    """Resize ``dim`` of a shard. If ``is_max``, an output is the largest of its taps."""
+    picked = [aten.index_select.default(x, dim, row) for row in taps.indices]
+    if is_max or bool((taps.weights == 1).all() and len(picked) == 1):
         return reduce(aten.maximum.default, picked)
     shape = [-1 if own == dim else 1 for own in range(ndim)]
     terms = (aten.mul.Tensor(p, w.view(shape)) for p, w in zip(picked, taps.weights, strict=True))

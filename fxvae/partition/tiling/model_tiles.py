@@ -1,7 +1,7 @@
-"""Finds the tiles of a model that tiles by itself, and gives whole ones to ranks.
+"""Finds the tiles of a model that does its own tiling, and assigns each tile to one rank.
 
-A tile is a branch of the graph that reads only one window of the input. Its rank then needs no
-exchange, and all ranks blend the gathered tiles as the model does.
+A tile is a branch of the graph that reads only one window of the input. Its rank needs no exchange
+to compute it. The tiles are then gathered, and all ranks blend them as the model does.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ from fxvae.support.trees import leaves
 
 aten = torch.ops.aten
 
-#: What a node reads, if not one window: data that has no window yet, or several windows.
+#: Stand in for the window of a node that reads the uncropped input, or several windows.
 _ALL, _MIXED = "all", "mixed"
-#: All ranks repeat what lies outside the tiles, so that must be little of the work.
+#: The largest share of the work that may lie outside the tiles, since every rank repeats it.
 _MOST_OUTSIDE = 0.05
 
 
 def assign_model_tiles(
     program: Program, input_sharding: InputSharding, options: Options
 ) -> Program:
-    """``program`` with an owner for each node of a tile, if it has tiles and that is faster."""
+    """Give each node of a tile an owner, if the program has tiles and that is predicted faster."""
     ranks = options.working_ranks(input_sharding.grid.size)
     if options.tiles == "cut" or input_sharding.grid.size == 1:
         return program
@@ -59,7 +59,10 @@ def assign_model_tiles(
 
 
 def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
-    """A copy in which all that reads the tiles comes after the last one, so one gather serves."""
+    """Copy a program, and mark the nodes in ``owners`` with their rank.
+
+    All nodes that read the tiles move after the last tile, so that one gather serves them all.
+    """
     later: dict[fx.Node, None] = {}
     for node in program.graph.nodes:
         is_reader = any(x in later or x in owners for x in node.all_input_nodes)
@@ -77,7 +80,7 @@ def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
 
 
 def _reads(graph: fx.Graph, input_sharding: InputSharding) -> dict[fx.Node, Hashable]:
-    """For each node that depends on the picture, its window: the slices that lead to it."""
+    """Map each node that depends on the image to its window, named by the slices that lead to it."""
     reads: dict[fx.Node, Hashable] = dict.fromkeys(input_sharding.activations, _ALL)
     views = set(input_sharding.activations)
     for node in graph.nodes:
@@ -93,14 +96,17 @@ def _reads(graph: fx.Graph, input_sharding: InputSharding) -> dict[fx.Node, Hash
 
 
 def _crops(slice_: fx.Node, input_sharding: InputSharding) -> bool:
-    """Whether a slice takes some of the rows or columns of a picture."""
+    """Whether a slice takes only some of the rows or columns of an image."""
     before, after = type_of(slice_.all_input_nodes[0]), type_of(slice_)
-    is_picture = any(type_of(x).ndim <= before.ndim for x in input_sharding.activations)
-    return is_picture and any(before.shape[dim] != after.shape[dim] for dim in input_sharding.dims)
+    is_image = any(type_of(x).ndim <= before.ndim for x in input_sharding.activations)
+    return is_image and any(before.shape[dim] != after.shape[dim] for dim in input_sharding.dims)
 
 
 def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Node, Hashable]:
-    """The nodes of each window up to its last layer, and on for as long as they form one line."""
+    """Map the nodes of each tile to its window.
+
+    A tile reaches up to its last heavy op, and on from there until the graph forks or joins.
+    """
     windows = {node: read for node, read in reads.items() if read not in (_ALL, _MIXED)}
     branches: dict[fx.Node, Hashable] = {}
     for node in reversed(graph.nodes):
@@ -114,7 +120,11 @@ def _branches(graph: fx.Graph, reads: Mapping[fx.Node, Hashable]) -> dict[fx.Nod
 
 
 def _can_move(reads: Mapping[fx.Node, Hashable]) -> bool:
-    """All ranks must draw all random numbers, and a tensor with no dims cannot be empty."""
+    """Whether the tiles can be left to single ranks.
+
+    They cannot if they draw random numbers, since all ranks must draw the same ones. Nor can they
+    hold a tensor with no dims, since that cannot be empty on the other ranks.
+    """
     return not any(
         is_random(node) or any(not t.ndim for t in leaves(info_of(node).type, TensorType))
         for node, read in reads.items()

@@ -1,7 +1,7 @@
-"""``strategy="overlap"``: each rank runs the whole function on its tile and a margin around it.
+"""Overlapped tiling: each rank runs the entire function on its tile and a margin around it.
 
-The result is a program with one shared-out tile for each rank, like that of a model which tiles by
-itself. It is approximate, as no rank sees beyond its margin.
+This is ``strategy="overlap"``. The result is a program with one tile for each rank, like that of a
+model which does its own tiling. It is approximate, as no rank sees beyond its margin.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import groupby, pairwise, product
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from fxvae.partition.tiling.model_tiles import with_owners
 
 aten = torch.ops.aten
 
-#: Along one axis, as fractions of the picture: a tile, and the window around it.
+#: An interval along one axis, in fractions of the image, so that it holds at every resolution.
 _Span = tuple[Fraction, Fraction]
 
 
@@ -35,13 +35,17 @@ def with_overlapped_tiles(
     margin: int,
     capture: Callable[[Sequence[Shape]], Program],
 ) -> Program:
-    """``capture`` gives the same function at other shapes of its inputs."""
+    """Rewrite ``program`` as one tile for each rank, with ``margin`` latent pixels around each.
+
+    ``capture`` traces the same function at other input shapes.
+    """
     if program.mutated or not input_sharding.activations:
-        raise OptionError('strategy="overlap" needs a function of a picture that changes no input.')
-    builder = _Builder(program, input_sharding)
+        raise OptionError('strategy="overlap" needs a function of images that changes no input.')
+    builder = _TiledProgram(program, input_sharding)
     axes = [_spans(cuts, margin * input_sharding.alignment) for cuts in input_sharding.cuts]
     at_shapes: dict[Sequence[Shape], Program] = {}
-    crops: list[tuple[int, list[fx.Node]]] = []
+    # For each row of the grid, the cropped results of each of its tiles.
+    rows: dict[int, list[list[fx.Node]]] = {}
     for rank, spans in enumerate(product(*axes)):
         tile, window = zip(*spans, strict=True)
         if all(start < stop for start, stop in tile):
@@ -51,40 +55,43 @@ def with_overlapped_tiles(
             if shapes not in at_shapes:
                 at_shapes[shapes] = capture(shapes)
             made = zip(builder.inline(at_shapes[shapes], inputs), program.outputs, strict=True)
-            crops.append(
-                (
-                    rank // input_sharding.grid.cols,
-                    [builder.cropped(*y, tile, window) for y in made],
-                )
-            )
-    return builder.finish(crops)
+            crops = [builder.cropped(*y, tile, window) for y in made]
+            rows.setdefault(rank // input_sharding.grid.cols, []).append(crops)
+    return builder.finish(list(rows.values()))
 
 
 def _spans(cuts: Sequence[int], margin: int) -> list[tuple[_Span, _Span]]:
+    """Return each tile along one axis, with the window that adds the margin to it."""
+
     def span(start: int, stop: int) -> _Span:
         return Fraction(max(start, 0), cuts[-1]), Fraction(min(stop, cuts[-1]), cuts[-1])
 
     return [(span(a, b), span(a - margin, b + margin)) for a, b in pairwise(cuts)]
 
 
-class _Builder:
+class _TiledProgram:
+    """Builds the new program: a copy of the function for each tile, and their concatenation."""
+
     def __init__(self, program: Program, input_sharding: InputSharding) -> None:
+        #: The rank that owns the nodes being added, or None if all ranks run them.
         self.rank: int | None = None
-        self._program, self._entry = program, input_sharding
+        self._program, self._sharding = program, input_sharding
         self._graph = fx.Graph()
         self._inputs = {node: self._graph.node_copy(node) for node in program.inputs}
         self._constants: dict[str, Any] = {}
         self._owners: dict[fx.Node, int] = {}
 
     def windowed(self, node: fx.Node, window: Sequence[_Span]) -> fx.Node:
+        """Slice a tile's window out of an input. Inputs that are not images pass unchanged."""
         x = self._inputs[node]
-        if node in self._entry.activations:
-            for dim, (start, stop) in zip(self._entry.dims, window, strict=True):
+        if node in self._sharding.activations:
+            for dim, (start, stop) in zip(self._sharding.dims, window, strict=True):
                 if (size := type_of(node).shape[dim]) > 1:
                     x = self._slice(x, dim, start * size, stop * size)
         return x
 
     def inline(self, part: Program, inputs: Sequence[fx.Node]) -> list[fx.Node]:
+        """Append the graph of ``part``, applied to ``inputs``, and return its outputs."""
         copies = dict(zip(part.inputs, inputs, strict=True))
         self._graph.graph_copy(part.graph, copies)
         for original, copy in copies.items():
@@ -96,27 +103,28 @@ class _Builder:
         return [copies[node] for node in part.outputs]
 
     def cropped(
-        self, y: fx.Node, whole: fx.Node, tile: Sequence[_Span], window: Sequence[_Span]
+        self, y: fx.Node, untiled: fx.Node, tile: Sequence[_Span], window: Sequence[_Span]
     ) -> fx.Node:
-        shape = type_of(whole).shape
-        for dim, (start, stop), (first, last) in zip(self._entry.dims, tile, window, strict=True):
+        """Remove the margin from ``y``, the result on a window, which stands for ``untiled``."""
+        shape = type_of(untiled).shape
+        for dim, (start, stop), (first, last) in zip(
+            self._sharding.dims, tile, window, strict=True
+        ):
             if stop - start == 1:
                 continue
-            if (
-                not -len(shape) <= dim < len(shape)
-                or type_of(y).shape[dim] != (last - first) * shape[dim]
-            ):
+            has_dim = -len(shape) <= dim < len(shape)
+            if not has_dim or type_of(y).shape[dim] != (last - first) * shape[dim]:
                 raise OptionError(
-                    f'strategy="overlap" needs results that scale with the input, but a part of it '
-                    f'gives {type_of(y)} where the whole gives {type_of(whole)}. Use "exact".'
+                    f'strategy="overlap" needs results that scale with the input, but a tile gives '
+                    f'{type_of(y)} where the full input gives {type_of(untiled)}. Use "exact".'
                 )
             y = self._slice(y, dim, (start - first) * shape[dim], (stop - first) * shape[dim])
         return y
 
-    def finish(self, crops: Sequence[tuple[int, list[fx.Node]]]) -> Program:
+    def finish(self, rows: list[list[list[fx.Node]]]) -> Program:
+        """Concatenate the cropped results along the columns and then the rows of the grid."""
         self.rank = None
-        rows = [[crop for _, crop in row] for _, row in groupby(crops, key=lambda each: each[0])]
-        down, across = self._entry.dims
+        down, across = self._sharding.dims
         outputs = (
             self._cat([self._cat([crop[i] for crop in row], across) for row in rows], down)
             for i in range(len(self._program.outputs))
@@ -137,10 +145,9 @@ class _Builder:
         return self._call(aten.cat.default, parts, dim % type_of(parts[0]).ndim)
 
     def _call(self, op: Any, *args: Any) -> fx.Node:
-        node = add_call(self._graph, NodeInfo(), op, *args)
-        self._own(node)
-        return node
+        return self._own(add_call(self._graph, NodeInfo(), op, *args))
 
-    def _own(self, node: fx.Node) -> None:
+    def _own(self, node: fx.Node) -> fx.Node:
         if self.rank is not None:
             self._owners[node] = self.rank
+        return node
