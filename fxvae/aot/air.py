@@ -1,4 +1,4 @@
-"""A rank's graph as an ``.air`` file, for Ascend's offline tools. Needs CANN, but no NPU."""
+"""Writes a rank's graph as an ``.air`` file for Ascend's offline tools. Needs CANN, but no NPU."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from fxvae.errors import CompilerError, FxvaeWarning
 from fxvae.support._torch.dispatch import FakeTensorMode
 from fxvae.support._torch.distributed import as_only_rank
 from fxvae.support._torch.inductor import as_compiler_of
+from fxvae.support.group_info import GroupInfo
 from fxvae.targets.ascend import vendor
 from fxvae.targets.ascend.compilers import torchair_dialect
-from fxvae.targets.ascend.legalize import Legal, legalize
+from fxvae.targets.ascend.legalize import LegalGraph, legalize
 
 
 def can_write_air() -> bool:
-    """If not, warn."""
+    """Return whether this process can write ``.air`` files, and warn if it cannot."""
     try:
         vendor.load_front_end("torchair")
     except CompilerError as error:
@@ -33,45 +34,44 @@ def can_write_air() -> bool:
             return True
         reason = "The converter must act as each rank in turn: export with no process group."
     message = f"The artifact will load for Ascend, but gets no .air files. {reason}"
-    warnings.warn(message, FxvaeWarning, stacklevel=3)
+    warnings.warn(message, FxvaeWarning, stacklevel=4)
     return False
 
 
 def write_air(
-    path: Path,
-    portable: Portable,
-    inputs: Sequence[Tensor],
-    device_type: str,
-    rank: int,
-    world_size: int,
+    path: Path, portable: Portable, inputs: Sequence[Tensor], device_type: str, group: GroupInfo
 ) -> None:
-    """The file takes the program's inputs, weights included, and holds its constants."""
+    """Convert a portable program that was traced on ``device_type`` to a GE graph, and save it.
+
+    The saved graph takes the program's inputs, weights included, and embeds its constants.
+    """
 
     def place(stored: str) -> torch.device:
-        return torch.device("npu", 0) if stored == device_type else torch.device(stored)
+        return torch.device("npu:0" if stored == device_type else stored)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = [torch.empty(x.shape, dtype=x.dtype, device=place(x.device.type)) for x in inputs]
     with (
-        as_only_rank(rank, world_size) as group_name,
+        as_only_rank(group.rank, group.size) as group_name,
         tempfile.TemporaryDirectory(dir=path.parent) as scratch,
     ):
         module = portable.module(group_name, place, hold=lambda _: torch.device("cpu"))
-        blanks = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
+        host_inputs = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
         try:
-            _convert(legalize(module, fakes, torchair_dialect()), blanks, scratch)
+            _convert(legalize(module, fakes, torchair_dialect()), host_inputs, scratch)
             (written,) = Path(scratch).rglob("*.air")
         except CompilerError:
             raise
         except Exception as error:
             raise CompilerError(
-                f"torchair could not write the graph of rank {rank} as .air: {error}\n"
+                f"torchair could not write the graph of rank {group.rank} as .air: {error}\n"
                 'Export with compiler="auto" on the CPU, and pass the compiler to fxvae.load.'
             ) from error
         written.rename(path)
 
 
-def _convert(legal: Legal, inputs: Sequence[Tensor], folder: str) -> None:
+def _convert(legal: LegalGraph, inputs: Sequence[Tensor], folder: str) -> None:
+    """Run torchair in export mode, which writes one ``.air`` file below ``folder``."""
     torchair = vendor.load_front_end("torchair")
     converter = vendor.load_front_end("torchair._ge_concrete_graph.fx2ge_converter")
     constants = [x.cpu().contiguous() for x in legal.constants]

@@ -1,4 +1,4 @@
-"""The arguments of a call in one spelling, by which a call finds its program."""
+"""Puts the arguments of a call in a canonical form, which is the key to its stored program."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Scalar = bool | int | float | str | None
 
 @dataclass(frozen=True)
 class Signature:
-    """Enough of a function's signature to see that ``f(z, True)`` and ``f(z=z)`` are one call."""
+    """The parts of a signature that show ``f(z, True)`` and ``f(z=z)`` to be the same call."""
 
     parameters: list[str]
     defaults: dict[str, Scalar]
@@ -35,7 +35,7 @@ class Signature:
         )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments by name, in a fixed order, without those that have their default."""
+        """Return the arguments by name, in a fixed order, without those at their default."""
         names = [*self.parameters, *(f"args[{i}]" for i in range(len(self.parameters), len(args)))]
         bound = dict(zip(names, args, strict=False))
         if twice := bound.keys() & kwargs.keys():
@@ -50,7 +50,7 @@ class Signature:
 
 
 def flatten(bound: Mapping[str, Any]) -> tuple[dict[str, Tree], list[Tensor]]:
-    """The arguments with a type in place of each tensor, and those tensors in order."""
+    """Return the arguments with each tensor replaced by its type, and those tensors in order."""
     tensors: list[Tensor] = []
 
     def visit(name: str, value: Any) -> Tree:
@@ -72,7 +72,7 @@ def flatten(bound: Mapping[str, Any]) -> tuple[dict[str, Tree], list[Tensor]]:
 
 
 def types_in(tree: Tree) -> list[dict[str, Any]]:
-    """The type of each tensor that ``flatten`` took out of ``tree``."""
+    """Return the type of each tensor that ``flatten`` took out of ``tree``, in order."""
     match tree:
         case {"tensor": type_}:
             return [type_]

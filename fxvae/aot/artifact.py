@@ -1,8 +1,8 @@
-"""A loaded artifact: finds the program for a call, runs it, and shapes its result."""
+"""The callable that ``load`` returns. It picks the program for a call and runs it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from fxvae.aot.arguments import Signature, flatten
 from fxvae.aot.manifest import Manifest, ProgramEntry, Tree, spell_call
 from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.dispatch import Dispatcher, Executable
 from fxvae.runtime.rng import keeping_random_state
@@ -23,36 +24,30 @@ from fxvae.support.group_info import GroupInfo
 
 
 @dataclass(frozen=True)
-class Loaded(Executable):
-    """One program on this rank. It runs on all of the weights, then the call's tensors."""
+class LoadedProgram(Executable):
+    """One program, ready to run on this rank. It takes all weights, then the call's tensors."""
 
     entry: ProgramEntry
-    #: The device of each of the call's tensors, and a way to make such tensors.
-    devices: Sequence[torch.device]
-    blanks: Callable[[], list[Tensor]]
+    #: The type of each tensor among the call's arguments.
+    types: Sequence[TensorType]
     build: results.Builder
 
 
+@dataclass(eq=False)
 class Artifact:
-    """What ``fxvae.load`` returns. Call it on every rank, as the function that was exported."""
+    """A loaded artifact. Call it on every rank, in the same way as the exported function."""
 
-    def __init__(
-        self,
-        folder: Path,
-        manifest: Manifest,
-        team: GroupInfo,
-        options: Options,
-        weights: Mapping[str, Tensor],
-        programs: Sequence[Loaded],
-    ) -> None:
-        self._folder = folder
-        self._manifest = manifest
-        self._team = team
-        self._timeout = options.timeout
-        self._weights = weights
-        self._signature = Signature(manifest.parameters, manifest.defaults)
-        self._programs = {spell_call(program.entry.arguments): program for program in programs}
-        self._dispatcher = Dispatcher[Loaded](options, dict(enumerate(weights)))
+    _folder: Path
+    _manifest: Manifest
+    _group: GroupInfo
+    _options: Options
+    _weights: Mapping[str, Tensor]
+    #: By the text of the call that each serves, as ``spell_call`` gives it.
+    _programs: Mapping[str, LoadedProgram]
+
+    def __post_init__(self) -> None:
+        self._signature = Signature(self._manifest.parameters, self._manifest.defaults)
+        self._dispatcher = Dispatcher[LoadedProgram](self._options, dict(enumerate(self._weights)))
 
     def __repr__(self) -> str:
         return f"<fxvae artifact {self._folder}. {self._manifest.holdings}>"
@@ -61,7 +56,8 @@ class Artifact:
         try:
             program, tensors, as_tuple = self._find(self._signature.bind(args, kwargs))
         except InputError:
-            with sync_call(self._team, self._timeout):  # The other ranks' calls may have been fine.
+            # Raise inside a sync, or ranks whose arguments are valid would wait for this one.
+            with sync_call(self._group, self._options.timeout):
                 raise
         returned = self._run(program, tensors)
         entry = program.entry
@@ -80,18 +76,22 @@ class Artifact:
         return result.to_tuple() if as_tuple else result
 
     def warm_up(self) -> None:
-        """Run each program once, on all ranks. It changes no weight and no generator."""
+        """Run each program once on zeros, on all ranks. Weights and random state do not change."""
         for program in self._programs.values():
             with keeping_random_state(program.device):
-                self._run(program, program.blanks())
+                self._run(program, [type_.empty().zero_() for type_ in program.types])
 
-    def _run(self, program: Loaded, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run(self, program: LoadedProgram, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [*self._weights.values(), *(x.contiguous() for x in tensors)]
-        _, returned = self._dispatcher(self._team, id(program), inputs, lambda _: program)
+        _, returned = self._dispatcher(self._group, id(program), inputs, lambda _: program)
         return returned
 
-    def _find(self, bound: dict[str, Any]) -> tuple[Loaded, list[Tensor], bool]:
-        """Pipelines pass two more arguments to ``decode``, and neither needs its own program."""
+    def _find(self, bound: dict[str, Any]) -> tuple[LoadedProgram, list[Tensor], bool]:
+        """Return the program for a call, the call's tensors, and whether to return a tuple.
+
+        Pipelines also pass ``generator`` and ``return_dict=False`` to ``decode``. Neither needs a
+        program of its own.
+        """
         if isinstance(bound.get("generator"), torch.Generator):
             if any(program.entry.random for program in self._programs.values()):
                 raise InputError(
@@ -111,17 +111,17 @@ class Artifact:
                 f"{self._folder} has no program for {call or 'a call with no arguments'}. Export "
                 f"it again with such an example. {self._manifest.holdings}"
             )
-        for x, device in zip(tensors, program.devices, strict=True):
-            if x.device != device:
+        for x, type_ in zip(tensors, program.types, strict=True):
+            if x.device != type_.device:
                 raise InputError(
-                    f"An argument is on {x.device}, and the artifact takes it on {device}. Move "
-                    "it, or pass device= to fxvae.load."
+                    f"An argument is on {x.device}, and the artifact takes it on {type_.device}. "
+                    "Move it, or pass device= to fxvae.load."
                 )
         inputs = (program.entry.inputs[index] for index in program.entry.mutated)
         written = {each["argument"] for each in inputs if "argument" in each}
         if written and any(group.keys() & written for group in overlapping(tensors)):
             raise InputError(
                 "This function writes to an argument that shares memory with another, or with "
-                "itself, and an artifact takes each argument apart. Pass a .clone() of it."
+                "itself, and an artifact treats arguments as separate. Pass a .clone() of it."
             )
         return program, tensors, as_tuple

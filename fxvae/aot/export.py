@@ -1,9 +1,8 @@
-"""``fxvae.export``."""
+"""Implements ``fxvae.export``: traces each example, and writes the graphs of all ranks."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import os
@@ -18,14 +17,13 @@ from torch import Tensor
 from fxvae.aot import folder, owners, packages
 from fxvae.aot.arguments import Signature
 from fxvae.aot.manifest import WEIGHTS, Manifest, spell_call
-from fxvae.aot.store import Store
+from fxvae.aot.store import GraphStore
 from fxvae.aot.tracing import Example, Traced, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
 from fxvae.options import Options
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support.progress import announce
-from fxvae.targets import choose_compiler
 
 _LIBRARIES = ("fxvae", "torch", "diffusers", "safetensors", "torch-npu")
 
@@ -38,11 +36,24 @@ def export(
     world_size: int,
     **options: Any,
 ) -> Path:
-    """Write ``fn``, split for ``world_size`` ranks, to the folder ``path``, and return that.
+    """Shard ``fn`` for ``world_size`` ranks, and write it to a folder for :func:`fxvae.load`.
 
-    Each example is a tuple of arguments, a single tensor, or a pair ``(args, kwargs)``. Its shapes,
-    dtypes and other values become one call that the artifact can serve. No layer is run, and no
-    process group is needed. ``compiler="inductor"`` adds AOTInductor packages.
+    It runs in one process, needs no process group, and runs no layer of the model.
+
+    Args:
+        fn: The function or module to export, such as ``vae.decode``. It must trace to one graph.
+        examples: The calls that the artifact will serve. Each is a tensor, a tuple of arguments, or
+            a pair ``(args, kwargs)``. Of a tensor, only the shape, dtype and type of device count.
+        path: The folder to write. It may replace an empty folder or an earlier artifact.
+        world_size: The number of ranks that will load the artifact.
+        **options: The backend's options, except ``group``. ``compiler="inductor"`` also compiles
+            the graphs to AOTInductor packages.
+
+    Returns:
+        The path of the folder.
+
+    Example:
+        >>> fxvae.export(vae.decode, [torch.empty(1, 4, 64, 64)], "decoder", world_size=4)
     """
     return write_artifact(fn, examples, Path(path).expanduser(), world_size, options)
 
@@ -56,24 +67,27 @@ def write_artifact(
     given: dict[str, Any],
     remark: str = "",
 ) -> Path:
-    """``remark`` is what the command line will tell those who run the artifact of its weights."""
+    """Do the work of :func:`export`, with the options as ``given`` by the user.
+
+    ``remark`` is a note on the weights, which the command line shows when it runs the artifact.
+    """
     options = Options.for_ranks(given, world_size)
-    stored = stored_options(options)
+    stored = _stored_options(options)
     signature = Signature.of(fn)
     calls, modules = _distinct(examples, signature), owners.find_modules(fn)
     with folder.staged(path) as root:
         warned: set[str] = set()
-        traces = [trace(fn, call, modules, world_size, options, warned) for call in calls]
+        traces = [trace(fn, call, world_size, options, warned) for call in calls]
         device = _device_of(traces)
-        weights = Weights([*(x for t in traces for x in t.weights), *_statistics(fn)], modules)
-        kinds = _compiled_kinds(options, device)
-        store, programs = Store(root, kinds), []
+        tensors = [*(x for traced in traces for x in traced.weights), *_latent_statistics(fn)]
+        weights, store = Weights(tensors, modules), GraphStore(root, options, device)
+        programs = []
         for index, traced in enumerate(traces):
             written = []
             for rank in range(world_size):
                 announce(f"writing program {index + 1} of {len(traces)} for rank {rank}")
                 written.append(store.write(f"programs/{index}/rank{rank}", traced, rank))
-            programs.append(traced.entry(weights.name, *map(list, zip(*written, strict=True))))
+            programs.append(traced.entry(weights.name, written))
         weights.write(root / WEIGHTS)
         model = owners.describe_autoencoder(fn)
         Manifest(
@@ -84,7 +98,7 @@ def write_artifact(
             device=device.type,
             options=stored,
             versions=_versions(),
-            machine=packages.this_machine(device) if "inductor" in kinds else None,
+            machine=packages.this_machine(device) if store.kind == "inductor" else None,
             model=model and {**model, "remark": remark},
             weights=weights.describe(),
             programs=programs,
@@ -93,12 +107,11 @@ def write_artifact(
     return path
 
 
-def stored_options(options: Options) -> dict[str, Any]:
-    """The options as JSON holds them, and as ``Options.parse`` takes them."""
+def _stored_options(options: Options) -> dict[str, Any]:
+    """Return the options as JSON values, in a form that ``Options.parse`` accepts."""
     if options.group is not None:
         raise OptionError("An artifact is for any group of world_size ranks. Pass group to load.")
-    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    values["grid"] = options.grid or "auto"
+    values = vars(options) | {"grid": options.grid or "auto"}
     del values["group"]
     for name, value in values.items():
         try:
@@ -111,6 +124,7 @@ def stored_options(options: Options) -> dict[str, Any]:
 
 
 def _distinct(examples: Sequence[Any], signature: Signature) -> list[Example]:
+    """Parse the examples, and keep one of those that are the same call."""
     if not isinstance(examples, list | tuple) or not examples:
         raise InputError(
             "examples must be a list with the arguments of at least one call, such as [(z,)] or "
@@ -127,26 +141,15 @@ def _device_of(traces: Sequence[Traced]) -> torch.device:
     return first
 
 
-def _statistics(fn: Callable[..., Any]) -> list[Tensor]:
-    """Pipelines scale latents by buffers that ``decode`` does not read, so keep the buffers."""
+def _latent_statistics(fn: Callable[..., Any]) -> list[Tensor]:
+    """Return the top-level buffers of a diffusers autoencoder.
+
+    ``decode`` does not read them, but pipelines scale latents by them, so the artifact keeps them.
+    """
     model = owners.autoencoder_of(fn)
     state: Mapping[str, Tensor] = {} if model is None else model.state_dict(keep_vars=True)
-    return [
-        x
-        for name, x in state.items()
-        if name.count(".") <= 1 and not isinstance(x, torch.nn.Parameter)
-    ]
-
-
-def _compiled_kinds(options: Options, device: torch.device) -> set[str]:
-    if options.compiler == "inductor":
-        return {"inductor"}
-    is_for_ascend = options.compiler != "auto" or device.type == "npu"
-    if is_for_ascend and choose_compiler(options, device) == "ascend_ge":
-        from fxvae.aot.air import can_write_air
-
-        return {"air"} if can_write_air() else set()
-    return set()
+    outermost = (x for name, x in state.items() if name.count(".") <= 1)
+    return [x for x in outermost if not isinstance(x, torch.nn.Parameter)]
 
 
 def _versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""An artifact's files: in place only once all are whole, and checked as they are read."""
+"""Writes an artifact's folder atomically, and verifies each file's checksum when it is read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def check_replaceable(path: Path) -> None:
-    """Raise unless writing an artifact at ``path`` would destroy nothing but an artifact."""
+    """Raise unless ``path`` is absent, an empty folder, or an artifact with no other file in it."""
     try:
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return
@@ -38,7 +38,7 @@ def check_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, and put it at ``path`` if nothing fails."""
+    """Yield an empty temporary folder, and move it to ``path`` if the block succeeds."""
     check_replaceable(path)
     target = path.resolve()
     try:
@@ -62,7 +62,10 @@ def checksums(folder: Path) -> dict[str, str]:
 
 
 def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
-    """A file's bytes. Callers use these and not the file, which may be replaced at any time."""
+    """Return the bytes of one of the artifact's files, if they match its checksum.
+
+    Callers must use these bytes and not open the file again, as it may be replaced at any time.
+    """
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ArtifactError(f"{folder / MANIFEST} names {name}, which lies outside the artifact.")
     try:
@@ -81,7 +84,7 @@ def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
 
 
 def _move(new: Path, target: Path) -> None:
-    """Leave what was at ``target`` beside ``new``."""
+    """Move ``new`` to ``target``. What was there ends up in the parent folder of ``new``."""
     if not target.exists():
         new.rename(target)
     elif not _swap(new, target):
@@ -94,7 +97,7 @@ def _move(new: Path, target: Path) -> None:
 
 
 def _swap(a: Path, b: Path) -> bool:
-    """Exchange two folders in one step, as Linux can on most local file systems."""
+    """Exchange two folders atomically, or return False. Linux can on most local file systems."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     if rename is None:
         return False

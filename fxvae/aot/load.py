@@ -1,4 +1,4 @@
-"""``fxvae.load``: from a folder to this rank's executables."""
+"""Implements ``fxvae.load``: reads an artifact, and compiles or loads this rank's graphs."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from torch import Tensor
 
 from fxvae.aot import packages, results
 from fxvae.aot.arguments import dtype_of, types_in
-from fxvae.aot.artifact import Artifact, Loaded
+from fxvae.aot.artifact import Artifact, LoadedProgram
 from fxvae.aot.folder import read_checked
 from fxvae.aot.manifest import WEIGHTS, Files, Manifest, ProgramEntry, spell_call
 from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
@@ -33,7 +34,7 @@ from fxvae.support.progress import announce
 from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
 from fxvae.targets.bodies import calls_of, example_inputs, with_runners
 
-#: All other options shaped the graphs, so export has fixed them.
+#: The options that may change at load. All others shaped the graphs, so the export fixed them.
 _OPEN_OPTIONS = frozenset(("compiler", "compiler_options", "inputs", "timeout"))
 
 
@@ -47,31 +48,44 @@ def load(
     warm_up: bool = True,
     **options: Any,
 ) -> Artifact:
-    """Return the function that ``export`` wrote to ``path``. All ranks of ``group`` must call this.
+    """Load the function that :func:`fxvae.export` wrote. All ranks of the group must call this.
 
-    ``weights`` replaces the artifact's: a state dict, a module, or a file or folder that holds
-    them. ``device`` is by default the current one of the type that the function was exported on.
-    ``warm_up`` runs each program once on zeros, so that the first call is as fast as the others.
+    Args:
+        path: The artifact's folder.
+        group: A process group or device mesh of the exported size. By default, the default group.
+        weights: Weights to use in place of the artifact's: a state dict, a module, or a file or
+            folder that holds them.
+        device: Where to run. By default, the current device of the type used for the export.
+        warm_up: Whether to run each program once on zeros, so that the first call is not slower.
+        **options: ``compiler``, ``compiler_options``, ``inputs`` and ``timeout`` override those of
+            the export. The other options cannot change.
+
+    Returns:
+        A callable that takes the arguments of any exported example. Call it on every rank.
+
+    Example:
+        >>> decode = fxvae.load("decoder")
+        >>> image = decode(z).sample
     """
     given = Options.parse({**options, "group": group})
-    folder, team = Path(path).expanduser(), find_group(given.group)
-    with sync_call(team, given.timeout) as meeting, torch.inference_mode(False), torch.no_grad():
+    folder, ranks = Path(path).expanduser(), find_group(given.group)
+    with sync_call(ranks, given.timeout) as sync, torch.inference_mode(False), torch.no_grad():
         manifest = Manifest.read(folder)
-        if manifest.world_size != team.size:
-            found = f"the group has {team.size}" if team.group else "there is no process group"
+        if manifest.world_size != ranks.size:
+            found = f"the group has {ranks.size}" if ranks.group else "there is no process group"
             raise ArtifactError(
                 f"{folder} needs {manifest.world_size} ranks, but {found}. Load it on a group of "
-                f"that size, or export it with world_size={team.size}. {manifest.holdings}"
+                f"that size, or export it with world_size={ranks.size}. {manifest.holdings}"
             )
         merged = _merge(manifest, given, options)
         facts = {"the artifact's checksum": manifest.checksum[:16], "warm_up": str(warm_up)}
-        meeting.agree(facts, "Every rank must load a copy of the same artifact, in the same way.")
+        sync.agree(facts, "Every rank must load a copy of the same artifact, in the same way.")
         with heartbeat.compiling():
             chosen = _choose_device(device, manifest, merged)
-            if team.size > 1:
-                require_backend(team, chosen)
-            connect(meeting, team, chosen)
-            artifact = _Binder(folder, manifest, team, merged, chosen).bind(weights)
+            if ranks.size > 1:
+                require_backend(ranks, chosen)
+            connect(sync, ranks, chosen)
+            artifact = _Loader(folder, manifest, ranks, merged, chosen).load(weights)
     if warm_up:
         announce("warming up")
         artifact.warm_up()
@@ -79,7 +93,7 @@ def load(
 
 
 def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Options:
-    """The options of the export, under those that were given now."""
+    """Return the options of the export, overridden by those in ``names`` that load may change."""
     known = Options.__dataclass_fields__
     stored = Options.parse({name: x for name, x in manifest.options.items() if name in known})
     for name in sorted(names.keys() - _OPEN_OPTIONS):
@@ -91,7 +105,8 @@ def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Opti
     changes = {name: getattr(given, name) for name in names}
     if given.compiler == "auto":
         changes.pop("compiler", None)
-    # Inductor's were spent at export. They can name a program to run, so no file may set them.
+    # Inductor's options were applied at export. They can name a program to run, so they are never
+    # taken from a file. Nor do one compiler's options carry over to another.
     if stored.compiler == "inductor" or changes.get("compiler", stored.compiler) != stored.compiler:
         changes.setdefault("compiler_options", {})
     return replace(stored, **changes)
@@ -111,29 +126,30 @@ def _choose_device(given: Any, manifest: Manifest, options: Options) -> torch.de
 
 
 @dataclass(frozen=True)
-class _Binder:
-    """Binds an artifact to this rank, its group and its device."""
+class _Loader:
+    """Turns an artifact's files into programs that run on this rank, its group and its device."""
 
     folder: Path
     manifest: Manifest
-    team: GroupInfo
+    group: GroupInfo
     options: Options
     device: torch.device
+    #: By the path of the portable file.
     _runners: dict[str, Runner] = field(default_factory=dict)
 
     @property
     def _uses_packages(self) -> bool:
         return self.options.compiler == "inductor" and self.manifest.machine is not None
 
-    def bind(self, others: OtherWeights | None) -> Artifact:
+    def load(self, others: OtherWeights | None) -> Artifact:
         if self._uses_packages:
             packages.check_machine(self.folder, self.manifest, self.device)
             if self.options.compiler_options:
                 raise OptionError("The artifact is compiled. Pass compiler_options to export.")
         announce("loading the artifact")
         weights = read_weights(self._read(WEIGHTS), self.manifest, others, self._place)
-        programs = [self._load(entry, weights) for entry in self.manifest.programs]
-        return Artifact(self.folder, self.manifest, self.team, self.options, weights, programs)
+        programs = {spell_call(p.arguments): self._load(p, weights) for p in self.manifest.programs}
+        return Artifact(self.folder, self.manifest, self.group, self.options, weights, programs)
 
     def _place(self, stored: str) -> torch.device:
         return self.device if stored == self.manifest.device else torch.device(stored)
@@ -141,58 +157,57 @@ class _Binder:
     def _read(self, name: str) -> bytes:
         return read_checked(self.folder, self.manifest, name)
 
-    def _load(self, entry: ProgramEntry, weights: Mapping[str, Tensor]) -> Loaded:
-        portable = Portable(self._read(entry.ranks[self.team.rank]["portable"]))
-        devices = list(map(self._place, entry.devices))
-        types = list(zip(types_in({"dict": entry.arguments}), devices, strict=True))
+    def _load(self, entry: ProgramEntry, weights: Mapping[str, Tensor]) -> LoadedProgram:
+        portable = Portable(self._read(entry.ranks[self.group.rank]["portable"]))
+        stored = zip(types_in({"dict": entry.arguments}), entry.devices, strict=True)
+        types = [TensorType(tuple(t["shape"]), dtype_of(t), self._place(d)) for t, d in stored]
 
-        def blanks() -> list[Tensor]:
-            return [torch.zeros(t["shape"], dtype=dtype_of(t), device=d) for t, d in types]
-
-        # A call brings all weights, then its tensors. The graph takes some, in its own order.
+        # A call passes all weights, then its tensors. The graph takes some, in its own order.
         places = {name: place for place, name in enumerate(weights)}
         order = [
             places[input_["weight"]] if "weight" in input_ else len(weights) + input_["argument"]
             for input_ in entry.inputs
         ]
-        given = [*weights.values(), *blanks()]
+        given = [*weights.values(), *(type_.empty().zero_() for type_ in types)]
         inputs = [given[i] for i in order]
-        if bodies := entry.bodies[self.team.rank] if entry.bodies else ():
-            entry_graph = portable.module(self.team.name, self._place)
+        if bodies := entry.bodies[self.group.rank] if entry.bodies else ():
+            entry_graph = portable.module(self.group.name, self._place)
             runners = {
                 name: self._runner(files, example_inputs(calls[0], inputs, channels_last=False))
                 for (name, calls), files in zip(calls_of(entry_graph).items(), bodies, strict=True)
             }
             run = with_runners(entry_graph, runners)
         else:
-            run = self._runner(entry.ranks[self.team.rank], inputs)
-        return Loaded(
+            run = self._runner(entry.ranks[self.group.rank], inputs)
+        return LoadedProgram(
             run=lambda *inputs: run(*(inputs[i] for i in order)),
             device=self.device,
             facts={"the call": spell_call(entry.arguments)},
             schedule=portable.schedule(),
             generators=Generators(self.device, []) if entry.random else None,
             entry=entry,
-            devices=devices,
-            blanks=blanks,
+            types=types,
             build=results.builder(entry.result),
         )
 
     def _runner(self, files: Files, inputs: Sequence[Tensor]) -> Runner:
-        """Programs for clips of different lengths share their bodies."""
+        """Load or compile a graph once: programs for clips of different lengths share bodies."""
         if (path := files["portable"]) not in self._runners:
             data = {kind: self._read(name) for kind, name in files.items()}
             if self._uses_packages:
-                run = packages.load_package(data["inductor"], self.team.name, self.device)
+                run = packages.load_package(data["inductor"], self.group.name, self.device)
             else:
-                module = Portable(data["portable"]).module(self.team.name, self._place)
+                module = Portable(data["portable"]).module(self.group.name, self._place)
                 with without_autocast():
                     run = compile_graph(module, inputs, self._compiler(), self.device)
             self._runners[path] = run
         return self._runners[path]
 
     def _compiler(self) -> Options:
-        """Loading starts Inductor only when asked to, as that needs a toolchain and minutes."""
+        """Resolve ``compiler="auto"``, to eager on all devices but an NPU.
+
+        Inductor runs at load only on request, because it needs a toolchain and takes minutes.
+        """
         if self.options.compiler != "auto":
             return self.options
         is_npu = self.device.type == "npu"

@@ -1,4 +1,7 @@
-"""What an artifact holds. These fields are stored data: add to them, but change none."""
+"""The manifest, which describes all that an artifact holds.
+
+The fields of these classes are a stored format. Add to them, but do not rename or change any.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from fxvae.errors import ArtifactError
 from fxvae.support.messages import counted
 
 FORMAT = "fxvae"
-#: Raise it when an older release would run a new artifact wrongly, and keep reading the old ones.
+#: Increase it when an older release would run a new artifact wrongly. Keep reading old versions.
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -30,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ProgramEntry:
-    """The function at one call: a graph for each rank, and how to call it."""
+    """The program for one example call: a graph for each rank, and how to call it."""
 
     #: By name, without those that have their default value. Tensors are given by type.
     arguments: dict[str, Tree]
@@ -42,11 +45,13 @@ class ProgramEntry:
     inputs: list[Tree]
     #: The inputs that the function changes. The first outputs are their new values.
     mutated: list[int]
-    #: The dtype and whole shape of each further output.
+    #: The dtype and global shape of each further output.
     outputs: list[dict[str, Any]]
+    #: What the call returns, as ``results.describe`` gives it.
     result: Tree
+    #: Whether the graph draws random numbers.
     random: bool
-    #: For each rank, its program. One that calls bodies is only portable.
+    #: For each rank, the files of its graph. An entry graph that calls bodies is never compiled.
     ranks: list[Files]
     #: For each rank, the files of each body that its portable program calls.
     bodies: list[list[Files]] = field(default_factory=list)
@@ -59,6 +64,8 @@ class ProgramEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of ``manifest.json``. docs/export.md documents each field."""
+
     function: str
     #: The names of the function's positional parameters, and the defaults that are scalars.
     parameters: list[str]
@@ -72,7 +79,7 @@ class Manifest:
     machine: dict[str, Any] | None
     #: For the command line: the diffusers autoencoder whose method the function is, if any.
     model: dict[str, Any] | None
-    #: The dtype, shape and device of each, and whether a state dict has it.
+    #: By name: each weight's dtype, shape and device, and whether a state dict has it.
     weights: dict[str, dict[str, Any]]
     programs: list[ProgramEntry]
     #: The SHA-256 of every other file.
@@ -84,7 +91,7 @@ class Manifest:
 
     @property
     def holdings(self) -> str:
-        """The sentence with which errors end."""
+        """A sentence that lists the calls that the artifact serves, for error messages."""
         calls = "; ".join(spell_call(entry.arguments) for entry in self.programs)
         ranks = counted(self.world_size, "rank")
         return f"It holds {self.function} for {ranks}, called with: {calls}."
@@ -96,6 +103,7 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
+        """Read the manifest, and check its format version and its checksum."""
         stored = read_raw(folder)
         del stored["format"]
         version, checksum = stored.pop("format_version", None), stored.pop("checksum", None)
@@ -116,7 +124,7 @@ class Manifest:
 
 
 def read_raw(folder: Path) -> dict[str, Any]:
-    """The manifest of any version, unchecked."""
+    """Return the JSON of a manifest of any format version, without checking its checksum."""
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -136,33 +144,34 @@ def read_raw(folder: Path) -> dict[str, Any]:
 
 
 def spell_call(arguments: dict[str, Tree]) -> str:
-    """Such as ``z=float32[1, 4, 64, 64], return_dict=False``."""
-    return ", ".join(f"{name}={_spell(tree)}" for name, tree in arguments.items())
+    """Format a call's arguments, such as ``z=float32[1, 4, 64, 64], return_dict=False``."""
+    return ", ".join(f"{name}={_format(tree)}" for name, tree in arguments.items())
 
 
-def _spell(tree: Tree) -> str:
+def _format(tree: Tree) -> str:
     match tree:
         case {"tensor": {"dtype": dtype, "shape": shape}}:
             return f"{dtype}{shape}"
         case {"list": items}:
-            return f"[{', '.join(map(_spell, items))}]"
+            return f"[{', '.join(map(_format, items))}]"
         case {"dict": items}:
             return f"{{{spell_call(items)}}}"
     return repr(tree)
 
 
 def _parse(stored: dict[str, Any]) -> Manifest:
-    programs = [_known(ProgramEntry, entry) for entry in stored["programs"]]
-    return _known(Manifest, {**stored, "programs": programs})
+    programs = [_from_known_fields(ProgramEntry, entry) for entry in stored["programs"]]
+    return _from_known_fields(Manifest, {**stored, "programs": programs})
 
 
-def _known(cls: type[T], stored: dict[str, Any]) -> T:
-    """Fields that a later release added within this version of the format are ignored."""
+def _from_known_fields(cls: type[T], stored: dict[str, Any]) -> T:
+    """Build a dataclass, ignoring fields that a later release added to this format version."""
     names = {field.name for field in fields(cls)}  # type: ignore[arg-type]
     return cls(**{name: stored[name] for name in names & stored.keys()})
 
 
 def _try_holdings(stored: dict[str, Any]) -> str:
+    """Return ``holdings`` for a manifest that may be damaged, or nothing if that fails."""
     try:
         return _parse(stored).holdings
     except (TypeError, KeyError, AttributeError):

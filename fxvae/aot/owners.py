@@ -1,4 +1,7 @@
-"""The modules behind a function: they name its weights, and tracing must not change them."""
+"""Finds the modules that a function uses.
+
+An export needs them to name the weights, and to undo what tracing assigns to them.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,18 @@ from torch import nn
 from fxvae.aot.arguments import Scalar
 from fxvae.support._torch.dynamo import uncompiled
 
-#: Enough for a closure over an object that holds a pipeline that holds a model.
+#: How many references to follow: enough for a closure over an object that holds a pipeline that
+#: holds a model.
 _DEPTH = 4
-#: A larger container is data, or a registry of some library.
+#: A larger container is taken for data or a library's registry, and is not searched in full.
 _MOST_ITEMS = 256
+
+#: Sees through decorators, but stops at a bound method, which knows its module.
+_method_behind = functools.partial(inspect.unwrap, stop=inspect.ismethod)
 
 
 def find_modules(fn: Callable[..., Any]) -> dict[str, nn.Module]:
-    """The modules that ``fn`` is, is bound to or refers to, by the name of their variable."""
+    """Return the modules that ``fn`` is, is bound to or refers to, by their variables' names."""
     found: dict[str, nn.Module] = {}
     seen: set[int] = set()
     level: list[tuple[str, Any]] = [("self", fn)]
@@ -41,6 +48,7 @@ def find_modules(fn: Callable[..., Any]) -> dict[str, nn.Module]:
 
 
 def _references(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+    """Return the objects that ``value`` refers to directly, each with a name."""
     if inspect.ismethod(value):
         return [(name, value.__self__)]
     if inspect.isfunction(value):
@@ -62,7 +70,7 @@ def _references(name: str, value: Any) -> Iterable[tuple[str, Any]]:
 
 @contextlib.contextmanager
 def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what a traced call assigns to the modules, as its tensors hold no values."""
+    """Restore the modules' attributes on exit, since a traced call assigns tensors with no data."""
     holders: list[Any] = [vars(each) for module in modules for each in module.modules()]
     holders += [x for own in holders for x in own.values() if isinstance(x, list | dict)]
     saved = [(x, copy.copy(x)) for x in holders if type(x) in (list, dict)]
@@ -79,7 +87,7 @@ def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def function_name(fn: Callable[..., Any]) -> str:
-    """Such as ``AutoencoderKL.decode``."""
+    """Return a name for messages, such as ``AutoencoderKL.decode``."""
     fn = _method_behind(fn)
     if inspect.ismethod(fn):
         return f"{type(fn.__self__).__name__}.{fn.__name__}"
@@ -87,30 +95,22 @@ def function_name(fn: Callable[..., Any]) -> str:
 
 
 def autoencoder_of(fn: Callable[..., Any]) -> Any:
-    """The model from diffusers whose ``decode`` or ``encode`` this is, or None."""
+    """Return the diffusers model whose ``decode`` or ``encode`` method ``fn`` is, or None."""
     fn = _method_behind(fn)
     model = getattr(fn, "__self__", None)
-    is_theirs = getattr(sys.modules.get("diffusers"), type(model).__name__, None) is type(model)
-    return model if is_theirs and fn.__name__ in ("decode", "encode") else None
+    is_diffusers = getattr(sys.modules.get("diffusers"), type(model).__name__, None) is type(model)
+    return model if is_diffusers and fn.__name__ in ("decode", "encode") else None
 
 
 def describe_autoencoder(fn: Callable[..., Any]) -> dict[str, Any] | None:
-    """What the command line needs to scale latents for ``fn``, and to run it on one device."""
+    """Return what the command line needs to scale latents for ``fn`` and run it on one device."""
     if (model := autoencoder_of(fn)) is None:
         return None
     config: Mapping[str, Any] = json.loads(model.to_json_string())
+    public = {key: value for key, value in vars(model).items() if not key.startswith("_")}
     return {
         "class": type(model).__name__,
         "method": _method_behind(fn).__name__,
         "config": {key: value for key, value in config.items() if not key.startswith("_")},
-        "attributes": {
-            key: value
-            for key, value in vars(model).items()
-            if isinstance(value, Scalar) and not key.startswith("_")
-        },
+        "attributes": {key: value for key, value in public.items() if isinstance(value, Scalar)},
     }
-
-
-def _method_behind(fn: Callable[..., Any]) -> Callable[..., Any]:
-    method: Callable[..., Any] = inspect.unwrap(fn, stop=inspect.ismethod)
-    return method

@@ -1,4 +1,4 @@
-"""A rank's graph as an AOTInductor package: machine code that loads with no compiler."""
+"""Writes and loads AOTInductor packages: a rank's graph as machine code that needs no compiler."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from torch import Tensor, fx
 
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
+from fxvae.options import Options
 from fxvae.support._torch.dispatch import below_autograd, without_autocast
 from fxvae.support._torch.distributed import stand_in_group
 from fxvae.support._torch.export import cpu_features
 from fxvae.support._torch.inductor import aoti_compile, aoti_loader
+from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner
 from fxvae.targets.inductor import inductor_settings
 from fxvae.targets.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
-    # Or the kernels would use as many threads as the exporting process had.
+    # Otherwise the kernels would use as many threads as the exporting process had.
     "cpp.dynamic_threads": True,
     # The wrapper only calls kernels, yet optimising it is slow, as it is one huge function.
     "aot_inductor.compile_wrapper_opt_level": "O0",
@@ -35,18 +37,15 @@ _SETTINGS: Mapping[str, Any] = {
 
 
 def write_package(
-    path: Path,
-    module: fx.GraphModule,
-    inputs: Sequence[Tensor],
-    settings: Mapping[str, Any],
-    rank: int,
-    world_size: int,
+    path: Path, module: fx.GraphModule, inputs: Sequence[Tensor], options: Options, group: GroupInfo
 ) -> None:
-    config = inductor_settings({**_SETTINGS, **settings})
+    """Compile one rank's graph to a package whose collectives can be bound to any group."""
+    config = inductor_settings({**_SETTINGS, **options.compiler_options})
     apply_workarounds(module)
+    rank, size = group.rank, group.size
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)
     try:
-        with stand_in_group(GROUP_ALIAS, rank, world_size), torch.no_grad(), without_autocast():
+        with stand_in_group(GROUP_ALIAS, rank, size), torch.no_grad(), without_autocast():
             aoti_compile(module, examples, config, str(path))
     except Exception as error:
         raise CompilerError(
@@ -63,9 +62,10 @@ def write_package(
 
 
 def load_package(data: bytes, group_name: str, device: torch.device) -> Runner:
-    """A package keeps its calls to collectives as JSON, so a copy can name the real group.
+    """Load a package, with its collectives bound to the group ``group_name``.
 
-    An alias in torch's registry would bind all copies in this process to one group.
+    A package stores its calls to collectives as JSON, so a temporary copy can name the real group.
+    Registering the alias with torch instead would bind all packages in this process to one group.
     """
     alias, name = json.dumps(GROUP_ALIAS).encode(), json.dumps(group_name).encode()
     with tempfile.TemporaryDirectory(prefix="fxvae-") as scratch:
@@ -97,20 +97,20 @@ def load_package(data: bytes, group_name: str, device: torch.device) -> Runner:
 
 
 def this_machine(device: torch.device) -> dict[str, Any]:
-    """What compiled code depends on."""
-    is_cuda = device.type == "cuda"
+    """Describe the parts of this machine that compiled code depends on."""
+    kind = device.type
+    if kind == "cuda":
+        kind = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     return {
         "torch": str(torch.__version__),
         "platform": f"{sys.platform} {platform.machine()}",
-        "device": "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        if is_cuda
-        else device.type,
+        "device": kind,
         "cpu_features": cpu_features(),
     }
 
 
 def check_machine(folder: Path, manifest: Manifest, device: torch.device) -> None:
-    """Code for another processor or another torch would crash the process."""
+    """Refuse packages built for another processor or torch, which would crash the process."""
     built, here = manifest.machine or {}, this_machine(device)
     differences = [
         f"{key} {built[key]} (here: {here[key]})"

@@ -14,14 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import (
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-)
+from torch.export import graph_signature as sig
 
 from fxvae.aot.reader import CALL, SCHEDULE
 from fxvae.errors import ArtifactError
@@ -34,21 +27,28 @@ from fxvae.support._torch.export import export_verifier
 
 
 def write_portable(path: Path, module: fx.GraphModule, schedule: Sequence[Exchange]) -> None:
-    """The program takes contiguous inputs. Its own constants are its buffers."""
-    graph, constants = _lifted(module)
+    """Save a rank's graph, with the schedule of its collectives.
+
+    The saved program takes contiguous inputs, and holds the graph's constants as buffers.
+    """
+    graph, constants = _lift_constants(module)
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         fakes = (type_of(node).empty() for node in graph.find_nodes(op="placeholder"))
         _Annotator(torch.nn.Module(), graph=graph).run(*fakes)
     exchanges = [(kind, str(dtype).removeprefix("torch."), *n) for kind, dtype, *n in schedule]
     extra = {SCHEDULE: json.dumps(exchanges)}
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         torch.export.save(_program(graph, constants), path, extra_files=extra)
     except RuntimeError as error:
         raise ArtifactError(f"torch.export cannot save a rank's graph: {error}") from error
 
 
-def _lifted(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
-    """A copy that takes its constants as first inputs, and has no path of this machine."""
+def _lift_constants(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
+    """Return a copy of the graph that takes its constants as first inputs, and those constants.
+
+    The copy has no stack traces, since those hold paths of the exporting machine.
+    """
     graph = fx.Graph()
     constants: dict[str, Tensor] = {}
     copies: dict[fx.Node, fx.Node] = {}
@@ -72,29 +72,27 @@ def _lifted(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]]:
 
 
 class _Annotator(fx.Interpreter):
+    """Sets ``meta["val"]`` of each node to a fake tensor, as ``torch.export`` requires."""
+
     def run_node(self, n: fx.Node) -> Any:
-        types = info_of(n).type
-        n.meta["val"] = (
-            [each.empty() for each in types] if n.target is CALL else super().run_node(n)
-        )
-        return n.meta["val"]
+        value = [t.empty() for t in info_of(n).type] if n.target is CALL else super().run_node(n)
+        n.meta["val"] = value
+        return value
 
 
 def _program(graph: fx.Graph, constants: dict[str, Tensor]) -> ExportedProgram:
-    inputs = [
-        InputSpec(InputKind.BUFFER, TensorArgument(node.name), node.name, persistent=True)
-        if node.name in constants
-        else InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None)
-        for node in graph.find_nodes(op="placeholder")
-    ]
-    returned = outputs_of(graph)
-    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in returned]
-    takes = tree_structure(((0,) * (len(inputs) - len(constants)), {}))
+    arguments = [sig.TensorArgument(node.name) for node in graph.find_nodes(op="placeholder")]
+    buffers, given = arguments[: len(constants)], arguments[len(constants) :]
+    inputs = [sig.InputSpec(sig.InputKind.BUFFER, x, x.name, persistent=True) for x in buffers]
+    inputs += [sig.InputSpec(sig.InputKind.USER_INPUT, x, None) for x in given]
+    returned = (sig.TensorArgument(node.name) for node in outputs_of(graph))
+    outputs = [sig.OutputSpec(sig.OutputKind.USER_OUTPUT, x, None) for x in returned]
+    takes = tree_structure(((0,) * len(given), {}))
     call = ModuleCallSignature([], [], takes, tree_structure((0,) * len(outputs)))
     return ExportedProgram(
         root=torch.nn.Module(),
         graph=graph,
-        graph_signature=ExportGraphSignature(inputs, outputs),
+        graph_signature=sig.ExportGraphSignature(inputs, outputs),
         state_dict=constants,
         range_constraints={},
         module_call_graph=[ModuleCallEntry("", call)],

@@ -29,29 +29,39 @@ from fxvae.support._torch.export import export_enums
 #: An extra file in the archive, with the kind, dtype and counts of each collective.
 SCHEDULE = "collectives.json"
 
-#: Gives the device to use for a type of device that the artifact names.
+#: Maps a type of device that the artifact names to the device to use for it.
 Place = Callable[[str], torch.device]
 
 _BY_KEYWORD = 2
 
 torch.library.define("fxvae_artifact::call", "(int body, Tensor[] inputs) -> Tensor[]")
-#: How a stored program calls a body, as ``torch.export`` knows only ops. It has no kernel.
+#: The op by which a stored entry graph calls a body, since ``torch.export`` can save only calls to
+#: ops. It has no kernel: reading turns it back into a call of a submodule.
 CALL = torch.ops.fxvae_artifact.call.default
 
 
 class Portable:
+    """A rank's graph as a saved ``torch.export`` program, from the bytes of its ``.pt2`` file."""
+
     def __init__(self, data: bytes) -> None:
         self._archive = zipfile.ZipFile(io.BytesIO(data))
         self._root = self._archive.namelist()[0].partition("/")[0]
 
     def schedule(self) -> list[Exchange]:
+        """Return the graph's collectives, in order."""
         return [
             Exchange(kind, dtype_of({"dtype": dtype}), sends, receives)
             for kind, dtype, sends, receives in json.loads(self._read(f"extra/{SCHEDULE}"))
         ]
 
     def module(self, group_name: str, place: Place, hold: Place | None = None) -> fx.GraphModule:
-        """The graph as the backend emits it. ``hold`` puts its constants elsewhere."""
+        """Rebuild the graph in the form in which the backend emits it.
+
+        Args:
+            group_name: The process group that its collectives are to use.
+            place: Maps each stored type of device to the device to run on.
+            hold: The same for the graph's constants, if they are to be kept elsewhere.
+        """
         stored = json.loads(self._read("models/model.json"))["graph_module"]
         payloads = json.loads(self._read("data/weights/model_weights_config.json"))["config"]
         specs = stored["signature"]["input_specs"]
@@ -76,9 +86,9 @@ class Portable:
     def _constant(self, payload: dict[str, Any], place: Place) -> Tensor:
         type_ = _type(payload["tensor_meta"], place)
         data = bytearray(self._read(f"data/weights/{payload['path_name']}"))
-        flat = (
-            torch.frombuffer(data, dtype=type_.dtype) if data else torch.empty(0, dtype=type_.dtype)
-        )
+        if not data:  # frombuffer refuses an empty buffer.
+            return type_.empty()
+        flat = torch.frombuffer(data, dtype=type_.dtype)
         return flat.reshape(type_.shape).to(type_.device, copy=True)
 
     def _read(self, name: str) -> bytes:
@@ -92,6 +102,8 @@ def _type(stored: dict[str, Any], place: Place) -> TensorType:
 
 
 class _Parser:
+    """Builds an FX graph from the serialized calls. ``nodes`` maps stored names to their nodes."""
+
     def __init__(self, group_name: str, place: Place) -> None:
         self.graph = fx.Graph()
         self.nodes: dict[str, fx.Node] = {}
@@ -123,6 +135,7 @@ class _Parser:
         self._bind(node, outputs[0] if len(schema_of(op).returns) == 1 else {"as_tuple": outputs})
 
     def argument(self, stored: dict[str, Any]) -> Any:
+        """Decode one serialized argument, which is an object whose only key gives its kind."""
         ((tag, value),) = stored.items()
         match tag.removeprefix("as_"):
             case "tensor":
@@ -155,6 +168,7 @@ class _Parser:
         )
 
     def _bind(self, node: fx.Node, output: dict[str, Any]) -> None:
+        """Enter the results of ``node`` under their stored names, unpacking lists and tuples."""
         ((tag, value),) = output.items()
         if tag == "as_tensor":
             self.nodes[value["name"]] = node
@@ -165,7 +179,7 @@ class _Parser:
 
 
 def _op(target: str) -> OpOverload:
-    """The op with a name such as ``torch.ops.aten.add.Tensor``. Nothing else can be called."""
+    """Look up a name such as ``torch.ops.aten.add.Tensor``. A stored graph can call only ops."""
     found: Any = None
     match target.split("."):
         case ["torch", "ops", namespace, name, overload]:

@@ -1,4 +1,4 @@
-"""What a call returns around its tensors: written down at export, and built again by each call."""
+"""Records the containers and classes around a call's result tensors, and rebuilds them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fxvae.aot.manifest import Tree
 from fxvae.errors import ArtifactError, CaptureError
 
 _MODELS = "diffusers.models.autoencoders"
-#: The only classes that a manifest can name, and where each lives today.
+#: The only classes that a manifest can name, and the module that defines each.
 _HOMES = {
     "AutoencoderKLOutput": "diffusers.models.modeling_outputs",
     "AutoencoderTinyOutput": f"{_MODELS}.autoencoder_tiny",
@@ -32,11 +32,12 @@ _HOMES = {
 
 #: Gives the tensor for a reference such as ``{"output": 0}``.
 Lookup = Callable[[Tree], Tensor]
+#: Builds a call's result around its tensors.
 Builder = Callable[[Lookup], Any]
 
 
 def describe(value: Any, refer: Callable[[Tensor], Tree]) -> Tree:
-    """``value``, with a reference in place of each tensor."""
+    """Return ``value`` as JSON data, with each tensor replaced by what ``refer`` gives for it."""
 
     def each(items: Mapping[str, Any]) -> dict[str, Tree]:
         return {name: describe(item, refer) for name, item in items.items()}
@@ -68,7 +69,10 @@ def describe(value: Any, refer: Callable[[Tensor], Tree]) -> Tree:
 
 
 def builder(tree: Tree) -> Builder:
-    """The inverse of ``describe``. Classes are imported now, so that no call waits for that."""
+    """Return the function that rebuilds a result from what ``describe`` gave.
+
+    Classes are imported now, so that no call has to wait for an import.
+    """
     match tree:
         case {"output": _} | {"argument": _} | {"weight": _}:
             return lambda lookup: lookup(tree)
@@ -97,6 +101,7 @@ def _from_fields(make: Callable[..., Any], fields: Mapping[str, Tree]) -> Builde
 
 
 def _constructor(name: str) -> Callable[..., Any]:
+    """Return a function that makes an instance of a listed diffusers class from its fields."""
     if name not in _HOMES:
         raise ArtifactError(
             f"The artifact returns a {name}, which this fxvae does not know. Upgrade fxvae."
@@ -114,6 +119,7 @@ def _constructor(name: str) -> Callable[..., Any]:
 
 
 def _listed_name(value: Any) -> str | None:
+    """Return the name of the value's class, if it is one of the listed diffusers classes."""
     cls = type(value)
     is_listed = cls.__name__ in _HOMES and cls.__module__.startswith("diffusers.")
     return cls.__name__ if is_listed else None

@@ -1,4 +1,4 @@
-"""Writes the graphs of ranks into an artifact's folder, each distinct body once."""
+"""Writes the ranks' graphs into an artifact's folder. Equal bodies of a rank are stored once."""
 
 from __future__ import annotations
 
@@ -8,64 +8,69 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fxvae.aot import packages
 from fxvae.aot.manifest import GROUP_ALIAS, Files
+from fxvae.aot.packages import write_package
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Traced
 from fxvae.ir.digest import graph_key
 from fxvae.lower.outline import outline
-from fxvae.pipeline import PartitionedProgram
+from fxvae.options import Options
 from fxvae.runtime.sync.recovery import schedule_of
+from fxvae.support.group_info import GroupInfo
+from fxvae.targets import choose_compiler
 from fxvae.targets.bodies import bodies_of
 
 
-class Store:
-    """``kinds`` are the forms that graphs are compiled to, besides the portable one."""
+class GraphStore:
+    """Saves each graph in portable form, and also compiled if the options ask for that."""
 
-    def __init__(self, root: Path, kinds: set[str]) -> None:
-        self._root = root
-        self._kinds = kinds
+    def __init__(self, root: Path, options: Options, device: torch.device) -> None:
+        self._root, self._options, self._device = root, options, device
         self._bodies: dict[Hashable, Files] = {}
+        #: The compiled form: "inductor", "air", or None.
+        self.kind = _compiled_kind(options, device)
 
     def write(self, stem: str, traced: Traced, rank: int) -> tuple[Files, list[Files]]:
-        """The files of a rank's program, and those of each body that it calls."""
-        planned, bodies = traced.planned, []
-        module = outline(planned.lower(rank, GROUP_ALIAS), channels_last=False)
+        """Save one rank's graph. Return its files, and those of each body that it calls."""
+        plan, bodies = traced.planned.plan, []
+        group = GroupInfo(rank=rank, size=plan.grid.size)
+        module = outline(traced.planned.lower(rank, GROUP_ALIAS), channels_last=False)
         for _, body, inputs in bodies_of(module, traced.inputs, channels_last=False):
             if (key := (rank, graph_key(body, inputs))) not in self._bodies:
                 name = f"bodies/{len(self._bodies)}"
-                write_portable(self._path(f"{name}.pt2"), body, ())
-                self._bodies[key] = self._compile(name, planned, inputs, rank)
+                write_portable(self._root / f"{name}.pt2", body, ())
+                self._bodies[key] = self._compile(name, inputs, group)
             bodies.append(self._bodies[key])
-        write_portable(self._path(f"{stem}.pt2"), module, schedule_of(planned.plan, rank))
-        if bodies:
+        write_portable(self._root / f"{stem}.pt2", module, schedule_of(plan, rank))
+        if bodies:  # An entry graph runs op by op.
             return {"portable": f"{stem}.pt2"}, bodies
-        return self._compile(stem, planned, traced.inputs, rank), bodies
+        return self._compile(stem, traced.inputs, group), bodies
 
-    def _path(self, name: str) -> Path:
-        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
-        return self._root / name
-
-    def _compile(
-        self, stem: str, planned: PartitionedProgram, inputs: Sequence[Tensor], rank: int
-    ) -> Files:
-        """Going on from the portable file also proves that it can be read."""
-        size, device = planned.plan.grid.size, planned.plan.program.device
-        files = {"portable": f"{stem}.pt2"}
-        portable = Portable(self._path(files["portable"]).read_bytes())
+    def _compile(self, stem: str, inputs: Sequence[Tensor], group: GroupInfo) -> Files:
+        """Compile a graph from its saved portable file, which also proves that file readable."""
+        files, device = {"portable": f"{stem}.pt2"}, self._device
+        portable = Portable((self._root / files["portable"]).read_bytes())
         module = portable.module(
             GROUP_ALIAS, lambda t: device if t == device.type else torch.device(t)
         )
-        if "inductor" in self._kinds:
+        if self.kind == "inductor":
             files["inductor"] = f"{stem}.aoti.pt2"
-            settings = planned.options.compiler_options
-            packages.write_package(
-                self._path(files["inductor"]), module, inputs, settings, rank, size
-            )
-        if "air" in self._kinds:
+            write_package(self._root / files["inductor"], module, inputs, self._options, group)
+        elif self.kind == "air":
             from fxvae.aot.air import write_air
 
             files["air"] = f"{stem}.air"
-            write_air(self._path(files["air"]), portable, inputs, device.type, rank, size)
+            write_air(self._root / files["air"], portable, inputs, device.type, group)
         return files
+
+
+def _compiled_kind(options: Options, device: torch.device) -> str | None:
+    if options.compiler == "inductor":
+        return "inductor"
+    may_be_ascend = options.compiler != "auto" or device.type == "npu"
+    if may_be_ascend and choose_compiler(options, device) == "ascend_ge":
+        from fxvae.aot.air import can_write_air
+
+        return "air" if can_write_air() else None
+    return None

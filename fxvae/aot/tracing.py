@@ -1,14 +1,14 @@
-"""Plans one example call, and finds where its graph's inputs come from and its outputs go."""
+"""Traces and plans one example call, and maps its graph's inputs and outputs to the call's."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
@@ -28,6 +28,8 @@ from fxvae.support._torch.dynamo import dynamo_errors
 
 @dataclass(frozen=True)
 class Example:
+    """One call that the artifact is to serve."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     #: The same call, as ``flatten`` gives it.
@@ -36,7 +38,7 @@ class Example:
 
     @staticmethod
     def of(given: Any, signature: Signature) -> Example:
-        """From one argument, a tuple of arguments, or a pair of that tuple and the keywords."""
+        """Parse a single argument, a tuple of arguments, or a pair ``(args, kwargs)``."""
         match given:
             case (tuple() as args, dict() as kwargs):
                 pass
@@ -44,18 +46,20 @@ class Example:
                 kwargs = {}
             case _:
                 args, kwargs = [given], {}
-        # A tensor's identity tells which argument it is, so none may be there twice. And what
-        # the examples share in memory, later calls need not.
-        args, kwargs = tree_map(_fresh, (tuple(args), kwargs))
+        # Copy each tensor. Arguments are told apart by identity, so none may appear twice, and the
+        # graph must not assume that they share memory just because the example's do.
+        args, kwargs = tree_map(_copy_if_tensor, (tuple(args), kwargs))
         return Example(args, kwargs, *flatten(signature.bind(args, kwargs)))
 
 
 @dataclass(frozen=True)
 class Traced:
+    """An example call and its plan, with the tensors that its graph took and returned."""
+
     example: Example
     planned: PartitionedProgram
     inputs: list[Tensor]
-    #: Stand-ins for the graph's outputs, and what the function made of them.
+    #: Placeholders for the graph's outputs. ``result`` is what the function built from them.
     outputs: list[Tensor]
     result: Any
 
@@ -67,21 +71,22 @@ class Traced:
 
     @property
     def weights(self) -> list[Tensor]:
-        """All that is read or returned, and is neither an argument nor computed."""
+        """The tensors that are read or returned, but are neither arguments nor graph outputs."""
         others = set(map(id, (*self.example.tensors, *self.outputs)))
         return [x for x in (*self.inputs, *self.returned) if id(x) not in others]
 
     @property
     def stashed(self) -> int:
-        """How many outputs the function keeps to itself, other than by writing in place."""
+        """The number of graph outputs that the function stores somewhere and does not return."""
         nodes, count = self.planned.captured.outputs, len(self.planned.captured.mutated)
         returned = set(map(id, self.returned))
         pairs = zip(nodes[count:], self.outputs, strict=True)
         return sum(id(x) not in returned and node not in nodes[:count] for node, x in pairs)
 
     def entry(
-        self, name_of: Callable[[Tensor], str], ranks: list[Files], bodies: list[list[Files]]
+        self, name_of: Callable[[Tensor], str], written: Sequence[tuple[Files, list[Files]]]
     ) -> ProgramEntry:
+        """Describe the call for the manifest, given the files of each rank's graph and bodies."""
         known = {id(x): {"argument": i} for i, x in enumerate(self.example.tensors)}
         known |= {id(x): {"output": i} for i, x in enumerate(self.outputs)}
 
@@ -100,25 +105,27 @@ class Traced:
             outputs=[stored_type(type_.dtype, type_.shape) for type_ in types],
             result=results.describe(self.result, refer),
             random=plan.program.is_random,
-            ranks=ranks,
-            bodies=bodies,
+            ranks=[files for files, _ in written],
+            bodies=[bodies for _, bodies in written],
         )
 
 
 def trace(
-    fn: Callable[..., Any],
-    example: Example,
-    modules: Mapping[str, nn.Module],
-    world_size: int,
-    options: Options,
-    warned: set[str],
+    fn: Callable[..., Any], example: Example, world_size: int, options: Options, warned: set[str]
 ) -> Traced:
-    """Nothing is computed, and ``modules`` stay as they are."""
+    """Plan the example without computing anything or changing the modules that ``fn`` uses.
+
+    ``warned`` collects the warnings given so far, so that several examples give each only once.
+    """
     visits = []
 
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
         inputs = dynamo_graph.tensors(values)
-        _check_values(inputs)
+        if any(x.is_meta for x in inputs):
+            raise InputError(
+                "Cannot export tensors on the meta device, as an artifact holds the weights. Use "
+                "the CPU: exporting runs no layer, and the artifact loads on any device."
+            )
         planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
         _check_constants(planned.plan.program.constants.values())
         warn_of_gathers(planned, dynamo_graph, warned)
@@ -129,7 +136,7 @@ def trace(
     name = owners.function_name(fn)
     graph_break, failure = dynamo_errors()
     try:
-        with owners.unchanged(modules.values()):
+        with owners.unchanged(owners.find_modules(fn).values()):
             result = visit_graphs(fn, example.args, visit, example.kwargs, options, fullgraph=True)
     except graph_break as error:
         raise CaptureError(
@@ -152,21 +159,14 @@ def trace(
     return traced
 
 
-def _fresh(value: Any) -> Any:
+def _copy_if_tensor(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _check_values(inputs: Iterable[Tensor]) -> None:
-    if any(x.is_meta for x in inputs):
-        raise InputError(
-            "Cannot export tensors on the meta device, as an artifact holds the weights. Use the "
-            "CPU: exporting runs no layer, and the artifact loads on any device."
-        )
-
-
 def _check_constants(constants: Iterable[Any]) -> None:
+    """Refuse the constants of a graph that a portable program cannot store."""
     for constant in constants:
         if isinstance(constant, torch.Generator):
             raise CaptureError(

@@ -1,9 +1,9 @@
-"""The tensors that a function reads besides its arguments, under their state-dict names."""
+"""Saves and loads the tensors that a function reads besides its arguments."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fxvae.aot.arguments import dtype_of, stored_type
 from fxvae.aot.manifest import Manifest
+from fxvae.aot.reader import Place
 from fxvae.errors import InputError
 from fxvae.support.tensor_files import read_tensors
 
@@ -20,7 +21,11 @@ OtherWeights = Mapping[str, Tensor] | nn.Module | str | os.PathLike[str]
 
 
 class Weights:
-    """Names for ``tensors``. With more than one model, each name starts with its model's."""
+    """The weights of an export, each under its name in its module's state dict.
+
+    With more than one model, each name starts with the model's variable. Tensors that belong to no
+    module are named ``#0``, ``#1`` and so on.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], modules: Mapping[str, nn.Module]) -> None:
         wanted = {id(x): x for x in tensors}
@@ -28,7 +33,7 @@ class Weights:
         self._in_state_dict: set[int] = set()
         owners = _owners(wanted, modules)
         for variable, module in owners.items():
-            prefix = f"{variable}." * (len(owners) > 1)
+            prefix = f"{variable}." if len(owners) > 1 else ""
             state = module.state_dict(keep_vars=True)
             self._in_state_dict.update(map(id, state.values()))
             for name, x in (*state.items(), *_all_tensors(module)):
@@ -53,12 +58,9 @@ class Weights:
 
 
 def read_weights(
-    data: bytes,
-    manifest: Manifest,
-    others: OtherWeights | None,
-    place: Callable[[str], torch.device],
+    data: bytes, manifest: Manifest, others: OtherWeights | None, place: Place
 ) -> dict[str, nn.Parameter]:
-    """The artifact's weights, or ``others`` in their stead, each on the device for its type."""
+    """Load the artifact's weights onto their devices, replaced by ``others`` if those are given."""
     found: dict[str, Any] = safetensors.torch.load(data)
     if others is not None:
         found |= _replacements(_state_dict(others), manifest)
@@ -85,6 +87,7 @@ def _state_dict(others: OtherWeights) -> Mapping[str, Any]:
 
 
 def _replacements(state: Mapping[str, Any], manifest: Manifest) -> dict[str, Tensor]:
+    """Pick from ``state`` the weights that the artifact uses, and check their shapes."""
     stored = manifest.weights
     needed = [name for name, type_ in stored.items() if type_["in_state_dict"]] or list(stored)
     advice = f"Pass the state dict of a model like the one behind {manifest.function}."
@@ -107,7 +110,7 @@ def _replacements(state: Mapping[str, Any], manifest: Manifest) -> dict[str, Ten
 
 
 def _owners(wanted: Mapping[int, Tensor], modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """The outermost modules that hold any of the tensors."""
+    """Return the outermost modules that hold any of the wanted tensors."""
     inner = {id(each) for top in modules.values() for each in top.modules() if each is not top}
     return {
         name: module
@@ -117,6 +120,7 @@ def _owners(wanted: Mapping[int, Tensor], modules: Mapping[str, nn.Module]) -> d
 
 
 def _all_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters, the buffers, and the tensors that are plain attributes."""
     yield from module.named_parameters()
     yield from module.named_buffers()
     for path, each in module.named_modules():

@@ -1,6 +1,10 @@
-"""The graph diff: what was done to each node of a model, and where a result goes wrong.
+"""The graph diff: it shows what sharding did to each node, and where a result goes wrong.
 
-``nodes`` joins the stages of the pipeline by origin, ``listings`` spells each stage as code, and
-``numeric`` checks the ranks against the original. ``report`` holds all that, and ``terminal`` and
-``page`` show it. ``api`` and ``live`` are the two ways in. May import all of fxvae but ``cli``.
+``origins`` traces every stage of the pipeline back to the captured nodes. From that, ``nodes``
+reports each node's rewrites and costs, and ``listings`` prints its code at each stage. ``numeric``
+and ``definitions`` compare values with one device, and ``divergence`` locates an error.
+``findings`` collects all this, and ``report`` shows it as text (``terminal``) or HTML (``page``).
+The entry points are ``api`` for ``fxvae.diff``, and ``live`` for ``FXVAE_DEBUG_DIR``.
+
+May import every layer but ``compat`` and ``cli``.
 """

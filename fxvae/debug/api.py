@@ -1,4 +1,4 @@
-"""``fxvae.diff``."""
+"""Implements ``fxvae.diff``: plans a call under one or two sets of options, and reports on it."""
 
 from __future__ import annotations
 
@@ -28,16 +28,24 @@ def diff(
     tolerance: float | None = None,
     **options: Any,
 ) -> Diff:
-    """Show what splitting ``fn(*args)`` over ``world_size`` ranks does to each node of its graph.
+    """Show what sharding ``fn(*args)`` over ``world_size`` ranks does to each node of its graph.
 
     Like :func:`fxvae.explain` it needs no process group, and the tensors may be on the meta device.
 
     Args:
+        fn: The function or module to inspect, such as ``vae.decode``.
+        *args: Its arguments.
+        world_size: The number of ranks to plan for.
         against: Options to change, or another ``world_size``, for a second plan to compare with.
         numeric: Also run the original beside the simulated ranks, and find the first node that
             diverges. This needs real tensors.
         tolerance: The error of one node that counts as rounding, relative to its largest value.
-            By default it goes by the dtype.
+            By default it depends on the dtype.
+        **options: The backend's options.
+
+    Example:
+        >>> report = fxvae.diff(vae.decode, z, world_size=8)
+        >>> print(report.select(module="mid_block", rank=3))
     """
     variants = parse_variants(world_size, options, against)
     check_tolerance(tolerance, numeric)
@@ -47,6 +55,7 @@ def diff(
 def parse_variants(
     world_size: int, options: dict[str, Any], against: Mapping[str, Any] | None
 ) -> list[Variant]:
+    """Validate the options, and return one variant, or two if ``against`` is given."""
     variants = [Variant(world_size, Options.for_ranks(options, world_size))]
     if against is not None:
         if not isinstance(against, Mapping) or not against:
@@ -60,7 +69,7 @@ def parse_variants(
     return variants
 
 
-def check_tolerance(tolerance: Any, numeric: bool) -> None:
+def check_tolerance(tolerance: float | None, numeric: bool) -> None:
     if tolerance is None:
         return
     if not numeric:
@@ -77,7 +86,7 @@ def investigate(
     numeric: bool,
     tolerance: float | None,
 ) -> Findings:
-    """Plan each graph of the call under each set of options, and run it if asked."""
+    """Plan each graph of the call under each variant. With ``numeric``, also run and compare it."""
 
     def visit(source: DynamoGraph, values: Sequence[Any]) -> list[Any]:
         inputs = source.tensors(values)
@@ -95,7 +104,7 @@ def investigate(
         definitions = check_definitions(source, values, variants[0].graphs[-1], tolerance)
         for variant in variants:
             verdict, outputs = compare(variant.graphs[-1], inputs, tolerance)
-            variant.verdicts.append(definitions.then(verdict))
+            variant.verdicts.append(definitions.merged(verdict))
         return planned.finish(inputs, outputs)
 
     visit_graphs(fn, args, visit, options=variants[0].options)

@@ -1,13 +1,13 @@
-"""Checks the rules that define an op by other ops.
+"""Checks the user's rules that define an op by other ops.
 
-Capture has already put such a definition in the op's place, so the ranks would agree with the
-captured program even if it were wrong. Here Dynamo's graph runs, and each of these ops runs twice.
+Capture has already replaced the op by its definition, so the ranks would agree with the captured
+program even if the definition were wrong. So this runs Dynamo's graph, and computes each such op
+both ways.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,31 +20,32 @@ from fxvae.debug.divergence import locate
 from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
-from fxvae.geometry.indices import everything
 from fxvae.geometry.layout import Layout
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import is_random
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, schema_of, tree_leaves
 
-#: A definition rounds in each of its ops.
+#: A definition rounds in each of its ops, so it may err this many times as much as one op.
 _SLACK = 4
 
 
 def check_definitions(
     source: DynamoGraph, values: Sequence[Any], origins: Origins, tolerance: float | None
 ) -> Verdict:
-    """Leaves the inputs and the default random number generators as they were."""
+    """Compare each defined op with its definition. Inputs and random state do not change."""
     checker = _Checker(source.module, origins, tolerance)
     if OVERRIDES:
         program, inputs = origins.planned.captured, source.tensors(values)
         copies = [x.clone() if i in program.mutated else x for i, x in enumerate(inputs)]
-        with keeping_random_state(program.device), torch.inference_mode(), _Twice(checker):
+        with keeping_random_state(program.device), torch.inference_mode(), _BothWays(checker):
             checker.run(*source.with_tensors(values, copies))
     return checker.verdict
 
 
-class _Twice(TorchDispatchMode):
+class _BothWays(TorchDispatchMode):
+    """Runs each op that has a definition as itself and as that, and has the checker compare."""
+
     supports_higher_order_operators = True
 
     def __init__(self, checker: _Checker) -> None:
@@ -65,6 +66,8 @@ class _Twice(TorchDispatchMode):
 
 
 class _Checker(fx.Interpreter):
+    """Runs Dynamo's graph, and blames each difference on the node that is running."""
+
     def __init__(self, module: fx.GraphModule, origins: Origins, tolerance: float | None) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -76,7 +79,7 @@ class _Checker(fx.Interpreter):
         return super().run_node(n)
 
     def compare(self, actual: Tensor, expected: Tensor) -> None:
-        """The blame goes to the last captured node that came from the same place as the op."""
+        """Record the error under the last captured node with the same source as the running one."""
         place = info_of(self._running).source
         made = [node for node in self._origins.captured if info_of(node).source == place]
         if any(map(is_random, made)):
@@ -90,12 +93,9 @@ class _Checker(fx.Interpreter):
         if worst > limit:
             layout = Layout(tuple(errors.shape), self._origins.planned.plan.grid)
             plane = Plane.of(layout)
-            flat = measure.over_plane(errors, everything(layout.shape), plane)
-            found = locate(
-                self._running, plane, dict.fromkeys(range(layout.grid.size), flat), limit
-            )
+            flat = measure.over_plane(errors, layout.shards[0], plane)
+            on_all_ranks = dict.fromkeys(range(layout.grid.size), flat)
             cause = "The op's registered rule computes something else, even on one device."
-            found = replace(found, _summary=f"{found}\n{cause}")
-        self.verdict = self.verdict.then(
-            Verdict({name: worst}, frozenset([name] * bool(found)), found)
-        )
+            found = locate(self._running, plane, on_all_ranks, limit, cause)
+        wrong = frozenset([name] if found else [])
+        self.verdict = self.verdict.merged(Verdict({name: worst}, wrong, found))

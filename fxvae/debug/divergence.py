@@ -1,4 +1,4 @@
-"""Where in a tensor the ranks went wrong, and whether that is along the cuts."""
+"""Locates an error within a tensor, and finds whether it lies along the cuts between shards."""
 
 from __future__ import annotations
 
@@ -21,9 +21,14 @@ _HEAT_CELLS = 96
 
 @dataclass(frozen=True)
 class Divergence:
-    """A node whose result on some rank is not the original's. ``print`` it for a summary.
+    """A node whose result on some rank differs from the original's. ``print`` it for a summary.
 
     Errors are relative to the largest value of the original's result. Rows and columns are global.
+
+    Example:
+        >>> found = fxvae.diff(vae.decode, z, world_size=4, numeric=True).divergence
+        >>> if found:
+        ...     print(found.module, found.rank, found.on_seam)
     """
 
     node: str
@@ -39,7 +44,7 @@ class Divergence:
     #: Infinite if only one side is NaN or infinite.
     error: float
     tolerance: float
-    #: Whether the wrong values hug the cuts, as they do when a halo is missing or misplaced.
+    #: Whether the wrong values lie along the cuts, as they do when a halo is missing or misplaced.
     on_seam: bool
     #: The rows and the columns at which those cuts are.
     seams: tuple[tuple[int, ...], tuple[int, ...]]
@@ -50,7 +55,7 @@ class Divergence:
         return self._summary
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for ``json.dump``: ranges as ``[start, stop]``, and None for an infinite error."""
+        """Return JSON data, with ranges as ``[start, stop]`` and None for an infinite error."""
         fields = {name.lstrip("_"): value for name, value in asdict(self).items()}
         spans = {name: [fields[name].start, fields[name].stop] for name in ("rows", "columns")}
         return fields | spans | {"error": finite_or_none(self.error)}
@@ -61,9 +66,12 @@ def finite_or_none(number: float) -> float | None:
 
 
 def locate(
-    node: fx.Node, plane: Plane, errors: Mapping[int, Tensor], tolerance: float
+    node: fx.Node, plane: Plane, errors: Mapping[int, Tensor], tolerance: float, cause: str = ""
 ) -> Divergence:
-    """``errors`` has, for each wrong rank, its largest error at each place of the plane."""
+    """Describe where a node's result is wrong, and end the summary with ``cause`` if it is known.
+
+    ``errors`` has, for each wrong rank, its largest error at each position of the plane.
+    """
     rank = max(sorted(errors), key=lambda rank: float(errors[rank].max()))
     rows, columns = (_bounds((errors[rank] > tolerance).any(dim)) for dim in (1, 0))
     overall = torch.stack(list(errors.values())).amax(0)
@@ -95,7 +103,7 @@ def locate(
         tolerance=tolerance,
         on_seam=reach > 0,
         seams=seams,
-        _summary="\n".join(sentences),
+        _summary="\n".join(filter(None, [*sentences, cause])),
         _heat=_heat(plane, overall),
     )
 
@@ -106,48 +114,44 @@ def _bounds(wrong: Tensor) -> range:
 
 
 def _seams(plane: Plane, wrong: Tensor) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], int]:
-    """The cuts that the wrong places hug, and how far those reach from them; 0 if they hug none.
+    """Return the cuts that the errors lie along, and their greatest distance from them, or 0.
 
-    They do if they touch a cut, and stay in the nearer half of the tiles that they are in. A line
-    along one cut crosses the cuts of the other axis, so each axis is first tried alone.
+    Errors lie along cuts if they touch one, and stay in the nearer half of the shards that they are
+    in. A line along one cut crosses the cuts of the other axis, so each axis is first tried alone.
     """
-    down, across = _distances(plane.rows)[:, None], _distances(plane.columns)[None, :]
-    tile = _parts(plane.rows)[:, None] * len(plane.columns.cuts) + _parts(plane.columns)
-    affected = torch.isin(tile, tile[wrong])
-    for used in ((True, False), (False, True), (True, True)):
-        distance = torch.minimum(
-            *(
-                d if is_used else d + math.inf
-                for d, is_used in zip((down, across), used, strict=True)
-            )
-        )
+    down, across = torch.meshgrid(_distances(plane.rows), _distances(plane.columns), indexing="ij")
+    shard = _shard_of(plane.rows)[:, None] * len(plane.columns.cuts) + _shard_of(plane.columns)
+    affected = torch.isin(shard, shard[wrong])
+    by_axes_used = {(True, False): down, (False, True): across, (True, True): down.minimum(across)}
+    for used, distance in by_axes_used.items():
         reach, depth = float(distance[wrong].max()), float(distance[affected].max())
         if distance[wrong].min() == 1 and reach < depth and 2 * reach <= depth + 1:
             rows, columns = (
-                tuple(c for c in _inner(axis) if is_used and lines[c - 1 : c + 1].any())
+                tuple(c for c in _inner_cuts(axis) if is_used and lines[c - 1 : c + 1].any())
                 for axis, lines, is_used in zip(plane, (wrong, wrong.T), used, strict=True)
             )
             return (rows, columns), int(reach)
     return ((), ()), 0
 
 
-def _inner(axis: Axis) -> list[int]:
+def _inner_cuts(axis: Axis) -> list[int]:
     return sorted(set(axis.cuts) - {0, axis.size})
 
 
 def _distances(axis: Axis) -> Tensor:
-    """From each place to the nearest cut. The places on both sides of a cut are at 1."""
-    cuts = torch.tensor([*_inner(axis), math.inf], device="cpu")
+    """Return each position's distance to the nearest cut. Both neighbours of a cut are at 1."""
+    cuts = torch.tensor([*_inner_cuts(axis), math.inf], device="cpu")
     return (torch.arange(axis.size, device="cpu")[:, None] + 0.5 - cuts).abs().amin(1) + 0.5
 
 
-def _parts(axis: Axis) -> Tensor:
+def _shard_of(axis: Axis) -> Tensor:
+    """Return, for each position, the number of the shard that it is in along this axis."""
     places, cuts = torch.arange(axis.size, device="cpu"), torch.tensor(axis.cuts, device="cpu")
     return torch.bucketize(places, cuts, right=True)
 
 
 def _heat(plane: Plane, errors: Tensor) -> dict[str, Any]:
-    """Each cell has the largest error of the places that it covers, so no thin line is lost."""
+    """Shrink the errors to a heat map. Each cell keeps its maximum, so no thin line is lost."""
     cell = [-(-size // _HEAT_CELLS) for size in errors.shape]
     pooled = torch.nn.functional.max_pool2d(errors[None], cell, ceil_mode=True)[0]
     values = [list(map(finite_or_none, row)) for row in pooled.tolist()]

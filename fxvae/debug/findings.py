@@ -1,9 +1,9 @@
-"""All that is known of one call, and its form as plain data."""
+"""Collects all that the diff knows about one call, and converts it to JSON data."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -12,7 +12,7 @@ from fxvae.cost.memory import memory_at_nodes
 from fxvae.debug import notation
 from fxvae.debug.divergence import Divergence, finite_or_none
 from fxvae.debug.listings import PER_RANK, STAGES, Lines, listing
-from fxvae.debug.nodes import REWRITES, Node, join
+from fxvae.debug.nodes import REWRITES, Node, NodeReport, report_nodes
 from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
@@ -22,13 +22,15 @@ from fxvae.ir.metadata import info_of
 from fxvae.options import Options
 from fxvae.support.messages import counted
 
-#: Of the JSON. It goes up when a key is removed or changes its meaning.
+#: The version of the JSON. It goes up when a key is removed or changes its meaning.
 FORMAT = 1
+#: The fields whose key in the JSON is not their name.
+_JSON_KEYS = {"reports": "fates", "shard_map": "picture"}
 
 
 @dataclass
 class Variant:
-    """One set of options, and what it gave for each graph."""
+    """One set of options, with its plan for each graph of the call."""
 
     world_size: int
     options: Options
@@ -42,16 +44,13 @@ class Variant:
 
     @property
     def label(self) -> str:
-        """Such as ``8 ranks on a 2×4 grid, optimize=False``: only what is not the default."""
+        """The grid and any non-default options: ``8 ranks on a 2×4 grid, optimize=False``."""
         rows, cols = self.explanation.grid
-        names = (option.name for option in fields(Options) if option.name not in ("grid", "group"))
-        changed = (
-            f"{name}={getattr(value, '__name__', None) or repr(value)}"
-            for name in names
-            if (value := getattr(self.options, name)) != getattr(Options(), name)
-        )
-        ranks = f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid"
-        return ", ".join((ranks, *changed))
+        label, defaults = f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid", Options()
+        for name, value in vars(self.options).items():
+            if name not in ("grid", "group") and value != getattr(defaults, name):
+                label += f", {name}={getattr(value, '__name__', None) or repr(value)}"
+        return label
 
     @property
     def divergence(self) -> Divergence | None:
@@ -79,22 +78,26 @@ class Variant:
 
 
 class Findings:
-    """Listings are made when first asked for: emitting every rank takes longer than planning."""
+    """The reports on all nodes of a call, under each variant.
+
+    Listings are made on first use, because emitting every rank takes longer than planning.
+    """
 
     def __init__(self, title: str, variants: Sequence[Variant]) -> None:
         self.title = title
         self.variants = variants
-        self.nodes = join([variant.graphs for variant in variants])
+        self.nodes = report_nodes([variant.graphs for variant in variants])
         self._listings: dict[Side, list[Lines]] = {}
 
     @property
     def inputs(self) -> str:
+        """The types of the call's inputs, without the weights."""
         program = self.variants[0].graphs[0].planned.captured
         data = compress(program.inputs, program.activations)
         return ", ".join(notation.type_text(info_of(node).type) for node in data)
 
     def code(self, side: Side) -> list[Lines]:
-        """For each node."""
+        """Return the listing of each node on one side of the diff."""
         if side not in self._listings:
             graphs = self.variants[side.variant].graphs
             listings = (listing(origins, side.stage, side.rank) for origins in graphs)
@@ -102,29 +105,29 @@ class Findings:
         return self._listings[side]
 
     def totals(self, number: int) -> dict[str, Any]:
-        """The summary of one variant."""
+        """Return the summary of one variant, as JSON data."""
         variant = self.variants[number]
-        fates = [node.fates[number] for node in self.nodes]
+        reports = [node.reports[number] for node in self.nodes]
         rewrites = {}
         for name in REWRITES:
-            if some := [fate for fate in fates if name in fate.rewrites]:
+            if some := [report for report in reports if name in report.rewrites]:
                 # A node's traffic counts once, for the last of its rewrites.
-                own = [fate for fate in some if fate.rewrites[-1] == name]
+                own = [report for report in some if report.rewrites[-1] == name]
                 rewrites[name] = {
                     "nodes": len(some),
-                    "collectives": sum(len(fate.collectives) for fate in own),
-                    "bytes_received": _per_rank(sum, (f.bytes_received for f in own), variant),
+                    "collectives": sum(len(report.collectives) for report in own),
+                    "bytes_received": _per_rank(sum, (r.bytes_received for r in own), variant),
                 }
         programs = (origins.planned.plan.program for origins in variant.graphs)
         return {
             "label": variant.label,
             "world_size": variant.world_size,
             "grid": variant.explanation.grid,
-            "work": _per_rank(sum, (fate.work for fate in fates), variant),
+            "work": _per_rank(sum, (r.work for r in reports), variant),
             "work_share": variant.explanation.work_share,
             "collectives": variant.explanation.collectives,
-            "bytes_received": _per_rank(sum, (fate.bytes_received for fate in fates), variant),
-            "peak_memory": _per_rank(max, (fate.memory for fate in fates), variant),
+            "bytes_received": _per_rank(sum, (r.bytes_received for r in reports), variant),
+            "peak_memory": _per_rank(max, (r.memory for r in reports), variant),
             "unsplit_peak_memory": max(max(memory_at_nodes(each.graph)) for each in programs),
             "rewrites": rewrites,
             "warnings": variant.explanation.warnings,
@@ -133,9 +136,9 @@ class Findings:
         }
 
     def to_dict(self, view: View, indices: Iterable[int]) -> dict[str, Any]:
-        """The nodes at ``indices``, at every stage and on every rank."""
-        pictures: dict[ShardMap, int] = {}
-        nodes = [self._node(index, pictures) for index in indices]
+        """Return the nodes at ``indices`` as JSON data, at every stage and on every rank."""
+        maps: dict[ShardMap, int] = {}
+        nodes = [self._node(index, maps) for index in indices]
         return {
             "format": FORMAT,
             "title": self.title,
@@ -143,31 +146,30 @@ class Findings:
             "view": view.to_dict(),
             "variants": [self.totals(number) for number in range(len(self.variants))],
             "nodes": nodes,
-            "pictures": [picture.to_dict() for picture in pictures],
+            "pictures": [shard_map.to_dict() for shard_map in maps],
         }
 
-    def _node(self, index: int, pictures: dict[ShardMap, int]) -> dict[str, Any]:
-        node = self.nodes[index]
-        fates = []
-        for number, (variant, fate) in enumerate(zip(self.variants, node.fates, strict=True)):
-            code = {
-                stage: [
-                    self.code(Side(number, stage, rank))[index]
-                    for rank in range(variant.world_size if stage in PER_RANK else 1)
-                ]
-                for stage in STAGES
-            }
+    def _node(self, index: int, maps: dict[ShardMap, int]) -> dict[str, Any]:
+        """Return one node as JSON data. Its shard maps are entered in ``maps``, by number."""
+        node, reports = self.nodes[index], []
+        for number, (variant, report) in enumerate(zip(self.variants, node.reports, strict=True)):
+            data = _json_fields(report)
+            if report.shard_map:
+                data["picture"] = maps.setdefault(report.shard_map, len(maps))
             error = variant.error(node)
-            extra = {
-                "picture": fate.picture and pictures.setdefault(fate.picture, len(pictures)),
-                "plain": fate.is_plain,
-                "error": error and finite_or_none(error),
-                "wrong": variant.is_wrong(node),
-                "code": code,
-            }
-            fates.append(vars(fate) | extra)
-        return {"index": index} | vars(node) | {"fates": fates}
+            error = None if error is None else finite_or_none(error)
+            data.update(plain=report.is_plain, error=error, wrong=variant.is_wrong(node), code={})
+            for stage in STAGES:
+                ranks = range(variant.world_size if stage in PER_RANK else 1)
+                data["code"][stage] = [self.code(Side(number, stage, r))[index] for r in ranks]
+            reports.append(data)
+        return {"index": index, **_json_fields(node), "fates": reports}
 
 
-def _per_rank(merge: Any, rows: Iterable[Sequence[int]], variant: Variant) -> list[int]:
-    return list(map(merge, zip([0] * variant.world_size, *rows, strict=True)))
+def _json_fields(record: Node | NodeReport) -> dict[str, Any]:
+    return {_JSON_KEYS.get(name, name): value for name, value in vars(record).items()}
+
+
+def _per_rank(merge: Callable[..., int], rows: Iterable[Sequence[int]], of: Variant) -> list[int]:
+    """Reduce rows that have one number for each rank. With no rows, each rank gets 0."""
+    return list(map(merge, zip([0] * of.world_size, *rows, strict=True)))

@@ -1,7 +1,7 @@
-"""What stands for each captured node at each stage of the pipeline, as lines of code.
+"""Prints the code that stands for each captured node at each stage of the pipeline.
 
-Values keep their captured names at every stage, and those in between count from ``t1`` within each
-node. So two listings differ only where the work does.
+Values keep their captured names at every stage, and temporaries count from ``t1`` within each node.
+So two listings differ only where the work does.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ Lines = tuple[str, ...]
 
 
 def listing(origins: Origins, stage: str, rank: int) -> list[Lines]:
-    """The code for each of ``origins.captured``."""
+    """Return the lines of code for each node of ``origins.captured``, at one stage and rank."""
     if stage == "planned":
         return _planned(origins, rank)
     if stage == "emitted":
@@ -45,7 +45,10 @@ def listing(origins: Origins, stage: str, rank: int) -> list[Lines]:
 
 
 class _Names:
-    """Names nodes or buffers, as the code for one captured node sees them."""
+    """Gives nodes and buffers their names in a listing.
+
+    Names depend on the captured node being listed: another node's temporary is ``owner.t1``.
+    """
 
     def __init__(self, known: Mapping[Any, str], inputs: Mapping[Any, fx.Node] | None = None):
         self._known = known
@@ -55,6 +58,7 @@ class _Names:
         self._owner = self._module = ""
 
     def enter(self, captured: fx.Node) -> None:
+        """Start the listing of another captured node."""
         self._owner, self._module = captured.name, module_path(captured)
 
     def __call__(self, thing: Any) -> str:
@@ -73,6 +77,8 @@ class _Names:
 def _graph(
     origins: Origins, groups: Mapping[str, list[fx.Node]], name: _Names, types: Mapping[Any, Any]
 ) -> list[Lines]:
+    """List FX nodes, grouped by the name of their captured node. ``types`` overrides theirs."""
+
     def line(node: fx.Node) -> str:
         if node.op == "output":
             return f"return {notation.value(node.args[0], name)[1:-1]}"
@@ -87,16 +93,15 @@ def _graph(
 
 
 def _emitted(origins: Origins, rank: int) -> list[Lines]:
-    tiles = origins.shard_names()
+    shards = origins.shard_names()
     groups: dict[str, list[fx.Node]] = {node.name: [] for node in origins.captured}
     known, types = {}, {}
     for node in filter(is_computed, origins.planned.emit(rank, "").graph.nodes):
         owner = origins.origin[info_of(node).origin]
         groups[owner].append(node)
-        buffers = info_of(node).buffers
-        if buffers:
+        if buffers := info_of(node).buffers:
             types[node] = buffers[0].on(rank)
-        names = (tiles[buffer] for buffer in buffers if buffer in tiles)
+        names = (shards[buffer] for buffer in buffers if buffer in shards)
         if found := next((name for name in names if name.partition("[")[0] == owner), None):
             known[node] = found
     return _graph(origins, groups, _Names(known), types)
@@ -108,32 +113,27 @@ def _planned(origins: Origins, rank: int) -> list[Lines]:
     code = []
     for captured in origins.captured:
         name.enter(captured)
-        lines: list[str] = []
-        for step in origins.steps[captured.name]:
-            for each in step.instructions:
-                lines += (
-                    _fetch(each, rank, name) if isinstance(each, Fetch) else _call(each, rank, name)
-                )
+        instructions = (each for step in origins.steps[captured.name] for each in step.instructions)
+        lines = [line for each in instructions for line in _instruction(each, rank, name)]
         if captured.op == "output":
             lines.append(f"return {', '.join(map(name, plan.outputs))}")
         code.append(tuple(lines))
     return code
 
 
-def _call(call: Call, rank: int, name: _Names) -> Iterator[str]:
-    args, kwargs = call.arguments(rank, lambda buffer: buffer)
-    runs = call.runs_on(rank)
-    expression = notation.call(call.function, args, kwargs, name) if runs else "empty()"
-    yield _define(call.results, rank, name, expression)
-
-
-def _fetch(fetch: Fetch, rank: int, name: _Names) -> Iterator[str]:
-    for transfer in fetch.transfers:
+def _instruction(each: Call | Fetch, rank: int, name: _Names) -> Iterator[str]:
+    """Yield one line for a call, or one for each tensor of a fetch."""
+    if isinstance(each, Call):
+        args, kwargs = each.arguments(rank, lambda buffer: buffer)
+        call = notation.call(each.function, args, kwargs, name) if each.runs_on(rank) else "empty()"
+        yield _define(each.results, rank, name, call)
+        return
+    for transfer in each.transfers:
         source = name(transfer.source) + _wanted(transfer.route, rank)
         fill = "" if transfer.fill is None else f", fill={notation.value(transfer.fill, name)}"
         line = _define([transfer.result], rank, name, f"fetch({source}{fill})")
-        if fetch.collective and transfer is fetch.transfers[-1]:
-            line += f"  # {_traffic(fetch.collective, rank)}"
+        if each.collective and transfer is each.transfers[-1]:
+            line += f"  # {_traffic(each.collective, rank)}"
         yield line
 
 
@@ -144,6 +144,7 @@ def _define(results: Iterable[Buffer], rank: int, name: _Names, expression: str)
 
 @lru_cache(maxsize=4096)
 def _wanted(route: Route, rank: int) -> str:
+    """Return the region that a rank fetches, as a subscript in global indices."""
     held = zip(*route.have, strict=True)
     everything = [Indices.join(run for each in dim for run in each.runs).distinct for dim in held]
     return notation.subscript(route.want[rank], everything)
@@ -151,6 +152,7 @@ def _wanted(route: Route, rank: int) -> str:
 
 @lru_cache(maxsize=4096)
 def _traffic(collective: Collective, rank: int) -> str:
+    """Say how much a rank receives in a collective, and from whom."""
     counts = enumerate(collective.receive_counts(rank))
     senders = [sender for sender, count in counts if count and sender != rank]
     if not senders:

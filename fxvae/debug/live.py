@@ -1,9 +1,8 @@
-"""Reports from a running ``torch.compile``, for ``FXVAE_DEBUG_DIR``."""
+"""Writes reports from a running ``torch.compile``, when ``FXVAE_DEBUG_DIR`` is set."""
 
 from __future__ import annotations
 
 import warnings
-from itertools import count
 from pathlib import Path
 
 from fxvae.debug.findings import Findings, Variant
@@ -31,13 +30,13 @@ def write_report(folder: str, planned: PartitionedProgram) -> None:
 
 
 def _claim(folder: Path) -> Path:
-    """Several groups, and several runs, may share a folder."""
+    """Create the first free ``diff-NNN.html``, since several groups and runs may share a folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    numbers = count()
+    number = 0
     while True:
-        path = folder / f"diff-{next(numbers):03}.html"
+        path = folder / f"diff-{number:03}.html"
         try:
             path.touch(exist_ok=False)
+            return path
         except FileExistsError:
-            continue
-        return path
+            number += 1

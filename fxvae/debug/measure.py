@@ -1,4 +1,4 @@
-"""How far one tensor is from another, and how far rounding could take it."""
+"""Measures the difference between two tensors, and how much of one rounding can explain."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fxvae.geometry.indices import Region
 
 
 def rounding(like: Tensor) -> float:
-    """The relative error that rounding can leave in one op."""
+    """Return the relative error that rounding can leave in one op with a result like this."""
     if not (like.is_floating_point() or like.is_complex()):
         return 0.0
     epsilon = torch.finfo(like.dtype).eps
@@ -28,19 +28,19 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def peak(x: Tensor) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     return float(_wide(x).abs().nan_to_num(0, 0).max()) if x.numel() else 0.0
 
 
 def differences(actual: Tensor, expected: Tensor) -> Tensor:
-    """Where only one side is NaN or infinite, the error is infinite."""
+    """Return the absolute errors. Where only one side is NaN or infinite, the error is infinite."""
     agree = (actual == expected) | (actual.isnan() & expected.isnan())
     errors = (_wide(actual) - _wide(expected)).abs()
     return errors.nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
 
 
 def over_plane(errors: Tensor, region: Region, plane: Plane) -> Tensor:
-    """The largest error at each place of the plane, from those of one region."""
+    """Project the errors of one region onto the plane, keeping the largest at each position."""
     others = [dim for dim in range(errors.ndim) if dim not in (plane.rows.dim, plane.columns.dim)]
     errors = (errors.amax(others, keepdim=True) if others else errors).cpu().double()
     cells = torch.zeros_like(errors, dtype=torch.long)

@@ -1,4 +1,4 @@
-"""Each node of the captured program, and what became of it."""
+"""Reports, for each node of the captured program, how it was rewritten and what it costs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import fx
 
 from fxvae.cost.memory import memory_over_time
 from fxvae.cost.work import traffic, work
-from fxvae.debug import notation
 from fxvae.debug.listings import listing
+from fxvae.debug.notation import type_text
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.geometry.layout import Layout
@@ -32,7 +32,7 @@ _PLAIN = (Rewrite.REPLICATED.value, Rewrite.SHARDED.value)
 
 @dataclass(frozen=True)
 class NodeReport:
-    """What one set of options made of a node. Tuples of numbers have one for each rank."""
+    """What one set of options made of a node. Each tuple of numbers has one for each rank."""
 
     rewrites: tuple[str, ...]
     reasons: tuple[str, ...]
@@ -42,16 +42,19 @@ class NodeReport:
     work: tuple[int, ...]
     #: The predicted bytes of activations that are alive while the node runs.
     memory: tuple[int, ...]
-    picture: ShardMap | None
+    #: The shards of the operand that it exchanges, or else those of its result.
+    shard_map: ShardMap | None
 
     @property
     def is_plain(self) -> bool:
-        """Whether each rank runs the same op as before, on its tile or on the whole."""
+        """Whether each rank runs the same op as before, on its shard or on a replicated tensor."""
         return not self.collectives and all(rewrite in _PLAIN for rewrite in self.rewrites)
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node of the captured program, with a report for each set of options."""
+
     #: Which of the graphs between graph breaks it is in. Names are unique within one.
     graph: int
     name: str
@@ -62,64 +65,50 @@ class Node:
     source: str
     shapes: tuple[tuple[int, ...], ...]
     type: str
-    #: One for each set of options.
-    fates: tuple[NodeReport, ...]
+    reports: tuple[NodeReport, ...]
     #: The index of an earlier node that this one repeats, on other data.
     repeats: int | None = None
 
 
-def join(variants: Sequence[Sequence[Origins]]) -> list[Node]:
-    """The nodes of all graphs. ``variants[v][g]`` is graph ``g`` under option set ``v``."""
+def report_nodes(variants: Sequence[Sequence[Origins]]) -> list[Node]:
+    """Report on the nodes of all graphs. ``variants[v][g]`` is graph ``g`` under options ``v``."""
     nodes: list[Node] = []
     first: dict[Hashable, int] = {}
     for graph, plans in enumerate(zip(*variants, strict=True)):
-        code = listing(plans[0], "captured", 0)
-        for captured, lines, *fates in zip(
-            plans[0].captured, code, *map(_fates, plans), strict=True
-        ):
-            node = _node(graph, captured, tuple(fates))
-            earlier = first.setdefault(_likeness(node, lines[0]), len(nodes))
+        code, reports = listing(plans[0], "captured", 0), zip(*map(_reports, plans), strict=True)
+        for captured, lines, own in zip(plans[0].captured, code, reports, strict=True):
+            node = _node(graph, captured, own)
+            earlier = first.setdefault(_repeat_key(node, lines[0]), len(nodes))
             nodes.append(node if earlier == len(nodes) else replace(node, repeats=earlier))
     return nodes
 
 
-def _node(graph: int, captured: fx.Node, fates: tuple[NodeReport, ...]) -> Node:
-    is_output = captured.op == "output"
-    types = tuple(info_of(n).type for n in captured.all_input_nodes) if is_output else ()
-    type_ = (types[0] if len(types) == 1 else types) if is_output else info_of(captured).type
+def _node(graph: int, captured: fx.Node, reports: tuple[NodeReport, ...]) -> Node:
+    type_ = info_of(captured).type
+    if captured.op == "output":
+        types = tuple(info_of(node).type for node in captured.all_input_nodes)
+        type_ = types[0] if len(types) == 1 else types
+    shapes = tuple(each.shape for each in leaves(type_, TensorType))
     # Dynamo marks each call of a module after the first, as in "conv@2".
     again = re.search(r"@(\d+)$", next(reversed(info_of(captured).source.nn_module_stack or [""])))
-    return Node(
-        graph,
-        captured.name,
-        op_name(captured),
-        module_path(captured),
-        int(again[1]) + 1 if again else 1,
-        source_line(captured),
-        tuple(each.shape for each in leaves(type_, TensorType)),
-        notation.type_text(type_),
-        fates,
-    )
+    where = module_path(captured), int(again[1]) + 1 if again else 1, source_line(captured)
+    return Node(graph, captured.name, op_name(captured), *where, shapes, type_text(type_), reports)
 
 
-def _likeness(node: Node, line: str) -> Hashable:
-    """Equal for nodes that do the same in the same place, whichever values they read."""
-    fates = tuple((f.rewrites, f.layouts, f.bytes_received, f.work) for f in node.fates)
+def _repeat_key(node: Node, line: str) -> Hashable:
+    """Return a key that is equal for nodes that do the same in the same place, on any data."""
+    reports = tuple((r.rewrites, r.layouts, r.bytes_received, r.work) for r in node.reports)
     arguments = re.sub(r"\b[A-Za-z_]\w*\b(?![=(])", "", line)
-    return node.op, node.module, node.source, arguments, fates
+    return node.op, node.module, node.source, arguments, reports
 
 
-def _fates(origins: Origins) -> Iterator[NodeReport]:
+def _reports(origins: Origins) -> Iterator[NodeReport]:
+    """Yield a report for each captured node. One with no steps has the memory of the one before."""
     plan = origins.planned.plan
     ranks = range(plan.grid.size)
     curves = zip(*(memory_over_time(plan, rank) for rank in ranks), strict=True)
     memory_in = {step.node: live for step, live in zip(plan.steps, curves, strict=True)}
-    layout_of = {
-        buffer: layout
-        for step in plan.steps
-        for buffer, layout in zip(step.shards, step.layouts, strict=True)
-        if buffer
-    }
+    layout_of = dict(pair for s in plan.steps for pair in zip(s.shards, s.layouts, strict=True))
     memory = (0,) * len(ranks)
     for captured in origins.captured:
         steps, result = origins.steps[captured.name], origins.result_step(captured)
@@ -127,49 +116,50 @@ def _fates(origins: Origins) -> Iterator[NodeReport]:
             memory = tuple(map(max, zip(*(memory_in[step.node] for step in steps), strict=True)))
         layouts = result.layouts if result else ()
         yield NodeReport(
-            *_account(origins, captured),
+            *_rewrites(origins, captured),
             layouts=tuple(map(str, layouts)),
             collectives=tuple(each.kind for step in steps for each in step.collectives),
             bytes_received=tuple(sum(traffic(step, r) for step in steps) for r in ranks),
             work=tuple(sum(work(step, r) for step in steps) for r in ranks),
             memory=memory,
-            picture=_exchange(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
+            shard_map=_exchanged(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
         )
 
 
-def _account(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The rewrites that a node went through, and the reasons for them."""
+def _rewrites(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the rewrites that a node went through, and the reasons for them."""
     simplified, steps = origins.simplified[captured.name], origins.steps[captured.name]
     if not simplified:
-        return (ALGEBRAIC,), (_absorbed(origins, captured),)
+        return (ALGEBRAIC,), (_why_absent(origins, captured),)
     notes = dict.fromkeys(note for node in simplified for note in info_of(node).simplifications)
     found = [(ALGEBRAIC, ", ".join(notes))] if notes else []
     found += [(s.rewrite.value, s.reason) for s in steps if s.rewrite.value not in _PLAIN]
-    if not found:  # An item of a tuple has no step of its own.
+    if not found:
         last = steps or origins.steps[_producer(origins, captured).name]
         is_replicated = all(layout.is_replicated for step in last for layout in step.layouts)
-        found = [(_PLAIN[not is_replicated], steps[-1].reason if steps else "")]
-    rewrites, reasons = (
-        tuple(filter(None, dict.fromkeys(each))) for each in zip(*found, strict=True)
-    )
-    return rewrites, reasons
+        rewrite = Rewrite.REPLICATED if is_replicated else Rewrite.SHARDED
+        found = [(rewrite.value, steps[-1].reason if steps else "")]
+    rewrites, reasons = map(dict.fromkeys, zip(*found, strict=True))
+    return tuple(rewrites), tuple(filter(None, reasons))
 
 
 def _producer(origins: Origins, item: fx.Node) -> fx.Node:
+    """An item of a tuple has no step of its own, so return the node that computes the tuple."""
     while item.name in origins.steps and not origins.steps[item.name] and item.all_input_nodes:
         item = item.all_input_nodes[0]
     return item
 
 
-def _absorbed(origins: Origins, captured: fx.Node) -> str:
+def _why_absent(origins: Origins, captured: fx.Node) -> str:
+    """Say why the simplified program has no node for ``captured``."""
     user = next(iter(captured.users), None)
     while user and not origins.simplified[user.name]:
         user = next(iter(user.users), None)
     return f"taken into {user.name}" if user else "nothing reads it any more"
 
 
-def _exchange(steps: Sequence[Step], layout_of: dict[Buffer, Layout]) -> ShardMap | None:
-    """The first tensor of the program whose pieces change rank in these steps."""
+def _exchanged(steps: Sequence[Step], layout_of: dict[Buffer | None, Layout]) -> ShardMap | None:
+    """Return the shard map of the first program tensor that these steps send between ranks."""
     fetches = (i for step in steps for i in step.instructions if isinstance(i, Fetch))
     for transfer in (t for fetch in fetches for t in fetch.transfers):
         moves = any(piece.source != piece.target for piece in transfer.route.pieces)

@@ -1,11 +1,11 @@
-"""Calls, types and regions in a short notation that reads like Python."""
+"""Formats calls, types and regions in a short notation that reads like Python."""
 
 from __future__ import annotations
 
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,13 +21,14 @@ aten = torch.ops.aten
 #: Gives the name of a node or a buffer.
 Namer = Callable[[Any], str]
 
-#: A convolution's schema has no defaults. These values, in every dim, go without saying.
+#: A convolution's schema has no defaults. An argument with this value in every dim is not printed.
 _NEUTRAL = {"stride": 1, "dilation": 1, "transposed": False, "output_padding": 0, "groups": 1}
-_UNSPOKEN = frozenset(("layout", "pin_memory", "group_name"))
+#: These arguments are never printed.
+_OMITTED = frozenset(("layout", "pin_memory", "group_name"))
 
 
 def assignment(name: str, type_: Any, expression: str) -> str:
-    """Such as ``silu_3: f32[1,384,45,40] = silu(add_7)``. The type may be unknown."""
+    """Format a line such as ``silu_3: f32[1,384,45,40] = silu(add_7)``. The type may be None."""
     return f"{name}: {type_text(type_)} = {expression}" if type_ else f"{name} = {expression}"
 
 
@@ -38,11 +39,8 @@ def type_text(type_: Any) -> str:
 
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: Namer) -> str:
-    """A call, less the arguments that have their default values."""
-
-    def text(argument: Any) -> str:
-        return value(argument, name)
-
+    """Format a call, without the arguments that have their default values."""
+    text = partial(value, name=name)
     if function is operator.getitem:
         return f"{text(args[0])}[{args[1]}]"
     if function is aten.slice.Tensor and len(args) >= 4 and args[1] >= 0:
@@ -56,7 +54,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: Na
     listed = []
     for key, argument in (*zip(parameters, args, strict=False), *kwargs.items()):
         is_keyword, default = parameters[key]
-        if key in _UNSPOKEN or (function is aten.full.default and key in ("dtype", "device")):
+        if key in _OMITTED or (function is aten.full.default and key in ("dtype", "device")):
             continue
         if not (is_keyword and _is_default(argument, default)):
             listed.append(f"{key}={text(argument)}" if is_keyword else text(argument))
@@ -78,7 +76,7 @@ def value(argument: Any, name: Namer) -> str:
 
 
 def subscript(region: Region, everything: Sequence[Indices]) -> str:
-    """Such as ``[:, :, 44:91, -1:41]``, in global indices. Those outside the tensor are padding."""
+    """Format a region as ``[:, :, 44:91, -1:41]``. Indices outside the tensor are padding."""
     if list(region) == list(everything):
         return "[...]"
     parts = (
@@ -89,14 +87,14 @@ def subscript(region: Region, everything: Sequence[Indices]) -> str:
 
 
 def input_name(placeholder: str, module: str) -> str:
-    """Dynamo names an input by its whole path. Inside its own module the end will do."""
+    """Shorten an input's name, which is its full path, by the path of the module that reads it."""
     _, found, rest = placeholder.rpartition(module.replace(".", "_") + "_")
     return (rest if module and found and rest else re.sub(r"^[lg]_", "", placeholder)).strip("_")
 
 
 @cache
 def _signature(op: OpOverload) -> tuple[str, dict[str, tuple[bool, Any]]]:
-    """The op's name, and for each parameter whether to name it, and its default."""
+    """Return the op's name and, for each parameter, whether to print its name, and its default."""
     parameters: dict[str, tuple[bool, Any]] = {}
     for place, each in enumerate(schema_of(op).arguments):
         if op is aten.convolution.default and place > 2:
@@ -115,5 +113,6 @@ def _is_default(argument: Any, default: Any) -> bool:
 
 @cache
 def _dtype(dtype: torch.dtype) -> str:
+    """Abbreviate a dtype, as in ``f32``, ``bf16`` or ``i64``."""
     name = str(dtype).removeprefix("torch.")
     return re.sub(r"loat(?=\d)|(?<=^i)nt|(?<=^u)int|(?<=^c)omplex", "", name)

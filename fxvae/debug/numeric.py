@@ -1,12 +1,13 @@
 """Runs the captured program beside the simulated ranks, and compares them node by node.
 
-After each comparison a rank goes on from the original's values. So each error is the node's own:
-rounding does not add up, and one wrong node does not make all later ones wrong.
+After each comparison a rank continues from the original's values. So each error is the node's own:
+rounding does not accumulate, and one wrong node does not make all later ones wrong.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,7 +36,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Verdict:
-    """How the ranks did on one graph."""
+    """The outcome of the numeric check on one graph."""
 
     #: The largest relative error of each node that was compared, by name.
     errors: dict[str, float]
@@ -43,18 +44,20 @@ class Verdict:
     wrong: frozenset[str]
     first: Divergence | None
 
-    def then(self, later: Verdict) -> Verdict:
-        """With the verdict on a later stage of the pipeline."""
+    def merged(self, later: Verdict) -> Verdict:
+        """Combine this with the verdict on a later stage of the pipeline."""
         errors = later.errors | {n: max(e, later.errors.get(n, 0)) for n, e in self.errors.items()}
         return Verdict(errors, self.wrong | later.wrong, self.first or later.first)
 
 
 @dataclass(eq=False)
 class _Check:
-    """One tensor of the captured program, which a buffer should hold the tiles of."""
+    """The comparison of one tensor of the captured program with the shards in ``buffer``."""
 
     node: fx.Node
+    #: Which of the node's results it is.
     index: int
+    buffer: Buffer
     layout: Layout
     reduces: bool
     #: How many ranks have yet to compare.
@@ -62,7 +65,6 @@ class _Check:
     expected: Tensor | None = None
     scale: float = 1.0
     tolerance: float = 0.0
-    error: float | None = None
     #: For each wrong rank, its errors over the plane.
     wrong: dict[int, Tensor] = field(default_factory=dict)
 
@@ -70,71 +72,56 @@ class _Check:
 def compare(
     origins: Origins, inputs: Sequence[Tensor], tolerance: float | None
 ) -> tuple[Verdict, Sequence[Tensor]]:
-    """Run one graph op by op, on one device and on all ranks. Also returns the former's outputs."""
-    planned = origins.planned
-    plan = planned.plan
-    checks = list(_checks(origins))
-    by_buffer: dict[Buffer, list[_Check]] = {}
-    for buffer, check in checks:
-        by_buffer.setdefault(buffer, []).append(check)
-    original = _Original(planned.captured, inputs, [check for _, check in checks], tolerance)
-    ranks = [
-        _Rank(with_simulated_collectives(planned.emit(rank, "")), rank, by_buffer, original)
-        for rank in range(plan.grid.size)
-    ]
-
+    """Run a graph op by op on one device and on all ranks, and compare. Also return its outputs."""
+    planned, plan, checks = origins.planned, origins.planned.plan, list(_checks(origins))
+    original = _Original(planned.captured, inputs, checks, tolerance)
+    modules = (with_simulated_collectives(planned.emit(r, "")) for r in range(plan.grid.size))
+    runs = [partial(_Rank(each, rank, original).run, *inputs) for rank, each in enumerate(modules)]
     with torch.no_grad(), without_autocast():
-        runs = [partial(rank.run, *inputs) for rank in ranks]
         run_in_lockstep(runs, plan.program.device, planned.options.timeout)
         outputs = original.finish()
-
-    errors: dict[str, float] = {}
-    for _, check in checks:
-        if check.error is not None:
-            errors[check.node.name] = max(check.error, errors.get(check.node.name, 0.0))
-    wrong = [check for _, check in checks if check.wrong]
-    found = (locate(c.node, Plane.of(c.layout), c.wrong, c.tolerance) for c in wrong)
-    return Verdict(errors, frozenset(c.node.name for c in wrong), next(found, None)), outputs
+    wrong = [check for check in checks if check.wrong]
+    first = next((locate(c.node, Plane.of(c.layout), c.wrong, c.tolerance) for c in wrong), None)
+    return Verdict(original.errors, frozenset(check.node.name for check in wrong), first), outputs
 
 
-def _checks(origins: Origins) -> Iterator[tuple[Buffer, _Check]]:
-    """In the order of the program. A deferred pad or slice is checked by the node that reads it."""
+def _checks(origins: Origins) -> Iterator[_Check]:
+    """Yield the checks in order. A lazy pad or slice is checked by the node that reads it."""
     for node in origins.captured:
         step = origins.result_step(node)
         if step is None or node.target is aten.empty_strided.default:
             continue
         if step.node.target is aten.reshape.default and not any(step.shards):
-            # A layer that ran in fewer dims is checked as it ran, before it gets them back.
+            # A layer that was rewritten to fewer dims is checked before the reshape restores them.
             step = next((s for s in origins.steps[node.name] if s.node is step.node.args[0]), step)
         buffers = origins.planned.plan.outputs if node.op == "output" else step.shards
         for index, (buffer, layout) in enumerate(zip(buffers, step.layouts, strict=True)):
             if buffer:
-                yield buffer, _Check(node, index, layout, step.rewrite is Rewrite.STATISTICS)
+                yield _Check(node, index, buffer, layout, step.rewrite is Rewrite.STATISTICS)
 
 
 class _Original(fx.Interpreter):
-    """Runs only as far as the first rank has come, and keeps a value until the last has passed."""
+    """Runs the captured program on one device, to give the ranks their expected values.
+
+    To save memory it runs only as far as the fastest rank has come, and keeps a value only until
+    the slowest has compared it.
+    """
 
     def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Tensor],
-        checks: Sequence[_Check],
-        tolerance: float | None,
+        self, program: Program, inputs: Sequence[Tensor], checks: list[_Check], limit: float | None
     ) -> None:
         super().__init__(torch.nn.Module(), graph=program.graph)
         self.args_iter = iter(inputs)
-        self._constants, self._device, self._tolerance = (
-            program.constants,
-            program.device,
-            tolerance,
-        )
+        self._constants, self._device, self._tolerance = program.constants, program.device, limit
         self._state = random_state(program.device)
         self._remaining = iter(program.graph.nodes)
-        self._output = program.graph.output_node()
-        self._checks: dict[fx.Node, list[_Check]] = {}
+        #: The largest error that any rank has found so far, by the name of the node.
+        self.errors: dict[str, float] = {}
+        #: The checks of each captured node, and those of each buffer.
+        self.checks: dict[fx.Node | Buffer, list[_Check]] = defaultdict(list)
         for check in checks:
-            self._checks.setdefault(check.node, []).append(check)
+            self.checks[check.node].append(check)
+            self.checks[check.buffer].append(check)
 
     def fetch_attr(self, target: str) -> Any:
         return self._constants[target]
@@ -147,15 +134,15 @@ class _Original(fx.Interpreter):
         return check.expected
 
     def finish(self) -> Sequence[Tensor]:
-        """The outputs. The random number generator is left as the original leaves it."""
-        self._run_through(self._output)
-        return list(self.env[self._output])
+        """Run to the end and return the outputs. The random state is then as on one device."""
+        self._run_through(output := self.graph.output_node())
+        return list(self.env[output])
 
     def _run_through(self, last: fx.Node) -> None:
         set_random_state(self._device, self._state)
         for node in self._remaining:
             self.env[node] = self.run_node(node)
-            for check in self._checks.get(node, ()):
+            for check in self.checks[node]:
                 if check.waiting:
                     value = leaves(self.env[node], Tensor)[check.index]
                     self._prepare(check, value.reshape(check.layout.shape))
@@ -166,6 +153,7 @@ class _Original(fx.Interpreter):
         self._state = random_state(self._device)
 
     def _prepare(self, check: _Check, expected: Tensor) -> None:
+        """Store a check's expected value, and the scale and tolerance of its errors."""
         check.expected, check.scale = expected, measure.peak(expected) or 1.0
         check.tolerance = measure.rounding(expected) if self._tolerance is None else self._tolerance
         if check.reduces and check.tolerance and self._tolerance is None:
@@ -177,18 +165,14 @@ class _Original(fx.Interpreter):
 
 
 class _Rank(fx.Interpreter):
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        rank: int,
-        checks: dict[Buffer, list[_Check]],
-        original: _Original,
-    ) -> None:
+    """Runs one rank's graph, and compares each shard with its region of the original's value."""
+
+    def __init__(self, module: fx.GraphModule, rank: int, original: _Original) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._rank, self._original = rank, original
         self._checks = {
-            node: [c for buffer in info_of(node).buffers for c in checks.get(buffer, ())]
+            node: [check for buffer in info_of(node).buffers for check in original.checks[buffer]]
             for node in module.graph.nodes
         }
         for check in (check for some in self._checks.values() for check in some):
@@ -213,13 +197,14 @@ class _Rank(fx.Interpreter):
         return actual
 
     def _compare(self, check: _Check, actual: Tensor, expected: Tensor, region: Region) -> Tensor:
-        """Record the error, and return the tile to go on with."""
+        """Record the error, and return the shard to continue with."""
+        name, worst_of = check.node.name, self._original.errors
         if torch.equal(actual, expected):
-            check.error = check.error or 0.0
+            worst_of.setdefault(name, 0.0)
             return actual
         errors = measure.differences(actual, expected) / check.scale
         worst = float(errors.max())
-        check.error = max(worst, check.error or 0.0)
+        worst_of[name] = max(worst, worst_of.get(name, 0.0))
         if worst > check.tolerance:
             check.wrong[self._rank] = measure.over_plane(errors, region, Plane.of(check.layout))
         return torch.empty_like(actual).copy_(expected)

@@ -1,4 +1,4 @@
-"""From a node of any stage back to the node of the captured program that it stands for."""
+"""Traces the nodes and steps of every stage back to the captured nodes that they stand for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fxvae.pipeline import PartitionedProgram
 
 
 class Origins:
-    """The recorded origins of one planned graph, indexed by the names of the captured nodes."""
+    """For each captured node of one graph, by name: its simplified nodes and its plan's steps."""
 
     def __init__(self, planned: PartitionedProgram) -> None:
         self.planned = planned
@@ -28,7 +28,7 @@ class Origins:
             self.steps[self.origin[step.node.name]].append(step)
 
     def result(self, captured: fx.Node) -> fx.Node | None:
-        """The simplified node with the value of ``captured``. Those before it only prepare it."""
+        """Return the simplified node that has the value of ``captured``, if any does."""
         nodes = self.simplified[captured.name]
         is_same = nodes and info_of(nodes[-1]).type == info_of(captured).type
         return nodes[-1] if is_same else None
@@ -38,13 +38,13 @@ class Origins:
         return steps[-1] if steps and steps[-1].node is self.result(captured) else None
 
     def shard_names(self) -> dict[Buffer, str]:
-        """The buffers that hold tiles of captured values, each named after the first such."""
+        """Name each buffer that holds shards of a captured value after the first such value."""
         names: dict[Buffer, str] = {}
         for node in self.captured[:-1]:
-            tiles = step.shards if (step := self.result_step(node)) else ()
-            for index, buffer in enumerate(tiles):
+            shards = step.shards if (step := self.result_step(node)) else ()
+            for i, buffer in enumerate(shards):
                 if buffer:
-                    names.setdefault(buffer, node.name + f"[{index}]" * (len(tiles) > 1))
+                    names.setdefault(buffer, f"{node.name}[{i}]" if len(shards) > 1 else node.name)
         return names
 
 

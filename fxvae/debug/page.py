@@ -1,4 +1,4 @@
-"""The diff as one HTML file, with its style, script and data inside."""
+"""Renders the diff as one HTML file, with its style, script and data inside."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SCRIPTS = ("base.js", "figures.js", "tree.js", "main.js")
 
 
 def render(report: dict[str, Any]) -> str:
-    """The page for a report in its JSON form.
+    """Return the page for a report, given as JSON data.
 
     The script puts the report's strings into the page only as text. The page's own policy also
     forbids any other script, and any request.
@@ -27,7 +27,7 @@ def render(report: dict[str, Any]) -> str:
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=data.replace("<", "\\u003c"),  # Or "</script>" in a name would end the element.
+        data=data.replace("<", "\\u003c"),  # So that "</script>" in a name stays data.
     )
 
 
@@ -36,15 +36,15 @@ def _asset(name: str) -> str:
 
 
 def _packed(report: dict[str, Any]) -> dict[str, Any]:
-    """Ranks and frames share most lines of code, so each line is stored once, and numbered."""
+    """Replace each line of code by its number in one list, as ranks and frames share most lines."""
     lines: dict[str, int] = {}
 
     def numbered(listing: Sequence[str]) -> list[int]:
         return [lines.setdefault(line, len(lines)) for line in listing]
 
-    def pack(fate: dict[str, Any]) -> dict[str, Any]:
-        code = {stage: list(map(numbered, ranks)) for stage, ranks in fate["code"].items()}
-        return fate | {"code": code}
+    def pack(data: dict[str, Any]) -> dict[str, Any]:
+        code = {stage: list(map(numbered, ranks)) for stage, ranks in data["code"].items()}
+        return data | {"code": code}
 
     nodes = [node | {"fates": list(map(pack, node["fates"]))} for node in report["nodes"]]
     return report | {"nodes": nodes, "lines": list(lines)}

@@ -1,4 +1,4 @@
-"""A tensor as the grid sees it: rows and columns, with all other dims looked through."""
+"""Projects a tensor onto the rows and columns of the rank grid, to draw shards and errors."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fxvae.geometry.grid import Cuts
-from fxvae.geometry.indices import Indices, Region
+from fxvae.geometry.indices import Region
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import Route
 
 
 class Axis(NamedTuple):
-    """Index ``i`` of ``dim`` lies at place ``(i + phase) % period // unit``.
+    """Maps one dim of a tensor to the rows or the columns of the plane.
 
-    This undoes a flattening: tokens that were H×W pixels get their rows and columns back.
+    Index ``i`` of ``dim`` lies at position ``(i + phase) % (size * unit) // unit``. This undoes a
+    flattening: tokens that were H×W pixels get their rows and columns back.
     """
 
     #: None if the tensor has no dim left for this axis.
@@ -29,35 +30,36 @@ class Axis(NamedTuple):
         return self.cuts[-1]
 
     def place(self, index: Any) -> Any:
-        """Of one index, or of a tensor of them."""
+        """Return the position of one index, or of each in a tensor of indices."""
         return (index + self.phase) % (self.size * self.unit) // self.unit
 
     def span(self, region: Region) -> tuple[int, int]:
-        """The smallest interval of places that holds ``region``, which lies inside the tensor."""
+        """Return the smallest interval of positions that covers an in-bounds ``region``."""
         if self.dim is None:
             return 0, 1
-        indices: Indices = region[self.dim]
-        ends = [(self.place(run.start), self.place(run.stop - 1), run) for run in indices.runs]
+        ends = [(self.place(r.start), self.place(r.stop - 1), r) for r in region[self.dim].runs]
         if any(first > last or len(run) >= self.size * self.unit for first, last, run in ends):
             return 0, self.size
         return min(end[0] for end in ends), max(end[1] for end in ends) + 1
 
 
 class Plane(NamedTuple):
+    """The two axes along which a tensor is drawn."""
+
     rows: Axis
     columns: Axis
 
     @staticmethod
     def of(layout: Layout) -> Plane:
-        """An axis of the grid that cuts nothing gets the dim beside the other one."""
+        """Use the sharded dims. An axis that shards nothing gets the dim next to the other's."""
         down, across = layout.shardings
 
-        def uncut(dim: int) -> Axis:
+        def unsharded(dim: int) -> Axis:
             return Axis(dim, (0, layout.shape[dim])) if 0 <= dim < len(layout.shape) else Axis(None)
 
-        columns = _axis(across, down) if across else None
-        columns = columns or uncut(down.dim + 1 if down else len(layout.shape) - 1)
-        return Plane(_axis(down, across) if down else uncut((columns.dim or 0) - 1), columns)
+        beside_rows = down.dim + 1 if down else len(layout.shape) - 1
+        cols = _axis(across, down) if across else unsharded(beside_rows)
+        return Plane(_axis(down, across) if down else unsharded((cols.dim or 0) - 1), cols)
 
     def to_dict(self) -> dict[str, Any]:
         return {"dims": [axis.dim for axis in self], "cuts": [list(axis.cuts) for axis in self]}
@@ -73,13 +75,13 @@ def _axis(sharding: DimSharding, other: DimSharding | None) -> Axis:
 
 @dataclass(frozen=True)
 class ShardMap:
-    """The tiles of a tensor, and what each rank takes from the tiles of others."""
+    """The shards of a tensor, and the halos that each rank takes from the shards of others."""
 
     layout: Layout
     route: Route | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Boxes are ``[top, bottom, left, right]``, half-open; None for an empty tile."""
+        """Return JSON data. A box is ``[top, bottom, left, right]``, half-open; None if empty."""
         plane = Plane.of(self.layout)
         ranks = range(self.layout.grid.size)
         arriving = (self.route.arriving(rank) if self.route else [] for rank in ranks)
@@ -87,8 +89,8 @@ class ShardMap:
             [{"from": p.source, "box": _box(plane, p.region)} for p in pieces if p.source != rank]
             for rank, pieces in enumerate(arriving)
         ]
-        tiles = [_box(plane, tile) for tile in self.layout.shards]
-        return {"shape": list(self.layout.shape), **plane.to_dict(), "tiles": tiles, "halos": halos}
+        boxes = [_box(plane, shard) for shard in self.layout.shards]
+        return {"shape": list(self.layout.shape), **plane.to_dict(), "tiles": boxes, "halos": halos}
 
 
 @lru_cache(maxsize=4096)

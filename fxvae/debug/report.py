@@ -1,4 +1,4 @@
-"""The result of :func:`fxvae.diff`."""
+"""Defines ``Diff``, the result of :func:`fxvae.diff`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ from fxvae.support.messages import spelling_hint
 
 
 class Diff:
-    """A graph before and after it is split, node by node. ``print`` it, or make a page of it."""
+    """A graph before and after sharding, node by node. ``print`` it, or make a page of it.
+
+    Example:
+        >>> report = fxvae.diff(vae.decode, z, world_size=8)
+        >>> print(report.select(rewrite="halo"))
+        >>> Path("diff.html").write_text(report.to_html(), "utf-8")
+    """
 
     def __init__(self, findings: Findings, view: View | None = None) -> None:
         self._findings = findings
@@ -41,7 +47,7 @@ class Diff:
         rewrite: str | None = None,
         fold: bool = True,
     ) -> Diff:
-        """Another view of all the same nodes. Nothing is traced again.
+        """Return another view of the report. It starts from all nodes, and traces nothing again.
 
         Args:
             stages: Two of "captured", "simplified", "planned" and "emitted", or one for both sides.
@@ -58,22 +64,22 @@ class Diff:
         return Diff(self._findings, view)
 
     def to_text(self, *, color: bool = False) -> str:
-        """The text form, with a terminal's colour codes if asked."""
+        """Return the report as text, with a terminal's colour codes if ``color`` is true."""
         text = terminal.render(self._findings, self._view)
         return text if color else click.unstyle(text)
 
     def to_dict(self) -> dict[str, Any]:
-        """The selected nodes at every stage and on every rank, ready for ``json.dump``."""
+        """Return the selected nodes at every stage and on every rank, ready for ``json.dump``."""
         data: dict[str, Any] = json.loads(self.to_json())
         return data
 
     def to_json(self) -> str:
-        """:meth:`to_dict` as text."""
+        """Return :meth:`to_dict` as JSON text."""
         shown = (i for i, node in enumerate(self._findings.nodes) if self._view.shows(node))
         return json.dumps(self._findings.to_dict(self._view, shown), allow_nan=False) + "\n"
 
     def to_html(self) -> str:
-        """One page that needs no network. It holds all nodes, and opens at this view."""
+        """Return a page that needs no network. It holds all nodes, and opens at this view."""
         return page.render(self._findings.to_dict(self._view, range(len(self._findings.nodes))))
 
     def __str__(self) -> str:

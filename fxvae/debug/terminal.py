@@ -1,4 +1,4 @@
-"""The diff as coloured text."""
+"""Renders the diff as coloured text."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CONTEXT = 2
 
 
 def render(findings: Findings, view: View) -> str:
-    """The summary comes last, where it is still on the screen when the command ends."""
+    """Return the text. The summary comes last, so that it is on screen when the command ends."""
     sections = [_heading(findings, view), *_nodes(findings, view)]
     for number in range(len(findings.variants)):
         sections += _summary(findings.totals(number))
@@ -30,7 +30,7 @@ def render(findings: Findings, view: View) -> str:
 
 
 def _styled(text: str, **style: Any) -> str:
-    """Names come from the user's model, and must not steer the terminal."""
+    """Style text, and replace control characters, since names come from the user's model."""
     return click.style(re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", text), **style)
 
 
@@ -46,6 +46,7 @@ def _heading(findings: Findings, view: View) -> list[str]:
 
 
 def _nodes(findings: Findings, view: View) -> Iterator[list[str]]:
+    """Yield one block of lines for each node shown, or for each run of folded nodes."""
     nodes, before, after = findings.nodes, findings.code(view.before), findings.code(view.after)
     repeats = Counter(node.repeats for node in nodes)
 
@@ -53,7 +54,7 @@ def _nodes(findings: Findings, view: View) -> Iterator[list[str]]:
         node = nodes[index]
         if not view.fold or any(variant.is_wrong(node) for variant in findings.variants):
             return None
-        is_unchanged = before[index] == after[index] or all(fate.is_plain for fate in node.fates)
+        is_unchanged = before[index] == after[index] or all(r.is_plain for r in node.reports)
         if is_unchanged and not view.rewrite:
             return "unchanged"
         return None if node.repeats is None else "repeated"
@@ -74,23 +75,26 @@ def _fold(run: Sequence[tuple[Node, str | None]]) -> str:
     counts = Counter(why for _, why in run)
     what = " and ".join(f"{count} {why}" for why, count in counts.items())
     ops = [op.removeprefix("aten.") for op in dict.fromkeys(node.op for node, _ in run)]
-    listed = ", ".join(ops[:6]) + ", …" * (len(ops) > 6)
+    listed = ", ".join(ops if len(ops) <= 6 else [*ops[:6], "…"])
     return _styled(f"  ⋯ {what} {plural('node', len(run))}: {listed}", dim=True)
 
 
 def _title(findings: Findings, view: View, node: Node, repeats: int) -> Iterator[str]:
-    notes = (node.source, f"call {node.call}" * (node.call > 1), f"×{repeats + 1}" * bool(repeats))
+    """Yield the lines above a node's code: where it is, its rewrites, and its layouts."""
+    call, times = f"call {node.call}", f"×{repeats + 1}"
+    notes = node.source, call if node.call > 1 else "", times if repeats else ""
     where = _styled(node.module or node.name, bold=True)
     yield where + _styled("".join(f"  {note}" for note in notes if note), dim=True)
     is_pair = view.before.variant != view.after.variant or view.before.rank != view.after.rank
     for mark, side in (("-", view.before), ("+", view.after)) if is_pair else ((" ", view.after),):
-        fate, variant = node.fates[side.variant], findings.variants[side.variant]
-        facts = [" and ".join(fate.rewrites), "; ".join(fate.reasons)]
-        received = f" Rank {side.rank} receives {in_bytes(fate.bytes_received[side.rank])}."
-        sentence = ": ".join(filter(None, facts)).rstrip(".") + "."
-        yield _styled(f"{mark} {sentence}{received * bool(fate.collectives)}", fg="cyan")
-        if fate.layouts and (mark != "-" or fate.layouts != node.fates[-1].layouts):
-            yield _styled(f"{mark} {'; '.join((node.type, *fate.layouts))}", dim=True)
+        report, variant = node.reports[side.variant], findings.variants[side.variant]
+        facts = [" and ".join(report.rewrites), "; ".join(report.reasons)]
+        text = ": ".join(filter(None, facts)).rstrip(".") + "."
+        if report.collectives:
+            text += f" Rank {side.rank} receives {in_bytes(report.bytes_received[side.rank])}."
+        yield _styled(f"{mark} {text}", fg="cyan")
+        if report.layouts and (mark != "-" or report.layouts != node.reports[-1].layouts):
+            yield _styled(f"{mark} {'; '.join((node.type, *report.layouts))}", dim=True)
         if variant.is_wrong(node):
             yield _styled(f"! wrong by {variant.error(node):.1e}", fg="red", bold=True)
 

@@ -1,4 +1,4 @@
-"""Which two listings to compare, and which nodes to show."""
+"""Selects which two listings to compare, and which nodes to show."""
 
 from __future__ import annotations
 
@@ -14,17 +14,21 @@ from fxvae.support.messages import choices_hint
 
 
 class Side(NamedTuple):
+    """One side of the diff: a stage of the pipeline, on one rank and under one set of options."""
+
     #: 0 for the options that were passed, 1 for those changed by ``against``.
     variant: int
     stage: str
     rank: int
 
     def __str__(self) -> str:
-        return self.stage + f", rank {self.rank}" * (self.stage in PER_RANK)
+        return f"{self.stage}, rank {self.rank}" if self.stage in PER_RANK else self.stage
 
 
 @dataclass(frozen=True)
 class View:
+    """The two sides to compare, and the filters on nodes."""
+
     before: Side
     after: Side
     module: str | None
@@ -40,7 +44,7 @@ class View:
         rewrite: str | None = None,
         fold: bool = True,
     ) -> View:
-        """``world_sizes`` has one number for each set of options."""
+        """Validate the arguments of ``Diff.select``, given each variant's number of ranks."""
         variants, ranks = (0, len(world_sizes) - 1), _pair("rank", rank, int)
         if stages is None:
             stages = "planned" if variants[1] or ranks[0] != ranks[1] else ("captured", "planned")
@@ -56,7 +60,7 @@ class View:
         return View(before, after, module or None, _rewrite(rewrite) if rewrite else None, fold)
 
     def shows(self, node: Node) -> bool:
-        has_rewrite = not self.rewrite or any(self.rewrite in fate.rewrites for fate in node.fates)
+        has_rewrite = not self.rewrite or any(self.rewrite in r.rewrites for r in node.reports)
         return has_rewrite and (not self.module or is_inside(node.module, self.module))
 
     def to_dict(self) -> dict[str, Any]:
@@ -64,7 +68,7 @@ class View:
 
 
 def is_inside(path: str, pattern: str) -> bool:
-    """Whether a run of whole names in ``path`` matches: ``resnets.1`` is not ``resnets.10``."""
+    """Whether ``pattern`` matches complete names in ``path``: ``up.1`` does not match ``up.10``."""
     return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
@@ -76,7 +80,7 @@ def _pair(name: str, given: Any, kind: type[Any]) -> tuple[Any, Any]:
 
 
 def _rewrite(given: str) -> str:
-    """Any part of a name will do, if only one rewrite has it."""
+    """Return the one rewrite whose name contains ``given``, ignoring case and punctuation."""
 
     def plain(name: object) -> str:
         return "".join(filter(str.isalnum, str(name).lower()))

@@ -8,7 +8,7 @@ from tests.aot.models import Small, latent
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """``Small().decode`` for one rank. Do not change it."""
+    """An artifact of ``Small().decode`` for one rank. Tests that change it must use ``copy``."""
     path = tmp_path_factory.mktemp("exported") / "artifact"
     return fxvae.export(Small().decode, [latent(7, 5), latent(4, 9)], path, world_size=1)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 
 class Small(nn.Module):
-    """It needs a halo and statistics, and has each kind of tensor that a module can hold."""
+    """Needs a halo and statistics, and has each kind of tensor that a module can hold."""
 
     def __init__(self, seed=0):
         super().__init__()

@@ -35,7 +35,7 @@ def test_the_shape_picks_the_program(exported):
         assert_exact(result.sample, Small().decode(z).sample)
 
 
-def test_every_spelling_of_a_call_finds_it(exported):
+def test_defaults_and_keywords_do_not_change_the_program(exported):
     decode, expected = fxvae.load(exported), Small().decode(Z).sample
     with torch.inference_mode():
         assert_exact(decode(z=Z, generator=None).sample, expected)
@@ -46,7 +46,7 @@ def test_every_spelling_of_a_call_finds_it(exported):
 
 
 @pytest.mark.parametrize("args", [(latent(5, 5),), (Z.double(),), (Z, 1), ()])
-def test_another_call_is_told_what_there_is(exported, args):
+def test_a_call_with_no_program_lists_the_exported_ones(exported, args):
     holds = r"Small.decode for 1 rank, .*z=float32\[1, 2, 7, 5\]; z=float32\[1, 2, 4, 9\]"
     with pytest.raises(fxvae.ArtifactError, match=f"no program for.*{holds}"):
         fxvae.load(exported)(*args)
@@ -59,7 +59,7 @@ def test_another_device_is_refused(exported):
         fxvae.load(exported, device="gpu")
 
 
-def test_a_posterior_comes_back(round_trip):
+def test_a_posterior_is_rebuilt_as_its_diffusers_class(round_trip):
     def encode(x):
         return AutoencoderKLOutput(latent_dist=DiagonalGaussianDistribution(x * 2))
 
@@ -126,7 +126,7 @@ def test_a_written_argument_may_not_share_memory_with_another(round_trip):
     assert room.equal(Z)
 
 
-def test_noise_is_the_originals(tmp_path):
+def test_noise_equals_that_of_the_original_function(tmp_path):
     def fn(x, generator=None):
         return x + torch.randn_like(x)
 
@@ -140,7 +140,7 @@ def test_noise_is_the_originals(tmp_path):
         loaded(Z, generator=torch.Generator())
 
 
-class Forgetful(nn.Module):
+class Caching(nn.Module):
     cache = None
 
     def forward(self, x):
@@ -148,15 +148,15 @@ class Forgetful(nn.Module):
         return x * 2
 
 
-def test_state_that_a_call_leaves_is_warned_of_and_undone(round_trip):
-    model = Forgetful()
+def test_an_assignment_to_an_attribute_warns_and_is_undone(round_trip):
+    model = Caching()
     with pytest.warns(fxvae.FxvaeWarning, match="assigns 1 of the tensors"):
         round_trip(model, Z)
     assert model.cache is None
 
 
 @pytest.mark.parametrize("form", ["state dict", "module", "file", "folder"])
-def test_other_weights(exported, tmp_path, form):
+def test_other_weights_replace_the_stored_ones(exported, tmp_path, form):
     other, file = Small(seed=1), tmp_path / "diffusion_pytorch_model.safetensors"
     safetensors.torch.save_file({k: x.double() for k, x in other.state_dict().items()}, file)
     forms = {"state dict": other.state_dict(), "module": other, "file": file, "folder": tmp_path}
@@ -180,7 +180,7 @@ def test_weights_are_named_through_a_closure(round_trip, tmp_path):
     assert stored.keys() == {*layers, "gain", "shift", "scale"}
 
 
-def test_options_at_load(exported):
+def test_load_changes_only_options_that_did_not_shape_the_graphs(exported):
     graphs = []
 
     def compiler(module, inputs, tag):
@@ -231,7 +231,7 @@ def test_what_cannot_be_exported_leaves_nothing(tmp_path, fn, examples, options,
 
 
 def test_every_kind_of_argument_survives_the_file(tmp_path):
-    """A user's rule may write plain torch code, as this is, into a rank's graph."""
+    """A user's rule may put plain torch code like this into a rank's graph."""
 
     def fn(x):
         rows = torch.tensor([2, 0])

@@ -25,7 +25,7 @@ def test_export_then_decode(fxvae, refused, saved):
     assert "Will not replace" in refused(f"export -m sd -o {model}")
 
 
-def test_another_function_is_sent_to_python(refused, exported):
+def test_an_artifact_of_no_diffusers_method_is_refused(refused, exported):
     assert "Run it with fxvae.load" in refused(f"decode -m {exported} -o out.png")
 
 
@@ -41,7 +41,7 @@ def test_ranks_dtype_and_scaling_come_from_the_artifact(fxvae, tmp_path):
     fxvae("export -m model --size 24x16 --dtype bf16 --ranks 2 -o art")
     report = fxvae("decode z.safetensors -m art --check -o out.safetensors").stdout
     assert "2 on cpu, bfloat16" in report
-    (picture,) = load_file("out.safetensors").values()
+    (image,) = load_file("out.safetensors").values()
     with torch.no_grad():
         expected = vae.decode(z * 2 + 0.5).sample / 2 + 0.5
-    torch.testing.assert_close(picture, expected, rtol=0, atol=0.05)
+    torch.testing.assert_close(image, expected, rtol=0, atol=0.05)

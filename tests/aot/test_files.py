@@ -1,4 +1,4 @@
-"""Writing loses nothing, and reading believes nothing."""
+"""An export destroys no other files, and a load refuses damaged or foreign ones."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ def export_negation(path):
 
 
 @pytest.mark.parametrize("swap", [folder._swap, lambda *_: False], ids=["one step", "two steps"])
-def test_an_artifact_is_replaced_whole(copy, swap):
+def test_an_export_replaces_all_of_an_old_artifact(copy, swap):
     with mock.patch.object(folder, "_swap", swap):
         export_negation(copy)
     assert_exact(fxvae.load(copy)(Z), -Z)
@@ -35,7 +35,7 @@ def test_an_artifact_is_replaced_whole(copy, swap):
     assert not (copy / "programs" / "1").exists()
 
 
-def test_a_link_and_an_empty_folder_are_filled(tmp_path):
+def test_an_export_may_go_through_a_link_to_an_empty_folder(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to("empty")
     export_negation(tmp_path / "link")
@@ -63,7 +63,7 @@ def test_a_failed_export_leaves_the_old_artifact(copy, failure):
         ("artifact/programs/notes.txt", "artifact"),
     ],
 )
-def test_nothing_else_is_replaced(copy, tmp_path, file, target):
+def test_an_export_replaces_nothing_but_an_artifact(copy, tmp_path, file, target):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text('{"files": {}}')
     before = contents(tmp_path)
@@ -93,14 +93,14 @@ def test_a_damaged_file_is_named(copy, name):
         (lambda m: "[]", "is no artifact"),
     ],
 )
-def test_a_manifest_that_cannot_be_used(copy, change, message):
+def test_a_newer_or_damaged_manifest_is_refused(copy, change, message):
     path = copy / "manifest.json"
     path.write_text(change(json.loads(path.read_text())))
     with pytest.raises(fxvae.ArtifactError, match=message):
         fxvae.load(copy)
 
 
-def test_a_path_that_is_no_artifact(tmp_path):
+def test_a_path_that_is_no_artifact_is_refused(tmp_path):
     with pytest.raises(fxvae.ArtifactError, match="no such folder"):
         fxvae.load(tmp_path / "absent")
     with pytest.raises(fxvae.ArtifactError, match=r"has no manifest\.json"):
@@ -138,7 +138,7 @@ def test_an_artifact_holds_no_path_of_the_exporting_machine(exported):
         assert bytes(Path(__file__).parent) not in data
 
 
-def test_without_ascends_toolkit_the_rest_is_written(tmp_path):
+def test_without_the_ascend_toolkit_only_the_air_files_are_left_out(tmp_path):
     missing = fxvae.CompilerError("Ascend needs torch_npu.")
     with (
         mock.patch("fxvae.targets.ascend.vendor.load_front_end", side_effect=missing),

@@ -20,7 +20,7 @@ def refusal(function, *args, **kwargs):
 
 
 def serve_on_two_groups(path, sizes):
-    """Ranks 1 and 2 hold the artifact twice at once, and in another place of each group."""
+    """Ranks 1 and 2 load the artifact twice at once, with a different rank in each group."""
     groups = [dist.new_group(ranks) for ranks in ([0, 1, 2], [1, 2, 3])]
     groups = [group for group in groups if group != dist.GroupMember.NON_GROUP_MEMBER]
     with mock.patch("subprocess.Popen", side_effect=AssertionError("It started a compiler.")):
@@ -41,22 +41,25 @@ def for_three(tmp_path_factory):
     return fxvae.export(Small().decode, [latent(*size) for size in SIZES], path, world_size=3)
 
 
-def test_any_group_of_the_right_size(for_three):
+def test_an_artifact_runs_on_any_group_of_its_size(for_three):
     assert on_ranks(4, serve_on_two_groups, for_three, SIZES) == [1, 2, 2, 1]
 
 
 @pytest.mark.slow
-def test_packages_on_any_group_with_no_compiler(tmp_path):
+def test_packages_run_on_any_group_with_no_compiler(tmp_path):
     examples = [latent(*SIZES[0])]
     path = fxvae.export(Small().decode, examples, tmp_path, world_size=3, compiler="inductor")
     assert len(list(path.rglob("*.aoti.pt2"))) == 3
     assert on_ranks(4, serve_on_two_groups, path, SIZES[:1]) == [1, 2, 2, 1]
-    assert on_ranks(3, load_on_an_older_cpu, path) == [True] * 3
-    assert on_ranks(3, call_often, path, seconds=120) == [True] * 3
+    assert on_ranks(3, refuse_then_call_often, path, seconds=120) == [(True, True)] * 3
+
+
+def refuse_then_call_often(path):
+    return load_on_an_older_cpu(path), call_often(path)
 
 
 def call_often(path):
-    """A package that lets gloo's threads wait for the GIL hangs in one call of some hundred."""
+    """If a package lets gloo's threads wait for the GIL, one call in a few hundred hangs."""
     z, decode = latent(*SIZES[0]), fxvae.load(path, timeout=30)
     first = decode(z).sample
     return all(decode(z).sample.equal(first) for _ in range(300))
@@ -92,7 +95,7 @@ def fail_in_every_way(path, damaged, other):
     return said
 
 
-def test_all_ranks_raise_and_the_group_lives_on(for_three, tmp_path):
+def test_all_ranks_raise_and_the_group_stays_usable(for_three, tmp_path):
     damaged = shutil.copytree(for_three, tmp_path / "damaged")
     (damaged / "programs/1/rank1.pt2").write_bytes(b"")
     other = fxvae.export(lambda z: -z, [latent(3, 3)], tmp_path / "other", world_size=3)
@@ -113,5 +116,5 @@ def test_all_ranks_raise_and_the_group_lives_on(for_three, tmp_path):
             assert all(part in message for part in expected[case]), message
 
 
-def test_no_group_is_not_three_ranks(for_three):
+def test_loading_with_no_process_group_is_refused(for_three):
     assert "needs 3 ranks, but there is no process group" in refusal(fxvae.load, for_three)

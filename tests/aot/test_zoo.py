@@ -46,5 +46,5 @@ def check(path, name, method, compiler, sizes):
 @pytest.mark.parametrize("compiler", ["auto", "inductor"])
 @pytest.mark.parametrize("method", ["decode", "encode"])
 @pytest.mark.parametrize("name", SIZES)
-def test_exact(tmp_path, name, method, compiler):
+def test_loaded_artifact_equals_one_device(tmp_path, name, method, compiler):
     check(tmp_path, name, method, compiler, SIZES[name])

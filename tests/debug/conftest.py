@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fxvae
-from tests.debug.models import Faulty, Net, blur, picture
+from tests.debug.models import Faulty, Net, blur, image
 
 
 @pytest.fixture(scope="session")
@@ -28,4 +28,4 @@ def two_plans():
 @pytest.fixture(scope="session")
 def faulty():
     torch.manual_seed(0)
-    return fxvae.diff(Faulty(blur), picture(23, 29), world_size=6, grid=(2, 3), numeric=True)
+    return fxvae.diff(Faulty(blur), image(23, 29), world_size=6, grid=(2, 3), numeric=True)

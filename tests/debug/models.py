@@ -44,7 +44,7 @@ class Frames(nn.Module):
 
 
 def _op(name, function, rule=lambda x: fxvae.Local()):
-    """An op that keeps its input's shape. By default its rule runs it on bare tiles."""
+    """An op that keeps its input's shape. Its default rule runs it on each shard, with no halo."""
     op = torch.library.custom_op(
         f"diff_test::{name}", function, mutates_args=(), schema="(Tensor x) -> Tensor"
     )
@@ -95,5 +95,5 @@ class Faulty(nn.Module):
         return self.last(self.suspect(self.first(x)))
 
 
-def picture(*size):
+def image(*size):
     return torch.randn(1, 4, *size, generator=torch.Generator().manual_seed(1))

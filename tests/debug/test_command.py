@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import fxvae
 from fxvae.cli import main
 from fxvae.partition import registry
-from tests.debug.models import Block, picture
+from tests.debug.models import Block, image
 from tests.ranks import on_ranks
 from tests.zoo import ZOO
 
@@ -40,7 +40,7 @@ def test_it_writes_all_forms_and_allocates_no_activations(run):
     assert Path("a.html").read_text("utf-8").startswith("<!doctype html>")
 
 
-def test_numeric_passes(run):
+def test_numeric_finds_no_divergence_in_a_correct_model(run):
     result = run("--size 32x24 --numeric --encode --color")
     assert result.exit_code == 0, result.output
     assert "\x1b[32m\x1b[1mNo divergence" in result.stdout
@@ -87,7 +87,7 @@ def compile_and_call(*sizes):
     split = torch.compile(model, backend="vae_pp", options={"compiler": "eager"})
     with torch.no_grad():
         for size in sizes:
-            torch.testing.assert_close(split(picture(size, 8)), model(picture(size, 8)))
+            torch.testing.assert_close(split(image(size, 8)), model(image(size, 8)))
 
 
 def test_a_live_run_writes_a_report_for_each_shape(monkeypatch):
@@ -111,5 +111,5 @@ def test_real_ranks_write_the_report_that_diff_gives(tmp_path, monkeypatch):
     monkeypatch.setenv("FXVAE_DEBUG_DIR", str(tmp_path))
     on_ranks(2, compile_and_call, 12)
     (path,) = tmp_path.glob("*.json")
-    expected = fxvae.diff(Block(), picture(12, 8), world_size=2, compiler="eager").to_dict()
+    expected = fxvae.diff(Block(), image(12, 8), world_size=2, compiler="eager").to_dict()
     assert json.loads(path.read_text()) | {"title": "Block"} == expected

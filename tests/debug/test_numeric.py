@@ -7,7 +7,7 @@ import torch
 
 import fxvae
 from tests.debug import models
-from tests.debug.models import Faulty, Net, picture
+from tests.debug.models import Faulty, Net, image
 from tests.zoo import ZOO
 
 
@@ -37,35 +37,35 @@ def test_a_missing_halo_is_pinned_to_its_node_and_seams(faulty):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_the_seam_at_fault_is_named(dtype):
-    found = check(Faulty(models.blur_rows).to(dtype), picture(20, 14).to(dtype)).divergence
+    found = check(Faulty(models.blur_rows).to(dtype), image(20, 14).to(dtype)).divergence
     assert (found.on_seam, found.seams) == (True, ((10,), ()))
     row, column = divmod(found.rank, 2)
     assert found.rows == (range(8, 10), range(10, 12))[row]
     assert found.columns == (range(7), range(7, 14))[column]
 
 
-def test_a_halo_that_is_too_narrow():
-    found = check(Faulty(models.short_halo), picture(21, 6), grid=(3, 1)).divergence
+def test_a_halo_that_is_too_narrow_is_found():
+    found = check(Faulty(models.short_halo), image(21, 6), grid=(3, 1)).divergence
     assert (found.node, found.ranks, found.seams) == ("short_halo", (0, 1, 2), ((7, 14), ()))
 
 
-def test_a_wrong_definition():
-    found = check(Faulty(models.misdefined), picture(8, 10)).divergence
+def test_a_wrong_definition_of_an_op_is_found():
+    found = check(Faulty(models.misdefined), image(8, 10)).divergence
     assert (found.module, found.op, found.on_seam) == ("suspect", "diff_test.misdefined", False)
     assert "even on one device" in str(found)
 
 
-def test_right_registered_rules_pass():
-    assert check(lambda x: models.defined(models.with_halo(x)), picture(9, 7)).divergence is None
+def test_correct_registered_rules_pass():
+    assert check(lambda x: models.defined(models.with_halo(x)), image(9, 7)).divergence is None
 
 
-def test_local_statistics_are_no_seam():
-    found = check(Faulty(models.centre), picture(12, 12)).divergence
+def test_per_shard_statistics_are_not_blamed_on_a_seam():
+    found = check(Faulty(models.centre), image(12, 12)).divergence
     assert (found.node, found.on_seam, found.seams) == ("centre", False, ((), ()))
 
 
-def test_infinite_error_on_one_rank():
-    x = picture(8, 8)
+def test_an_infinite_error_on_one_rank_is_found():
+    x = image(8, 8)
     x[..., 4, 0] = 0
     x[..., 0, 4] = x[..., 4, 4] = x[..., 0, 0]
     report = check(models.Apply(models.over_first), x)
@@ -73,13 +73,13 @@ def test_infinite_error_on_one_rank():
     assert report.to_dict()["variants"][0]["divergence"]["error"] is None
 
 
-def test_tolerance():
-    assert check(Faulty(models.blur), picture(8, 8), tolerance=10).divergence is None
+def test_a_large_tolerance_hides_an_error():
+    assert check(Faulty(models.blur), image(8, 8), tolerance=10).divergence is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-def test_right_rules_pass(dtype):
-    report = check(Net().to(dtype), picture(13, 17).to(dtype), grid=(3, 2))
+def test_built_in_rules_pass(dtype):
+    report = check(Net().to(dtype), image(13, 17).to(dtype), grid=(3, 2))
     assert report.divergence is None
     ops = [node["op"] for node in compared(report)]
     assert (ops.count("aten.convolution"), ops[-1]) == (4, "output")
@@ -93,7 +93,7 @@ def test_noise_cancellation_and_integers_raise_no_alarm():
         far = torch.nn.functional.group_norm(x + 3000, 2)
         return rest, far, x.argmax(1), x.log(), torch.rand(x.shape) > x
 
-    report = check(awkward, picture(9, 2), grid=(2, 3))
+    report = check(awkward, image(9, 2), grid=(2, 3))
     assert report.divergence is None
     assert {"sum", "group_norm", "argmax", "log", "gt"} <= {
         node["op"].removeprefix("aten.") for node in compared(report)
@@ -101,18 +101,18 @@ def test_noise_cancellation_and_integers_raise_no_alarm():
 
 
 @pytest.mark.parametrize("output", ["first", "local"])
-def test_other_outputs_and_dims(output):
+def test_other_output_options_and_split_dims_pass(output):
     def channels_last(x):
         return torch.nn.functional.max_pool2d(x.movedim(-1, 1), 2).movedim(1, -1)
 
-    report = check(channels_last, picture(10, 3), split_dims=(1, 2), output=output)
+    report = check(channels_last, image(10, 3), split_dims=(1, 2), output=output)
     assert (report.divergence, compared(report)[-1]["op"]) == (None, "output")
 
 
 def test_an_input_changed_in_place_is_changed_once():
-    x = picture(6, 6)
+    x = image(6, 6)
     assert check(lambda x: models.defined(x.add_(1)), x).divergence is None
-    assert torch.equal(x, picture(6, 6) + 1)
+    assert torch.equal(x, image(6, 6) + 1)
 
 
 @pytest.mark.slow
@@ -125,7 +125,7 @@ def test_real_architectures_pass(name):
     assert all(n["fates"][0]["error"] is not None for n in nodes if n["op"] == "aten.convolution")
 
 
-def test_it_needs_values(report):
+def test_meta_tensors_and_unchecked_reports_are_refused(report):
     with pytest.raises(fxvae.InputError, match="meta device"):
         check(lambda x: x + 1, torch.empty(1, 1, 4, 4, device="meta"))
     with pytest.raises(fxvae.OptionError, match="numeric=True"):

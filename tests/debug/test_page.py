@@ -68,7 +68,7 @@ def test_summary_and_tree(show, report):
     assert not module(page, "down").locator(".node").count()
 
 
-def test_folding(show, report):
+def test_unchanged_nodes_fold_and_unfold(show, report):
     page = show(report.to_html())
     page.click("#expand")
     assert "silu" not in names(page)
@@ -91,15 +91,15 @@ def test_search_and_rewrite_filter(show, report):
     assert (names(page), page.input_value("#rewrite")) == (["pad"], "boundary pad")
 
 
-def test_ranks_and_stages_change_code_and_picture(show, report):
+def test_ranks_and_stages_change_the_code_and_the_shard_map(show, report):
     page = show(report.select(module="block.conv", rank=1).to_html())
-    assert page.locator("#grid .tile").count() == 4
+    assert page.locator("#grid .shard").count() == 4
     assert page.locator("#grid .halo").count() == 3
     assert "mul[:, :, -1:11, 13:29]" in page.inner_text(".added")
     page.select_option("#after-rank", "3")
     assert "mul[:, :, 9:21, 13:29]" in page.inner_text(".added")
     assert "Rank 3 owns rows 10:20, columns 14:28" in page.inner_text("#grid-note")
-    page.click('#grid .tile[data-rank="2"]')
+    page.click('#grid .shard[data-rank="2"]')
     assert page.input_value("#after-rank") == "2"
 
     page.select_option("#before-stage", "planned")
@@ -112,7 +112,7 @@ def test_ranks_and_stages_change_code_and_picture(show, report):
     assert "f32[1,4,12,16] = cat(" in page.inner_text(".added")
 
 
-def test_memory_leads_to_a_node(show, report):
+def test_a_click_on_the_memory_curve_selects_a_node(show, report):
     page = show(report.select(module="down").to_html())
     assert "Rank 0 peaks at" in page.inner_text("#memory-note")
     sensor = page.locator("#memory .sensor")

@@ -1,4 +1,4 @@
-// The report, the state of the page, and small tools. Strings reach the page only as text nodes.
+// The report, the state of the page, and small helpers. Strings reach the page only as text nodes.
 "use strict";
 
 const report = JSON.parse(document.getElementById("report").textContent);
@@ -19,13 +19,14 @@ const state = {
 
 const byId = (id) => document.getElementById(id);
 const isPerRank = (side) => STAGES.indexOf(side.stage) >= 2;
-const fateOf = (node, side = state.after) => node.fates[side.variant];
+/** What one side's options made of a node. The JSON calls these reports `fates`. */
+const reportOf = (node, side = state.after) => node.fates[side.variant];
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const titleOf = (node) => node.module || node.name;
 
 function codeOf(node, side) {
-  const numbers = fateOf(node, side).code[side.stage][isPerRank(side) ? side.rank : 0];
+  const numbers = reportOf(node, side).code[side.stage][isPerRank(side) ? side.rank : 0];
   return numbers.map((number) => report.lines[number]);
 }
 

@@ -1,4 +1,4 @@
-// The grid with its cuts and halos, memory over time, and the heat map of errors.
+// Draws the grid with its cuts and halos, memory over time, and the heat map of errors.
 
 const MARGIN = { left: 34, top: 20, right: 14, bottom: 4 };
 
@@ -53,15 +53,15 @@ function frame(plane, label) {
 
 const spanText = ([top, bottom, left, right]) => `rows ${top}:${bottom}, columns ${left}:${right}`;
 
-/** One row of a thousand would be invisible, so a thin halo grows away from the rank's tile. */
-function thickened(halo, tile) {
+/** One row of a thousand would be invisible, so a thin halo grows away from the rank's shard. */
+function thickened(halo, shard) {
   const shape = { ...halo };
   for (const [start, size] of [
     ["x", "width"],
     ["y", "height"],
   ]) {
     const missing = Math.max(7 - shape[size], 0);
-    if (tile && shape[start] < tile[start]) shape[start] -= missing;
+    if (shard && shape[start] < shard[start]) shape[start] -= missing;
     shape[size] += missing;
   }
   return shape;
@@ -69,42 +69,42 @@ function thickened(halo, tile) {
 
 function drawGrid() {
   const node = state.selected;
-  const fate = fateOf(node);
-  const picture = report.pictures[fate.picture];
-  const shape = picture ? ` [${picture.shape}]` : "";
+  const nodeReport = reportOf(node);
+  const map = report.pictures[nodeReport.picture];
+  const shape = map ? ` [${map.shape}]` : "";
   byId("grid-title").replaceChildren(titleOf(node), html("span", { class: "muted" }, shape));
-  if (!picture) {
+  if (!map) {
     byId("grid").replaceChildren();
-    byId("grid-note").textContent = "This node has no tensor of its own once the graph is split.";
+    byId("grid-note").textContent = "This node has no tensor of its own once the graph is sharded.";
     return;
   }
   const rank = state.after.rank;
-  const { figure, box, cutLines } = frame(picture, "The tiles of all ranks");
-  const owners = Map.groupBy(picture.tiles.keys(), (each) => String(picture.tiles[each]));
+  const { figure, box, cutLines } = frame(map, "The shards of all ranks");
+  const owners = Map.groupBy(map.tiles.keys(), (each) => String(map.tiles[each]));
   const labels = [];
   for (const ranks of owners.values()) {
-    const tile = picture.tiles[ranks[0]];
-    if (!tile) continue;
-    const shape = box(tile);
+    const shard = map.tiles[ranks[0]];
+    if (!shard) continue;
+    const shape = box(shard);
     const isOwn = ranks.includes(rank);
     const name = ranks.length > 1 && owners.size === 1 ? "every rank" : ranks.join(" ");
-    const attributes = { class: `tile${isOwn ? " own" : ""}`, "data-rank": ranks[0], ...shape };
-    const tip = svg("title", {}, `Rank ${ranks.join(", ")}: ${spanText(tile)}`);
+    const attributes = { class: `shard${isOwn ? " own" : ""}`, "data-rank": ranks[0], ...shape };
+    const tip = svg("title", {}, `Rank ${ranks.join(", ")}: ${spanText(shard)}`);
     figure.append(svg("rect", { ...attributes, onclick: () => chooseRank(ranks[0]) }, tip));
     const centre = { x: shape.x + shape.width / 2, y: shape.y + shape.height / 2 + 4 };
     if (Math.min(shape.width, shape.height) > 11) {
       labels.push(svg("text", { class: `owner middle${isOwn ? " own" : ""}`, ...centre }, name));
     }
   }
-  const own = picture.tiles[rank];
+  const own = map.tiles[rank];
   const halosOf = (each, attributes) =>
-    picture.halos[each].map((halo) => {
-      const tile = picture.tiles[each];
-      return svg("rect", { ...attributes, ...thickened(box(halo.box), tile && box(tile)) });
+    map.halos[each].map((halo) => {
+      const shard = map.tiles[each];
+      return svg("rect", { ...attributes, ...thickened(box(halo.box), shard && box(shard)) });
     });
-  // Those of the other ranks are drawn faintly, unless they would cover this rank's tile.
-  const isGather = picture.halos.flat().some((halo) => String(halo.box) === String(own));
-  const elsewhere = isGather ? [] : picture.tiles.map((_, each) => halosOf(each, {}));
+  // Those of the other ranks are drawn faintly, unless they would cover this rank's shard.
+  const isGather = map.halos.flat().some((halo) => String(halo.box) === String(own));
+  const elsewhere = isGather ? [] : map.tiles.map((_, each) => halosOf(each, {}));
   figure.append(
     svg("g", { class: "elsewhere" }, elsewhere),
     ...halosOf(rank, { class: "halo" }),
@@ -113,7 +113,7 @@ function drawGrid() {
   );
   byId("grid").replaceChildren(figure);
 
-  const senders = [...new Set(picture.halos[rank].map((halo) => halo.from))];
+  const senders = [...new Set(map.halos[rank].map((halo) => halo.from))];
   const key = (kind) => html("span", { class: `key ${kind}` });
   byId("grid-note").replaceChildren(
     key("own"),
@@ -123,7 +123,7 @@ function drawGrid() {
           html("br"),
           key("halo"),
           `It reads from ${senders.length > 1 ? "ranks" : "rank"} `,
-          `${senders.join(", ")}: ${inBytes(fate.bytes_received[rank])} in all.`,
+          `${senders.join(", ")}: ${inBytes(nodeReport.bytes_received[rank])} in all.`,
         ]
       : []),
   );
@@ -134,7 +134,7 @@ function drawMemory() {
   const { before, after } = state;
   const isPair = before.variant !== after.variant || before.rank !== after.rank;
   const curves = (isPair ? [before, after] : [after]).map((side) =>
-    report.nodes.map((node) => fateOf(node, side).memory[side.rank]),
+    report.nodes.map((node) => reportOf(node, side).memory[side.rank]),
   );
   const peak = largest(curves.flat()) || 1;
   const x = (index) => left + (index / report.nodes.length) * width;

@@ -1,4 +1,4 @@
-// The summary and the controls, and what happens when the reader uses them.
+// Draws the summary and the controls, and handles the reader's input.
 
 function drawVerdicts() {
   const checked = report.variants.filter((variant) => variant.verdict);
@@ -170,7 +170,7 @@ function update(changes) {
 function firstOfInterest() {
   const nodes = matchingNodes();
   const changed = nodes.filter((node) => !foldedAs(node));
-  const moves = (node) => fateOf(node).collectives.length > 0;
+  const moves = (node) => reportOf(node).collectives.length > 0;
   return nodes.find(isWrong) ?? changed.find(moves) ?? changed[0] ?? nodes[0] ?? report.nodes[0];
 }
 

@@ -1,15 +1,15 @@
-// The module tree, with each node before and after. A module's content is made when it opens.
+// Draws the module tree, with each node before and after. A module is filled in when it opens.
 
 const LONGEST_LISTING = 14;
 
 const repeatCounts = Map.groupBy(report.nodes, (node) => node.repeats);
-const isWrong = (node) => node.fates.some((fate) => fate.wrong);
+const isWrong = (node) => node.fates.some((each) => each.wrong);
 
 /** Why a node is folded away, or null if it is not. The text form decides alike. */
 function foldedAs(node) {
   if (!state.fold || isWrong(node) || node === state.selected) return null;
   const isSame = () => String(codeOf(node, state.before)) === String(codeOf(node, state.after));
-  const isUnchanged = node.fates.every((fate) => fate.plain) || isSame();
+  const isUnchanged = node.fates.every((each) => each.plain) || isSame();
   if (isUnchanged && !state.rewrite) return "unchanged";
   return node.repeats === null ? null : "repeated";
 }
@@ -20,7 +20,7 @@ function matchingNodes() {
     (word) => new RegExp(word.replace(/[.+?^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*"), "i"),
   );
   return report.nodes.filter((node) => {
-    const rewrites = node.fates.flatMap((fate) => fate.rewrites);
+    const rewrites = node.fates.flatMap((each) => each.rewrites);
     if (state.rewrite && !rewrites.includes(state.rewrite)) return false;
     if (!patterns.length) return true;
     const code = [state.before, state.after].flatMap((side) => codeOf(node, side));
@@ -94,9 +94,9 @@ function drawModule(module, isNarrow) {
     module = module.items[0];
     name += `.${module.name}`;
   }
-  const fates = module.nodes.map((node) => fateOf(node));
-  const rewrites = new Set(fates.filter((fate) => !fate.plain).flatMap((fate) => fate.rewrites));
-  const received = fates.reduce((sum, fate) => sum + fate.bytes_received[state.after.rank], 0);
+  const reports = module.nodes.map((node) => reportOf(node));
+  const rewrites = new Set(reports.filter((r) => !r.plain).flatMap((r) => r.rewrites));
+  const received = reports.reduce((sum, each) => sum + each.bytes_received[state.after.rank], 0);
   const isChanged = module.nodes.some((node) => !foldedAs(node));
   const holdsSelected = module.nodes.includes(state.selected);
   const open = state.open.get(module.path) ?? state.all ?? (isNarrow || holdsSelected);
@@ -183,16 +183,16 @@ function drawNode(node) {
 }
 
 function drawRewrites(node, side) {
-  const fate = fateOf(node, side);
-  const received = `receives ${inBytes(fate.bytes_received[side.rank])}`;
-  const error = `error ${fate.error === null ? "infinite" : fate.error && fate.error.toExponential(1)}`;
+  const own = reportOf(node, side);
+  const received = `receives ${inBytes(own.bytes_received[side.rank])}`;
+  const error = `error ${own.error === null ? "infinite" : own.error && own.error.toExponential(1)}`;
   return [
-    fate.wrong && badge("wrong"),
-    fate.rewrites.map(badge),
+    own.wrong && badge("wrong"),
+    own.rewrites.map(badge),
     html(
       "span",
       { class: "figure" },
-      [(fate.wrong || fate.error !== null) && error, fate.collectives.length && received]
+      [(own.wrong || own.error !== null) && error, own.collectives.length && received]
         .filter(Boolean)
         .join(" · "),
     ),
@@ -200,7 +200,7 @@ function drawRewrites(node, side) {
 }
 
 function drawReasons(node, side) {
-  const { reasons, layouts } = fateOf(node, side);
+  const { reasons, layouts } = reportOf(node, side);
   const why = reasons.join("; ");
   return html(
     "div",

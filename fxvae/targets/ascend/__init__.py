@@ -1,9 +1,11 @@
 """The two Ascend compilers: GE graph mode (torchair) and ACL graph capture (npugraph_ex).
 
-A rank's graph is checked (``check``), rewritten (``legalize``, into one of the ``dialects``)
-and handed over (``compilers``). The rewrites are in ``attention``, ``arithmetic``, ``movement``
-and ``spatial``. ACL graphs share the memory in ``capturing``. The vendor's packages are imported on
-first use, by ``vendor``. Nothing here imports the partitioner.
+``legalize`` rewrites a rank's graph into the ops that a compiler accepts, as listed in
+``dialects``, and refuses what ``check`` finds unsafe. The rewrites are in ``attention``,
+``arithmetic``, ``movement`` and ``spatial``. ``compilers`` hands the result to the vendor's code,
+which ``vendor`` imports on first use. ``capturing`` manages the memory of ACL graphs.
+
+May import the layers below ``targets``, but needs nothing from the partitioner.
 """
 
 from fxvae.targets.ascend.compilers import compile_aclgraph, compile_ge

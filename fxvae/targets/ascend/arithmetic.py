@@ -1,21 +1,19 @@
-"""GE forms of reductions, norms and pointwise ops.
+"""Rewrites reductions, norms and pointwise ops into forms that GE converts.
 
-Each op here has no converter, or one that fails or errs for some arguments.
+Each op here has no converter, or one that fails or is wrong for some arguments.
 """
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxvae.support._torch.dispatch import OpOverload, decompositions
-from fxvae.targets.ascend.legalize import Rewrites
+from fxvae.targets.ascend.legalize import Ints, Rewrites
 
 aten = torch.ops.aten
-Ints = Sequence[int]
 
 REWRITES = Rewrites()
 
@@ -26,7 +24,7 @@ REWRITES = Rewrites()
 def _var_mean(
     x: Tensor, dim: Ints | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Two passes, because a mean of squares cancels when the mean is large."""
+    """Use two passes, because a mean of squares loses precision when the mean is large."""
     dims, wide = _dims(x, dim), _widen(x)
     count = math.prod(x.size(d) for d in dims)
     mean = wide.mean(dims, keepdim=True)
@@ -63,7 +61,7 @@ def _min(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
 
 @REWRITES.of(aten.linalg_vector_norm.default)
 def _vector_norm(x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
-    """The converter casts the result, where torch casts the input."""
+    """Cast the input first, as torch does. The converter would cast the result."""
     return aten.linalg_vector_norm.default(x.to(dtype or x.dtype), *args)
 
 
@@ -86,7 +84,7 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    """The converter declares its input to be NCHW, whatever its rank."""
+    """Reshape to four dims, because the converter declares any input to be NCHW."""
     batch, channels, area = x.size(0), x.size(1), math.prod(x.shape[2:])
     image = x.reshape(batch, channels, math.prod(x.shape[2:-1]), x.size(-1) if x.dim() > 2 else 1)
     out = torch.native_group_norm(image, weight, bias, batch, channels, area, groups, eps)[0]
@@ -126,7 +124,7 @@ def _rms_norm(
 REWRITES.update(decompositions(aten.gelu.default))
 
 
-# Type promotion, which these converters leave out.
+# The converters of these ops do not promote types, so the casts are made explicit.
 
 
 def _compare(op: Any, x: Tensor, other: Tensor | float) -> Any:
@@ -156,7 +154,7 @@ def _xor(x: Tensor, other: Tensor) -> Tensor:
     return (x | other) & ~(x & other)
 
 
-# Torch's decompositions end in prims, of which these are ATen ops under another name.
+# Torch's decompositions end in prims, which GE cannot convert. These equal the ATen op so named.
 for _name in "abs add cos eq exp floor ge gt le log lt mul ne neg sin sqrt sub tanh where".split():  # noqa: SIM905
     REWRITES[getattr(torch.ops.prims, _name).default] = getattr(torch, _name)
 

@@ -1,10 +1,11 @@
-"""Attention without the full matrix of scores, which at video sizes is larger than the device.
+"""Rewrites attention so that it never builds the full matrix of scores.
 
-Left alone, torch_npu picks an op that GE cannot convert, or plain matmuls for a wide head.
+At video sizes that matrix is larger than the device's memory. Left alone, torch_npu picks an op
+that GE cannot convert, or plain matmuls for a wide head.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,9 +19,6 @@ CHUNK = 512
 _MAX_HEAD_SIZE, _HEAD_ALIGNMENT, _MAX_HEADS, _MAX_BATCH = 512, 16, 256, 65535
 _HIGH_PRECISION, _HIGH_PRECISION_WITH_EMPTY_ROWS = 0, 2
 
-#: Takes queries, keys and values as [batch, heads, tokens, size], a 4-D mask and the scale.
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
-
 
 def attention(
     query: Tensor,
@@ -33,7 +31,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """``scaled_dot_product_attention`` as a fused NPU op where one fits, else as matmuls."""
+    """Compute ``scaled_dot_product_attention`` by the fused NPU op if it fits, else by matmuls."""
     if dropout_p:
         raise NotImplementedError("it applies dropout. Call eval() on the model")
     if enable_gqa:
@@ -46,7 +44,7 @@ def attention(
     q, k, v = (_four_dims(x.expand(*batch, -1, -1), batch) for x in (query, key, value))
     mask = None if attn_mask is None else _four_dims(attn_mask, batch)
 
-    kernel: Kernel = fused
+    kernel = fused
     if not (q.device.type == "npu" and fits_fused(q, v, mask)):
         kernel = matmuls
         q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
@@ -66,7 +64,7 @@ def attention(
 
 
 def fits_fused(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether the fused op is documented to take these. It has one boolean mask for all heads."""
+    """Whether these are within the fused op's documented limits, such as one mask for all heads."""
     return (
         q.dtype in (torch.float16, torch.bfloat16)
         and max(q.size(3), v.size(3)) <= _MAX_HEAD_SIZE
@@ -77,10 +75,13 @@ def fits_fused(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """The one fused op that is documented for both graph modes and for every current chip."""
+    """Call the only fused op that is documented for both graph modes and for every current chip.
+
+    Queries, keys and values are [batch, heads, tokens, size], and the mask has four dims too.
+    """
     if q.size(2) == 1:  # One query selects a kernel for decoding, which has other limits.
         return matmuls(q.float(), k.float(), v.float(), mask, scale).to(q.dtype)
-    # It wants one aligned head size. Zero channels add nothing to a score or to a value.
+    # It needs one aligned head size. Zero channels add nothing to a score or to a value.
     size = _HEAD_ALIGNMENT * math.ceil(max(q.size(3), v.size(3)) / _HEAD_ALIGNMENT)
     padded = (x if x.size(3) == size else F.pad(x, (0, size - x.size(3))) for x in (q, k, v))
     out: Tensor = torch.ops.npu.npu_fused_infer_attention_score(
@@ -96,12 +97,13 @@ def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 
 
 def matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Compute the same as :func:`fused` with matmuls and a softmax."""
     scores = (q * scale) @ k.mT
     return scores.softmax(-1) @ v if mask is None else _masked_mean(scores, mask, v)
 
 
 def _masked_mean(scores: Tensor, mask: Tensor, v: Tensor) -> Tensor:
-    """As in torch, a query that may see no key yields zeros."""
+    """Average the values by the masked scores. As in torch, a fully masked query yields zeros."""
     scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return (scores.softmax(-1) @ v).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
 
@@ -117,7 +119,10 @@ def flex_attention(
     score_buffers: Sequence[Tensor] = (),
     mask_buffers: Sequence[Tensor] = (),
 ) -> tuple[Tensor, None, None]:
-    """Chunks of matmuls. The two functions of single positions are run on broadcast indices."""
+    """Compute ``flex_attention`` with matmuls, one chunk of queries at a time.
+
+    Its score and mask functions are written for single positions, and run on broadcast indices.
+    """
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (query, key, value))
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
     batch, head, row, column = (
@@ -136,7 +141,7 @@ def flex_attention(
 def fusion_attention(
     query: Tensor, key: Tensor, value: Tensor, head_num: int, layout: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """``npu_fusion_attention``, whose GE converter takes BNSD but not BSND."""
+    """Transpose ``npu_fusion_attention`` from BSND to BNSD, the layout that GE converts."""
     op = torch.ops.npu.npu_fusion_attention.default
     if layout != "BSND":
         return op(query, key, value, head_num, layout, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What ACL graphs need around them: one memory pool, and weights that stay where they are."""
+"""Gives ACL graphs a shared memory pool, and warns when weights move after a capture."""
 
 import threading
 import warnings
@@ -14,14 +14,15 @@ from fxvae.targets.ascend import vendor
 
 
 class Pool:
-    """The memory that the graphs on one device share, so that it is the largest's, not their sum.
+    """A memory pool shared by the graphs on one device.
 
-    A graph's activations lie where another's do. So graphs take turns, and copy their results out.
+    Together they then need only as much memory as the largest. Their activations overlap, so each
+    replay must hold ``lock``, and must copy its results out of the pool.
     """
 
     def __init__(self) -> None:
         self.handle = vendor.load_torch_npu().npu.graph_pool_handle()
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
 
     @staticmethod
     def on(device: torch.device) -> "Pool":
@@ -33,19 +34,19 @@ _pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDicti
 
 
 class WeightWatch:
-    """Warns once if a graph's weights have moved, for which the vendor captures it again."""
+    """Warns once if a graph's weights have moved, which makes the vendor capture it again."""
 
     _has_warned = False
 
     def __init__(self) -> None:
         self._last: list[tuple[int, weakref.ref[Any]]] = []
 
-    def see(self, inputs: Sequence[Tensor]) -> None:
+    def check(self, inputs: Sequence[Tensor]) -> None:
         if WeightWatch._has_warned:
             return
         weights = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
         now = [(x.data_ptr(), weakref.ref(x.untyped_storage())) for x in weights]
-        # Equal blocks share a graph, so other weights are no move while the last ones are there.
+        # Equal blocks share a graph, so a new address is a move only if the old storage is gone.
         pairs = zip(self._last, now, strict=False)
         has_moved = any(old != new and storage() is None for (old, storage), (new, _) in pairs)
         self._last = now

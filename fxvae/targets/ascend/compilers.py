@@ -32,8 +32,8 @@ _POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}
 def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Runner:
     """Convert ``gm`` to a GE graph, and have CANN compile it, unless the inputs are fake.
 
-    Left to the first call, that would come after the ranks have last met, and one that is done
-    would wait for the others inside HCCL, which gives up after two minutes.
+    If CANN compiled on the first call, that would be after the ranks' last sync. A rank that
+    finished early would then wait for the others inside HCCL, which gives up after two minutes.
 
     ``options`` are fields of ``torchair.CompilerConfig``, as dotted names or nested mappings.
     """
@@ -47,15 +47,15 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
         npus = list({x.device for x in inputs if x.device.type == "npu"})
         with (
             _vendor_errors("CANN could not compile the graph"),
-            torch.random.fork_rng(npus, device_type="npu"),  # A call first reserves its draws.
+            torch.random.fork_rng(npus, device_type="npu"),  # A call advances the generator.
             vendor.compiling_only(compiled),
         ):
             run(*inputs)
-    return _reporting(run, dialects.ge().name)
+    return _vendor_errors("ascend_ge could not build or run the graph")(run)
 
 
 def _refuse_cpu_groups(gm: fx.GraphModule) -> None:
-    """Torchair takes any group with a CPU backend for a CPU group, and names no communicator."""
+    """Refuse a group that has a CPU backend, for which torchair would name no HCCL communicator."""
     for node in filter(is_collective, gm.graph.nodes):
         name = arguments(node).get("group_name")
         if name is not None and backend_of(group := group_named(name), torch.device("cpu")):
@@ -68,7 +68,7 @@ def _refuse_cpu_groups(gm: fx.GraphModule) -> None:
 
 
 def torchair_dialect() -> Dialect:
-    """GE's dialect, with the all-to-all that torchair converts. It needs torchair loaded."""
+    """Return GE's dialect with torchair's own rewrite of all-to-all. This imports torchair."""
     theirs = {functional_collectives.all_to_all_single.default: vendor.all_to_all_decomposition()}
     dialect = dialects.ge()
     return dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
@@ -83,7 +83,7 @@ def compile_aclgraph(
     """
     npugraph_ex = vendor.load_front_end("npugraph_ex")
     config = npugraph_ex.CompilerConfig()
-    # Without the clone, a replay overwrites the picture that the call before it returned.
+    # Without the clone, a replay overwrites the result that the call before it returned.
     settings, pool = {"clone_output": True, **options}, None
     if device := next((x.device for x in inputs if x.device.type == "npu"), None):
         # Kernels for the private formats, which convolutions otherwise use, cannot be captured.
@@ -93,12 +93,13 @@ def compile_aclgraph(
             settings |= {"use_graph_pool": pool.handle, "reuse_graph_pool_in_same_fx": False}
     _configure(config, settings)
     _, run = _compile(gm, inputs, dialects.aclgraph(), npugraph_ex.get_compiler(config))
-    reporting, weights = _reporting(run, dialects.aclgraph().name), WeightWatch()
+    run = _vendor_errors("ascend_aclgraph could not build or run the graph")(run)
+    weights = WeightWatch()
 
     def replay(*args: Tensor) -> Sequence[Tensor]:
-        weights.see(args)
-        with pool.turn if pool else contextlib.nullcontext():
-            return reporting(*args)
+        weights.check(args)
+        with pool.lock if pool else contextlib.nullcontext():
+            return run(*args)
 
     return replay
 
@@ -106,7 +107,7 @@ def compile_aclgraph(
 def _compile(
     gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect, compiler: Callable[..., Runner]
 ) -> tuple[Any, Runner]:
-    """What the vendor's compiler returns, and a call of that with the inputs of ``gm``."""
+    """Legalize and compile. Return the vendor's object, and a runner with the inputs of ``gm``."""
     legal = legalize(gm, inputs, dialect)
     with (
         _vendor_errors(f"{dialect.name} refused the graph"),
@@ -118,16 +119,9 @@ def _compile(
     return compiled, torch.no_grad()(legal.bind(compiled))
 
 
-def _reporting(compiled: Runner, name: str) -> Runner:
-    def run(*args: Tensor) -> Sequence[Tensor]:
-        with _vendor_errors(f"{name} could not build or run the graph"):
-            return compiled(*args)
-
-    return run
-
-
 @contextlib.contextmanager
 def _vendor_errors(what: str) -> Iterator[None]:
+    """Turn the vendor's exceptions into a ``CompilerError``. It also works as a decorator."""
     try:
         yield
     except (FxvaeError, torch.OutOfMemoryError):
@@ -140,6 +134,7 @@ def _vendor_errors(what: str) -> Iterator[None]:
 
 
 def _configure(config: Any, options: Mapping[str, Any], prefix: str = "") -> None:
+    """Set fields of the vendor's config from dotted names or nested mappings."""
     for name, value in options.items():
         field, _, rest = str(name).partition(".")
         path = prefix + field

@@ -1,12 +1,10 @@
-"""Which ops each of the two compilers is given."""
-
-from typing import Any
+"""Defines the dialect of each Ascend compiler: the ops that it accepts, and their rewrites."""
 
 import torch
 
 from fxvae.support._torch.dispatch import OpOverload, is_composite
 from fxvae.targets.ascend import arithmetic, attention, check, movement, spatial
-from fxvae.targets.ascend.legalize import Dialect, Rewrite
+from fxvae.targets.ascend.legalize import Dialect
 
 aten = torch.ops.aten
 
@@ -46,30 +44,24 @@ CONVERTED = frozenset(
     )
 )
 
+#: Both compilers need these rewrites.
+_ATTENTION = {
+    aten.scaled_dot_product_attention.default: attention.attention,
+    torch.ops.higher_order.flex_attention: attention.flex_attention,
+}
+
 
 def ge() -> Dialect:
-    """GE takes an ATen op only if it has a converter. It is left to judge other libraries' ops."""
-    rewrites = {
-        **_attention(),
-        **arithmetic.REWRITES,
-        **movement.REWRITES,
-        **spatial.REWRITES,
-    }
+    """GE accepts an ATen op only if it has a converter. Ops of other libraries are passed on."""
+    rewrites = {**_ATTENTION, **arithmetic.REWRITES, **movement.REWRITES, **spatial.REWRITES}
     if hasattr(torch.ops.npu, "npu_fusion_attention"):
         rewrites[torch.ops.npu.npu_fusion_attention.default] = attention.fusion_attention
-    return Dialect("ascend_ge", rewrites, _converts, check.ge_faults)
+    return Dialect("ascend_ge", rewrites, _converts, check.ge_fault)
 
 
 def aclgraph() -> Dialect:
-    """An ACL graph replays eager kernels, so it takes nearly everything."""
-    return Dialect("ascend_aclgraph", _attention(), _aliases_predictably, check.faults)
-
-
-def _attention() -> dict[Any, Rewrite]:
-    return {
-        aten.scaled_dot_product_attention.default: attention.attention,
-        torch.ops.higher_order.flex_attention: attention.flex_attention,
-    }
+    """An ACL graph replays eager kernels, so it accepts nearly every op."""
+    return Dialect("ascend_aclgraph", _ATTENTION, _aliases_predictably, check.fault)
 
 
 def _converts(op: OpOverload) -> bool:
@@ -77,5 +69,8 @@ def _converts(op: OpOverload) -> bool:
 
 
 def _aliases_predictably(op: OpOverload) -> bool:
-    """npugraph_ex makes ops work in place, so it must know whether a ``reshape`` copies."""
+    """Whether the op's schema tells for sure if its result is a view.
+
+    npugraph_ex makes ops work in place, so it cannot take a ``reshape``, which may or may not copy.
+    """
     return not (op.is_view and is_composite(op))

@@ -4,8 +4,9 @@ The graph is run once on fake tensors. Each call is either kept, and so recorded
 or replaced by plain torch code whose own calls are treated in the same way.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,17 +25,21 @@ from fxvae.support._torch.dispatch import (
     schema_of,
     unset_fake_temporarily,
 )
+from fxvae.support.trees import leaves
 
 aten = torch.ops.aten
 Rewrite = Callable[..., Any]
+Ints = Sequence[int]
 
 
-class Rewrites(dict[OpOverload, Rewrite]):
-    """For each op, a function with the same signature that computes the same from other ops."""
+class Rewrites(dict[Any, Rewrite]):
+    """Maps each op to a function with its signature that computes its result from other ops."""
 
-    def of(self, *ops: OpOverload) -> Callable[[Rewrite], Rewrite]:
+    def of(self, *ops: Any) -> Callable[[Rewrite], Rewrite]:
+        """Return a decorator that registers a rewrite. A packet stands for its default overload."""
+
         def register(rewrite: Rewrite) -> Rewrite:
-            self.update(dict.fromkeys(ops, rewrite))
+            self.update({getattr(op, "default", op): rewrite for op in ops})
             return rewrite
 
         return register
@@ -42,20 +47,20 @@ class Rewrites(dict[OpOverload, Rewrite]):
 
 @dataclass(frozen=True)
 class Dialect:
-    """What one compiler takes."""
+    """The ops that one compiler accepts, and how to rewrite the others."""
 
     name: str
     #: Tried first. Inside a rewrite, a call to the op that it replaces is not rewritten again.
     rewrites: Mapping[Any, Rewrite]
     #: Whether a call may stay. If it may not, torch's decomposition takes its place.
     keeps: Callable[[OpOverload], bool]
-    #: The reasons to refuse a node of the original graph, given its arguments by name.
-    faults: Callable[[fx.Node, Mapping[str, Any]], Iterable[str]]
+    #: Says why a node of the original graph must be refused, if so, given its arguments by name.
+    fault: Callable[[fx.Node, Mapping[str, Any]], str | None]
 
 
 @dataclass(frozen=True)
-class Legal:
-    """A legal graph, with a fake tensor as ``meta["val"]`` of every node."""
+class LegalGraph:
+    """A graph in the ops of a dialect, with a fake tensor as ``meta["val"]`` of every node."""
 
     #: Takes the original inputs and then ``constants``.
     gm: fx.GraphModule
@@ -65,31 +70,28 @@ class Legal:
     fake_mode: FakeTensorMode
 
     def bind(self, run: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-        """Give ``gm``, or its compiled form, the signature of the original graph."""
-        constants: list[Tensor] = []
+        """Give ``gm``, or its compiled form, the signature of the original graph.
 
-        def call(*inputs: Tensor) -> Sequence[Tensor]:
-            if not constants:
-                constants.extend(constant.to(self.device) for constant in self.constants)
-            return tuple(run(*inputs, *constants))
-
-        return call
+        The constants are moved to the device on the first call, and appended to the inputs.
+        """
+        constants = functools.cache(lambda: [x.to(self.device) for x in self.constants])
+        return lambda *inputs: tuple(run(*inputs, *constants()))
 
 
-def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> Legal:
+def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> LegalGraph:
     """Return ``gm`` in the ops of ``dialect``, or raise an error that names the node at fault."""
     fakes = [x.fake_mode for x in inputs if isinstance(x, FakeTensor)]
     fake_mode = fakes[0] if fakes else FakeTensorMode(allow_non_fake_inputs=True)
     device = next((x.device for x in inputs if x.device.type != "cpu"), torch.device("cpu"))
     recorder = _Recorder(dialect, device)
-    # Without autograd's dispatch keys, composite ops reach the recorder whole, on every device.
+    # Without autograd's dispatch keys, composite ops reach the recorder intact, on any device.
     with torch.inference_mode(), fake_mode:
         values = [recorder.add_input(x) for x in inputs]
         with recorder:
             outputs = _Replay(gm, recorder).run(*values)
         recorder.finish(outputs)
     legal = fx.GraphModule(torch.nn.Module(), recorder.graph)
-    return Legal(legal, recorder.inputs, recorder.constants, device, fake_mode)
+    return LegalGraph(legal, recorder.inputs, recorder.constants, device, fake_mode)
 
 
 def _refusal(dialect: Dialect, node: fx.Node, why: str) -> CompilerError:
@@ -97,6 +99,8 @@ def _refusal(dialect: Dialect, node: fx.Node, why: str) -> CompilerError:
 
 
 class _Replay(fx.Interpreter):
+    """Runs the original graph under the recorder, and blames each error on the node at fault."""
+
     def __init__(self, gm: fx.GraphModule, recorder: "_Recorder") -> None:
         super().__init__(gm)
         self.extra_traceback = False
@@ -118,7 +122,7 @@ class _Replay(fx.Interpreter):
                     raise NotImplementedError('it is not a plain operator. Pass compiler="eager"')
                 return dialect.rewrites[n.target](*args, **kwargs)
             names = (argument.name for argument in schema_of(n.target).arguments)
-            for fault in dialect.faults(n, dict(zip(names, args, strict=False), **kwargs)):
+            if fault := dialect.fault(n, dict(zip(names, args, strict=False), **kwargs)):
                 raise NotImplementedError(fault)
             return n.target(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError) as error:
@@ -126,12 +130,18 @@ class _Replay(fx.Interpreter):
 
 
 class _Recorder(TorchDispatchMode):
+    """Builds the legal graph from the ops that are dispatched while it is active.
+
+    It records an op that the dialect keeps, and runs the rewrite or decomposition of any other.
+    """
+
     def __init__(self, dialect: Dialect, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dialect, self.device = dialect, device
         self.graph = fx.Graph()
         self.inputs: list[Tensor] = []
         self.constants: list[Tensor] = []
+        #: The node of the original graph that is running.
         self.origin: fx.Node | None = None
         self._nodes: dict[Tensor, fx.Node] = {}
         self._origins: dict[fx.Node, fx.Node] = {}
@@ -139,6 +149,7 @@ class _Recorder(TorchDispatchMode):
         self._rewriting: OpOverload | None = None
 
     def add_input(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        """Add a placeholder, and return its fake tensor. Constants pass the ``device`` to go to."""
         fake = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
         )
@@ -147,11 +158,12 @@ class _Recorder(TorchDispatchMode):
             fake = torch.nn.Parameter(fake, requires_grad=False)
         with self.graph.inserting_after(self._last_input):
             self._last_input = self.graph.placeholder(f"input_{len(self.inputs)}")
-        self._name(fake, self._last_input)
+        self._bind(fake, self._last_input)
         self.inputs.append(fake)
         return fake
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
+        """Close the graph, and refuse any live op that the dialect does not accept."""
         self.graph.output(tuple(self._nodes[self._lift(x)] for x in outputs))
         self.graph.eliminate_dead_code()
         for node in self.graph.nodes:
@@ -163,7 +175,7 @@ class _Recorder(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if op.namespace == "prim":  # Questions about metadata.
+        if op.namespace == "prim":  # These only query metadata.
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.detach_.default):  # Left by torch.tensor().
             return args[0]
@@ -175,29 +187,28 @@ class _Recorder(TorchDispatchMode):
             return self._expand(op, self.dialect.rewrites[op], args, kwargs)
         if self.dialect.keeps(op):
             return self._record(op, args, kwargs)
-        decomposition = decomposition_of(op)
-        if decomposition is not None:
+        if decomposition := decomposition_of(op):
             result = self._expand(op, decomposition, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return self._record(op, args, kwargs)  # Refused in the end, unless it proves dead.
+        return self._record(op, args, kwargs)  # `finish` refuses it, unless it is dead code.
 
     def _is_host_constant(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
-        """Tables that a model computes on the CPU are computed once, here, and then lifted."""
+        """Whether a call builds a constant on the CPU, as when a model computes an index table.
+
+        Such a call is evaluated once, here, and its result becomes an input of the graph.
+        """
         if self.device.type == "cpu" or op.namespace != "aten":
             return False
-        leaves: list[Any] = []
-        fx.node.map_aggregate((args, kwargs), leaves.append)
-        if any(isinstance(x, FakeTensor) for x in leaves):
-            return False
-        if any(isinstance(x, torch.device) and x.type != "cpu" for x in leaves):
+        devices = leaves((args, kwargs), torch.device)
+        if leaves((args, kwargs), FakeTensor) or any(each.type != "cpu" for each in devices):
             return False
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotImplementedError("it draws random numbers on the CPU. Draw them on the NPU")
         return True
 
     def _lift(self, value: Any) -> Any:
-        """A constant becomes an input, since a captured graph cannot copy from the host."""
+        """Turn a constant into an input, since a captured graph cannot copy from the host."""
         if isinstance(value, torch.Generator):
             raise NotImplementedError("it draws from a generator. Draw outside, and pass the noise")
         if not isinstance(value, Tensor) or value in self._nodes:
@@ -206,6 +217,7 @@ class _Recorder(TorchDispatchMode):
         return self.add_input(value, self.device)
 
     def _expand(self, op: OpOverload, rewrite: Rewrite, args: Any, kwargs: Any) -> Any:
+        """Run ``rewrite`` in place of ``op``, and legalize the calls that it makes in turn."""
         outer, self._rewriting = self._rewriting, op
         try:
             with self:
@@ -220,10 +232,11 @@ class _Recorder(TorchDispatchMode):
         args, kwargs = fx.node.map_aggregate(
             (args, kwargs), lambda x: self._nodes[x] if isinstance(x, Tensor) else x
         )
-        self._name(result, self.graph.call_function(op, args, kwargs))
+        self._bind(result, self.graph.call_function(op, args, kwargs))
         return result
 
-    def _name(self, value: Any, node: fx.Node) -> None:
+    def _bind(self, value: Any, node: fx.Node) -> None:
+        """Note that ``node`` computes ``value``, with a ``getitem`` for each tensor in a tuple."""
         node.meta["val"] = value
         if self.origin is not None:
             self._origins[node] = self.origin
@@ -233,4 +246,4 @@ class _Recorder(TorchDispatchMode):
         elif isinstance(value, list | tuple):
             for index, item in enumerate(value):
                 if isinstance(item, Tensor):
-                    self._name(item, self.graph.call_function(operator.getitem, (node, index)))
+                    self._bind(item, self.graph.call_function(operator.getitem, (node, index)))

@@ -1,6 +1,6 @@
-"""GE forms of the ops that only move, copy or make data.
+"""Rewrites the ops that only move, copy or create data into forms that GE converts.
 
-A GE tensor has no strides, so a view is a reshape, and a copy is nothing at all.
+A GE tensor has no strides, so a view becomes a reshape, and a copy is dropped.
 """
 
 import functools
@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.targets.ascend.legalize import Rewrites
+from fxvae.targets.ascend.legalize import Ints, Rewrites
 
 aten, prims = torch.ops.aten, torch.ops.prims
-Ints = Sequence[int]
 
 REWRITES = Rewrites()
 
@@ -24,13 +23,7 @@ def _reshape(x: Tensor, shape: Ints) -> Any:
     return x if x.shape == tuple(shape) else aten.reshape.default(x, shape)
 
 
-@REWRITES.of(
-    aten.alias.default,
-    aten.clone.default,
-    aten.contiguous.default,
-    aten.detach.default,
-    aten.lift_fresh_copy.default,
-)
+@REWRITES.of(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.lift_fresh_copy)
 def _identity(x: Tensor, **_: Any) -> Tensor:
     return x
 
@@ -103,7 +96,7 @@ def _roll(x: Tensor, shifts: Ints, dims: Ints = ()) -> Tensor:
 
 @REWRITES.of(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(*bounds: float, dtype: torch.dtype | None = None, **where: Any) -> Any:
-    """Count in integers: the converters mix types, or count in half precision."""
+    """Count in integers and scale afterwards: the converters mix types, or use half precision."""
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     count = max(math.ceil((stop - start) / step), 0)
     steps = aten.arange.start_step(0, count, 1, dtype=torch.int64, device=where.get("device"))
@@ -119,11 +112,10 @@ def _empty_strided(shape: Ints, strides: Ints, **kwargs: Any) -> Tensor:
 
 
 def _like(make: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Replace ``zeros_like`` and its kin by the factory ``make``, such as ``torch.zeros``."""
     dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
     return make(x.shape, *args, dtype=dtype, device=device)
 
 
 for _name in ("empty", "full", "ones", "rand", "randn", "zeros"):
-    REWRITES[getattr(aten, f"{_name}_like").default] = functools.partial(
-        _like, getattr(torch, _name)
-    )
+    REWRITES.of(getattr(aten, f"{_name}_like"))(functools.partial(_like, getattr(torch, _name)))

@@ -1,18 +1,20 @@
-"""GE forms of convolution, padding, pooling and resizing. Native ops come before index gathers."""
+"""Rewrites convolution, padding, pooling and resizing into forms that GE converts.
 
-import functools
+A native op is used wherever one fits, and an index gather only as a last resort.
+"""
+
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fxvae.geometry.window import per_dim
-from fxvae.targets.ascend.legalize import Rewrites
+from fxvae.targets.ascend.legalize import Ints, Rewrites
 
 aten = torch.ops.aten
-Ints = Sequence[int]
 
 REWRITES = Rewrites()
 
@@ -29,7 +31,10 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Tensor:
-    """The converter reads one value per dim, and Conv3D cannot pad by a whole kernel."""
+    """Give each argument one value per dim, as the converter expects.
+
+    Padding as wide as the kernel becomes an explicit pad, because Conv3D does not support it.
+    """
     stride, padding, dilation, output_padding = (
         per_dim(values, x.dim() - 2) for values in (stride, padding, dilation, output_padding)
     )
@@ -50,7 +55,7 @@ def _constant_pad(x: Tensor, widths: Ints, value: float = 0) -> Tensor:
 
 @REWRITES.of(aten.pad.default)
 def _pad(x: Tensor, widths: Ints, mode: str = "constant", value: float | None = None) -> Tensor:
-    """Any mode but constant joins the tensor with slices of itself."""
+    """Pad by concatenating the tensor with slices of itself, in every mode but constant."""
     if mode == "constant":
         return torch.constant_pad_nd(x, widths, value or 0)
     for index, (low, high) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
@@ -78,7 +83,7 @@ def _avg_pool2d(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    """In float16 the converter never counts the padding, so padding that counts is made real."""
+    """Make counted padding explicit, because in float16 the converter never counts it."""
     out = torch.nn.functional.avg_pool2d(
         x, list(kernel), list(stride), list(padding), ceil_mode, count_include_pad, divisor
     )
@@ -100,7 +105,7 @@ def _avg_pool3d(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    """A mean over a box is a mean over each frame's window, and then over the frames."""
+    """Pool within each frame and then across frames, both with the 2D op."""
     k, s, p = (per_dim(values, 3) for values in (kernel, stride or kernel, padding))
     *batch, frames, height, width = x.shape
     x = x.reshape(-1, frames, height, width)
@@ -130,14 +135,14 @@ def _nearest(
             x = aten.slice.Tensor(x, dim, sources[0], sources[-1] + 1, step)
         else:
             x = x.index_select(dim, torch.tensor(sources))
-    # Frames first, while they are small. To the 2-D op they are rows, and then channels.
+    # Repeat frames first, while they are small. The 2D op sees them as rows, and later as channels.
     if x.dim() == 5:
         x = _enlarge(x.flatten(3), factors[2], 1).unflatten(3, x.shape[3:])
     return _enlarge(x, *factors[-2:])
 
 
 def _nearest_sources(length: int, count: int, scale: float | None, exact: bool) -> list[int]:
-    """The input index of each output. Torch's kernels decide it in float32, so this does too."""
+    """Return the input index of each output. It is computed in float32, as in torch's kernels."""
     ratio = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
     positions = (np.arange(count, dtype=np.float32) + np.float32(exact / 2)) * ratio
     return [min(int(position), length - 1) for position in positions]
@@ -169,14 +174,8 @@ def _both_sides(padding: Ints) -> list[int]:
     return [width for width in reversed(padding) for _ in range(2)]
 
 
-for _dims in (1, 2, 3):
-    REWRITES |= {
-        getattr(aten, f"reflection_pad{_dims}d").default: functools.partial(_pad, mode="reflect"),
-        getattr(aten, f"replication_pad{_dims}d").default: functools.partial(
-            _pad, mode="replicate"
-        ),
-        getattr(aten, f"upsample_nearest{_dims}d").vec: functools.partial(_nearest, exact=False),
-        getattr(aten, f"_upsample_nearest_exact{_dims}d").vec: functools.partial(
-            _nearest, exact=True
-        ),
-    }
+for _dims in ("1d", "2d", "3d"):
+    REWRITES[getattr(aten, f"reflection_pad{_dims}").default] = partial(_pad, mode="reflect")
+    REWRITES[getattr(aten, f"replication_pad{_dims}").default] = partial(_pad, mode="replicate")
+    REWRITES[getattr(aten, f"upsample_nearest{_dims}").vec] = partial(_nearest, exact=False)
+    REWRITES[getattr(aten, f"_upsample_nearest_exact{_dims}").vec] = partial(_nearest, exact=True)

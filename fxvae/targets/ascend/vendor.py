@@ -1,4 +1,4 @@
-"""Import the vendor's packages, or say in one message what to install."""
+"""Imports the vendor's packages, or raises one error that says what to install."""
 
 import contextlib
 import importlib
@@ -69,7 +69,7 @@ def load_front_end(name: str) -> Any:
 
 
 def all_to_all_decomposition() -> Any:
-    """Torchair's rewrite of ``all_to_all_single``, which has no converter in any other form."""
+    """Return torchair's rewrite of ``all_to_all_single``, the only form that it can convert."""
     # Its table of default decompositions cannot be built once npugraph_ex has been imported.
     name = "torchair._ge_concrete_graph.ge_converter.c10d_functional.c10d_functional"
     return load_front_end(name).decomp_c10d_functional_all_to_all_single
@@ -81,9 +81,9 @@ class _CompiledError(Exception):
 
 @contextlib.contextmanager
 def compiling_only(compiled: Any) -> Iterator[None]:
-    """In this block, a call of what torchair returned makes CANN compile, and runs nothing.
+    """Make a call of a torchair graph in this block stop once CANN has compiled it.
 
-    Torchair has no entry for that: a graph's first call loads it, compiles it and runs it.
+    Torchair has no API for that: a graph's first call loads it, compiles it and runs it.
     """
 
     def stop(*_: Any) -> None:
@@ -105,16 +105,13 @@ def is_for_cann(compiled: Any) -> bool:
 
 
 def _import(name: str) -> Any:
-    with _signal_handlers_kept():
-        return importlib.import_module(name)
+    """Import a module, and then restore the signal handlers.
 
-
-@contextlib.contextmanager
-def _signal_handlers_kept() -> Iterator[None]:
-    """Both front ends install handlers that leave a rank deaf to torchrun and to Ctrl-C."""
+    Both front ends install handlers that make a rank ignore torchrun's SIGTERM and Ctrl-C.
+    """
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield
+        return importlib.import_module(name)
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) is not handler:
@@ -126,5 +123,5 @@ def _release(version: str) -> str:
 
 
 def _gist(error: Exception) -> str:
-    """The first sentence; the vendor appends advice of its own and an error code."""
+    """Return an error's first sentence, without the advice and error code that the vendor adds."""
     return str(error).strip().partition("\n")[0].partition(". ")[0]

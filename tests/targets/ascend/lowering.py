@@ -19,7 +19,7 @@ from tests.targets.ascend import standin
 
 
 def trace(fn, *inputs):
-    """A graph of ``fn`` that keeps every composite op whole."""
+    """A graph of ``fn`` that does not decompose composite ops."""
 
     def flat(*args):
         result = fn(*args)
@@ -121,7 +121,7 @@ def ge_graphs():
 
 
 def lower(gm, inputs, options=None):
-    """Stops before CANN, which would be asked to compile if the inputs are real."""
+    """Return the GE graph for ``gm``. It stops before CANN, which real inputs would reach."""
     with ge_graphs() as graphs, mock.patch.object(vendor, "is_for_cann", return_value=False):
         compile_ge(gm, inputs, options or {})
     (graph,) = graphs

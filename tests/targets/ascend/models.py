@@ -76,7 +76,7 @@ def partitions(fn, args, world_size, *variants):
 
 
 def lower_ranks(planned_graphs, ranks):
-    """Lower these ranks with ``compiler="auto"``, and hold each GE graph against its plan."""
+    """Lower these ranks with ``compiler="auto"``, and check each GE graph against its plan."""
     graphs, seen = [], set()
     for (planned, inputs), rank in itertools.product(planned_graphs, ranks):
         assert planned.plan.program.device.type == "npu"

@@ -43,15 +43,20 @@ def test_ge_refuses_a_group_that_also_has_a_cpu_backend():
         assert graph.collectives() == [("all_gather", [4], [4])]
 
 
-def test_the_communicator_is_opened_once_the_ranks_have_met():
-    meeting, properties = mock.Mock(), mock.Mock(uuid="1")
+def test_the_communicator_is_opened_after_the_ranks_have_synced():
+    sync, properties = mock.Mock(), mock.Mock(uuid="1")
     with (
         as_rank(1, 2),
         standin.hccl() as opened,
         mock.patch.object(torch.npu, "get_device_properties", return_value=properties),
     ):
-        meeting.share = lambda own: opened.assert_not_called() or ["another device", own]
-        connect(meeting, find_group(None), NPU)
+
+        def share(own):
+            opened.assert_not_called()
+            return ["another device", own]
+
+        sync.share = share
+        connect(sync, find_group(None), NPU)
     opened.assert_called_once_with(1, init_comm=True)
 
 

@@ -1,4 +1,4 @@
-"""On real gloo ranks: the legal graphs, and what the vendor's own FX passes make of them."""
+"""The legalised graphs are exact on real gloo ranks, also after the vendor's own FX passes."""
 
 import pytest
 import torch

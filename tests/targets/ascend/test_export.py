@@ -29,7 +29,7 @@ def planned_collectives(path, rank):
 def test_ge_gets_from_an_artifact_what_it_gets_from_the_backend(tmp_path):
     model, z = Small().half(), Z.half()
     fxvae.export(model.decode, [z], tmp_path, world_size=3)
-    traced = trace(model.decode, Example((z,), {}, {}, [z]), {}, 3, Options(), set())
+    traced = trace(model.decode, Example((z,), {}, {}, [z]), 3, Options(), set())
     with as_rank(1, 3) as group:
         inputs = on_npu(traced.inputs)
         theirs = lower(traced.planned.emit(1, group), inputs)

@@ -104,7 +104,7 @@ def test_legal_form_is_exact(name, dialect):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_converter_takes_it(name):
+def test_converter_accepts_the_legal_form(name):
     fn, inputs = example(name)
     inputs = on_npu(inputs)
     with inputs[0].fake_mode:

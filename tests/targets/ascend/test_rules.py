@@ -1,4 +1,4 @@
-"""Models that call the NPU's fused ops themselves are split, with nothing gathered but K and V."""
+"""Models that call the NPU's fused ops themselves are sharded, with nothing gathered but K and V."""
 
 import pytest
 import torch
@@ -53,32 +53,32 @@ BLOCKS = {
 }
 
 
-def picture():
+def image():
     noise = torch.randn(2, 32, 7, 5, generator=torch.Generator().manual_seed(0))
     return noise.double() + torch.linspace(-1, 1, 5)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_split_is_exact(name):
+def test_sharded_op_is_exact(name):
     torch.compiler.reset()
-    x = picture()
+    x = image()
     result = fxvae.simulate(BLOCKS[name], x, world_size=6, grid=(3, 2), **STRICT)
     torch.testing.assert_close(result, BLOCKS[name](x), rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_split_lowers(name):
-    planned = partitions(BLOCKS[name], on_npu([picture()]), 4, {"grid": (2, 2), **STRICT})
+def test_sharded_op_lowers(name):
+    planned = partitions(BLOCKS[name], on_npu([image()]), 4, {"grid": (2, 2), **STRICT})
     (graph,) = lower_ranks(planned, [1])
     # The output's gather, after one for K and V or for the statistics.
     assert len(graph.collectives()) == (1 if name == "rms norm of channels" else 2)
 
 
-def test_a_mask_by_position_is_not_split():
+def test_a_mask_by_position_is_not_sharded():
     def causal(q, k, v, layout, mask):
         return npu.npu_prompt_flash_attention(
             q, k, v, num_heads=2, input_layout=layout, atten_mask=mask, next_tokens=0
         )
 
     with pytest.raises(UnsupportedOpError, match="masks by position"):
-        fxvae.explain(attention_block(causal, "BNSD", True), picture(), world_size=2, **STRICT)
+        fxvae.explain(attention_block(causal, "BNSD", True), image(), world_size=2, **STRICT)
