@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxvae.capture.trace import DynamoGraph
 from fxvae.integrations.tiling import tiling_hints
 from fxvae.runtime.compiled_function import CompiledFunction
+from fxvae.runtime.dispatch import device_of
 from fxvae.runtime.modes import apply_mode, parse_with_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import explaining_missing_names, frames
@@ -36,26 +36,20 @@ def vae_pp(
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
     dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
     hints = tiling_hints(module)
-    driver: CompiledFunction | None = None
+    compiled: CompiledFunction | None = None
 
     # All work waits for the first call: Dynamo would wrap an error raised here in one of its own.
     @explaining_missing_names()
     def run(*args: Any) -> Any:
-        nonlocal driver
-        if driver is None:
+        nonlocal compiled
+        if compiled is None:
             parsed, chosen = parse_with_mode({"mode": mode, **(options or {})})
-            driver = CompiledFunction(
-                dynamo_graph, apply_mode(parsed, chosen, _device_of(args)), hints
+            compiled = CompiledFunction(
+                dynamo_graph, apply_mode(parsed, chosen, device_of(args)), hints
             )
-        return driver(*args)
+        return compiled(*args)
 
     return run
-
-
-def _device_of(args: Sequence[Any]) -> torch.device:
-    """A graph for an accelerator may also take scalars that lie on the CPU."""
-    devices = (x.device for x in args if isinstance(x, Tensor) and x.device.type != "cpu")
-    return next(devices, torch.device("cpu"))
 
 
 vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

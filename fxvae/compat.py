@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +20,7 @@ from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
 from fxvae.integrations.methods import SplitMethod, in_split_call
 from fxvae.integrations.parallelize import parallelize
 from fxvae.integrations.scalars import use_python_scalars
-from fxvae.options import Options
+from fxvae.options import OPTIONS, Options
 from fxvae.runtime.sync.groups import find_group
 
 __all__ = [
@@ -101,10 +101,9 @@ def set_vae_patch_parallel(
     global _latest
     if fa_layout not in ("BNSD", "BSND"):
         raise OptionError(f"fa_layout={fa_layout!r} is not valid. Choose from: BNSD, BSND.")
-    known = {field.name for field in fields(Options)}
-    for name in sorted(kwargs.keys() - known):
+    for name in sorted(kwargs.keys() - OPTIONS.keys()):
         warnings.warn(f"set_vae_patch_parallel ignores {name}.", FxvaeWarning, stacklevel=2)
-    options = {name: kwargs[name] for name in kwargs.keys() & known}
+    options = {name: kwargs[name] for name in kwargs.keys() & OPTIONS.keys()}
     options["grid"] = h_split, w_split
     Options.parse(options)
     *path, name = decoder_decode.split(".")
@@ -157,10 +156,10 @@ def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[
         )
     own: tuple[tuple[int, ...], Any] = (), None
     for ranks in map(tuple, lists):
-        if world.group and (world.group, ranks) not in _groups:
-            _groups[world.group, ranks] = dist.new_group(list(ranks))
+        if world.process_group and (world.process_group, ranks) not in _groups:
+            _groups[world.process_group, ranks] = dist.new_group(list(ranks))
         if world.rank in ranks:
-            own = ranks, _groups.get((world.group, ranks))
+            own = ranks, _groups.get((world.process_group, ranks))
     return own
 
 

@@ -17,7 +17,8 @@ from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-from fxvae.runtime.dispatch import Dispatcher, Executable
+from fxvae.runtime.dispatch import Dispatcher
+from fxvae.runtime.executable import Executable
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo

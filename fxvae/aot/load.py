@@ -21,7 +21,7 @@ from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
 from fxvae.ir.types import TensorType
-from fxvae.options import Options
+from fxvae.options import OPTIONS, Options
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -72,7 +72,11 @@ def load(
     with sync_call(ranks, given.timeout) as sync, torch.inference_mode(False), torch.no_grad():
         manifest = Manifest.read(folder)
         if manifest.world_size != ranks.size:
-            found = f"the group has {ranks.size}" if ranks.group else "there is no process group"
+            found = (
+                f"the group has {ranks.size}"
+                if ranks.process_group
+                else "there is no process group"
+            )
             raise ArtifactError(
                 f"{folder} needs {manifest.world_size} ranks, but {found}. Load it on a group of "
                 f"that size, or export it with world_size={ranks.size}. {manifest.holdings}"
@@ -94,8 +98,7 @@ def load(
 
 def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Options:
     """Return the options of the export, overridden by those in ``names`` that load may change."""
-    known = Options.__dataclass_fields__
-    stored = Options.parse({name: x for name, x in manifest.options.items() if name in known})
+    stored = Options.parse({name: x for name, x in manifest.options.items() if name in OPTIONS})
     for name in sorted(names.keys() - _OPEN_OPTIONS):
         if getattr(given, name) != getattr(stored, name):
             raise OptionError(

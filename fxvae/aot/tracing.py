@@ -21,7 +21,7 @@ from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram, partition
-from fxvae.runtime.warning import warn_of_gathers
+from fxvae.runtime.audit import warn_of_gathers
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
 

@@ -15,10 +15,10 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.explanation import Explanation
 from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram, partition
+from fxvae.runtime.audit import warn_of_gathers
 from fxvae.runtime.autograd import attach, training_graphs
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
-from fxvae.runtime.warning import warn_of_gathers
 from fxvae.support.group_info import GroupInfo
 
 

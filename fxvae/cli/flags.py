@@ -16,18 +16,19 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from fxvae import option_parsers as takes
 from fxvae.cli.io import artifacts
 from fxvae.errors import OptionError
 from fxvae.models.loading import ModelSource, locate
 from fxvae.models.presets import PRESETS
-from fxvae.options import CHOICES, Options
+from fxvae.options import OPTIONS, Options
 
 if TYPE_CHECKING:
     import torch
@@ -67,36 +68,18 @@ class SizeFlags:
 
 @dataclass(frozen=True)
 class SplitFlags:
-    """The number of ranks, and one field per option of the backend; ``None`` where not given."""
+    """The number of ranks if it was given, and those of the backend's options that were."""
 
     ranks: int | None
-    grid: tuple[int, int] | None
-    compiler: str | None
-    compiler_options: dict[str, Any] | None
-    strided_conv: str | None
-    optimize: bool | None
-    on_unsupported: str | None
-    exchange: str | None
-    split_dims: tuple[int, ...] | None
-    inputs: str | None
-    timeout: float | None
-    memory_limit: str | None
-    strategy: str | None
-    margin: int | None
-    tiles: str | None
-    max_ranks: int | str | None
-    hide_exchanges: bool | None
-    hardware: str | dict[str, Any] | None
+    options: dict[str, Any]
 
-    @property
-    def options(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        given.pop("ranks", None)
-        return given
+    @staticmethod
+    def of(ranks: int | None, **flags: Any) -> SplitFlags:
+        return SplitFlags(ranks, {name: x for name, x in flags.items() if x is not None})
 
     def world_size(self, default: int) -> int:
         """Return the number of ranks, having checked that the options suit it."""
-        ranks = self.ranks or (math.prod(self.grid) if self.grid else default)
+        ranks = self.ranks or math.prod(self.options.get("grid", [default]))
         Options.for_ranks(self.options, ranks)
         return ranks
 
@@ -108,12 +91,17 @@ class RunFlags:
     seed: int
 
 
-def _bundle(keyword: str, cls: Any, *options: Callable[..., Any]) -> Callable[[Command], Command]:
+def _bundle(
+    keyword: str, make: Any, *options: Callable[..., Any], names: Sequence[str] = ()
+) -> Callable[[Command], Command]:
+    """Return a decorator that adds ``options``, and passes ``make(**their values)`` as one."""
+    names = names or [field.name for field in dataclasses.fields(make)]
+
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def bundled(**values: Any) -> None:
-            own = {field.name: values.pop(field.name) for field in dataclasses.fields(cls)}
-            command(**values, **{keyword: cls(**own)})
+            own = {name: values.pop(name) for name in names}
+            command(**values, **{keyword: make(**own)})
 
         for option in reversed(options):
             option(bundled)
@@ -130,7 +118,7 @@ def pair(text: str) -> tuple[int, int]:
 
 
 def literal(text: str) -> Any:
-    """The number, truth value or JSON that ``text`` spells, or else ``text`` itself."""
+    """Parse a number, a truth value or JSON. Return any other text as it is."""
     try:
         return json.loads({"True": "true", "False": "false"}.get(text, text))
     except ValueError:
@@ -169,10 +157,29 @@ def _hardware(*args: Any) -> str | dict[str, Any] | None:
     return given[0] if len(given) == 1 and "=" not in given[0] else _settings(*args)
 
 
-def _choice(option: str, help: str) -> Callable[..., Any]:
-    """A flag for an enumerated option. ``Options`` checks the value, and offers the nearest."""
-    flag = "--" + option.replace("_", "-")
-    return click.option(flag, metavar=f"[{'|'.join(CHOICES[option])}]", help=help)
+#: How each kind of value is written on a command line. ``Options`` validates what this gives.
+_SPELLINGS: dict[takes.Parser, dict[str, Any]] = {
+    takes.GRID: {"type": _grid, "metavar": "ROWSxCOLS"},
+    takes.SETTINGS: {"multiple": True, "callback": _settings, "metavar": "KEY=VALUE"},
+    takes.DIMS: {"type": _dims, "metavar": "DIM[,DIM]"},
+    takes.SECONDS: {"type": float, "metavar": "SECONDS"},
+    takes.BYTES: {"metavar": "SIZE"},
+    takes.PIXELS: {"type": int, "metavar": "N"},
+    takes.RANKS: {"type": lambda text: text if text == "auto" else int(text), "metavar": "N|auto"},
+    takes.FIGURES: {"multiple": True, "callback": _hardware, "metavar": "KIND|FIGURE=VALUE"},
+}
+_OPTIONS_WITH_FLAGS = [name for name, option in OPTIONS.items() if option.help]
+
+
+def _option_flag(name: str) -> Callable[..., Any]:
+    """Return the flag for an option of the backend."""
+    (parser, help, _), flag = OPTIONS[name], name.replace("_", "-")
+    if parser in (takes.SWITCH, takes.AUTO_SWITCH):
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=help)
+    if parser is takes.SETTINGS:  # The flag gives one setting each time.
+        flag = flag.removesuffix("s")
+    spelling = _SPELLINGS.get(parser) or {"metavar": f"[{'|'.join(parser.choices)}]"}
+    return click.option(f"--{flag}", name, help=help, **spelling)
 
 
 def device_flag(
@@ -235,7 +242,7 @@ size_flags = _bundle(
 
 split_flags = _bundle(
     "split",
-    SplitFlags,
+    SplitFlags.of,
     click.option(
         "--ranks",
         "-n",
@@ -243,53 +250,8 @@ split_flags = _bundle(
         metavar="N",
         help="How many ranks share the work.",
     ),
-    click.option(
-        "--grid", type=_grid, metavar="ROWSxCOLS", help="How the ranks tile. Default: auto."
-    ),
-    _choice("compiler", "What runs each rank's graph."),
-    click.option(
-        "--compiler-option",
-        "compiler_options",
-        multiple=True,
-        callback=_settings,
-        metavar="KEY=VALUE",
-        help="Passed on to that compiler. Repeat it for more.",
-    ),
-    _choice("strided_conv", "How a strided convolution is split."),
-    click.option("--optimize/--no-optimize", default=None, help="Algebraic rewrites. Default: on."),
-    _choice("on_unsupported", "What to do about an op that has no rule."),
-    _choice("exchange", "The collective that moves halos."),
-    click.option(
-        "--split-dims", type=_dims, metavar="DIM[,DIM]", help="The dims to cut. Default: -2,-1."
-    ),
-    _choice("inputs", "What to do about ranks whose inputs differ."),
-    click.option(
-        "--timeout", type=float, metavar="SECONDS", help="The longest wait for another rank."
-    ),
-    click.option("--memory-limit", metavar="SIZE", help="Of each rank's activations, as in 8GiB."),
-    _choice("strategy", "Overlap is approximate, and needs no exchange per layer."),
-    click.option(
-        "--margin", type=int, metavar="N", help="For overlap, in latent pixels. Default: 8."
-    ),
-    _choice("tiles", "What to do with the tiles of a model that tiles by itself."),
-    click.option(
-        "--max-ranks",
-        type=lambda text: text if text == "auto" else int(text),
-        metavar="N|auto",
-        help="Only the first N ranks compute; with auto, as many as are predicted to be fastest.",
-    ),
-    click.option(
-        "--hide-exchanges/--no-hide-exchanges",
-        default=None,
-        help="Compute while halos travel. Default: where that is predicted to pay.",
-    ),
-    click.option(
-        "--hardware",
-        multiple=True,
-        callback=_hardware,
-        metavar="KIND|FIGURE=VALUE",
-        help="What predictions assume: cpu, accelerator, or figures such as latency=2e-4.",
-    ),
+    *map(_option_flag, _OPTIONS_WITH_FLAGS),
+    names=["ranks", *_OPTIONS_WITH_FLAGS],
 )
 
 run_flags = _bundle(

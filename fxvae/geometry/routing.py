@@ -10,7 +10,7 @@ from fxvae.geometry.indices import RankRegions, Region, bounds_within, overlap, 
 
 
 class Piece(NamedTuple):
-    """A region that rank ``target`` takes from the shard of rank ``source``, which may be itself."""
+    """A region that rank ``target`` takes from the shard of rank ``source``, perhaps itself."""
 
     source: int
     target: int

@@ -40,7 +40,7 @@ class Window:
         return Indices.span(start, start + (len(outputs) - 1) * self.stride + self.reach + 1)
 
     def output_cut(self, cut: int) -> int:
-        """Map a cut of the input to a cut of the output: an output goes with its window's centre."""
+        """Map an input cut to an output cut: each output goes with the centre of its window."""
         # The window of output o is centred on input o*s - p + reach//2. That is at least ``cut``
         # from o = ceil((cut + p - reach//2) / s) on.
         return -((self.reach // 2 - self.padding - cut) // self.stride)

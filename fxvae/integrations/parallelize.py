@@ -23,7 +23,6 @@ from fxvae.integrations.upcasting import in_float32, may_upcast
 from fxvae.runtime import plan_cache
 from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation
-from fxvae.runtime.once import warn_once
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.groups import find_group
@@ -31,6 +30,7 @@ from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
 from fxvae.support._torch.dynamo import uncompiled
 from fxvae.support.messages import spelling_hint
+from fxvae.support.once import warn_once
 
 _USUAL_METHODS = ("decode", "encode")
 

@@ -17,11 +17,11 @@ from torch import Tensor, fx
 
 from fxvae.backend import vae_pp
 from fxvae.runtime import plan_cache
-from fxvae.runtime.once import warn_once
 from fxvae.support._torch.caches import forget_traced_shapes
 from fxvae.support._torch.dispatch import tree_leaves
 from fxvae.support._torch.dynamo import with_own_code
 from fxvae.support._torch.eviction import forget_graphs
+from fxvae.support.once import warn_once
 from fxvae.targets.cache import forget_compiled
 
 #: How many dropped kinds of call are recognised if they come back.

@@ -157,6 +157,6 @@ def require_unsharded(value: Value, dims: Container[int], verb: str) -> None:
 
 
 def sharded_dim_error(value: Value, dim: int, verb: str) -> Unsplittable:
-    """Say "it sorts along dim 2 of float32[1, 4, 90, 160], which is cut at 0|45|90", or the like."""
+    """Make an error that names the action, the sharded dim of the operand, and its cuts."""
     cuts = " and ".join(str(s) for s in value.layout.shardings if s and s.dim == dim)
     return Unsplittable(f"it {verb} along dim {dim} of {value.type}, which is cut at {cuts}")

@@ -40,7 +40,7 @@ class InputSharding:
     alignment: int = 1
 
     def layout(self, type_: TensorType) -> Layout:
-        """Return the layout of an input. A dim that it lacks, or has with size 1, is not sharded."""
+        """Return the layout of an input. Missing dims and dims of size 1 are not sharded."""
         shardings: list[DimSharding | None] = []
         for dim, cuts in zip(self.dims, self.cuts, strict=True):
             size = type_.shape[dim] if -type_.ndim <= dim < type_.ndim else 1

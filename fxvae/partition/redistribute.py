@@ -82,7 +82,7 @@ class FetchBatch:
         return result
 
     def _slice_earlier(self, request: RegionRequest) -> Buffer | None:
-        """Slice the request out of a buffer that an earlier fetch made, so nothing is sent twice."""
+        """Slice the request out of an earlier fetch's buffer, so that nothing is sent twice."""
         value, regions, fill = request
         for (held, its_fill), buffer in reversed((value.materialized | value.views).items()):
             if fill in (None, its_fill) and (bounds := _bounds(regions, held)):

@@ -13,14 +13,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.work import unsplit_work
-from fxvae.explanation import output_traffic
+from fxvae.explanation import output_traffic, plan_warnings
 from fxvae.ir.metadata import type_of
 from fxvae.pipeline import PartitionedProgram
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
-from fxvae.runtime.once import WARNED, warn_once
 from fxvae.support._torch import frames
 from fxvae.support.messages import counted
+from fxvae.support.once import WARNED, warn_once
 from fxvae.support.units import in_bytes
 
 #: How many causes a warning lists.
@@ -180,6 +181,21 @@ def note_graph(graph: GraphFacts, warned: set[str] = WARNED) -> None:
         Audit(warned=warned, graphs=[graph]).close()
     else:
         audit.graphs.append(graph)
+
+
+def warn_of_plan(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:
+    """Warn once of each op that makes all ranks repeat work, and of too large a tensor."""
+    for subject, message in plan_warnings([planned.plan]).items():
+        warn_once(subject, message, warned)
+
+
+def warn_of_gathers(
+    planned: PartitionedProgram, dynamo_graph: DynamoGraph, warned: set[str] = WARNED
+) -> None:
+    """For a graph that is planned each time it runs: warn of its plan, and of graph breaks."""
+    warn_of_plan(planned, warned)
+    if dynamo_graph.graph_break:
+        note_graph(GraphFacts.of(planned, dynamo_graph.graph_break), warned)
 
 
 def note_unsplit_layer(name: str) -> None:

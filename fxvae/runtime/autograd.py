@@ -37,7 +37,7 @@ def training_graphs(
     shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
     module = planned.emit(group.rank, group.name)
     with without_autocast():
-        adjoint = differentiate(module, dynamo_graph.wanted_gradients, shares, group)
+        graphs = differentiate(module, dynamo_graph.wanted_gradients, shares, group)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
     forward = [
         each
@@ -45,12 +45,12 @@ def training_graphs(
         if each.dtype.is_floating_point or each.dtype.is_complex
     ]
     expected = list(map(_reversed, reversed(forward)))
-    found = exchanges_in(adjoint.backward.graph)
+    found = exchanges_in(graphs.backward.graph)
     if found[: len(expected)] != expected or any(
         e.kind != "all_reduce" for e in found[len(expected) :]
     ):
         raise PlanError(f"The backward graph of rank {group.rank} does not mirror its collectives.")
-    return adjoint
+    return graphs
 
 
 def _reversed(exchange: Exchange) -> Exchange:
@@ -61,7 +61,7 @@ def _reversed(exchange: Exchange) -> Exchange:
 
 
 def trainable(
-    dynamo_graph: DynamoGraph, planned: PartitionedProgram, team: GroupInfo
+    dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
 ) -> tuple[fx.GraphModule, Backward]:
     """The forward graph of this rank, and its backward, which is compiled when first called.
 
@@ -71,15 +71,15 @@ def trainable(
     try:
         if str(compiler).startswith("ascend_"):
             raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
-        adjoint = training_graphs(dynamo_graph, planned, team)
+        graphs = training_graphs(dynamo_graph, planned, group)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
 
         def refuse(*_: Any) -> Any:
             raise CompilerError(f"This call has no backward. {reason}")
 
-        return planned.lower(team.rank, team.name), refuse
-    return adjoint.forward, _OnRanks(adjoint.backward, planned, team, dynamo_graph.wanted_gradients)
+        return planned.lower(group.rank, group.name), refuse
+    return graphs.forward, _OnRanks(graphs.backward, planned, group, dynamo_graph.wanted_gradients)
 
 
 class _OnRanks:
@@ -87,10 +87,10 @@ class _OnRanks:
         self,
         module: fx.GraphModule,
         planned: PartitionedProgram,
-        team: GroupInfo,
+        group: GroupInfo,
         wanted: Sequence[bool],
     ) -> None:
-        self._module, self._planned, self._team = module, planned, team
+        self._module, self._planned, self._group = module, planned, group
         self._schedule = exchanges_in(module.graph)
         self._facts = {
             "the call to differentiate": plan_digest(planned.plan),
@@ -100,14 +100,14 @@ class _OnRanks:
 
     def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = *saved, *(seed.contiguous() for seed in seeds)
-        with sync_call(self._team, self._planned.options.timeout) as meeting:
-            if any(meeting.agree(self._facts, _SAME_GRADIENTS, aside=self._run is None)):
+        with sync_call(self._group, self._planned.options.timeout) as sync:
+            if any(sync.agree(self._facts, _SAME_GRADIENTS, extra=self._run is None)):
                 with heartbeat.compiling():
                     self._run = self._run or self._planned.compile(self._module, inputs)
-                    meeting.share(None)
+                    sync.share(None)
             assert self._run
             device = self._planned.plan.program.device
-            with meeting.collectives(device, self._schedule), without_autocast():
+            with sync.collectives(device, self._schedule), without_autocast():
                 return self._run(*inputs)
 
 

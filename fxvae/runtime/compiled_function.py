@@ -18,20 +18,20 @@ from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.pipeline import PartitionedProgram, partition, possible_sharing
-from fxvae.runtime.audit import GraphFacts, note_graph
+from fxvae.runtime.audit import GraphFacts, note_graph, warn_of_plan
 from fxvae.runtime.autograd import Backward, attach, trainable
-from fxvae.runtime.dispatch import Dispatcher, Executable
+from fxvae.runtime.dispatch import Dispatcher
+from fxvae.runtime.executable import Executable
 from fxvae.runtime.observation import record
-from fxvae.runtime.once import warn_once
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync.consistency import Facts
 from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.runtime.sync.recovery import schedule_of
-from fxvae.runtime.warning import warn_of_plan
 from fxvae.support import progress
 from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.support.group_info import GroupInfo
+from fxvae.support.once import warn_once
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class CompiledFunction:
         self._dynamo_graph = dynamo_graph
         self._options = options
         self._dispatcher = Dispatcher[_Planned](
-            options, dynamo_graph.weights, is_part=bool(dynamo_graph.graph_break)
+            options, dynamo_graph.weights, has_graph_break=bool(dynamo_graph.graph_break)
         )
 
     def __call__(self, *args: Any) -> list[Any]:
-        team = find_group(self._options.group)
+        group = find_group(self._options.group)
         key, inputs = self._dynamo_graph.signature(args), self._dynamo_graph.tensors(args)
-        build, trace = partial(self._build, args, team), partial(self._trace, args, team)
-        built, returned = self._dispatcher(team, key, inputs, build, trace)
+        build, trace = partial(self._build, args, group), partial(self._trace, args, group)
+        built, returned = self._dispatcher(group, key, inputs, build, trace)
         planned = built.partition
         record(planned)
         note_graph(built.audited)
@@ -72,29 +72,29 @@ class CompiledFunction:
         results, saved = returned[:count], returned[count + bool(built.schedule) :]
         return attach(self._dynamo_graph, planned, inputs, results, saved, built.backward)
 
-    def _trace(self, args: Sequence[Any], team: GroupInfo) -> Program:
-        sharing = possible_sharing(self._dynamo_graph, team.size, self._options)
+    def _trace(self, args: Sequence[Any], group: GroupInfo) -> Program:
+        sharing = possible_sharing(self._dynamo_graph, group.size, self._options)
         return self._dynamo_graph.capture(args, has_rule, sharing)[0]
 
-    def _build(self, args: Sequence[Any], team: GroupInfo, inputs: Sequence[Tensor]) -> _Planned:
+    def _build(self, args: Sequence[Any], group: GroupInfo, inputs: Sequence[Tensor]) -> _Planned:
         spare_a_recompile()
-        with progress.logged() if team.rank == 0 else nullcontext():
-            planned = partition(self._dynamo_graph, args, team.size, self._options)
+        with progress.logged() if group.rank == 0 else nullcontext():
+            planned = partition(self._dynamo_graph, args, group.size, self._options)
             if planned.plan.collectives:
-                require_backend(team, planned.plan.program.device)
-            self._tell(planned, team)
+                require_backend(group, planned.plan.program.device)
+            self._report(planned, group)
             if self._dynamo_graph.trains:
-                module, backward = trainable(self._dynamo_graph, planned, team)
+                module, backward = trainable(self._dynamo_graph, planned, group)
             else:
-                module, backward = planned.lower(team.rank, team.name), None
+                module, backward = planned.lower(group.rank, group.name), None
             run = planned.compile(module, inputs)
         program = planned.plan.program
         held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
         return _Planned(
             run=run,
             device=program.device,
-            facts=_facts(planned) if team.size > 1 else {},
-            schedule=schedule_of(planned.plan, team.rank),
+            facts=_facts(planned) if group.size > 1 else {},
+            schedule=schedule_of(planned.plan, group.rank),
             generators=Generators(program.device, held) if program.is_random else None,
             nodes=len(program.graph.nodes),
             partition=planned,
@@ -102,12 +102,12 @@ class CompiledFunction:
             backward=backward,
         )
 
-    def _tell(self, planned: PartitionedProgram, team: GroupInfo) -> None:
+    def _report(self, planned: PartitionedProgram, group: GroupInfo) -> None:
         warn_of_plan(planned)
-        if team.size > 1:
+        if group.size > 1:
             for subject, hint in self._hints.items():
                 warn_once(subject, hint)
-        if team.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
+        if group.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
             from fxvae.debug.live import write_report
 
             write_report(folder, planned)

@@ -10,9 +10,9 @@ import torch
 
 from fxvae.errors import OptionError
 from fxvae.options import Options
-from fxvae.runtime.once import warn_once
 from fxvae.support._torch.dynamo import inductor_modes
 from fxvae.support.messages import choices_hint
+from fxvae.support.once import warn_once
 from fxvae.targets import choose_compiler
 
 _CUDA_GRAPHS = "triton.cudagraphs"

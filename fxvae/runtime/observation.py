@@ -10,8 +10,8 @@ from fxvae.cost.work import unsplit_work
 from fxvae.explanation import Explanation
 from fxvae.ir.plan import Plan, Rewrite
 from fxvae.pipeline import PartitionedProgram
-from fxvae.runtime.once import warn_once
 from fxvae.support._torch import frames
+from fxvae.support.once import warn_once
 
 _open: ContextVar[tuple[Observation, ...]] = ContextVar("observations", default=())
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
-from fxvae.errors import FxvaeWarning, OptionError
+from fxvae.errors import OptionError
 from fxvae.support._torch.caches import forget_traced_shapes
+from fxvae.support.once import warn_once
 
 _VARIABLE, _DEFAULT = "FXVAE_MAX_PLANS", 32
 
@@ -30,7 +30,7 @@ def limit() -> int:
     return int(given)
 
 
-class Plans(Generic[V]):
+class PlanCache(Generic[V]):
     """The plans of one function. They end with it, or earlier to make room for others."""
 
     def __init__(self) -> None:
@@ -53,7 +53,11 @@ class Plans(Generic[V]):
                 _make_room(room)
         if hash(key) in self._dropped:
             self._dropped.clear()
-            _warn_of_recompiling(room)
+            warn_once(
+                "compiled again",
+                f"A shape was compiled again, as a process keeps only its last {room} plans. Use "
+                f"fewer shapes, or raise the environment variable {_VARIABLE}.",
+            )
 
     def _drop(self, key: Hashable) -> None:
         del self._kept[key]
@@ -70,19 +74,6 @@ def _make_room(room: int) -> None:
         forget_traced_shapes()
 
 
-def _warn_of_recompiling(room: int) -> None:
-    global _has_warned
-    if not _has_warned:
-        _has_warned = True
-        warnings.warn(
-            f"A shape was compiled again, as a process keeps only its last {room} plans. Use "
-            f"fewer shapes, or raise the environment variable {_VARIABLE}.",
-            FxvaeWarning,
-            stacklevel=2,
-        )
-
-
 _lock = threading.RLock()
 #: All plans that may be dropped, the least recently used first.
-_shares: OrderedDict[tuple[weakref.ref[Plans[Any]], Hashable], float] = OrderedDict()
-_has_warned = False
+_shares: OrderedDict[tuple[weakref.ref[PlanCache[Any]], Hashable], float] = OrderedDict()

@@ -22,23 +22,23 @@ from fxvae.support._torch.distributed import functional_collectives
 _this_thread = threading.local()
 
 
-class _Meeting:
+class _Lockstep:
     """Where the ranks of one run exchange their buffers."""
 
     def __init__(self, ranks: int, device: torch.device, timeout: float) -> None:
         self.states = [random_state(device)] * ranks
         self.barrier = threading.Barrier(ranks, timeout=timeout * ranks)
         self._device = device
-        self._floor = threading.Lock()
+        self._turn = threading.Lock()
         self._posted: list[Sequence[Tensor] | None] = [None] * ranks
 
     def take_turn(self, rank: int) -> None:
-        self._floor.acquire()
+        self._turn.acquire()
         set_random_state(self._device, self.states[rank])
 
     def end_turn(self, rank: int) -> None:
         self.states[rank] = random_state(self._device)
-        self._floor.release()
+        self._turn.release()
 
     def swap(self, rank: int, messages: Sequence[Tensor] | None) -> list[Tensor]:
         """Post a message for each rank, or None when done, and return those for this one."""
@@ -61,7 +61,7 @@ class _Meeting:
 
 
 def _exchange(messages: Sequence[Tensor], expected: Sequence[int]) -> Tensor:
-    received = _this_thread.meeting.swap(_this_thread.rank, messages)
+    received = _this_thread.lockstep.swap(_this_thread.rank, messages)
     counts = [len(message) for message in received]
     if counts != list(expected):
         raise PlanError(f"Rank {_this_thread.rank} expects {expected} elements, but gets {counts}.")
@@ -80,7 +80,7 @@ def _all_gather(buffer: Tensor, ranks: int) -> Tensor:
 
 @torch.library.custom_op("fxvae::simulated_all_reduce", mutates_args=())
 def _all_reduce(buffer: Tensor, operation: str) -> Tensor:
-    ranks = _this_thread.meeting.barrier.parties
+    ranks = _this_thread.lockstep.barrier.parties
     return _exchange([buffer] * ranks, [len(buffer)] * ranks).view(ranks, *buffer.shape).sum(0)
 
 
@@ -88,7 +88,7 @@ _all_reduce.register_fake(lambda buffer, operation: torch.empty_like(buffer))
 _all_to_all.register_fake(lambda buffer, receives, sends: buffer.new_empty(sum(receives)))
 _all_gather.register_fake(lambda buffer, ranks: buffer.new_empty(len(buffer) * ranks))
 
-_STAND_INS = {
+_SIMULATED_OPS = {
     functional_collectives.all_reduce.default: torch.ops.fxvae.simulated_all_reduce.default,
     functional_collectives.all_to_all_single.default: torch.ops.fxvae.simulated_all_to_all.default,
     functional_collectives.all_gather_into_tensor.default: (
@@ -100,8 +100,8 @@ _STAND_INS = {
 def with_simulated_collectives(module: fx.GraphModule) -> fx.GraphModule:
     """Change a rank's graph so that it needs no process group, only :func:`run_in_lockstep`."""
     for node in list(module.graph.nodes):
-        if node.target in _STAND_INS:
-            node.target, node.args = _STAND_INS[node.target], node.args[:-1]
+        if node.target in _SIMULATED_OPS:
+            node.target, node.args = _SIMULATED_OPS[node.target], node.args[:-1]
         elif node.target is functional_collectives.wait_tensor.default:
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
@@ -113,29 +113,29 @@ def run_in_lockstep(
     ranks: Sequence[Callable[[], Any]], device: torch.device, timeout: float
 ) -> list[Any]:
     """Call each rank's function, and return what each returned."""
-    meeting = _Meeting(len(ranks), device, timeout)
+    lockstep = _Lockstep(len(ranks), device, timeout)
     failures: list[BaseException] = []
 
     def run(rank: int) -> Any:
-        _this_thread.meeting, _this_thread.rank = meeting, rank
-        meeting.take_turn(rank)
+        _this_thread.lockstep, _this_thread.rank = lockstep, rank
+        lockstep.take_turn(rank)
         try:
             with torch.no_grad():
                 result = ranks[rank]()
-            meeting.swap(rank, None)
+            lockstep.swap(rank, None)
             return result
         except BaseException as error:
             failures.append(error)
-            meeting.barrier.abort()
+            lockstep.barrier.abort()
         finally:
-            meeting.end_turn(rank)
+            lockstep.end_turn(rank)
 
     with ThreadPoolExecutor(len(ranks), "fxvae-rank") as pool:
         try:
             results = list(pool.map(run, range(len(ranks))))
         finally:
-            meeting.barrier.abort()  # On an interrupt, each rank stops at its next collective.
-    set_random_state(device, meeting.states[0])
+            lockstep.barrier.abort()  # On an interrupt, each rank stops at its next collective.
+    set_random_state(device, lockstep.states[0])
     if failures:
         raise failures[0]
     return results

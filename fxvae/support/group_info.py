@@ -12,11 +12,11 @@ class GroupInfo:
     """The ranks that share a call, as one of them sees it."""
 
     #: None for a process that runs alone.
-    group: dist.ProcessGroup | None = None
+    process_group: dist.ProcessGroup | None = None
     rank: int = 0
     size: int = 1
 
     @property
     def name(self) -> str:
         """How functional collectives refer to the group."""
-        return self.group.group_name if self.group else ""
+        return self.process_group.group_name if self.process_group else ""

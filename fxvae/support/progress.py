@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 #: Seconds between two lines in the log.
-_PATIENCE = 30.0
+_LOG_INTERVAL = 30.0
 
 _listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
 
@@ -39,7 +39,7 @@ def logged() -> Iterator[None]:
     stages, start, ended = ["tracing"], time.monotonic(), threading.Event()
 
     def watch() -> None:
-        while not ended.wait(_PATIENCE):
+        while not ended.wait(_LOG_INTERVAL):
             logging.getLogger("fxvae").warning(
                 "fxvae is %s, %.0f s into this new shape.", stages[-1], time.monotonic() - start
             )

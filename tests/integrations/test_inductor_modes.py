@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.runtime.once import WARNED
+from fxvae.support.once import WARNED
 from fxvae.targets import inductor
 from tests.runtime.toys import Decoder, assert_exact, latent, our_warnings
 

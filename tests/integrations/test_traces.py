@@ -12,7 +12,7 @@ import fxvae
 from fxvae.capture.trace import DynamoGraph
 from fxvae.integrations.upcasting import may_upcast
 from fxvae.runtime.compiled_function import CompiledFunction
-from fxvae.runtime.once import WARNED
+from fxvae.support.once import WARNED
 from tests.integrations.test_hooks import Breaks
 from tests.runtime.toys import Decoder, assert_exact, latent
 

@@ -35,7 +35,11 @@ def leaves_a_gap(op):
 
 @pytest.mark.parametrize(
     ("wrong", "fault"),
-    [(forgets_to_trim, "would make"), (reads_past_the_edge, "outside"), (leaves_a_gap, "no cuts")],
+    [
+        (forgets_to_trim, "would make"),
+        (reads_past_the_edge, "outside"),
+        (leaves_a_gap, "not valid"),
+    ],
 )
 def test_a_wrong_rule_is_caught(wrong, fault):
     rule("fxvae_tests::misruled")(wrong)

@@ -11,7 +11,7 @@ import tqdm
 from torch import nn
 
 import fxvae
-from fxvae.runtime.once import WARNED
+from fxvae.support.once import WARNED
 from fxvae.support.units import in_bytes
 from tests.ranks import on_ranks
 from tests.runtime.toys import assert_exact, latent, our_warnings, split
@@ -27,7 +27,7 @@ def convolutions(count, kind=nn.Conv2d):
 
 
 def line_of(function, offset=0):
-    return f"test_unsplit.py:{inspect.getsourcelines(function)[1] + offset}"
+    return f"test_audit.py:{inspect.getsourcelines(function)[1] + offset}"
 
 
 def call_twice(function, expected, *args):

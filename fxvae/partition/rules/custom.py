@@ -25,8 +25,10 @@ class Local:
     weight, are replicated.
 
     Args:
-        whole: Dims that must not be sharded. If one is, the op runs on gathered tensors.
-        halo: For each dim in it, how many neighbours to either side an output reads.
+        whole: Dims along which an output may read all of the input, such as the channels of a
+            norm. If one of them is sharded, the op runs on gathered tensors.
+        halo: For each dim in it, how many neighbours to either side an output reads. The halo stops
+            at the edge of the tensor, so the op's own padding applies there.
 
     Example::
 
@@ -35,10 +37,7 @@ class Local:
             return fxvae.Local(halo={-2: radius, -1: radius})
     """
 
-    #: Dims along which an output may read all of the input, such as the channels of a norm.
     whole: Sequence[int] = ()
-    #: For some dims, how far to either side an output reads. The op runs on the shard and that
-    #: halo, which stops at the edge of the tensor, so the op's own padding applies there.
     halo: Mapping[int, int] = field(default_factory=dict)
 
 

@@ -20,6 +20,7 @@ from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_ex
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import Reduce, exponential_sum, moments, reduce_over
 from fxvae.partition.value import RuleResult, Value
+from fxvae.support._torch.dispatch import OpOverloadPacket
 
 aten = torch.ops.aten
 
@@ -81,7 +82,7 @@ def _norm(x: Tensor, dims: Sequence[int], keepdim: bool, order: float) -> Tensor
 
 
 #: Reductions that can be applied to each shard, and then again to the partial results.
-_ASSOCIATIVE: dict[object, Reduce] = {
+_ASSOCIATIVE: dict[OpOverloadPacket, Reduce] = {
     aten.sum: aten.sum.dim_IntList,
     aten.mean: aten.sum.dim_IntList,
     aten.prod: _product,

@@ -50,7 +50,7 @@ class PartialReduction:
         return [size / sum(sizes) for size in sizes]
 
     def buffer(self, dtype: torch.dtype, device: torch.device) -> Buffer:
-        """Make the buffer for each rank's partial result. It is empty on a rank with no elements."""
+        """Make the buffer for each rank's partial result. It is empty if the shard is."""
         shapes = (
             tuple(map(len, shard)) if slot else (0,) * (len(shard) or 1)
             for slot, shard in zip(self._slots(), self.layout.shards, strict=True)

@@ -80,7 +80,7 @@ def with_owners(program: Program, owners: Mapping[fx.Node, int]) -> Program:
 
 
 def _reads(graph: fx.Graph, input_sharding: InputSharding) -> dict[fx.Node, Hashable]:
-    """Map each node that depends on the image to its window, named by the slices that lead to it."""
+    """Map each node that depends on the image to its window, named by the slices taken."""
     reads: dict[fx.Node, Hashable] = dict.fromkeys(input_sharding.activations, _ALL)
     views = set(input_sharding.activations)
     for node in graph.nodes:

@@ -2,7 +2,7 @@
 
 Ranks pair their calls in the order in which they make them. With one thread, that is the order of
 the program. Calls that overlap take their turns as the scheduler pleases, so one rank may bring
-the first request to a meeting, and another rank the second.
+the first request to a sync, and another rank the second.
 
 A thread's name does not identify a request, since a pool hands each to any of its workers.
 """
@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch.distributed as dist
 
 
-class Origin(TypedDict):
+class CallOrigin(TypedDict):
     """The thread that makes a call on one rank."""
 
     thread: str
@@ -30,7 +30,7 @@ class Origin(TypedDict):
     has_rivals: bool
 
 
-class Traffic:
+class CallTracker:
     """The calls of this process on one group."""
 
     def __init__(self) -> None:
@@ -41,8 +41,8 @@ class Traffic:
         self._is_threaded = False
 
     @staticmethod
-    def of(group: dist.ProcessGroup) -> Traffic:
-        return _traffic.get(group) or _traffic.setdefault(group, Traffic())
+    def of(group: dist.ProcessGroup) -> CallTracker:
+        return _trackers.get(group) or _trackers.setdefault(group, CallTracker())
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -59,10 +59,10 @@ class Traffic:
             with self._lock:
                 self._inside.remove(thread)
 
-    def origin(self) -> Origin:
+    def origin(self) -> CallOrigin:
         thread = threading.current_thread()
         with self._lock:
-            return Origin(
+            return CallOrigin(
                 thread=thread.name,
                 is_threaded=self._is_threaded,
                 has_overlapped=thread in self._overlapped,
@@ -70,7 +70,7 @@ class Traffic:
             )
 
 
-def have_raced(origins: Sequence[Origin]) -> bool:
+def have_raced(origins: Sequence[CallOrigin]) -> bool:
     """Whether the ranks' calls come from threads that have raced each other.
 
     The doubt outlasts the overlap: if one rank took A, A, B, B and another B, B, A, A, the last
@@ -82,7 +82,7 @@ def have_raced(origins: Sequence[Origin]) -> bool:
     return len(names) > 1 or any(origin["has_rivals"] for origin in origins)
 
 
-def order_advice(origins: Sequence[Origin]) -> str:
+def order_advice(origins: Sequence[CallOrigin]) -> str:
     """What to tell ranks that differ, if the order of calls may be the cause. Otherwise empty."""
     if have_raced(origins):
         return (
@@ -98,4 +98,4 @@ def order_advice(origins: Sequence[Origin]) -> str:
     return ""
 
 
-_traffic: WeakKeyDictionary[dist.ProcessGroup, Traffic] = WeakKeyDictionary()
+_trackers: WeakKeyDictionary[dist.ProcessGroup, CallTracker] = WeakKeyDictionary()

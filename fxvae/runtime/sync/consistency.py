@@ -1,10 +1,10 @@
 """How the ranks of a call stay together: all of them return, or all of them raise.
 
-    with meet(team, timeout) as meeting:    # What one rank raises in here is raised on all.
-        meeting.agree({"the shape of the input": "float32[1, 4, 64, 64]"})
+    with meet(group, timeout) as sync:    # What one rank raises in here is raised on all.
+        sync.agree({"the shape of the input": "float32[1, 4, 64, 64]"})
         run = compile_it()
-        meeting.agree({"the plan": plan_digest(plan)})
-        with meeting.collectives(device, schedule):
+        sync.agree({"the plan": plan_digest(plan)})
+        with sync.collectives(device, schedule):
             return run(x)
 
 All ranks must take the same steps, and ``collectives`` must directly follow one of the others.
@@ -30,7 +30,7 @@ from fxvae.errors import (
 )
 from fxvae.ir.digest import digest
 from fxvae.runtime.sync import recovery
-from fxvae.runtime.sync.call_order import Traffic, order_advice
+from fxvae.runtime.sync.call_order import CallTracker, order_advice
 from fxvae.runtime.sync.store_exchange import Epoch, StoreAllGather
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.messages import listed
@@ -63,57 +63,57 @@ class Advice:
     waiver: str = ""
 
 
-class _Count(threading.local):
-    meetings = 0
+class _SyncCount(threading.local):
+    count = 0
 
 
-_held = _Count()
+_started = _SyncCount()
 
 
 def syncs_started() -> int:
-    """How many meetings this thread has begun."""
-    return _held.meetings
+    """How many syncs this thread has begun."""
+    return _started.count
 
 
 @contextmanager
-def sync_call(team: GroupInfo, timeout: float) -> Iterator[CallSync]:
+def sync_call(group: GroupInfo, timeout: float) -> Iterator[CallSync]:
     """Leave this block together with the other ranks. A rank alone never waits."""
-    if team.group is None or team.size == 1:
+    if group.process_group is None or group.size == 1:
         yield CallSync(None, None, timeout)
         return
-    _held.meetings += 1
+    _started.count += 1
     with _reaching_the_store():
-        board = StoreAllGather.of(team.group)
-    meeting = CallSync(team.group, board, timeout)
-    with board.lock:
-        board.posted, is_ending = None, False
+        store = StoreAllGather.of(group.process_group)
+    sync = CallSync(group.process_group, store, timeout)
+    with store.lock:
+        store.posted, is_ending = None, False
         try:
             try:
-                yield meeting
+                yield sync
             except Exception as error:
                 is_ending = True
-                meeting.report(error)
+                sync.report(error)
                 raise
             is_ending = True
-            meeting.share(None)
+            sync.share(None)
         except BaseException as error:
             if not isinstance(error, Exception):  # After Ctrl-C, this rank waits for nobody.
                 with suppress(RuntimeError):
-                    board.abandon(type(error).__name__, has_more_rounds=not is_ending)
+                    store.abandon(type(error).__name__, has_more_epochs=not is_ending)
             raise
         finally:
-            if meeting.last:
-                board.leave(meeting.last)
+            if sync.last:
+                store.leave(sync.last)
 
 
 class CallSync:
     """The steps that the ranks of one call take together."""
 
     def __init__(
-        self, group: dist.ProcessGroup | None, board: StoreAllGather | None, timeout: float
+        self, group: dist.ProcessGroup | None, store: StoreAllGather | None, timeout: float
     ) -> None:
         self._group = group
-        self._board = board
+        self._store = store
         self._timeout = timeout
         #: Whether all ranks know that the call has failed.
         self._is_over = False
@@ -122,13 +122,13 @@ class CallSync:
 
     def share(self, value: Any) -> list[Any]:
         """Give a value that JSON can hold, and get that of each rank."""
-        if self._board is None:
+        if self._store is None:
             return [value]
         self._is_over = True
         self._steps += 1
         ended = self._exchange({"step": self._steps, "value": value}, self._timeout)
         if failures := _failures(ended):
-            raise _failed(ended, f"{failures}\n{_NO_RESULT}")
+            raise _rank_failure(ended, f"{failures}\n{_NO_RESULT}")
         if ended.missing:
             raise MissingRankError(self._absence(ended))
         if any(note["step"] != self._steps for note in ended.notes.values()):
@@ -136,16 +136,16 @@ class CallSync:
         self._is_over = False
         return [note["value"] for note in ended.notes.values()]
 
-    def agree(self, facts: Facts, advice: Advice | str = "", aside: Any = None) -> list[Any]:
-        """Raise ``MismatchError`` unless all ranks have these facts. Return every ``aside``."""
-        shared = self.share([digest(sorted(facts.items())), aside])
+    def agree(self, facts: Facts, advice: Advice | str = "", extra: Any = None) -> list[Any]:
+        """Raise ``MismatchError`` unless all ranks have these facts. Return every ``extra``."""
+        shared = self.share([digest(sorted(facts.items())), extra])
         if len({summary for summary, _ in shared}) == 1:
-            return [aside for _, aside in shared]
+            return [extra for _, extra in shared]
         assert self._group is not None
-        assert self._board is not None
-        own = dict(facts), Traffic.of(self._group).origin()
+        assert self._store is not None
+        own = dict(facts), CallTracker.of(self._group).origin()
         everyone, origins = zip(*self.share(own), strict=True)
-        differences = _differences(dict(zip(self._board.ranks, everyone, strict=True)))
+        differences = _differences(dict(zip(self._store.ranks, everyone, strict=True)))
         advice = Advice(advice) if isinstance(advice, str) else advice
         order = order_advice(origins)
         what_to_do = f"{order} {advice.remedy}" if order else f"{advice.remedy} {advice.waiver}"
@@ -171,51 +171,51 @@ class CallSync:
             return
         if not recovery.is_lost_connection(error):
             try:
-                ended = self._exchange(_note_of(error), self._timeout)
+                ended = self._exchange(_failure_note(error), self._timeout)
             except GroupError:
                 return
-            theirs = _failed(ended, f"{_failures(ended)}\n{_NO_RESULT}")
+            theirs = _rank_failure(ended, f"{_failures(ended)}\n{_NO_RESULT}")
             may_retry = isinstance(error, torch.OutOfMemoryError | MemoryLimitError)
             if may_retry and type(theirs) is RankFailedError:  # This rank would retry alone.
                 raise theirs from error
             return
         ended = self._exchange({"lost": True}, min(_ROLL_CALL, self._timeout))
         if failures := _failures(ended, lost=False):
-            raise _failed(ended, f"{failures}\n{_NEW_GROUP}") from error
-        assert self._board is not None
-        if self._board.rank in ended.missing:
+            raise _rank_failure(ended, f"{failures}\n{_NEW_GROUP}") from error
+        assert self._store is not None
+        if self._store.rank in ended.missing:
             raise MissingRankError(
-                f"The other ranks gave up on this call before rank {self._board.rank} had "
+                f"The other ranks gave up on this call before rank {self._store.rank} had "
                 f"finished it. Look for the cause in their logs. {_NEW_GROUP}\n"
                 f"The transport said: {error}"
             ) from error
         raise MissingRankError(
-            f"{_names(ended.missing).capitalize() or 'A rank'} died in the middle of this call, or "
+            f"{_named(ended.missing).capitalize() or 'A rank'} died in the middle of this call, or "
             f"kept another waiting for more than timeout={self._timeout:g} s. {_NEW_GROUP}\n"
             f"The transport said: {error}"
         ) from error
 
     def _exchange(self, note: dict[str, Any], timeout: float) -> Epoch:
-        assert self._board is not None
+        assert self._store is not None
         with _reaching_the_store():
-            self.last = self._board.exchange(note, self.last, timeout)
+            self.last = self._store.exchange(note, self.last, timeout)
         return self.last
 
     def _absence(self, ended: Epoch) -> str:
-        assert self._board is not None
-        if self._board.rank in ended.missing:
+        assert self._store is not None
+        if self._store.rank in ended.missing:
             return (
-                f"Rank {self._board.rank} came after the others had given up on this call. If "
+                f"Rank {self._store.rank} came after the others had given up on this call. If "
                 "ranks may be that far apart, raise the option timeout."
             )
         if self._steps > 1:
             return (
-                f"{_names(ended.missing).capitalize()} began this call, then gave no sign of life "
+                f"{_named(ended.missing).capitalize()} began this call, then gave no sign of life "
                 f"for timeout={self._timeout:g} s. Look for the cause in the log there."
             )
         return (
-            f"{_names(ended.missing).capitalize()} did not join this call within "
-            f"timeout={self._timeout:g} s. All ranks of the group ({_names(self._board.ranks)}) "
+            f"{_named(ended.missing).capitalize()} did not join this call within "
+            f"timeout={self._timeout:g} s. All ranks of the group ({_named(self._store.ranks)}) "
             "must call the function, in the same order: do not put it under `if rank == 0`. To "
             'get the result on one rank only, pass output="first". If all do call, a rank has '
             "died or raised, or needs a longer timeout."
@@ -236,14 +236,16 @@ def _reaching_the_store() -> Iterator[None]:
 def _failures(ended: Epoch, lost: bool = True) -> str:
     """A line for each thing that went wrong on some ranks."""
     said = {rank: note["failure"] for rank, note in ended.notes.items() if "failure" in note}
-    if ended.excuse:
-        said |= dict.fromkeys(ended.missing, f"it was interrupted by {ended.excuse}.")
+    if ended.interruption:
+        said |= dict.fromkeys(ended.missing, f"it was interrupted by {ended.interruption}.")
     if lost and not said:
         said = {rank: _NEW_GROUP for rank, note in ended.notes.items() if "lost" in note}
-    return "\n".join(f"{_names(ranks).capitalize()} failed: {text}" for text, ranks in _by(said))
+    return "\n".join(
+        f"{_named(ranks).capitalize()} failed: {text}" for text, ranks in _grouped(said)
+    )
 
 
-def _note_of(error: Exception) -> dict[str, Any]:
+def _failure_note(error: Exception) -> dict[str, Any]:
     return {
         "failure": f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE],
         "out of memory": isinstance(error, torch.OutOfMemoryError),
@@ -251,10 +253,10 @@ def _note_of(error: Exception) -> dict[str, Any]:
     }
 
 
-def _failed(ended: Epoch, message: str) -> RankFailedError:
+def _rank_failure(ended: Epoch, message: str) -> RankFailedError:
     """The error is also one to retry after, if it is that on every rank that failed."""
     notes = [note for note in ended.notes.values() if "failure" in note]
-    if notes and not ended.excuse:
+    if notes and not ended.interruption:
         if all(note["out of memory"] for note in notes):
             return RankOutOfMemoryError(message)
         if all(note["smallest"] is not None for note in notes):
@@ -265,20 +267,20 @@ def _failed(ended: Epoch, message: str) -> RankFailedError:
 def _differences(facts: Mapping[int, Facts]) -> str:
     lines = []
     for name in dict.fromkeys(name for own in facts.values() for name in own):
-        sides = _by({rank: own.get(name, "none") for rank, own in facts.items()})
+        sides = _grouped({rank: own.get(name, "none") for rank, own in facts.items()})
         if len(sides) > 1:
-            found = "; ".join(f"{value} on {_names(ranks)}" for value, ranks in sides)
+            found = "; ".join(f"{value} on {_named(ranks)}" for value, ranks in sides)
             lines.append(f"  {name}: {found}")
     if len(lines) > _MOST_DIFFERENCES:
         lines[_MOST_DIFFERENCES:] = [f"  and {len(lines) - _MOST_DIFFERENCES} more"]
     return "\n".join(lines)
 
 
-def _by(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
+def _grouped(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
     """Each value, with the ranks that have it."""
     distinct = dict.fromkeys(values.values())
     return [(value, [rank for rank in values if values[rank] == value]) for value in distinct]
 
 
-def _names(ranks: Iterable[int]) -> str:
+def _named(ranks: Iterable[int]) -> str:
     return listed("rank", list(ranks))

@@ -15,22 +15,24 @@ from fxvae.support.messages import listed
 _EXCLUSIVE = ("nccl", "hccl")
 
 
-def connect(meeting: CallSync, team: GroupInfo, device: torch.device) -> None:
+def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     """Refuse ranks that share an accelerator, and open HCCL's communicator.
 
     By default HCCL waits two minutes for the last rank to open it. Left to torchair, that would
     happen after tracing and planning, which take each rank a different time.
     """
-    if team.group is None or team.size == 1:
+    if group.process_group is None or group.size == 1:
         return
-    name = backend_name(team.group, device)
-    everyone = meeting.share(_identity(device) if name in _EXCLUSIVE else None)
+    name = backend_name(group.process_group, device)
+    everyone = sync.share(_identity(device) if name in _EXCLUSIVE else None)
     users: dict[str, list[int]] = {}
-    for rank, identity in zip(dist.get_process_group_ranks(team.group), everyone, strict=True):
+    for rank, identity in zip(
+        dist.get_process_group_ranks(group.process_group), everyone, strict=True
+    ):
         if identity:
             users.setdefault(identity, []).append(rank)
     if shared := [f"{listed('rank', r)} share {what}" for what, r in users.items() if len(r) > 1]:
-        raise meeting.common(
+        raise sync.common(
             GroupError(
                 f"Each rank needs a device of its own, but {'; '.join(shared)}. Put each rank's "
                 "model and input on the device whose index is its LOCAL_RANK. Offloading takes "
@@ -39,7 +41,7 @@ def connect(meeting: CallSync, team: GroupInfo, device: torch.device) -> None:
             )
         )
     if name == "hccl" and None not in everyone:
-        backend_of(team.group, device).get_hccl_comm_name(dist.get_rank(), init_comm=True)
+        backend_of(group.process_group, device).get_hccl_comm_name(dist.get_rank(), init_comm=True)
 
 
 def _identity(device: torch.device) -> str:

@@ -28,11 +28,11 @@ def find_group(group: dist.ProcessGroup | dist.DeviceMesh | None) -> GroupInfo:
     return GroupInfo(group, dist.get_rank(group), dist.get_world_size(group))
 
 
-def require_backend(team: GroupInfo, device: torch.device) -> None:
+def require_backend(group: GroupInfo, device: torch.device) -> None:
     """Raise unless the group can carry tensors that are on ``device``."""
-    if team.group is None or backend_of(team.group, device) is not None:
+    if group.process_group is None or backend_of(group.process_group, device) is not None:
         return
-    backends = dist.get_backend_config(team.group)
+    backends = dist.get_backend_config(group.process_group)
     needed = dist.Backend.default_device_backend_map.get(device.type, "a backend for it")
     raise GroupError(
         f"The model runs on {device.type}, but the process group has no backend for that device, "

@@ -27,7 +27,7 @@ def start() -> None:
     global _thread
     with _lock:
         if _has_peers() and not (_thread and _thread.is_alive()):
-            _thread = threading.Thread(target=_beat, name="fxvae-pulse", daemon=True)
+            _thread = threading.Thread(target=_beat, name="fxvae-heartbeat", daemon=True)
             _thread.start()
 
 
@@ -53,7 +53,7 @@ def _has_peers() -> bool:
 
 def _add(rank: int, amount: int) -> int:
     world = dist.group.WORLD
-    return world.get_group_store().add(f"fxvae/pulse/{rank}", amount) if world else 0
+    return world.get_group_store().add(f"fxvae/heartbeat/{rank}", amount) if world else 0
 
 
 def _beat() -> None:

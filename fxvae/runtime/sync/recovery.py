@@ -83,7 +83,7 @@ def guarded(
             if not is_lost_connection(error):
                 with suppress(RuntimeError):  # The first error is the one to report.
                     for exchange in schedule[collectives_started(backend) - before :]:
-                        _stand_in(exchange, group, device)
+                        _join_with_zeros(exchange, group, device)
             raise
 
 
@@ -97,7 +97,7 @@ def _waiting_at_most(seconds: float, backend: object) -> Iterator[None]:
         set_timeout(backend, own)
 
 
-def _stand_in(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:
+def _join_with_zeros(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:
     kind, dtype, sends, receives = exchange
     buffer = torch.zeros(
         sum(sends) if kind == "all_to_all" else sends[0], dtype=dtype, device=device

@@ -3,11 +3,11 @@
 A collective cannot do this: it does not say who is absent, and once it times out the group is
 lost. The board has a fixed set of keys:
 
-    state              the number of the open round, who missed the one before, and why if known
-    note/PARITY/RANK   the rank's last note in an odd or an even round, with that round's number
-    left/RANK          the last round that the rank has finished reading
+    state              the number of the open epoch, who missed the one before, and why if known
+    note/PARITY/RANK   the rank's last note in an odd or an even epoch, with that epoch's number
+    left/RANK          the last epoch that the rank has finished reading
 
-Whoever first sees all notes, or loses patience, closes the round by compare-and-set on ``state``,
+Whoever first sees all notes, or loses patience, closes the epoch by compare-and-set on ``state``,
 so all ranks reach one verdict. No rank counts calls by itself, so a call that only some ranks
 made leaves nobody out of step.
 """
@@ -30,20 +30,20 @@ from fxvae.runtime.sync import heartbeat
 #: Seconds that compiling may add to a wait. A compiler can hang too.
 LONGEST_COMPILE = 3600.0
 #: Seconds that the store's host stays for ranks that have yet to read a verdict.
-_FAREWELL = 5.0
+_LINGER = 5.0
 _BLANK = json.dumps([-1, None])
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """How a round ended. All ranks are global ranks."""
+    """How an epoch ended. All ranks are global ranks."""
 
     number: int
     notes: dict[int, Any]
     #: Who did not come in time. It includes this rank if that came too late.
     missing: list[int]
     #: What interrupted a rank, if that is why it is missing.
-    excuse: str = ""
+    interruption: str = ""
 
 
 class StoreAllGather:
@@ -54,7 +54,7 @@ class StoreAllGather:
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         #: Held for a whole call, as the calls of two threads must not interleave.
         self.lock = threading.Lock()
-        #: The last round in which this rank has posted during its present call.
+        #: The last epoch in which this rank has posted during its present call.
         self.posted: int | None = None
         self._store = dist.PrefixStore("fxvae", group.get_group_store())
         # Reading a key that does not exist would block.
@@ -66,48 +66,51 @@ class StoreAllGather:
 
     @staticmethod
     def of(group: dist.ProcessGroup) -> StoreAllGather:
-        if group not in _boards:
-            _boards.setdefault(group, StoreAllGather(group))
-        return _boards[group]
+        if group not in _instances:
+            _instances.setdefault(group, StoreAllGather(group))
+        return _instances[group]
 
     def exchange(self, note: Any, after: Epoch | None, timeout: float) -> Epoch:
-        """Post ``note`` in the round that follows ``after``, or else in the open one."""
+        """Post ``note`` in the epoch that follows ``after``, or else in the open one."""
         number = after.number + 1 if after else json.loads(self._store.get("state"))[0]
         kind = f"note/{number % 2}"
         self._store.set(f"{kind}/{self.rank}", json.dumps([number, note]))
         self.posted = number
-        patience = _Patience(timeout)
+        deadline = _Deadline(timeout)
         while True:
             # The state comes first, so the notes are at least as new as its verdict.
             state, *posted = self._store.multi_get(["state", *self._keys(kind)])
             entries = zip(self.ranks, map(json.loads, posted), strict=True)
-            notes = {rank: note for rank, (round_, note) in entries if round_ == number}
+            notes = {rank: note for rank, (epoch, note) in entries if epoch == number}
             absent = [rank for rank in self.ranks if rank not in notes]
-            now_open, missing, excuse = json.loads(state)
+            now_open, missing, interruption = json.loads(state)
             if now_open != number:
                 is_verdict = now_open == number + 1 and (missing or not absent)
                 return Epoch(
-                    number, notes, missing if is_verdict or excuse else [self.rank], excuse
+                    number,
+                    notes,
+                    missing if is_verdict or interruption else [self.rank],
+                    interruption,
                 )
-            overdue = patience.overdue(absent)
+            overdue = deadline.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):
                     return Epoch(number, notes, overdue)
                 continue
-            patience.pause()
+            deadline.pause()
 
-    def abandon(self, excuse: str, has_more_rounds: bool) -> None:
-        """End the round in which the others will next wait for this rank. It does not wait.
+    def abandon(self, interruption: str, has_more_epochs: bool) -> None:
+        """End the epoch in which the others will next wait for this rank. It does not wait.
 
         Otherwise they would wait in vain, or take its next call for the rest of this one.
         """
         while self.posted is not None:
             state = self._store.get("state")
             now_open, missing, _ = json.loads(state)
-            is_next = has_more_rounds and now_open == self.posted + 1 and not missing
+            is_next = has_more_epochs and now_open == self.posted + 1 and not missing
             if not (now_open == self.posted or is_next):
                 return
-            if self._close(state, now_open, [self.rank], excuse):
+            if self._close(state, now_open, [self.rank], interruption):
                 return
 
     def leave(self, last: Epoch) -> None:
@@ -116,24 +119,24 @@ class StoreAllGather:
             return
         with suppress(RuntimeError):  # The call has its verdict, whatever becomes of the store.
             self._store.set(f"left/{self.rank}", json.dumps([last.number, None]))
-            patience = _Patience(_FAREWELL)
-            while self.rank == 0 and patience.waited < _FAREWELL and any(self._readers(last)):
-                patience.pause()
+            deadline = _Deadline(_LINGER)
+            while self.rank == 0 and deadline.waited < _LINGER and any(self._readers(last)):
+                deadline.pause()
 
     def _readers(self, last: Epoch) -> Iterator[bool]:
         for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
             yield rank in last.notes and json.loads(left)[0] < last.number
 
-    def _close(self, state: bytes, number: int, missing: list[int], excuse: str = "") -> bool:
-        """Whether the round has ended with this verdict, as opposed to another rank's."""
-        verdict = json.dumps([number + 1, missing, excuse])
+    def _close(self, state: bytes, number: int, missing: list[int], interruption: str = "") -> bool:
+        """Whether the epoch has ended with this verdict, as opposed to another rank's."""
+        verdict = json.dumps([number + 1, missing, interruption])
         return self._store.compare_set("state", state.decode(), verdict).decode() == verdict
 
     def _keys(self, kind: str) -> list[str]:
         return [f"{kind}/{rank}" for rank in self.ranks]
 
 
-class _Patience:
+class _Deadline:
     """Gives each rank ``timeout`` seconds from the last sign that it is compiling."""
 
     def __init__(self, timeout: float) -> None:
@@ -164,4 +167,4 @@ class _Patience:
         time.sleep(min(max(self.waited / 16, 5e-5), 0.01))
 
 
-_boards: WeakKeyDictionary[dist.ProcessGroup, StoreAllGather] = WeakKeyDictionary()
+_instances: WeakKeyDictionary[dist.ProcessGroup, StoreAllGather] = WeakKeyDictionary()

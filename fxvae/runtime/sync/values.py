@@ -30,13 +30,13 @@ class Values:
     """
 
     def __init__(
-        self, meeting: CallSync, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
+        self, sync: CallSync, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
     ) -> None:
-        self._meeting, self._inputs, self._find_unread = meeting, inputs, unread
+        self.sync, self.inputs, self._find_unread = sync, inputs, unread
         self._own: dict[int, Unread] = {}
 
     def fingerprints(self, named: Named) -> list[str]:
-        inputs = self._inputs
+        inputs = self.inputs
         return fingerprints(
             [self._own[i].blanked(inputs[i]) if i in self._own else inputs[i] for i in named]
         )
@@ -54,11 +54,11 @@ class Values:
             self._own |= {i: unread for i in differing if (unread := self._find_unread(i))}
         # Names depend on how a rank reached the model, so they only serve to word the error.
         if self._differing(differing):
-            self._meeting.agree(self.facts(differing), advice)
+            self.sync.agree(self.facts(differing), advice)
 
     def are_near(self, named: Named) -> bool:
         """Whether a sample of each input is about the same on all ranks."""
-        first, *others = self._meeting.share([_sample(self._inputs[i]) for i in named])
+        first, *others = self.sync.share([_sample(self.inputs[i]) for i in named])
         return all(
             math.dist(a, b) <= _NEAR * math.hypot(*a)
             for other in others
@@ -69,11 +69,11 @@ class Values:
         """The outputs, in which copies of unread elements are this rank's, not their owner's."""
         restored = list(outputs)
         for place, unread in self._own.items():
-            unread.copy_into(restored, self._inputs[place])
+            unread.copy_into(restored, self.inputs[place])
         return restored
 
     def _differing(self, named: Named) -> Named:
-        everyone = self._meeting.share(self.fingerprints(named))
+        everyone = self.sync.share(self.fingerprints(named))
         found = zip(named, *everyone, strict=True)
         return {place: named[place] for place, *each in found if len(set(each)) > 1}
 

@@ -1,7 +1,6 @@
 """Gives ACL graphs a shared memory pool, and warns when weights move after a capture."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.errors import FxvaeWarning
+from fxvae.support.once import warn_once
 from fxvae.targets.ascend import vendor
 
 
@@ -36,14 +35,10 @@ _pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDicti
 class WeightWatch:
     """Warns once if a graph's weights have moved, which makes the vendor capture it again."""
 
-    _has_warned = False
-
     def __init__(self) -> None:
         self._last: list[tuple[int, weakref.ref[Any]]] = []
 
     def check(self, inputs: Sequence[Tensor]) -> None:
-        if WeightWatch._has_warned:
-            return
         weights = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
         now = [(x.data_ptr(), weakref.ref(x.untyped_storage())) for x in weights]
         # Equal blocks share a graph, so a new address is a move only if the old storage is gone.
@@ -51,11 +46,9 @@ class WeightWatch:
         has_moved = any(old != new and storage() is None for (old, storage), (new, _) in pairs)
         self._last = now
         if has_moved:
-            WeightWatch._has_warned = True
-            warnings.warn(
+            warn_once(
+                "moved weights",
                 "The weights have moved since the last call, as under offloading or layerwise "
                 "casting. An ACL graph holds their addresses, so it is captured again each time, "
                 'and old ones are kept. Leave the VAE on the NPU, or pass compiler="ascend_ge".',
-                FxvaeWarning,
-                stacklevel=2,
             )

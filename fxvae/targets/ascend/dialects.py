@@ -1,5 +1,8 @@
 """Defines the dialect of each Ascend compiler: the ops that it accepts, and their rewrites."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from fxvae.support._torch.dispatch import OpOverload, is_composite
@@ -45,7 +48,7 @@ CONVERTED = frozenset(
 )
 
 #: Both compilers need these rewrites.
-_ATTENTION = {
+_ATTENTION: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: attention.attention,
     torch.ops.higher_order.flex_attention: attention.flex_attention,
 }

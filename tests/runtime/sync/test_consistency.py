@@ -1,4 +1,4 @@
-"""The parts of the agreement, with no model: fingerprints, and meetings on a store."""
+"""The parts of the consistency check, with no model: fingerprints, and epochs on a store."""
 
 import os
 import time
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from fxvae.runtime.plan_cache import Plans
+from fxvae.runtime.plan_cache import PlanCache
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.groups import find_group
@@ -50,8 +50,8 @@ def test_a_fingerprint_ignores_memory_format_threads_and_neighbours():
 
 
 def _call(timeout, value):
-    with sync_call(find_group(None), timeout) as meeting:
-        return meeting.share(value)
+    with sync_call(find_group(None), timeout) as sync:
+        return sync.share(value)
 
 
 def _on_a_store_that_rank_0_hosts():
@@ -78,7 +78,7 @@ def _race():
         dist.barrier()
         assert _call(60, rank) == [0, 1, 2]
         keys.append(store.num_keys())
-    assert keys[-1] <= keys[0] + 3  # A rank's pulse gets a key when it is first late.
+    assert keys[-1] <= keys[0] + 3  # A rank's heartbeat gets a key when it is first late.
 
     assert _call(60, rank) == [0, 1, 2]
     if rank == 0:
@@ -96,7 +96,7 @@ def test_ranks_reach_one_verdict_in_a_race_and_the_store_does_not_grow():
 
 def test_plans_are_bounded_across_functions_and_end_with_their_own(monkeypatch):
     monkeypatch.setenv("FXVAE_MAX_PLANS", "2")
-    functions = [Plans() for _ in range(4)]
+    functions = [PlanCache() for _ in range(4)]
     for plans in functions[:3]:
         plans.keep("shape", "plan", share=1)
     assert [plans.get("shape") for plans in functions] == [None, "plan", "plan", None]

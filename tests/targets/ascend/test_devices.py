@@ -11,7 +11,8 @@ from fxvae.errors import FxvaeWarning, GroupError
 from fxvae.integrations import torchrun
 from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group, require_backend
-from fxvae.targets.ascend import capturing, compile_aclgraph, compile_ge, vendor
+from fxvae.support.once import WARNED
+from fxvae.targets.ascend import compile_aclgraph, compile_ge, vendor
 from tests.targets.ascend import standin
 from tests.targets.ascend.lowering import as_rank, lower, trace
 from tests.targets.ascend.test_handoff import aten, c10d, npu, one_call
@@ -104,7 +105,7 @@ def test_acl_graphs_share_one_pool_while_any_is_alive():
 
 @pytest.mark.filterwarnings("error::fxvae.FxvaeWarning")
 def test_weights_that_move_under_an_acl_graph_get_one_warning(monkeypatch):
-    monkeypatch.setattr(capturing.WeightWatch, "_has_warned", False)
+    WARNED.discard("moved weights")
     x, (weight, other) = torch.ones(4), (torch.nn.Parameter(torch.randn(4)) for _ in range(2))
     run = compile_aclgraph(trace(torch.mul, x, weight), [x, weight], {"force_eager": True})
     for each in (weight, weight, other, weight):  # As equal blocks take turns.

@@ -1,4 +1,4 @@
-"""Models that call the NPU's fused ops themselves are sharded, with nothing gathered but K and V."""
+"""Models that call the NPU's fused ops are sharded, with nothing gathered but K and V."""
 
 import pytest
 import torch

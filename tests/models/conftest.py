@@ -1,0 +1,1 @@
+from tests.cli.conftest import _in_scratch_folder, saved, shapes  # noqa: F401
