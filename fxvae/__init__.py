@@ -1,8 +1,9 @@
-"""Split a diffusion VAE across devices, exactly.
+"""Split a diffusion VAE across devices. The result equals one device's.
 
     vae.decode = torch.compile(vae.decode, backend="vae_pp")
 
-The names in ``__all__`` are the public interface. All other modules are private.
+The names in ``__all__`` are the public interface. All other modules are private, and
+docs/architecture.md says what lives where.
 """
 
 from __future__ import annotations

@@ -30,7 +30,17 @@ def vae_pp(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Split Dynamo's graph across the ranks of the process group."""
+    """Split one of Dynamo's graphs across the ranks of the process group.
+
+    Args:
+        module: The graph, which ``torch.compile`` passes.
+        example_inputs: Its inputs, which ``torch.compile`` passes.
+        options: The ``options`` of ``torch.compile``. docs/usage.md lists them.
+        mode: The ``mode`` of ``torch.compile``. It applies where the compiler is Inductor.
+
+    Example:
+        >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"grid": (2, 2)})
+    """
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
@@ -44,9 +54,8 @@ def vae_pp(
         nonlocal compiled
         if compiled is None:
             parsed, chosen = parse_with_mode({"mode": mode, **(options or {})})
-            compiled = CompiledFunction(
-                dynamo_graph, apply_mode(parsed, chosen, device_of(args)), hints
-            )
+            parsed = apply_mode(parsed, chosen, device_of(args))
+            compiled = CompiledFunction(dynamo_graph, parsed, hints)
         return compiled(*args)
 
     return run

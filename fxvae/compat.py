@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
-from fxvae.integrations.methods import SplitMethod, in_split_call
+from fxvae.integrations.methods import MethodWrapper, SplitMethod, in_split_call
 from fxvae.integrations.parallelize import parallelize
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import OPTIONS, Options
@@ -35,16 +35,14 @@ __all__ = [
 ]
 
 
-class _Switched:
-    """Stands in for a method, and splits the calls for which ``options()`` gives any."""
+class _Switched(MethodWrapper):
+    """Wraps a method. A call is split if ``options()`` returns options, and plain if None."""
 
     def __init__(
         self, owner: Any, name: str, options: Callable[[], Mapping[str, Any] | None]
     ) -> None:
-        present = getattr(owner, name)
-        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
-        functools.update_wrapper(self, self.unsplit, updated=())
-        self._owner, self._name, self._options = owner, name, options
+        super().__init__(owner, name)
+        self._options = options
         self._split: SplitMethod | None = None
         use_python_scalars(owner)
         setattr(owner, name, self)
@@ -55,10 +53,6 @@ class _Switched:
             return self.unsplit(*args, **kwargs)
         self._split = self._split or SplitMethod(self._owner, self._name, options)
         return self._split(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets its own plain method."""
-        return getattr, (self._owner, self._name)
 
 
 # MindIE
@@ -93,10 +87,26 @@ def set_vae_patch_parallel(
     all_pp_group_ranks: Sequence[Sequence[int]] | None = None,
     **kwargs: Any,
 ) -> Callable[..., Any]:
-    """Split the method at the dotted path ``decoder_decode``, and return the original.
+    """Set up a method of a VAE, so that calls inside :func:`VAE_patch_parallel` are split.
 
-    Calls are split inside :func:`VAE_patch_parallel`. All ranks must call this, as it makes the
-    groups. ``kwargs`` may be fxvae's options.
+    All ranks must call this, because it creates the process groups.
+
+    Args:
+        vae: The model.
+        h_split: The rows of the grid of ranks.
+        w_split: Its columns.
+        fa_layout: ``"BNSD"`` or ``"BSND"``. It has no effect, as the graph shows the layout.
+        decoder_decode: The dotted path from ``vae`` to the method.
+        all_pp_group_ranks: The global ranks of each group. By default, consecutive ranks.
+        kwargs: Options of the backend. Any other keyword is ignored with a warning.
+
+    Returns:
+        The original method.
+
+    Example:
+        >>> set_vae_patch_parallel(vae, h_split=2, w_split=2)
+        >>> with VAE_patch_parallel():
+        ...     video = vae.decode(z)
     """
     global _latest
     if fa_layout not in ("BNSD", "BSND"):
@@ -121,13 +131,13 @@ def set_vae_patch_parallel(
 
 
 def get_vae_patch_parallel() -> PatchParallel | None:
-    """The latest set-up, or None before the first."""
+    """Return what :func:`set_vae_patch_parallel` last set up, or None before its first call."""
     return _latest
 
 
 @contextmanager
 def VAE_patch_parallel() -> Iterator[None]:
-    """The block in which the methods that were set up run split."""
+    """Inside this block, split the methods that :func:`set_vae_patch_parallel` has set up."""
     token = _is_inside.set(True)
     try:
         yield
@@ -143,7 +153,7 @@ def _follow(root: Any, path: Sequence[str], method: str) -> Any:
 
 
 def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[int, ...], Any]:
-    """This rank's list and its group. By default, consecutive ranks form a group."""
+    """Return the list that holds this rank, and its group. By default, ranks are consecutive."""
     world = find_group(None)
     if lists is None:
         lists = [range(start, start + size) for start in range(0, world.size, size)]
@@ -220,7 +230,18 @@ def _leave_decode_to_fxvae(vae: Any, tiles: bool) -> None:
 def maybe_wrap_vae_decode_with_patch_parallelism(
     pipeline: Any, *, vae_patch_parallel_size: int, group_getter: Callable[[], Any]
 ) -> None:
-    """Have the first ranks of a group compute ``pipeline.vae.decode``, and all get the result."""
+    """Split ``pipeline.vae.decode`` across the first ranks of a group. All ranks get the result.
+
+    Args:
+        pipeline: An object with a ``vae``. Without one, nothing changes.
+        vae_patch_parallel_size: How many ranks compute. With 1 or fewer, nothing changes.
+        group_getter: Returns the process group. It is called at the first decode.
+
+    Example:
+        >>> maybe_wrap_vae_decode_with_patch_parallelism(
+        ...     pipe, vae_patch_parallel_size=4, group_getter=lambda: dist.group.WORLD
+        ... )
+    """
     vae = getattr(pipeline, "vae", None)
     if vae_patch_parallel_size <= 1 or not hasattr(vae, "decode"):
         return
@@ -235,14 +256,31 @@ def maybe_wrap_vae_decode_with_patch_parallelism(
 def parallelize_decoder(
     vae: Any, group: Any = None, *, vae_group: Any = None, **options: Any
 ) -> str:
-    """Split ``vae.decode`` across the group, in place. Returns a name in place of an adapter's."""
+    """Split ``vae.decode`` across a process group, in place.
+
+    Args:
+        vae: The model.
+        group: The process group. By default, all ranks.
+        vae_group: Another name for ``group``.
+        options: Those of the backend.
+
+    Returns:
+        ``"vae_pp"``, where DistVAE returns the name of the adapter that it chose.
+
+    Example:
+        >>> parallelize_decoder(pipe.vae, vae_group=group)
+    """
     return _always(vae, "decode", {**options, "group": group or vae_group})
 
 
 def parallelize_encoder(
     vae: Any, group: Any = None, *, vae_group: Any = None, **options: Any
 ) -> str:
-    """Split ``vae.encode`` across the group, in place. Returns a name in place of an adapter's."""
+    """Split ``vae.encode``. The arguments and the result are as in :func:`parallelize_decoder`.
+
+    Example:
+        >>> parallelize_encoder(pipe.vae, vae_group=group)
+    """
     return _always(vae, "encode", {**options, "group": group or vae_group})
 
 

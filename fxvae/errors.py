@@ -1,4 +1,4 @@
-"""Everything that fxvae raises or warns about."""
+"""The errors and the warning that fxvae raises."""
 
 
 class FxvaeError(Exception):

@@ -1,4 +1,4 @@
-"""A plan as people read it."""
+"""Reports a plan to the user: each rank's work, traffic, memory and time."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Explanation:
 
     @property
     def graphs(self) -> int:
-        """More than one means graph breaks."""
+        """The number of graphs. More than one means that there are graph breaks."""
         return len(self._plans)
 
     @cached_property
@@ -98,7 +98,7 @@ class Explanation:
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, ready for ``json.dump``."""
+        """Return all totals and one entry for each node, ready for ``json.dump``."""
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
         totals = {
             name: getattr(self, name)
@@ -107,17 +107,15 @@ class Explanation:
         return totals | {"nodes": [self._node(step) for step in self._steps()]}
 
     def table(self) -> str:
-        """One line for each node that is cut or that communicates."""
+        """Return a table with one line for each node that is sharded or that communicates."""
         rows = [("node", "module", "shape", "layout", "rewrite", "received", "why")]
         for step in self._steps():
             if step.rewrite is not Rewrite.REPLICATED:
                 node, layout = self._node(step), step.layouts[0] if step.layouts else None
-                received = (
-                    in_bytes(max(node["bytes_received"])) if any(node["bytes_received"]) else ""
-                )
+                most = max(node["bytes_received"])
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
-                rows.append((*cells, received, step.reason))
+                rows.append((*cells, in_bytes(most) if most else "", step.reason))
         return "\n".join(columns(rows))
 
     def __str__(self) -> str:
@@ -188,7 +186,7 @@ class Explanation:
 
 
 def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
-    """By subject: the ops that are gathered for, and a tensor too large for some kernels."""
+    """Return warnings by subject: ops that fall back to a gather, and too large a tensor."""
     steps = [step for plan in plans for step in plan.steps]
     found: dict[str, str] = {}
     for step in steps:
@@ -210,7 +208,7 @@ def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
 
 
 def output_traffic(plan: Plan) -> tuple[int, ...]:
-    """The bytes that each rank receives to make the plan's results whole."""
+    """Return the bytes that each rank receives when the plan's results are gathered."""
     return tuple(traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
 
 

@@ -107,7 +107,7 @@ class PartitionedProgram:
             )
 
     def peak_memory(self, rank: int) -> int:
-        """The predicted peak of the rank's activations, in bytes, under the chosen compiler."""
+        """Predict the peak of a rank's activations, in bytes, under the chosen compiler."""
         if rank not in self._peaks:
             fused = choose_compiler(self.options, self.plan.program.device) == "inductor"
             if fused or self.options.memory_limit:
@@ -165,7 +165,7 @@ def _planned(
 
 
 def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Options) -> Sharing:
-    """How much memory the results of a call can share under these options."""
+    """Return how much memory the results of a call can share under these options."""
     if options.output != "all" or options.strategy == "overlap":
         return Sharing.NONE  # Each result is sharded or cropped by its own shape.
     if options.inputs == "broadcast" and world_size > 1 and not dynamo_graph.graph_break:

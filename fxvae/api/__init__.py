@@ -1,1 +1,4 @@
-"""The public functions that need no process group."""
+"""``explain``, ``simulate`` and ``register_rule``: public functions that need no process group.
+
+May import ``runtime`` and the layers below it.
+"""

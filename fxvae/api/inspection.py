@@ -17,16 +17,27 @@ from fxvae.options import Options
 from fxvae.pipeline import PartitionedProgram, partition
 from fxvae.runtime.audit import warn_of_gathers
 from fxvae.runtime.autograd import attach, training_graphs
-from fxvae.runtime.rng import Generators
+from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.support.group_info import GroupInfo
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
-    """Plan ``fn(*args)`` for ``world_size`` ranks, and say what each would do.
+    """Plan ``fn(*args)`` for ``world_size`` ranks, and report what each rank would do.
 
-    The tensors may be on the meta device. Nothing is computed, except that on real tensors the part
-    of ``fn`` before a graph break runs, as what follows may depend on its values.
+    Nothing is computed, with one exception: on real tensors, the part of ``fn`` before a graph
+    break runs, because what follows may depend on its values.
+
+    Args:
+        fn: The function to plan, such as ``vae.decode``.
+        args: Its arguments. They, and the weights, may be on the meta device.
+        world_size: The number of ranks. No process group is needed.
+        options: Those of the backend. docs/usage.md lists them.
+
+    Example:
+        >>> plan = fxvae.explain(vae.decode, torch.empty(1, 4, 128, 128), world_size=8)
+        >>> print(plan)
+        >>> max(plan.peak_memory)
     """
     parsed = Options.for_ranks(options, world_size)
     partitions = []
@@ -43,10 +54,22 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
 
 
 def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Any:
-    """Run ``fn(*args)`` on ``world_size`` simulated ranks, and return what the first one gets.
+    """Run ``fn(*args)`` on ranks that are simulated in this process.
 
-    Here ``compiler="auto"`` means eager, since every rank's graph would be compiled in turn.
-    Outside ``no_grad`` the result has a history, whose backward runs on those ranks too.
+    Args:
+        fn: The function to run, such as ``vae.decode``.
+        args: Its arguments.
+        world_size: The number of ranks. No process group is needed.
+        options: Those of the backend. ``compiler="auto"`` means eager here, because the graphs of
+            all ranks would otherwise be compiled one after another.
+
+    Returns:
+        What the first rank would get. Outside ``no_grad`` it is differentiable, and its backward
+        runs on simulated ranks too.
+
+    Example:
+        >>> split = fxvae.simulate(vae.decode, z, world_size=4).sample
+        >>> torch.testing.assert_close(split, vae.decode(z).sample, atol=1e-4, rtol=0)
     """
     parsed = Options.for_ranks(options, world_size)
     if parsed.compiler == "auto":
@@ -54,19 +77,13 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
     warned: set[str] = set()
 
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        planned, inputs = (
-            partition(dynamo_graph, values, world_size, parsed),
-            dynamo_graph.tensors(values),
-        )
+        planned = partition(dynamo_graph, values, world_size, parsed)
+        inputs = dynamo_graph.tensors(values)
         warn_of_gathers(planned, dynamo_graph, warned)
         if not dynamo_graph.trains:
             return planned.finish(inputs, run_simulated(planned, inputs)[0])
-        backward = partial(
-            _simulate_backward,
-            dynamo_graph,
-            planned,
-            Generators(planned.plan.program.device).state(),
-        )
+        state = random_state(planned.plan.program.device)
+        backward = partial(_simulate_backward, dynamo_graph, planned, state)
         results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
         return attach(dynamo_graph, planned, inputs, results, inputs, backward)
 
@@ -75,7 +92,7 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
 
 
 def run_simulated(planned: PartitionedProgram, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-    """What the graph of each rank returns."""
+    """Run the graphs of all ranks in this process, and return each rank's outputs."""
     ranks = range(planned.plan.grid.size)
     return _run(planned, [planned.lower(rank, "") for rank in ranks], [inputs] * len(ranks))
 
@@ -95,16 +112,17 @@ def _run(
 def _simulate_backward(
     dynamo_graph: DynamoGraph,
     planned: PartitionedProgram,
-    random_state: list[str],
+    state: tuple[Tensor, ...],
     inputs: Sequence[Tensor],
     seeds: Sequence[Tensor],
 ) -> Sequence[Tensor]:
-    """Forward runs again here, so that a caller who only forgot ``no_grad`` pays nothing."""
+    """Run forward again and then backward. Saving nothing costs less if backward never comes."""
     plan, size = planned.plan, planned.plan.grid.size
     adjoints = [
         training_graphs(dynamo_graph, planned, GroupInfo(None, rank, size)) for rank in range(size)
     ]
-    with Generators(plan.program.device).replaying(random_state):
+    with keeping_random_state(plan.program.device):
+        set_random_state(plan.program.device, state)
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)
     given = [[*own[first_saved:], *(seed.contiguous() for seed in seeds)] for own in returned]

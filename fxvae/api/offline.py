@@ -1,4 +1,4 @@
-"""Calls a function under Dynamo with a stand-in for each graph, and no process group."""
+"""Traces a function with Dynamo, and hands each graph to a callback that runs in its place."""
 
 from __future__ import annotations
 
@@ -35,13 +35,11 @@ def visit_graphs(
     if not callable(fn):
         raise InputError(f"Expected a function such as vae.decode, not {type(fn).__name__}.")
     fn = getattr(fn, "unsplit", fn)  # A method of a parallelized VAE would start a real call.
-    visits = 0
+    visits, is_overlap = 0, bool(options and options.strategy == "overlap")
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         spare_a_recompile()
-        dynamo_graph = DynamoGraph(
-            module, example_inputs, bool(options and options.strategy == "overlap")
-        )
+        dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
 
         def run(*values: Any) -> list[Any]:
             nonlocal visits
@@ -65,7 +63,7 @@ def visit_graphs(
 def skip(
     planned: PartitionedProgram, dynamo_graph: DynamoGraph, values: Sequence[Any]
 ) -> list[Any]:
-    """Results that let the function go on, at the least cost."""
+    """Return results for a graph that is only planned: zeros, or real ones before a graph break."""
     program = planned.captured
     if dynamo_graph.graph_break and program.device.type != "meta":
         return list(fx.Interpreter(dynamo_graph.module).run(*values))

@@ -1,11 +1,9 @@
-"""Rules for ops of the user's own."""
+"""Lets users register rules for their own ops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-import torch
 
 from fxvae.capture.decompositions import OVERRIDES
 from fxvae.errors import InputError
@@ -20,14 +18,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def register_rule(op: Any) -> Callable[[F], F]:
-    """Decorate a function that says how to split ``op``. Register it before the first call.
+    """Return a decorator that registers a rule for splitting ``op``.
 
-    The function gets the op's arguments, whose tensors have their global shapes and no data. It
-    returns either a :class:`Local`, and then the op itself runs on each tile, or the op's result
-    computed with other torch ops, and then those are split in its place.
+    The rule gets the op's arguments, whose tensors have their global shapes and no data. If it
+    returns a :class:`Local`, the op itself runs on each shard. If it returns the op's result,
+    computed with other torch ops, those ops are split in its place. Register before the first call.
 
-    ``op`` is a ``torch.library.custom_op``, an op or an overload from ``torch.ops``, or a name such
-    as ``"mylib::blur"``.
+    Args:
+        op: A ``torch.library.custom_op``, an op or an overload from ``torch.ops``, or a name such
+            as ``"mylib::blur"``.
+
+    Example:
+        >>> @fxvae.register_rule("mylib::blur")
+        ... def split_blur(x, radius):
+        ...     return fxvae.Local(halo={-2: radius, -1: radius})
     """
     op = custom_op_overload(op)
     if not isinstance(op, OpOverload | OpOverloadPacket) and not (
@@ -57,6 +61,4 @@ def register_rule(op: Any) -> Callable[[F], F]:
 
 
 def _on_meta(argument: Any) -> Any:
-    if not isinstance(argument, Value):
-        return argument
-    return torch.empty(argument.shape, dtype=argument.type.dtype, device="meta")
+    return argument.type.on("meta").empty() if isinstance(argument, Value) else argument

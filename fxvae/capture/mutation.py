@@ -32,9 +32,8 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
     wanted = [each for each in signature(op) if each[0] != "out"]
     packets = (getattr(aten, twin, None) for twin in names)
     overloads = (getattr(p, overload) for p in packets if p for overload in p.overloads())
-    return next(
-        (x for x in overloads if signature(x) == wanted and not schema_of(x).is_mutable), None
-    )
+    pure = (x for x in overloads if not schema_of(x).is_mutable)
+    return next((x for x in pure if signature(x) == wanted), None)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""The ``fxvae`` command: one module per subcommand, and what they share.
+"""The ``fxvae`` command.
 
-``flags`` holds the flags, ``ranks`` starts or joins processes, and ``job`` is what a rank does.
-Modules that define commands import torch and diffusers only once a command runs, so that help
-and typing mistakes are answered at once. Nothing else in fxvae imports this folder.
+``commands`` has one module for each subcommand, and ``flags`` the flags that they share. ``io``
+reads and writes files, and ``launch`` starts or joins the ranks. Commands import torch and
+diffusers only once they run, so that help and typing mistakes are answered at once. Nothing else in
+fxvae imports this folder.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""What the user sees: results on stdout; progress, warnings and errors on stderr.
+"""Prints results on stdout, and progress, warnings and errors on stderr.
 
-Of several ranks only the first speaks, except to report an error.
+Only the first rank prints, except that any rank may report an error.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def extent(sizes: Sequence[int]) -> str:
-    """Spell ([frames,] height, width) as the flags do."""
+    """Format ([frames,] height, width) as the flags write it."""
     *frames, height, width = sizes
     return ", ".join([f"{width}x{height}", *(f"{n} frames" for n in frames if n > 1)])
 

@@ -42,7 +42,7 @@ def staged(paths: Sequence[Path]) -> Iterator[list[Path]]:
 
 @contextlib.contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    """A rename is atomic only within one file system."""
+    """Make a temporary folder beside ``path``, as a rename is atomic only on one file system."""
     try:
         with tempfile.TemporaryDirectory(prefix=".fxvae-", dir=path.resolve().parent) as scratch:
             yield Path(scratch)

@@ -1,4 +1,4 @@
-"""What fxvae knows about diffusers: presets, loading, and the conventions of its autoencoders.
+"""``parallelize``, and what it needs to know of pipelines, hooks, launchers and model code.
 
-Only entry points import this folder; the partitioner never does.
+May import ``runtime`` and the layers below it. The partitioner never imports this folder.
 """

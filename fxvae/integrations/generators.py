@@ -17,7 +17,7 @@ import torch
 def resumed_by(
     run: Callable[[Callable[[], Any]], Any], generator: Generator[Any, Any, Any]
 ) -> Generator[Any, Any, Any]:
-    """``generator``, with each step from one item to the next taken by ``run(step)``."""
+    """Yield the items of ``generator``, taking each step to the next one by ``run(step)``."""
     resume: Callable[[], Any] = partial(generator.send, None)
     with closing(generator):
         while True:

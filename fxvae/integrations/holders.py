@@ -1,4 +1,4 @@
-"""The modules of a VAE that need not be one itself, such as a plain class around a model."""
+"""Finds the modules of a VAE that is not a module itself, such as a class around a model."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def models_of(owner: Any) -> list[nn.Module]:
 
 
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """The models and all their submodules, once each, and parents before their children."""
+    """Return the models and all their submodules, once each, and parents before their children."""
     return list(dict.fromkeys(module for model in models for module in model.modules()))
 
 

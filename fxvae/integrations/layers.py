@@ -28,7 +28,7 @@ class Layers:
         self._calls: dict[nn.Module, Callable[..., Any]] = {}
 
     def compilable(self, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-        """A block in which Dynamo compiles each of the layers that Python calls."""
+        """Return a context in which Dynamo compiles each layer that Python code calls."""
         return shared(self, partial(self._override_calls, modules))
 
     def _override_calls(self, modules: Sequence[nn.Module], undo: ExitStack) -> None:
@@ -50,6 +50,6 @@ def _compilable(layer: nn.Module) -> Callable[..., Any]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _note_call(layer: nn.Module, args: Sequence[Any]) -> None:
-    """Even so, it runs outside any graph. That matters unless its input is a mere embedding."""
+    """Report a layer that still ran outside any graph, unless its input is only an embedding."""
     if has_own_weights(layer) and any(isinstance(x, Tensor) and x.ndim >= 3 for x in args):
         note_unsplit_layer(type(layer).__name__)

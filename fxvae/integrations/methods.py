@@ -1,4 +1,4 @@
-"""What stands in for a method, such as ``decode``, on a parallelized VAE."""
+"""The wrapper that replaces a method, such as ``decode``, on a parallelized VAE."""
 
 from __future__ import annotations
 
@@ -29,7 +29,22 @@ from fxvae.support._torch.modules import hook_counts
 _is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
 
 
-class SplitMethod:
+class MethodWrapper:
+    """Base of the objects that are set on ``owner`` in place of its method ``name``."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        present = getattr(owner, name)
+        #: The original method. ``explain``, ``simulate``, ``export`` and ``diff`` trace this one.
+        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
+        functools.update_wrapper(self, self.unsplit, updated=())
+        self._owner, self._name = owner, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give a copy of the VAE its own plain method, and not one that runs on our weights."""
+        return getattr, (self._owner, self._name)
+
+
+class SplitMethod(MethodWrapper):
     """Calls a method of ``owner`` compiled, and hands what it observes to ``report``.
 
     With ``fills_blanks``, a rank that gets no picture gets one black pixel for each sample:
@@ -44,11 +59,8 @@ class SplitMethod:
         report: Callable[[Observation], None] = lambda _: None,
         fills_blanks: bool = False,
     ) -> None:
-        present = getattr(owner, name)
-        #: The method as it was. ``explain`` and its like trace this one.
-        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
-        functools.update_wrapper(self, self.unsplit, updated=())
-        self._owner, self._name, self._report = owner, name, report
+        super().__init__(owner, name)
+        self._report = report
         self._title = f"{type(owner).__name__}.{name}"
         self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
@@ -64,13 +76,9 @@ class SplitMethod:
         return self._call(args, kwargs)
 
     def remove(self) -> None:
-        """Free all that was compiled. Whoever has wrapped this since now calls the plain method."""
+        """Free all that was compiled. Callers that still hold this get the plain method."""
         self._is_removed = True
         self._traces.clear()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the VAE gets its own plain method, and not one that runs on our weights."""
-        return getattr, (self._owner, self._name)
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -98,7 +106,7 @@ class SplitMethod:
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, seen: Observation
     ) -> Generator[Any, Any, Any]:
-        """Each item is a split call. Between two, the model is as its other users know it."""
+        """Yield a generator's items, each from a split call. Between items the model is unchanged."""
 
         def run(step: Callable[[], Any]) -> Any:
             return step()
@@ -115,7 +123,7 @@ class SplitMethod:
 
     @contextmanager
     def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
-        """Gives the device to which hooks would have sent the arguments."""
+        """Set up a split call, and yield the device that hooks would send its arguments to."""
         models = models_of(self._owner)
         token = _is_inside.set(True)
         try:
@@ -133,7 +141,7 @@ class SplitMethod:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def in_split_call() -> bool:
-    """Whether a split method is running. Under Dynamo: whether the trace is for one."""
+    """Return whether a split method is running. Under Dynamo: whether the trace is for one."""
     return _is_inside.get()
 
 

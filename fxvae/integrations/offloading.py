@@ -37,7 +37,7 @@ _IDLE = ModelHook()
 
 @contextmanager
 def weights_in_place(models: Sequence[nn.Module]) -> Iterator[torch.device | None]:
-    """Bring in all weights, and idle their hooks. Gives the device that the hooks run on."""
+    """Load all weights and suspend their hooks. Yield the device that the hooks run on."""
     with ExitStack() as stack:
         devices = set()
         for module in modules_of(models):
@@ -71,7 +71,7 @@ def _run_hooks(module: nn.Module, is_root: bool, undo: ExitStack) -> set[Any]:
 
 
 def _outermost_first(module: nn.Module) -> list[Any]:
-    """The hooks of both libraries, in the order in which a call passes them.
+    """Return the hooks of both libraries, in the order in which a call passes them.
 
     Each hook wraps the ``forward`` that it found, so only the wrappers tell which came first.
     """
@@ -113,7 +113,7 @@ def _parts(hook: Any) -> list[Any]:
 
 
 def _moves_weights(hook: Any, is_root: bool) -> bool:
-    """Tools bring hooks of their own to move whole models, which name a device as these do."""
+    """Return whether a hook moves weights. Those of other tools name a device as these do."""
     if is_root:
         return all(hasattr(part, "execution_device") for part in _parts(hook))
     return all(isinstance(part, AlignDevicesHook | CpuOffload) for part in _parts(hook))

@@ -23,7 +23,7 @@ from fxvae.integrations.upcasting import in_float32, may_upcast
 from fxvae.runtime import plan_cache
 from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation
-from fxvae.runtime.rng import Generators
+from fxvae.runtime.rng import keeping_random_state
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.groups import find_group
 from fxvae.support._torch import explaining_missing_names
@@ -44,11 +44,6 @@ def parallelize(
 ) -> Handle:
     """Split a VAE's methods across the ranks, in place. All ranks must make the same calls.
 
-    ::
-
-        fxvae.parallelize(pipe)
-        fxvae.parallelize(decoder, methods=("forward", "tiled_decode"), mode="max-autotune")
-
     Under torchrun this starts the process group if there is none. A second call for the same VAE
     replaces the first.
 
@@ -59,6 +54,13 @@ def parallelize(
             A generator is split for each item.
         options: Those of the backend, and ``mode``. In a pipeline ``output`` does not apply to
             encoding, as the denoiser of every rank needs the whole of the latents.
+
+    Returns:
+        A handle that warms the VAE up, reports on its last call, and undoes the change.
+
+    Example:
+        >>> fxvae.parallelize(pipe)
+        >>> fxvae.parallelize(decoder, methods=("forward", "tiled_decode"), mode="max-autotune")
     """
     parsed, _ = parse_with_mode(options)
     vae, names = _find_vae(vae_or_pipeline, None if methods is None else _names(methods))
@@ -74,7 +76,7 @@ def parallelize(
 
 
 class Handle:
-    """What :func:`parallelize` returns. As a context manager, it ends with :meth:`remove`."""
+    """Controls a parallelized VAE. As a context manager, it calls :meth:`remove` on exit."""
 
     def __init__(
         self,
@@ -112,13 +114,16 @@ class Handle:
         return self._last.explanation
 
     def warm_up(self, shapes: Iterable[Any], method: str | None = None, **kwargs: Any) -> None:
-        """Compile now, by calling a method as pipelines do. All ranks must do so.
+        """Compile before the first request, by calling a method. All ranks must call this.
 
         Args:
             shapes: One entry for each call: the shape of the first argument, or an example of it,
                 which is a tensor or a list of tensors.
             method: By default ``decode``, or else the first method that is split.
             kwargs: These go to the method. Calls with other arguments compile again.
+
+        Example:
+            >>> fxvae.parallelize(pipe).warm_up([(1, 4, 64, 64), (1, 4, 128, 128)])
         """
         if method is None:
             method = "decode" if "decode" in self._methods else next(iter(self._methods), "decode")
@@ -134,8 +139,7 @@ class Handle:
             like = _first_weight(models).new_empty(0)
         upcasts = like.dtype == torch.float16 and may_upcast(self._vae, self._pipeline_type)
         _warn_past_limit(len(examples) * (2 if upcasts else 1))
-        generators = Generators(like.device)
-        with torch.no_grad(), generators.replaying(generators.state()):
+        with torch.no_grad(), keeping_random_state(like.device):
             for example in examples:
                 first = like.new_zeros(example) if _is_shape(example) else example
                 dtypes = {x.dtype for x in tree_leaves(first)}
@@ -146,7 +150,7 @@ class Handle:
                         _call_to_the_end(call, tree_map(_upcast, first), kwargs)
 
     def remove(self) -> None:
-        """Leave the VAE as it was. A process group that was started stays up."""
+        """Restore the VAE's own methods. A process group that was started stays up."""
         self._changes.close()
         self._methods.clear()
 
@@ -174,7 +178,7 @@ def _names(methods: Any) -> list[str]:
 
 
 def _find_vae(target: Any, named: Sequence[str] | None) -> tuple[Any, list[str]]:
-    """The object whose methods are to be split, and their names."""
+    """Return the object whose methods are to be split, and their names."""
     components = [getattr(target, name, None) for name in COMPONENTS]
     # A pipeline may have a decode of its own, which does more than call the VAE.
     candidates = [target, *components] if isinstance(target, nn.Module) else [*components, target]

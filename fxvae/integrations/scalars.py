@@ -1,6 +1,7 @@
-"""NumPy scalars that a model keeps as settings, as in ``self.upsamples = i < np.log2(ratio)``.
+"""Replaces the NumPy scalars among a model's settings by Python numbers.
 
-Dynamo takes one for a tensor, and so breaks the graph at each ``if`` on it.
+They come from lines such as ``self.upsamples = i < np.log2(ratio)``. Dynamo takes one for a tensor,
+and so breaks the graph at each ``if`` on it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from fxvae.integrations.holders import models_of, modules_of
 
 
 def use_python_scalars(model: Any) -> Callable[[], None]:
-    """Replace them with Python's own numbers, also inside lists and tuples. Returns the undo."""
+    """Replace the scalars, also in lists and tuples. Return a function that restores them."""
     changes = [
         (attributes, name, value, _plain(value))
         for attributes in map(vars, [model, *modules_of(models_of(model))])

@@ -29,7 +29,10 @@ _lock = threading.RLock()
 
 @contextmanager
 def shared(key: Hashable, make: Callable[[ExitStack], T]) -> Iterator[T]:
-    """Give what ``make`` returned. It runs unless ``key`` is in use, and pushes its undoing."""
+    """Yield the result of ``make``, which runs only for the first of the users of ``key``.
+
+    ``make`` gets an ``ExitStack`` for its clean-up, which runs when the last user leaves.
+    """
     with _lock:
         if key not in _changes:
             with ExitStack() as undo:

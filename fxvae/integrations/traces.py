@@ -17,8 +17,7 @@ from torch import Tensor, fx
 
 from fxvae.backend import vae_pp
 from fxvae.runtime import plan_cache
-from fxvae.support._torch.caches import forget_traced_shapes
-from fxvae.support._torch.dispatch import tree_leaves
+from fxvae.support._torch.dispatch import forget_traced_shapes, tree_leaves
 from fxvae.support._torch.dynamo import with_own_code
 from fxvae.support._torch.eviction import forget_graphs
 from fxvae.support.once import warn_once
@@ -101,5 +100,5 @@ class Traces:
 
 
 def _kind(argument: Any) -> Hashable:
-    """Only what is sure to need other graphs. Dynamo's guards tell all else apart."""
+    """Return a key that differs only for calls that need other graphs. Guards tell the rest."""
     return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None

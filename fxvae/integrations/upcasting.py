@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 
 def may_upcast(vae: Any, pipeline: type) -> bool:
-    """Whether a float16 VAE may be called in float32. Only diffusers' pipelines tell."""
+    """Return whether a float16 VAE may be called in float32. Only diffusers' pipelines tell."""
     if not getattr(getattr(vae, "config", None), "force_upcast", False):
         return False
     if not pipeline.__module__.startswith("diffusers.pipelines."):

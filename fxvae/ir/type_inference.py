@@ -48,5 +48,5 @@ def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _on_meta(argument: Any) -> Any:
     if isinstance(argument, TensorType):
-        return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
+        return argument.on("meta").empty()
     return "meta" if isinstance(argument, torch.device) else argument

@@ -28,6 +28,9 @@ class TensorType:
         where: Any = {"dtype": self.dtype, "device": self.device, "memory_format": memory_format}
         return torch.empty(self.shape, **where)
 
+    def on(self, device: str) -> TensorType:
+        return TensorType(self.shape, self.dtype, torch.device(device))
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -66,9 +66,8 @@ def fit_in_memory(module: fx.GraphModule, options: Options, optimize: Optimize) 
 
 def _rows(graph: fx.Graph, dim: int) -> int:
     """The size along ``dim`` of the largest tensor that has it."""
-    shapes = (
-        type_of(n).shape for n in sorted(graph.nodes, key=size_of, reverse=True) if size_of(n)
-    )
+    largest_first = sorted(filter(size_of, graph.nodes), key=size_of, reverse=True)
+    shapes = (type_of(node).shape for node in largest_first)
     return next((shape[dim] for shape in shapes if -len(shape) <= dim < len(shape)), 0)
 
 

@@ -1,1 +1,4 @@
-"""Finds and builds diffusers autoencoders for the command line."""
+"""Finds and builds diffusers autoencoders for the command line.
+
+The partitioner knows ops and not models, so it never imports this folder.
+"""

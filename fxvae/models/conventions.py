@@ -66,7 +66,7 @@ def scale_latents(vae: Any, latents: Tensor) -> Tensor:
 
 
 def unscale_latents(vae: Any, latents: Tensor) -> Tensor:
-    """The inverse of ``scale_latents``."""
+    """Return the inverse of ``scale_latents``."""
     offset, spread = _latent_range(vae, latents)
     return latents.float() * spread + offset
 
@@ -78,7 +78,7 @@ def to_pixels(vae: Any, picture: Tensor) -> Tensor:
 
 
 def to_picture(vae: Any, pixels: Tensor) -> Tensor:
-    """The inverse of ``to_pixels``."""
+    """Return the inverse of ``to_pixels``."""
     mean, std = _pixel_range(vae, pixels)
     return pixels.float() * std + mean
 

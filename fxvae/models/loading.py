@@ -153,10 +153,8 @@ def _locate_folder(name: str, root: Path) -> ModelSource:
 
 def _only_variant(folder: Path) -> str | None:
     """Return the variant to load, such as "fp16", if the folder has no plain weights."""
-    pattern = re.compile(
-        r"diffusion_pytorch_model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
-    )
-    variants = {found[1] for file in folder.iterdir() if (found := pattern.fullmatch(file.name))}
+    pattern = r"diffusion_pytorch_model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
+    variants = {m[1] for file in folder.iterdir() if (m := re.fullmatch(pattern, file.name))}
     return None if None in variants else min(variants, default=None)
 
 

@@ -45,7 +45,7 @@ class Architecture:
 
 
 def _ldm(**config: Any) -> Architecture:
-    """The autoencoder of latent diffusion, which the image models below all share."""
+    """Return the autoencoder of latent diffusion, which the image models below all share."""
     blocks = {
         "down_block_types": ("DownEncoderBlock2D",) * 4,
         "up_block_types": ("UpDecoderBlock2D",) * 4,

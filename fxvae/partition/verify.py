@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from functools import cached_property, lru_cache, partial
 
-import torch
 from torch import Tensor
 
 from fxvae.errors import PlanError
@@ -87,9 +86,7 @@ class Verifier:
             return argument
         if argument not in self._fakes:
             with self._fake_mode:
-                self._fakes[argument] = torch.empty(
-                    argument.shape, dtype=argument.dtype, device="cpu"
-                )
+                self._fakes[argument] = argument.on("cpu").empty()
         return self._fakes[argument]
 
     @cached_property

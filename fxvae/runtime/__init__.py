@@ -1,8 +1,8 @@
-"""Running plans: on the ranks of a process group, or on simulated ranks in one process.
+"""Runs plans, on the ranks of a process group or on simulated ranks in one process.
 
-``driver`` plans Dynamo's graphs and hands them to ``caller``, which makes one call together with
-the other ranks. ``agreement`` keeps them in step, over the ``board`` in the group's store.
-``values``, ``reads`` and ``order`` tell whether they hold the same request, and ``plans`` bounds
-what a process keeps.
-Imports ``pipeline`` and all below it.
+``compiled_function`` is what Dynamo calls in place of its graph. It passes each call to
+``dispatch``, which has ``sync`` check it against the other ranks, finds its ``executable`` in the
+``plan_cache``, and runs it. ``audit`` and ``observation`` tell the user whether it was split.
+
+May import ``pipeline`` and the layers below it.
 """

@@ -1,7 +1,7 @@
-"""One warning for a call that was not split, or that graph breaks made costly.
+"""Warns once of a call that was not split, or that graph breaks made costly.
 
-No single graph can tell. So the graphs of a call, and what Dynamo left out of them, are collected
-until the call ends.
+A single graph does not show either. So an audit collects the graphs of a call, and what Dynamo left
+out of them, until the call ends.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _TO_PARALLELIZE = "fxvae.parallelize(model, methods=...) splits the layers that 
 
 @dataclass(frozen=True)
 class GraphFacts:
-    """What an audit needs to know of a graph, worked out once."""
+    """What an audit needs to know of a graph. It is computed once for each plan."""
 
     #: Why it is only part of the compiled function, if it is.
     graph_break: str | None
@@ -60,7 +60,7 @@ class GraphFacts:
 
 @dataclass
 class Audit:
-    """One call, or one item of a generator."""
+    """Collects what ran during one call, or during one item of a generator."""
 
     title: str = "The compiled function"
     #: Under ``parallelize``, each layer that runs outside the graphs is noticed.
@@ -162,7 +162,7 @@ _current: ContextVar[Audit | None] = ContextVar("audit", default=None)
 
 @contextmanager
 def auditing(audit: Audit) -> Iterator[None]:
-    """Make the block one call."""
+    """Audit the block as one call, and give its warning at the end."""
     frames.watch()
     token = _current.set(audit)
     try:
@@ -192,7 +192,7 @@ def warn_of_plan(planned: PartitionedProgram, warned: set[str] = WARNED) -> None
 def warn_of_gathers(
     planned: PartitionedProgram, dynamo_graph: DynamoGraph, warned: set[str] = WARNED
 ) -> None:
-    """For a graph that is planned each time it runs: warn of its plan, and of graph breaks."""
+    """Warn of a plan's gathers and graph break. For callers that keep no plans between calls."""
     warn_of_plan(planned, warned)
     if dynamo_graph.graph_break:
         note_graph(GraphFacts.of(planned, dynamo_graph.graph_break), warned)

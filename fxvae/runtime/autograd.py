@@ -1,4 +1,4 @@
-"""Gives the results of a split call a history, whose backward is split too."""
+"""Connects the results of a split call to autograd, with a backward that is split too."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the sam
 def training_graphs(
     dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
 ) -> TrainingGraphs:
-    """The two graphs of a rank, after the static check of the second."""
+    """Return a rank's forward and backward graphs, after checking backward's collectives."""
     differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
@@ -45,10 +45,8 @@ def training_graphs(
         if each.dtype.is_floating_point or each.dtype.is_complex
     ]
     expected = list(map(_reversed, reversed(forward)))
-    found = exchanges_in(graphs.backward.graph)
-    if found[: len(expected)] != expected or any(
-        e.kind != "all_reduce" for e in found[len(expected) :]
-    ):
+    found, count = exchanges_in(graphs.backward.graph), len(expected)
+    if found[:count] != expected or any(each.kind != "all_reduce" for each in found[count:]):
         raise PlanError(f"The backward graph of rank {group.rank} does not mirror its collectives.")
     return graphs
 
@@ -63,9 +61,10 @@ def _reversed(exchange: Exchange) -> Exchange:
 def trainable(
     dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
 ) -> tuple[fx.GraphModule, Backward]:
-    """The forward graph of this rank, and its backward, which is compiled when first called.
+    """Return this rank's forward graph, and a backward that compiles when it is first called.
 
-    Many callers only forgot ``no_grad``. So what rules out backward is raised there, not here.
+    Many callers only forgot ``no_grad``. So if there can be no backward, the error is raised when
+    backward is called, and not here.
     """
     compiler = choose_compiler(planned.options, planned.plan.program.device)
     try:
@@ -79,10 +78,14 @@ def trainable(
             raise CompilerError(f"This call has no backward. {reason}")
 
         return planned.lower(group.rank, group.name), refuse
-    return graphs.forward, _OnRanks(graphs.backward, planned, group, dynamo_graph.wanted_gradients)
+    return graphs.forward, _SplitBackward(
+        graphs.backward, planned, group, dynamo_graph.wanted_gradients
+    )
 
 
-class _OnRanks:
+class _SplitBackward:
+    """Runs a rank's backward graph together with the other ranks."""
+
     def __init__(
         self,
         module: fx.GraphModule,
@@ -119,7 +122,7 @@ def attach(
     saved: Sequence[Tensor],
     backward: Backward,
 ) -> list[Any]:
-    """``PartitionedProgram.finish``, with gradients."""
+    """Do what ``PartitionedProgram.finish`` does, and record ``backward`` for the results."""
     mutated = planned.captured.mutated
     overwritten = {inputs[i].untyped_storage().data_ptr() for i in mutated}
     saved = [

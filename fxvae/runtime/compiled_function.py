@@ -1,4 +1,4 @@
-"""What Dynamo calls in place of its graph: one compiled program for each shape."""
+"""The function that Dynamo calls in place of its graph."""
 
 from __future__ import annotations
 
@@ -43,9 +43,11 @@ class _Planned(Executable):
 
 
 class CompiledFunction:
-    """Specialising here, not through Dynamo's guards, lets one symbolic graph serve all sizes.
+    """Plans and compiles one of Dynamo's graphs for each set of input shapes, and runs it.
 
-    ``hints`` are warnings by subject, to give if several ranks run the graph.
+    A plan needs fixed sizes. They are fixed here and not by Dynamo's guards, so a graph that Dynamo
+    has made symbolic needs no new Dynamo trace for a new size. It is still captured, planned and
+    compiled again. ``hints`` are warnings by subject, to give if several ranks run the graph.
     """
 
     def __init__(

@@ -47,7 +47,7 @@ def whole_call(options: Options) -> Iterator[None]:
     The ranks then know of calls that overlap, and of a rank that runs out of memory before its
     first graph. Entering never waits.
     """
-    group, started = find_group(options.group), syncs_started()
+    group, started = find_group(options.group), syncs_started.get()
     if group.process_group is None:
         yield
         return
@@ -55,7 +55,7 @@ def whole_call(options: Options) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
-            if syncs_started() > started:
+            if syncs_started.get() > started:
                 raise
             with sync_call(group, options.timeout):
                 raise

@@ -1,4 +1,4 @@
-"""Inductor's modes, such as ``"max-autotune"``, as options of the backend."""
+"""Translates the ``mode`` of ``torch.compile``, such as ``"max-autotune"``, into options."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Asking whether, and how, a call was split."""
+"""Lets the user ask whether a call was split, and how."""
 
 from __future__ import annotations
 
@@ -43,11 +43,10 @@ class Observation:
 def observe() -> Iterator[Observation]:
     """Record how the calls that this thread makes inside the block are split.
 
-    ::
-
-        with fxvae.observe() as seen:
-            image = vae.decode(latents).sample
-        assert seen.was_split
+    Example:
+        >>> with fxvae.observe() as seen:
+        ...     image = vae.decode(latents).sample
+        >>> assert seen.was_split
     """
     frames.watch()
     generators = frames.refused_generators()
@@ -86,7 +85,7 @@ def record_unsplit() -> None:
 
 
 def is_split(plan: Plan) -> bool:
-    """Whether several ranks share the work on some tensor."""
+    """Return whether several ranks share the work on some tensor."""
     return any(
         step.rewrite is Rewrite.TILE_PARALLEL
         or not all(layout.is_replicated for layout in step.layouts)
@@ -95,6 +94,6 @@ def is_split(plan: Plan) -> bool:
 
 
 def is_mostly_split(graphs: Sequence[tuple[bool, int]]) -> bool:
-    """Of graphs, each given as whether it is split and its work."""
+    """Return whether split graphs do at least half of the work. Each is (is split, work)."""
     shared = [work for is_shared, work in graphs if is_shared]
     return bool(shared) and 2 * sum(shared) >= sum(work for _, work in graphs)

@@ -1,7 +1,8 @@
-"""The plans that a process keeps. When there are too many, the least recently used one goes.
+"""A least-recently-used cache of compiled plans, with one limit for the whole process.
 
-The bound is for the process, as there may be a compiled function for each shape. Each rank drops
-plans by itself: every call begins by asking whether some rank has to compile.
+A limit for each function would not do, as there may be a compiled function for each shape. Ranks
+evict independently. That is safe, because every call begins by asking whether some rank must
+compile.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from fxvae.errors import OptionError
-from fxvae.support._torch.caches import forget_traced_shapes
+from fxvae.support._torch.dispatch import forget_traced_shapes
 from fxvae.support.once import warn_once
 
 _VARIABLE, _DEFAULT = "FXVAE_MAX_PLANS", 32
@@ -23,7 +24,7 @@ V = TypeVar("V")
 
 
 def limit() -> int:
-    """How many plans a process keeps."""
+    """Return how many plans a process keeps."""
     given = os.environ.get(_VARIABLE) or str(_DEFAULT)
     if not given.isdecimal() or int(given) < 1:
         raise OptionError(f"{_VARIABLE} must be a positive integer, not {given!r}.")
@@ -31,7 +32,7 @@ def limit() -> int:
 
 
 class PlanCache(Generic[V]):
-    """The plans of one function. They end with it, or earlier to make room for others."""
+    """The plans of one function. They are freed with it, or evicted earlier."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, V] = {}
@@ -44,7 +45,7 @@ class PlanCache(Generic[V]):
             return self._kept.get(key)
 
     def keep(self, key: Hashable, plan: V, share: float) -> None:
-        """``share`` is how much of one plan this counts for. With none, it is never dropped."""
+        """Add a plan that counts as ``share`` of one towards the limit. At 0 it is never evicted."""
         room = limit()
         with _lock:
             self._kept[key] = plan

@@ -1,4 +1,4 @@
-"""The state of the generators that a graph on one device may draw from."""
+"""Saves, restores and shares the state of random number generators."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def set_random_state(device: torch.device, state: tuple[Tensor, ...]) -> None:
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Restore the random state after the block."""
     state = random_state(device)
     try:
         yield
@@ -39,16 +40,16 @@ class Generators:
         self._others = others
 
     def state(self) -> list[str]:
-        """As text, for another rank."""
+        """Return the state as text, to be sent to another rank."""
         states = (*(other.get_state() for other in self._others), *random_state(self._device))
         return [b64encode(state.numpy().tobytes()).decode() for state in states]
 
     @contextmanager
     def drawing_from(self, state: list[str]) -> Iterator[None]:
-        """Draw what the rank with ``state`` draws.
+        """Inside the block, draw the same numbers as the rank whose state is ``state``.
 
-        A rank that was seeded alike moves on with it. Any other gets its own state back, so that
-        ranks stay as equal, or as independent, as the user made them.
+        A rank that had the same state keeps the advanced one afterwards. Any other gets its own
+        state back. Ranks thus stay as equal, or as independent, as the user seeded them.
         """
         own = self.state()
         self._set(state)
@@ -57,16 +58,6 @@ class Generators:
         finally:
             moved = zip(own, state, self.state(), strict=True)
             self._set([after if mine == first else mine for mine, first, after in moved])
-
-    @contextmanager
-    def replaying(self, state: list[str]) -> Iterator[None]:
-        """Draw from ``state``, and leave no trace."""
-        own = self.state()
-        self._set(state)
-        try:
-            yield
-        finally:
-            self._set(own)
 
     def _set(self, state: list[str]) -> None:
         states = [torch.frombuffer(bytearray(b64decode(s)), dtype=torch.uint8) for s in state]

@@ -17,13 +17,13 @@ from torch import Tensor, fx
 
 from fxvae.errors import PlanError
 from fxvae.runtime.rng import random_state, set_random_state
-from fxvae.support._torch.distributed import functional_collectives
+from fxvae.support._torch.distributed import functional_collectives as collectives
 
 _this_thread = threading.local()
 
 
 class _Lockstep:
-    """Where the ranks of one run exchange their buffers."""
+    """Lets simulated ranks take turns, and exchange their buffers at each collective."""
 
     def __init__(self, ranks: int, device: torch.device, timeout: float) -> None:
         self.states = [random_state(device)] * ranks
@@ -89,11 +89,9 @@ _all_to_all.register_fake(lambda buffer, receives, sends: buffer.new_empty(sum(r
 _all_gather.register_fake(lambda buffer, ranks: buffer.new_empty(len(buffer) * ranks))
 
 _SIMULATED_OPS = {
-    functional_collectives.all_reduce.default: torch.ops.fxvae.simulated_all_reduce.default,
-    functional_collectives.all_to_all_single.default: torch.ops.fxvae.simulated_all_to_all.default,
-    functional_collectives.all_gather_into_tensor.default: (
-        torch.ops.fxvae.simulated_all_gather.default
-    ),
+    collectives.all_reduce.default: torch.ops.fxvae.simulated_all_reduce.default,
+    collectives.all_to_all_single.default: torch.ops.fxvae.simulated_all_to_all.default,
+    collectives.all_gather_into_tensor.default: torch.ops.fxvae.simulated_all_gather.default,
 }
 
 
@@ -102,7 +100,7 @@ def with_simulated_collectives(module: fx.GraphModule) -> fx.GraphModule:
     for node in list(module.graph.nodes):
         if node.target in _SIMULATED_OPS:
             node.target, node.args = _SIMULATED_OPS[node.target], node.args[:-1]
-        elif node.target is functional_collectives.wait_tensor.default:
+        elif node.target is collectives.wait_tensor.default:
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
     module.recompile()

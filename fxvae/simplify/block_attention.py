@@ -53,9 +53,8 @@ def attend_by_blocks(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
         )
         for rows, seen in sorted(blocks.items(), key=lambda block: -len(block[1]))
     }
-    joined = rewriter.call(
-        aten.cat.default, [results[rows] for rows in blocks], type_of(node).ndim - 2
-    )
+    parts = [results[rows] for rows in blocks]
+    joined = rewriter.call(aten.cat.default, parts, type_of(node).ndim - 2)
     return joined, "runs block by block, with no mask"
 
 

@@ -88,11 +88,8 @@ def _fold(rewriter: Rewriter, weight: fx.Node, factors: list[int], groups: int) 
         shifts = [rewriter.call(aten.pad.default, weight, amount) for amount in amounts]
         weight = reduce(lambda a, b: rewriter.call(aten.add.Tensor, a, b), shifts)
     kernel = list(type_of(weight).shape[2:])
-    weight = rewriter.call(
-        aten.reshape.default, weight, [groups, outputs // groups, inputs, *kernel]
-    )
+    per_group = outputs // groups
+    weight = rewriter.call(aten.reshape.default, weight, [groups, per_group, inputs, *kernel])
     weight = rewriter.call(aten.permute.default, weight, [0, 2, 1, *(dim + 1 for dim in spatial)])
-    weight = rewriter.call(
-        aten.reshape.default, weight, [groups * inputs, outputs // groups, *kernel]
-    )
+    weight = rewriter.call(aten.reshape.default, weight, [groups * inputs, per_group, *kernel])
     return rewriter.cast(weight, dtype)

@@ -1,1 +1,4 @@
-"""Helpers that know nothing of sharding, and the wrappers of torch's private names."""
+"""Helpers that know nothing of sharding, and the wrappers of torch's private names.
+
+May import only ``errors``.
+"""

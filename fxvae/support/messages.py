@@ -1,4 +1,4 @@
-"""The pieces that messages and reports are made of."""
+"""Formats counts, lists, spelling hints and tables for messages."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ def plural(noun: str, number: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as ``2 ranks``."""
+    """Format a count with its noun, as in ``2 ranks``."""
     return f"{number} {plural(noun, number)}"
 
 
 def listed(noun: str, numbers: Collection[int]) -> str:
-    """Such as ``ranks 1, 3``; empty if there are none."""
+    """Format a list, as in ``ranks 1, 3``. An empty list gives an empty string."""
     return f"{plural(noun, len(numbers))} {', '.join(map(str, numbers))}" if numbers else ""
 
 
 def spelling_hint(given: object, valid: Iterable[str]) -> str:
-    """The nearest valid spelling, as a sentence to append; empty if none is near."""
+    """Return the nearest valid spelling, as a sentence to append; empty if none is near."""
     nearest = difflib.get_close_matches(str(given).lower(), list(valid), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def choices_hint(given: object, valid: Collection[str]) -> str:
-    """The nearest valid spelling and then all of them, as sentences to append."""
+    """Return the nearest valid spelling and then all of them, as sentences to append."""
     return f"{spelling_hint(given, valid)} Choose from: {', '.join(valid)}."
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The lines of a table, aligned to the left."""
+    """Return the lines of a table, aligned to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

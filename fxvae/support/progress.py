@@ -32,7 +32,7 @@ def announce(stage: str) -> None:
 
 @contextmanager
 def logged() -> Iterator[None]:
-    """Unless someone listens, log now and then what a long block is doing."""
+    """Log the stage of a long block at intervals, unless there is a listener."""
     if _listener.get():
         yield
         return

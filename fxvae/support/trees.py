@@ -18,7 +18,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any, kind: type[Any]) -> list[Any]:
-    """The leaves of ``tree`` of one kind, in order."""
+    """Return the leaves of ``tree`` of one kind, in order."""
     found: list[Any] = []
     map_leaves(found.append, tree)
     return [leaf for leaf in found if isinstance(leaf, kind)]

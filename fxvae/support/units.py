@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats and parses quantities with their units."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from decimal import Decimal
 
 
 def in_bytes(count: float) -> str:
-    """Such as ``212 MiB``."""
+    """Format a size, as in ``212 MiB``."""
     return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def parse_bytes(text: str) -> int:
-    """From such as ``8GiB``, ``1.5 GB`` or ``4096``. A unit with no ``i`` is a power of 1000."""
+    """Parse ``8GiB``, ``1.5 GB`` or ``4096``. A unit with no ``i`` is a power of 1000."""
     found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     if not found:
         raise ValueError(text)
@@ -21,12 +21,12 @@ def parse_bytes(text: str) -> int:
 
 
 def in_seconds(count: float) -> str:
-    """Such as ``12.5 ms``."""
+    """Format a time, as in ``12.5 ms``."""
     return _scaled(count * 1e6, 1000, ("µs", "ms", "s"))
 
 
 def in_multiply_adds(count: float) -> str:
-    """Such as ``1.26 TMAC``."""
+    """Format an amount of work, as in ``1.26 TMAC``."""
     return _scaled(count, 1000, ("MAC", "kMAC", "MMAC", "GMAC", "TMAC", "PMAC"))
 
 

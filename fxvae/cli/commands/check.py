@@ -104,7 +104,7 @@ def check(
 def _jobs(
     source: ModelSource, dtype: torch.dtype, size: SizeFlags, given: Mapping[str, Any], device: str
 ) -> Iterator[Job]:
-    """The trials of one model. An option that the user gave is not varied."""
+    """Return the trials of one model. An option that the user gave is not varied."""
     from fxvae.cli.io import workload
     from fxvae.cli.launch import job
     from fxvae.models.shapes import Shapes

@@ -25,7 +25,7 @@ def _ranks(text: str) -> tuple[int, ...]:
 
 
 def _change(text: str) -> tuple[str, Any]:
-    """Values are spelled as for the option's own flag."""
+    """Parse a changed option, whose value is written as for the option's own flag."""
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise OptionError(f"{text!r} is not OPTION=VALUE, such as optimize=false or ranks=4.")
@@ -146,7 +146,7 @@ def diff(
 def _workload(
     source: ModelSource, model: ModelFlags, size: SizeFlags, encode: bool, device: str | None
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """The function and its argument, with real values only if there is a device to run on."""
+    """Return the function and its argument, with real values only if they are to be run."""
     from fxvae.cli.io import workload
     from fxvae.cli.launch import devices
     from fxvae.models import conventions

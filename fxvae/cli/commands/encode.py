@@ -41,9 +41,7 @@ def encode(
     """
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
     ranks = Ranks(split)
-    with ranks.preparing(), console.progress() as stage:
-        if console.is_first_rank():
-            outputs.check_writable(output)
+    with ranks.preparing(output), console.progress() as stage:
         source = model.locate()
 
         stage("reading the input")

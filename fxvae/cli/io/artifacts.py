@@ -31,7 +31,7 @@ _AUTOENCODERS = re.compile(r"\w*Autoencoder\w*|ConsistencyDecoderVAE|VQModel")
 
 @dataclass(frozen=True)
 class Exported(ModelSource):
-    """The artifact does the work. A model around its weights scales latents, and serves --check."""
+    """An artifact as a model. Its weights also serve to scale latents, and for ``--check``."""
 
     folder: Path
     manifest: Manifest
@@ -69,7 +69,7 @@ class Exported(ModelSource):
 
 
 def locate(name: str) -> Exported | None:
-    """Return None if ``name`` is some other kind of model."""
+    """Open the artifact called ``name``, or return None if that is another kind of model."""
     folder = Path(name).expanduser()
     parts = [(folder / part).exists() for part in (MANIFEST, WEIGHTS, "programs")]
     is_diffusers = any((folder / part).exists() for part in ("config.json", "vae"))

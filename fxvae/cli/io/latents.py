@@ -148,7 +148,7 @@ def _unpack(where: str, tokens: Tensor, shapes: Shapes, size: SizeFlags) -> Tens
 def _check_size(
     path: Path, latents: Tensor, record: Record, shapes: Shapes, size: SizeFlags
 ) -> None:
-    """The file fixes the size, so a flag may only agree with it."""
+    """Raise if a size flag contradicts the size of the latents in the file."""
     height, width = (side * shapes.scale for side in latents.shape[-2:])
     if size.area not in (None, (width, height), (record.width, record.height)):
         raise InputError(f"{path} decodes to {width}x{height}, not to --size. Leave that flag out.")

@@ -128,7 +128,7 @@ def _read_video(path: Path, size: SizeFlags, channels: int) -> Clip:
 
 
 def _missing_bytes(path: Path) -> int:
-    """How far the samples of an MP4 or a MOV file reach past its end.
+    """Return how far the samples of an MP4 or a MOV file reach past its end.
 
     Counting frames would not tell, as a clip that was trimmed states more than it plays.
     """

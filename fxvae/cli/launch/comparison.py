@@ -1,4 +1,4 @@
-"""The verdict of ``--check``."""
+"""Compares a split call with the plain one, for ``--check``."""
 
 from __future__ import annotations
 
@@ -31,14 +31,11 @@ class Comparison:
         console.report("compile", f"{compiling:.1f} s, once")
         console.report("split", f"{self.split_seconds:.3f} s, warm ({speedup:.2f}x)")
         console.report("one device", f"{self.plain_seconds:.3f} s, warm, eager")
+        error = f"{self.error:.1e} of the largest value"
         if self.psnr is not None:
-            console.report(
-                "error", f"{self.error:.1e} of the largest value, PSNR {self.psnr:.1f} dB"
-            )
+            console.report("error", f"{error}, PSNR {self.psnr:.1f} dB")
             return
-        console.report(
-            "error", f"{self.error:.1e} of the largest value (rounding allows {self.limit:.1e})"
-        )
+        console.report("error", f"{error} (rounding allows {self.limit:.1e})")
         if not self.error <= self.limit:
             raise FxvaeError(
                 f"The result differs from one device's by {self.error:.1e}, which is more than "

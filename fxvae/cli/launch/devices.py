@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from fxvae.errors import OptionError
 from fxvae.support.messages import counted
+from fxvae.targets import require_device
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
@@ -20,7 +21,7 @@ def choose(requested: str, ranks: int) -> str:
     """Return the type of device for that many ranks on this machine."""
     if requested == "auto":
         return next((kind for kind in ("npu", "cuda") if _count(kind) >= ranks), "cpu")
-    _require(requested)
+    require_device(requested)
     if requested != "cpu" and (found := _count(requested)) < ranks:
         remedy = "fewer ranks, or --device cpu" if found else "--device cpu"
         raise OptionError(
@@ -34,7 +35,7 @@ def claim(device_type: str, index: int) -> torch.device:
     """Make a device the current one of this process."""
     if device_type == "cpu":
         return torch.device("cpu")
-    _require(device_type)
+    require_device(device_type)
     torch.get_device_module(device_type).set_device(index)
     return torch.device(device_type, index)
 
@@ -54,13 +55,6 @@ def joined(
     )
     yield device
     dist.destroy_process_group()  # Not after a failure, when it could wait for a lost rank.
-
-
-def _require(device_type: str) -> None:
-    if device_type == "npu":
-        from fxvae.targets import require_device
-
-        require_device(device_type)
 
 
 def _count(device_type: str) -> int:

@@ -57,7 +57,7 @@ class Job:
 
     @torch.no_grad()
     def run(self, device: torch.device) -> Outcome | None:
-        """Every rank calls this, and the first one returns the outcome."""
+        """Do this rank's part of the job. Only the first rank returns an outcome."""
         precision = full_float32(device) if self.flags.check else nullcontext()
         with console.progress() as stage, progress.listen(stage), precision:
             stage("loading the model")

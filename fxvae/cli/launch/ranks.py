@@ -6,9 +6,10 @@ import contextlib
 import os
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fxvae.cli import console
+from fxvae.cli import console, outputs
 from fxvae.cli.flags import SplitFlags
 from fxvae.errors import GroupError, OptionError
 from fxvae.options import Options
@@ -28,10 +29,12 @@ class Ranks:
         self._timeout = timedelta(seconds=Options().timeout)
 
     @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
+    def preparing(self, output: Path) -> Iterator[None]:
         """Wrap the checks before ``run``. Under torchrun, one rank's failure is raised on all."""
         try:
             self._check_flags()
+            if console.is_first_rank():
+                outputs.check_writable(output)
             yield
         except Exception as error:
             if self._launched:

@@ -104,4 +104,4 @@ def _first(op: RuleContext, result: T) -> T | tuple[T | None, ...]:
         return result
     if any(map(op.uses_result, range(1, len(types)))):
         raise Unsplittable("the model reads its statistics")
-    return (result, *(None for _ in types[1:]))
+    return (result, *[None] * (len(types) - 1))

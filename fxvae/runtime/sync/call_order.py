@@ -1,8 +1,8 @@
-"""What the threads of a process say about the order of its calls.
+"""Detects calls from several threads that may reach the ranks in different orders.
 
 Ranks pair their calls in the order in which they make them. With one thread, that is the order of
-the program. Calls that overlap take their turns as the scheduler pleases, so one rank may bring
-the first request to a sync, and another rank the second.
+the program. Overlapping calls run in whatever order the scheduler chooses, so one rank may start
+with the first request, and another rank with the second.
 
 A thread's name does not identify a request, since a pool hands each to any of its workers.
 """
@@ -31,7 +31,7 @@ class CallOrigin(TypedDict):
 
 
 class CallTracker:
-    """The calls of this process on one group."""
+    """Tracks which threads of this process call on one group, and whether their calls overlap."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ class CallTracker:
 
 
 def have_raced(origins: Sequence[CallOrigin]) -> bool:
-    """Whether the ranks' calls come from threads that have raced each other.
+    """Return whether the ranks' calls come from threads that have raced each other.
 
     The doubt outlasts the overlap: if one rank took A, A, B, B and another B, B, A, A, the last
     two calls overlap with nothing. It ends when all ranks are left with the same one thread.
@@ -83,7 +83,7 @@ def have_raced(origins: Sequence[CallOrigin]) -> bool:
 
 
 def order_advice(origins: Sequence[CallOrigin]) -> str:
-    """What to tell ranks that differ, if the order of calls may be the cause. Otherwise empty."""
+    """Return advice for ranks that differ, if the order of calls may be the cause, or else ``""``."""
     if have_raced(origins):
         return (
             "Calls from several threads have overlapped, so the ranks may have taken them in "

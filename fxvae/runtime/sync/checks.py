@@ -1,4 +1,4 @@
-"""What the ranks compare on each call: options, shapes, values, weights and plans."""
+"""Compares the options, shapes, values, weights and plans of a call between the ranks."""
 
 from __future__ import annotations
 
@@ -77,10 +77,8 @@ class CallChecks:
         ranks are known to hold the same executable and weights, and the thread that calls on each.
         """
         inputs, data = values.inputs, self._data(values.inputs)
-        facts = self._facts | {
-            f"the dtype and shape of {name}": f"{TensorType.of(x)} ({x.device.type})"
-            for name, x in ((name, inputs[i]) for i, name in data.items())
-        }
+        types = {i: f"{TensorType.of(inputs[i])} ({inputs[i].device.type})" for i in data}
+        facts = self._facts | {f"the dtype and shape of {data[i]}": types[i] for i in data}
         versions, weights = self._known_weights
         is_known = model is not None and versions == self._weight_versions(inputs)
         own = digest([model, weights]) if is_known else None, self._data_digest(values), origin

@@ -1,6 +1,6 @@
-"""How the ranks of a call stay together: all of them return, or all of them raise.
+"""Keeps the ranks of a call consistent: all of them return, or all of them raise.
 
-    with meet(group, timeout) as sync:    # What one rank raises in here is raised on all.
+    with sync_call(group, timeout) as sync:  # What one rank raises in here is raised on all.
         sync.agree({"the shape of the input": "float32[1, 4, 64, 64]"})
         run = compile_it()
         sync.agree({"the plan": plan_digest(plan)})
@@ -12,9 +12,9 @@ All ranks must take the same steps, and ``collectives`` must directly follow one
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,25 +63,17 @@ class Advice:
     waiver: str = ""
 
 
-class _SyncCount(threading.local):
-    count = 0
-
-
-_started = _SyncCount()
-
-
-def syncs_started() -> int:
-    """How many syncs this thread has begun."""
-    return _started.count
+#: How many times this thread has entered :func:`sync_call`.
+syncs_started = ContextVar("syncs started", default=0)
 
 
 @contextmanager
 def sync_call(group: GroupInfo, timeout: float) -> Iterator[CallSync]:
-    """Leave this block together with the other ranks. A rank alone never waits."""
+    """Run a block on all ranks. They leave it together, and an error on one is raised on all."""
     if group.process_group is None or group.size == 1:
         yield CallSync(None, None, timeout)
         return
-    _started.count += 1
+    syncs_started.set(syncs_started.get() + 1)
     with _reaching_the_store():
         store = StoreAllGather.of(group.process_group)
     sync = CallSync(group.process_group, store, timeout)
@@ -121,7 +113,7 @@ class CallSync:
         self.last: Epoch | None = None
 
     def share(self, value: Any) -> list[Any]:
-        """Give a value that JSON can hold, and get that of each rank."""
+        """Return all-gather a value that JSON can hold, and return that of each rank."""
         if self._store is None:
             return [value]
         self._is_over = True
@@ -160,7 +152,7 @@ class CallSync:
     def collectives(
         self, device: torch.device, schedule: Sequence[recovery.Exchange] = ()
     ) -> AbstractContextManager[None]:
-        """The block that runs collectives. With their schedule, the group survives an error."""
+        """Guard a block that runs collectives. Given their schedule, the group survives errors."""
         if self._group is None:
             return nullcontext()
         return recovery.guarded(self._group, device, schedule, self._timeout)
@@ -234,15 +226,14 @@ def _reaching_the_store() -> Iterator[None]:
 
 
 def _failures(ended: Epoch, lost: bool = True) -> str:
-    """A line for each thing that went wrong on some ranks."""
+    """Describe each failure in one line, with the ranks that it happened on."""
     said = {rank: note["failure"] for rank, note in ended.notes.items() if "failure" in note}
     if ended.interruption:
         said |= dict.fromkeys(ended.missing, f"it was interrupted by {ended.interruption}.")
     if lost and not said:
         said = {rank: _NEW_GROUP for rank, note in ended.notes.items() if "lost" in note}
-    return "\n".join(
-        f"{_named(ranks).capitalize()} failed: {text}" for text, ranks in _grouped(said)
-    )
+    lines = (f"{_named(ranks).capitalize()} failed: {text}" for text, ranks in _grouped(said))
+    return "\n".join(lines)
 
 
 def _failure_note(error: Exception) -> dict[str, Any]:
@@ -254,7 +245,7 @@ def _failure_note(error: Exception) -> dict[str, Any]:
 
 
 def _rank_failure(ended: Epoch, message: str) -> RankFailedError:
-    """The error is also one to retry after, if it is that on every rank that failed."""
+    """Return the error for the other ranks. It can be retried if all failures can."""
     notes = [note for note in ended.notes.values() if "failure" in note]
     if notes and not ended.interruption:
         if all(note["out of memory"] for note in notes):
@@ -277,7 +268,7 @@ def _differences(facts: Mapping[int, Facts]) -> str:
 
 
 def _grouped(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
-    """Each value, with the ranks that have it."""
+    """Return each distinct value, with the ranks that have it."""
     distinct = dict.fromkeys(values.values())
     return [(value, [rank for rank in values if values[rank] == value]) for value in distinct]
 

@@ -1,4 +1,4 @@
-"""The accelerators of a group's ranks, checked and connected before they compile."""
+"""Checks and connects the accelerators of a group's ranks, before they compile."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
 
 
 def _identity(device: torch.device) -> str:
-    """A name for the physical device, or an empty one if its driver gives none.
+    """Return a name for the physical device, or an empty one if its driver gives none.
 
     The index alone would not do: each rank may see one device only, and call it 0.
     """

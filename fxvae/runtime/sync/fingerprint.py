@@ -19,7 +19,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
-    """A digest of the bits of each tensor, in index order. It waits for each device once.
+    """Return a digest of the bits of each tensor, in index order. It waits for each device once.
 
     A row of words w is reduced to Σ wᵢ·mᵢ mod 2⁶⁴, with random odd mᵢ. Integer sums are the same
     in any order, so threads and devices do not matter, and a NaN is a word like any other.

@@ -1,4 +1,4 @@
-"""From the ``group`` option to the ranks that take part."""
+"""Resolves the ``group`` option to the ranks that take part in a call."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def require_backend(group: GroupInfo, device: torch.device) -> None:
 
 
 def _group_of(mesh: dist.DeviceMesh) -> dist.ProcessGroup | None:
-    """An existing group with the ranks of ``mesh``. Making one would need every rank's help."""
+    """Find an existing group with the ranks of ``mesh``. Creating one needs every rank."""
     if mesh.get_coordinate() is None:
         raise GroupError(f"Rank {dist.get_rank()} is not in {mesh}. Only its members may call.")
     ranks = set(mesh.mesh.flatten().tolist())

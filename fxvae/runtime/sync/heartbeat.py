@@ -1,4 +1,4 @@
-"""How a rank that is late because it compiles shows the others that it is alive."""
+"""A heartbeat in the group's store, so that a rank that is compiling is not taken for dead."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _compilations: set[object] = set()
 
 
 def start() -> None:
-    """Beat whenever this process compiles, for as long as it has a process group.
+    """Start a thread that beats whenever this process compiles and has a process group.
 
-    The thread cannot wait to be asked: Dynamo traces a model before any of our code runs.
+    It must start early, because Dynamo traces a model before it calls the backend.
     """
     global _thread
     with _lock:
@@ -33,7 +33,7 @@ def start() -> None:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Mark compilation outside Dynamo."""
+    """Keep the heartbeat going during compilation outside Dynamo."""
     start()
     _compilations.add(this := object())
     try:
@@ -43,7 +43,7 @@ def compiling() -> Iterator[None]:
 
 
 def beats(rank: int) -> int:
-    """A count that rises while the process with this global rank compiles."""
+    """Return a count that rises while the process with this global rank compiles."""
     return _add(rank, 0)
 
 

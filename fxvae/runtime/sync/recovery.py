@@ -1,4 +1,4 @@
-"""The collectives of a call, and what becomes of them when a rank stops halfway."""
+"""Keeps a process group usable when a rank fails between two collectives of a call."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def schedule_of(plan: Plan, rank: int) -> tuple[Exchange, ...]:
 
 
 def exchanges_in(graph: fx.Graph) -> list[Exchange]:
-    """The collectives of a typed graph, in order."""
+    """Return the collectives of a typed graph, in order."""
     found = []
     for node in filter(is_collective, graph.nodes):
         sent = type_of(node.all_input_nodes[0])
@@ -55,7 +55,7 @@ def exchanges_in(graph: fx.Graph) -> list[Exchange]:
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Whether the transport raised. Gloo's errors have no class of their own."""
+    """Return whether the transport raised. Gloo's errors have no class of their own."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
 
 
@@ -99,9 +99,8 @@ def _waiting_at_most(seconds: float, backend: object) -> Iterator[None]:
 
 def _join_with_zeros(exchange: Exchange, group: dist.ProcessGroup, device: torch.device) -> None:
     kind, dtype, sends, receives = exchange
-    buffer = torch.zeros(
-        sum(sends) if kind == "all_to_all" else sends[0], dtype=dtype, device=device
-    )
+    size = sum(sends) if kind == "all_to_all" else sends[0]
+    buffer = torch.zeros(size, dtype=dtype, device=device)
     if kind == "broadcast":
         dist.broadcast(buffer, group=group, group_src=0)
         return

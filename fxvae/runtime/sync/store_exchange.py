@@ -1,13 +1,13 @@
-"""Rounds in which each rank of a group posts one note and reads all, on the group's store.
+"""An all-gather of small notes through the group's store, which tells who is missing.
 
-A collective cannot do this: it does not say who is absent, and once it times out the group is
-lost. The board has a fixed set of keys:
+A collective would not say which rank is absent, and once it times out the group is lost. In each
+epoch, every rank posts one note and reads all of them. The store holds a fixed set of keys:
 
     state              the number of the open epoch, who missed the one before, and why if known
     note/PARITY/RANK   the rank's last note in an odd or an even epoch, with that epoch's number
     left/RANK          the last epoch that the rank has finished reading
 
-Whoever first sees all notes, or loses patience, closes the epoch by compare-and-set on ``state``,
+The first rank to see all notes, or to time out, closes the epoch by compare-and-set on ``state``,
 so all ranks reach one verdict. No rank counts calls by itself, so a call that only some ranks
 made leaves nobody out of step.
 """
@@ -47,7 +47,7 @@ class Epoch:
 
 
 class StoreAllGather:
-    """One rank's access to the board of one group."""
+    """One rank's side of the all-gathers on one group's store."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank: int = dist.get_rank()
@@ -114,7 +114,7 @@ class StoreAllGather:
                 return
 
     def leave(self, last: Epoch) -> None:
-        """Rank 0 often hosts the store, and may exit next. So it leaves last."""
+        """Finish a call. Rank 0 waits for the others, as it may host the store and exit next."""
         if 0 not in self.ranks:
             return
         with suppress(RuntimeError):  # The call has its verdict, whatever becomes of the store.
@@ -128,7 +128,7 @@ class StoreAllGather:
             yield rank in last.notes and json.loads(left)[0] < last.number
 
     def _close(self, state: bytes, number: int, missing: list[int], interruption: str = "") -> bool:
-        """Whether the epoch has ended with this verdict, as opposed to another rank's."""
+        """Return whether the epoch has ended with this verdict, as opposed to another rank's."""
         verdict = json.dumps([number + 1, missing, interruption])
         return self._store.compare_set("state", state.decode(), verdict).decode() == verdict
 
@@ -162,8 +162,10 @@ class _Deadline:
         return [rank for rank in absent if waited - self._signs.get(rank, 0) > self._timeout]
 
     def pause(self) -> None:
-        """Polling adds at most a sixteenth to a wait. The store's own ``wait`` cannot be
-        interrupted, and blocks the other threads that use the store."""
+        """Sleep between polls, for at most a sixteenth of the wait so far.
+
+        The store's own ``wait`` cannot be interrupted, and blocks other threads that use the store.
+        """
         time.sleep(min(max(self.waited / 16, 5e-5), 0.01))
 
 

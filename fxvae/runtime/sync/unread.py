@@ -1,4 +1,4 @@
-"""Which elements of an input a program never reads, such as those that it overwrites.
+"""Finds the elements of an input that a program never reads, such as those it overwrites.
 
 The input's elements are numbered from 1, and the ops that only move elements are run on those
 numbers, with 0 for all other values. A number that reaches any other op has been read.
@@ -47,7 +47,7 @@ class Unread:
     copies: Mapping[int, tuple[Tensor, Tensor]]
 
     def blanked(self, x: Tensor) -> Tensor:
-        """The input with zeros for these elements."""
+        """Return the input with zeros in place of these elements."""
         return torch.where(self.mask.to(x.device), x.new_zeros(()), x.detach())
 
     def copy_into(self, outputs: list[Tensor], x: Tensor) -> None:
@@ -59,7 +59,7 @@ class Unread:
 
 
 def find_unread(program: Program, place: int) -> Unread | None:
-    """The unread elements of the input at ``place``. None if there are none."""
+    """Return the unread elements of the input at ``place``. None if there are none."""
     source = program.inputs[place]
     if any(user.op != "output" and not _moved_arguments(user) for user in source.users):
         return None
@@ -92,7 +92,7 @@ def find_unread(program: Program, place: int) -> Unread | None:
 
 
 def _moved_arguments(node: fx.Node) -> list[str]:
-    """Empty for an op that computes."""
+    """Return the arguments whose elements an op only moves. An op that computes has none."""
     moved = _MOVES.get(getattr(node.target, "overloadpacket", None), [])
     if moved and any(map(arguments(node).get, ("accumulate", "reduce"))):
         return []
@@ -102,7 +102,7 @@ def _moved_arguments(node: fx.Node) -> list[str]:
 def _move(
     program: Program, node: fx.Node, numbers: Mapping[fx.Node, Tensor], dtype: torch.dtype
 ) -> Tensor | None:
-    """The numbers in the result. None unless the op moves elements to places that are known."""
+    """Run an op on the numbers. Return None unless it moves elements to known places."""
     moved = _moved_arguments(node)
     if not moved:
         return None
@@ -132,7 +132,7 @@ def _move(
 
 
 def _evaluate(program: Program, nodes: list[fx.Node]) -> dict[fx.Node, Any] | None:
-    """The values of ``nodes``. None unless they are the same in every call."""
+    """Return the values of ``nodes``. None unless they are the same in every call."""
     needed, pending = set(), list(nodes)
     while pending:
         node = pending.pop()

@@ -22,11 +22,11 @@ _NEAR = 0.1
 
 
 class Values:
-    """The inputs of one call. ``unread`` tells, by position, which elements do not matter.
+    """Compares the inputs of one call. ``unread`` gives the elements of each that are never read.
 
-    Those may differ, as what is left in a ``torch.empty`` does. If the program copies them to a
-    result, each rank gets its own there, so the graph that reads them in the end still sees a
-    difference.
+    Those may differ between ranks, as the contents of a ``torch.empty`` do. If the program copies
+    them to a result, each rank gets its own values there, so that a later graph that does read them
+    still sees the difference.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Values:
             self.sync.agree(self.facts(differing), advice)
 
     def are_near(self, named: Named) -> bool:
-        """Whether a sample of each input is about the same on all ranks."""
+        """Return whether a sample of each input is about the same on all ranks."""
         first, *others = self.sync.share([_sample(self.inputs[i]) for i in named])
         return all(
             math.dist(a, b) <= _NEAR * math.hypot(*a)
@@ -66,7 +66,7 @@ class Values:
         )
 
     def with_own_copies(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The outputs, in which copies of unread elements are this rank's, not their owner's."""
+        """Return the outputs, with this rank's own values wherever they copy unread elements."""
         restored = list(outputs)
         for place, unread in self._own.items():
             unread.copy_into(restored, self.inputs[place])

@@ -36,12 +36,17 @@ DATA_DEPENDENT_ERRORS = (
 SIGN_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
 
 
+def forget_traced_shapes() -> None:
+    """Empty torch's cache of ops on fake tensors, which grows with every shape."""
+    FakeTensorMode.cache_clear()
+
+
 def negated_view(x: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(x)
 
 
 def is_wrapper_subclass(x: Any) -> bool:
-    """Whether ``x`` is a tensor subclass that can be taken apart into other tensors."""
+    """Return whether ``x`` is a tensor subclass that can be taken apart into other tensors."""
     return bool(is_traceable_wrapper_subclass(x))
 
 
@@ -59,19 +64,19 @@ def run_on_fakes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:
-    """Torch's own definitions of these ops in terms of simpler ones."""
+    """Return torch's own definitions of these ops in terms of simpler ones."""
     from torch._decomp import get_decompositions
 
     return get_decompositions(ops)
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether an op has no kernel of its own, and is defined by other ops."""
+    """Return whether an op has no kernel of its own, and is defined by other ops."""
     return bool(op._can_decompose())
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
-    """Torch's definition of any op in terms of simpler ones, if it has one."""
+    """Return torch's definition of any op in terms of simpler ones, if it has one."""
     from torch._decomp import decomposition_table
 
     return op.decompose if is_composite(op) else decomposition_table.get(op)
@@ -94,26 +99,26 @@ def trace_npu_tensors_as_contiguous() -> None:
 
 
 def custom_op_overload(op: Any) -> Any:
-    """The op behind a function decorated with ``torch.library.custom_op``; else ``op`` itself."""
+    """Return the op behind a ``torch.library.custom_op``. Anything else is returned as it is."""
     return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
 def without_autocast() -> Any:
-    """A context in which autocast is off on every device."""
+    """Return a context in which autocast is off on every device."""
     return torch._C._DisableAutocast()
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often a tensor was written in place. Inference tensors keep no count."""
+    """Return how often a tensor was written in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def below_autograd() -> Any:
-    """A context in which ops skip their autograd kernels, and still make ordinary tensors."""
+    """Return a context in which ops skip autograd, and still make ordinary tensors."""
     return torch._C._AutoDispatchBelowAutograd()
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
-    """The declared arguments and results of an op."""
+    """Return the declared arguments and results of an op."""
     schema: torch.FunctionSchema = op._schema
     return schema

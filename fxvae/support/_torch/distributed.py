@@ -12,7 +12,7 @@ functional_collectives = torch.ops._c10d_functional
 
 
 def backend_of(group: Any, device: torch.device) -> Any:
-    """What carries a group's collectives on ``device``, if anything does."""
+    """Return what carries a group's collectives on ``device``, if anything does."""
     has_one = device.type in (each.type for each in group._device_types)
     return group._get_backend(device) if has_one else None
 
@@ -24,7 +24,7 @@ def backend_name(group: Any, device: torch.device) -> str | None:
 
 
 def group_named(name: Any) -> Any:
-    """The group that a functional collective refers to."""
+    """Return the group that a functional collective refers to."""
     c10d: Any = torch._C._distributed_c10d
     return c10d._resolve_process_group(name)
 
@@ -38,7 +38,7 @@ def timeout_of(backend: Any) -> Any:
 
 
 def set_timeout(backend: Any, timeout: Any) -> None:
-    """For the collectives that start from now on. Older releases have only the private name."""
+    """Set the timeout of the collectives that start from now on."""
     (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
 
 
@@ -68,5 +68,5 @@ def as_only_rank(rank: int, size: int) -> Iterator[str]:
 
 
 def existing_groups() -> list[Any]:
-    """The process groups that this rank is in, oldest first."""
+    """Return the process groups that this rank is in, oldest first."""
     return list(torch.distributed.distributed_c10d._world.pg_map)

@@ -15,13 +15,13 @@ _RETRACING = ",fxvae_retracing"
 
 
 def is_weight(placeholder: fx.Node, example: Any) -> bool:
-    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    """Return whether an input of Dynamo's graph is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(static) or isinstance(example, torch.nn.Parameter)
 
 
 def graph_break_reason(module: fx.GraphModule) -> str | None:
-    """Why the graph that Dynamo is compiling now is not all of the compiled function, if so."""
+    """Return why the graph being compiled is only part of its function, or None if it is all."""
     reason = getattr(module, "compile_subgraph_reason", None)
     if reason and reason.graph_break:
         return frames.describe_break(str(reason.reason), reason.user_stack)
@@ -31,7 +31,7 @@ def graph_break_reason(module: fx.GraphModule) -> str | None:
 
 
 def spare_a_recompile() -> None:
-    """Keep Dynamo from giving up on fxvae's frames, and running functions as they are."""
+    """Raise Dynamo's recompile limits, past which it would run a function unsplit."""
     frames.raise_recompile_limits()
     frames.watch()
 
@@ -43,7 +43,7 @@ def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]
 
 
 def inductor_modes() -> Mapping[str, Mapping[str, Any]]:
-    """The settings behind each ``mode`` of ``torch.compile``."""
+    """Return the settings behind each ``mode`` of ``torch.compile``."""
     from torch._inductor import list_mode_options
 
     return list_mode_options()
@@ -66,19 +66,19 @@ def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
 
 
 def size_expression(size: Any) -> Any:
-    """The sympy expression of a symbolic size, or a plain size as it is."""
+    """Return the sympy expression of a symbolic size, or a plain size as it is."""
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
 def size_conditions(size: torch.SymInt) -> list[Any]:
-    """All that the trace in which ``size`` arose has assumed of sizes, as sympy expressions."""
+    """Return the conditions on sizes that the trace of ``size`` assumed, as sympy expressions."""
     environment = size.node.shape_env
     least = (symbol >= known.lower for symbol, known in environment.var_to_range.items())
     return [*(environment.replace(guard.expr) for guard in environment.guards), *least]
 
 
 def dynamo_is_compiling() -> bool:
-    """Whether another thread is inside Dynamo, tracing or in a backend."""
+    """Return whether another thread is inside Dynamo, tracing or in a backend."""
     from torch._dynamo.convert_frame import compile_lock
 
     if is_free := compile_lock.acquire(blocking=False):
@@ -87,12 +87,12 @@ def dynamo_is_compiling() -> bool:
 
 
 def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
-    """What Dynamo raises for a graph break under ``fullgraph``, and for any failure to trace."""
+    """Return Dynamo's errors for a graph break under ``fullgraph``, and for a failed trace."""
     from torch._dynamo import exc
 
     return exc.Unsupported, exc.TorchDynamoException
 
 
 def uncompiled(module: Any) -> Any:
-    """The module inside ``torch.compile(module)``, or else ``module``."""
+    """Return the module inside ``torch.compile(module)``, or else ``module``."""
     return getattr(module, "_orig_mod", module)

@@ -41,7 +41,7 @@ def _drop(entry: Any) -> None:
 
 
 def _detach_finalizers(guards: set[int]) -> None:
-    """Each guarded object, even ``torch`` itself, holds the guards until it dies."""
+    """Unhook guards from the objects they watch, which would keep them alive for ever."""
     for finalizer, pending in weakref.finalize._registry.copy().items():  # type: ignore[attr-defined]
         owner = getattr(getattr(pending.func, "func", None), "__self__", None)
         if type(owner) is CheckFunctionManager and id(vars(owner).get("guard_manager")) in guards:

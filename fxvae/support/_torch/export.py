@@ -8,14 +8,14 @@ import torch
 
 
 def export_verifier() -> Any:
-    """The dialect of ``torch.export.export``, which keeps composite ops whole."""
+    """Return the dialect of ``torch.export.export``, which keeps composite ops whole."""
     from torch._export.verifier import TrainingIRVerifier
 
     return TrainingIRVerifier
 
 
 def export_enums() -> dict[str, dict[Any, Any]]:
-    """What the numbers in a saved ``torch.export`` program stand for."""
+    """Return what the numbers in a saved ``torch.export`` program stand for."""
     from torch._export.serde import serialize
 
     return {
@@ -26,7 +26,7 @@ def export_enums() -> dict[str, dict[Any, Any]]:
 
 
 def cpu_features() -> list[str]:
-    """The instruction sets of this CPU. Torch 2.10 has only a private function for each."""
+    """Return the instruction sets of this CPU. Torch 2.10 has only a private function for each."""
     if hasattr(torch.cpu, "get_capabilities"):
         return sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
     probes = (name for name in dir(torch.cpu) if name.endswith("_supported"))

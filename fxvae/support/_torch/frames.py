@@ -61,7 +61,7 @@ def raise_recompile_limits() -> None:
 
 
 def describe_break(reason: str, stack: Sequence[traceback.FrameSummary] | None) -> str:
-    """Such as ``Dynamo cannot trace print (model.py:88)``, from Dynamo's longer account."""
+    """Shorten Dynamo's account of a graph break, as to ``Dynamo cannot trace print (a.py:8)``."""
     explained = re.search(r"Explanation: (?!Dynamo does not support this\.)(.+)", reason)
     sentence = (explained[1] if explained else reason.strip().partition("\n")[0]).split(". ")[0]
     sentence = re.sub(r" at 0x\w+| in file `.*?`", "", sentence).rstrip(". ")
@@ -70,7 +70,7 @@ def describe_break(reason: str, stack: Sequence[traceback.FrameSummary] | None) 
 
 
 def cause_around() -> str | None:
-    """Why the frame that Dynamo is compiling is called from outside a graph, if it is."""
+    """Return why the frame that Dynamo is compiling is called from outside a graph, if it is."""
     callers: list[FrameType] = []
     for frame in _stack():
         package = frame.f_globals.get("__name__", "")
@@ -105,7 +105,7 @@ def after_compiled_call(action: Callable[[bool], None]) -> None:
 
 
 def compiled_function() -> str | None:
-    """The name of the compiled function that is running, if one is."""
+    """Return the name of the compiled function that is running, if one is."""
     frame = next(filter(_is_compiled_call, _stack()), None)
     if frame is None:
         return None
@@ -115,13 +115,13 @@ def compiled_function() -> str | None:
 
 
 def exhausted_limit() -> str | None:
-    """Where the compiled function that is running has reached its limit of recompiles, if so."""
+    """Return where the running compiled function reached its recompile limit, if it did."""
     frame = next(filter(_is_compiled_call, _stack()), None) if _exhausted else None
     return _exhausted.get(frame.f_locals["self"]) if frame else None
 
 
 def refused_generators() -> int:
-    """How many generators Dynamo has left alone. 0 unless ``torch.compile`` was given one."""
+    """Count the generator functions that were given to ``torch.compile``, which skips them."""
     references = list(eval_frame.always_optimize_code_objects.refs.values())
     given = (reference() for reference in references)
     if not any(code and code.co_flags & inspect.CO_GENERATOR for code in given):
@@ -168,7 +168,7 @@ def _on_end(_: object) -> None:
 
 
 def _on_log(record: logging.LogRecord) -> bool:
-    """No callback runs for a frame that is past the limit. Only this line is logged."""
+    """Notice a frame past the recompile limit. Dynamo logs it, but runs no callback."""
     if str(record.msg).startswith("torch._dynamo hit config") and (found := _frame_of_ours()):
         backend, code = found
         cause = f"{_name(code)}() reached Dynamo's limit of recompiles ({_start_of(code)})"
@@ -184,7 +184,7 @@ def _tell(backend: Any, cause: str) -> None:
 
 
 def _frame_of_ours() -> tuple[Any, CodeType] | None:
-    """The backend and the code that Dynamo is compiling, if the backend is one of fxvae's."""
+    """Return the backend and the code that Dynamo is compiling, if the backend is fxvae's."""
     frames = (frame for frame in _stack() if frame.f_code is convert_frame._compile.__code__)
     if (frame := next(frames, None)) is None:
         return None
@@ -213,7 +213,7 @@ def _skipped(code: CodeType, cause: str) -> str:
 
 
 def _place(stack: Sequence[traceback.FrameSummary]) -> str:
-    """The innermost line that is in neither torch, fxvae nor the standard library."""
+    """Return the innermost line that is in neither torch, fxvae nor the standard library."""
     for frame in reversed(stack):
         is_standard = frame.filename.startswith(sysconfig.get_path("stdlib"))
         is_installed = "-packages" in frame.filename
@@ -223,7 +223,7 @@ def _place(stack: Sequence[traceback.FrameSummary]) -> str:
 
 
 def _name(code: CodeType) -> str:
-    """The rest of a function after a break goes by the function's name."""
+    """Return a function's name, also for the frame that resumes it after a graph break."""
     return re.sub(r"torch_dynamo_resume_in_(.+)_at_\d+", r"\1", code.co_name)
 
 

@@ -16,7 +16,7 @@ with explaining_missing_names():
 
 
 def as_compiler_of(fake_mode: FakeTensorMode) -> Any:
-    """The context in which torch calls a compiler, and from which that takes its fake mode."""
+    """Return the context in which torch calls a compiler, which provides its fake mode."""
     return torch._guards.tracing(torch._guards.TracingContext(fake_mode))
 
 
@@ -82,6 +82,6 @@ def aoti_compile(
 
 
 def aoti_loader(path: str, device: torch.device) -> Any:
-    """Unlike ``aoti_load_package``, this does not start a C++ compiler to probe the CPU."""
+    """Load an AOTInductor package. ``aoti_load_package`` would start a C++ compiler."""
     index = -1 if device.index is None else device.index
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)

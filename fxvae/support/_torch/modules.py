@@ -15,7 +15,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 def hook_counts(modules: Sequence[nn.Module]) -> Hashable:
-    """Changes when a module gets its first hook of a kind, which Dynamo's guards overlook."""
+    """Summarise the modules' hooks. Dynamo's guards overlook a module's first hook of a kind."""
     counts = (
         (place, kind, len(hooks))
         for place, module in enumerate(modules)
@@ -30,5 +30,5 @@ def has_own_weights(module: nn.Module) -> bool:
 
 
 def call_with_hooks(module: nn.Module, *args: object, **kwargs: object) -> object:
-    """``module(...)``, past any :data:`CALL_OVERRIDE`."""
+    """Call a module with its hooks, bypassing any :data:`CALL_OVERRIDE`."""
     return module._call_impl(*args, **kwargs)
