@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
 
@@ -108,27 +108,27 @@ class Decoders:
 @pytest.fixture(scope="module", params=DECODERS)
 def contest(request, device_type):
     """The preset, and ranks whose contenders are compiled and right."""
-    with Crew(Decoders, 2, device_type) as crew:
-        first, second = crew.ask("prepare", request.param, DECODERS[request.param][0])
+    with RankPool(Decoders, 2, device_type) as pool:
+        first, second = pool.call("prepare", request.param, DECODERS[request.param][0])
         images = second | first
         for name in (OURS, OURS_ALONE):
             assert abs(images[name] - images[EAGER]).max() <= TOLERANCE * abs(images[EAGER]).max()
-        yield request.param, crew
+        yield request.param, pool
 
 
 def test_speed(contest, benchmark, rounds, report):
-    preset, crew = contest
+    preset, pool = contest
     shape, least_speed_up = DECODERS[preset]
     seconds = {name: [] for name in CONTENDERS}
     controls = []
 
     def run(*names):
         for name in names:
-            seconds[name].append(max(crew.ask("time", name)))
+            seconds[name].append(max(pool.call("time", name)))
 
     def close_round():
         run(DISTVAE)
-        alone, together = (max(crew.ask("time_control", ranks)) for ranks in (1, 2))
+        alone, together = (max(pool.call("time_control", ranks)) for ranks in (1, 2))
         controls.append(alone / together)
 
     # Each round runs every contender once, with the closest rivals of ours next to it.
@@ -156,8 +156,8 @@ def test_speed(contest, benchmark, rounds, report):
 
 
 def test_memory(contest, report):
-    preset, crew = contest
-    (_, alone, _), (ours, peak, predicted) = (max(crew.ask("memory", n)) for n in (EAGER, OURS))
+    preset, pool = contest
+    (_, alone, _), (ours, peak, predicted) = (max(pool.call("memory", n)) for n in (EAGER, OURS))
     report(
         f"{preset}: a rank holds {2 * ours / alone:.2f} shares of one eager device's "
         f"{alone / 2**20:.0f} MiB, and {peak / predicted:.2f} of what is predicted"
@@ -167,7 +167,7 @@ def test_memory(contest, report):
 
 
 def test_halo_bytes(contest, report):
-    preset, crew = contest
-    ours, theirs = map(sum, zip(*crew.ask("halo_bytes"), strict=True))
+    preset, pool = contest
+    ours, theirs = map(sum, zip(*pool.call("halo_bytes"), strict=True))
     report(f"{preset}: halos of {ours / 2**20:.1f} MiB, {ours / theirs:.2f} of DistVAE's")
     assert ours <= (LARGEST_HALO_SHARE if preset.startswith("wan") else 1.05) * theirs

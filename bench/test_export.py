@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxvae
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.cli.launch import devices
 from fxvae.models.presets import build_preset
 
@@ -56,11 +56,11 @@ def artifact(request, tmp_path_factory):
 def test_first_call(artifact, warm_up, benchmark, rounds, report):
     path, device_type, expected = artifact
     later = []
-    with Crew(Server, RANKS, device_type) as crew:
-        loading = max(crew.ask("load", path, warm_up))
-        first = max(crew.ask("time"))
-        benchmark.pedantic(lambda: later.append(max(crew.ask("time"))), rounds=rounds)
-        images = crew.ask("image")
+    with RankPool(Server, RANKS, device_type) as pool:
+        loading = max(pool.call("load", path, warm_up))
+        first = max(pool.call("time"))
+        benchmark.pedantic(lambda: later.append(max(pool.call("time"))), rounds=rounds)
+        images = pool.call("image")
 
     error = max(float(abs(image - expected).max() / abs(expected).max()) for image in images)
     slowdown = first / statistics.median(later)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
 from tests.small_models import Recording
@@ -74,9 +74,9 @@ class Decoder:
 
 @pytest.mark.parametrize("preset", SIZES)
 def test_ten_times_the_size(preset, device_type, compiler, rounds, report):
-    with Crew(Decoder, 2, device_type) as crew:
-        small, large = crew.ask("prepare", preset, compiler)[0]
-        runs = [[max(crew.ask("time", size)) for size in (0, 1)] for _ in range(rounds)]
+    with RankPool(Decoder, 2, device_type) as pool:
+        small, large = pool.call("prepare", preset, compiler)[0]
+        runs = [[max(pool.call("time", size)) for size in (0, 1)] for _ in range(rounds)]
     work, memory = large[0] / small[0], large[1] / small[1]
     slowdown = statistics.median(long / short for short, long in runs)
     errors = (

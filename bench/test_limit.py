@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
 
@@ -59,13 +59,13 @@ class Decoders:
 def test_lowest_limit(preset, benchmark, device_type, compiler, rounds, report):
     shape, largest_share = DECODERS[preset]
     seconds = {"free": [], "limited": []}
-    with Crew(Decoders, RANKS, device_type) as crew:
-        (limit,) = set(crew.ask("prepare", preset, shape, compiler))
-        share = max(crew.ask("one_device")) / RANKS
-        memory = {name: max(crew.ask("memory", name)) for name in seconds}
+    with RankPool(Decoders, RANKS, device_type) as pool:
+        (limit,) = set(pool.call("prepare", preset, shape, compiler))
+        share = max(pool.call("one_device")) / RANKS
+        memory = {name: max(pool.call("memory", name)) for name in seconds}
 
         def run(name):
-            seconds[name].append(max(crew.ask("time", name)))
+            seconds[name].append(max(pool.call("time", name)))
 
         benchmark.pedantic(lambda: run("limited"), setup=lambda: run("free"), rounds=rounds)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 from tests.measuring import peak_bytes
 
@@ -46,12 +46,12 @@ class Trainer:
 @pytest.mark.timeout(3600)
 def test_training_step(benchmark, device_type, compiler, rounds, report):
     seconds = {"alone": [], "split": []}
-    with Crew(Trainer, 2, device_type) as crew:
-        crew.ask("prepare", compiler)
-        alone, split = (max(crew.ask("memory", name)) for name in seconds)
+    with RankPool(Trainer, 2, device_type) as pool:
+        pool.call("prepare", compiler)
+        alone, split = (max(pool.call("memory", name)) for name in seconds)
 
         def run(name):
-            seconds[name].append(max(crew.ask("time", name)))
+            seconds[name].append(max(pool.call("time", name)))
 
         benchmark.pedantic(lambda: run("split"), setup=lambda: run("alone"), rounds=rounds)
 

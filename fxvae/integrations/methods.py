@@ -106,7 +106,7 @@ class SplitMethod(MethodWrapper):
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, seen: Observation
     ) -> Generator[Any, Any, Any]:
-        """Yield a generator's items, each from a split call. Between items the model is unchanged."""
+        """Yield a generator's items, each from a split call. In between, the model is plain."""
 
         def run(step: Callable[[], Any]) -> Any:
             return step()

@@ -45,7 +45,7 @@ class PlanCache(Generic[V]):
             return self._kept.get(key)
 
     def keep(self, key: Hashable, plan: V, share: float) -> None:
-        """Add a plan that counts as ``share`` of one towards the limit. At 0 it is never evicted."""
+        """Add a plan that counts as ``share`` of one towards the limit. At 0 it stays for ever."""
         room = limit()
         with _lock:
             self._kept[key] = plan

@@ -83,7 +83,7 @@ def have_raced(origins: Sequence[CallOrigin]) -> bool:
 
 
 def order_advice(origins: Sequence[CallOrigin]) -> str:
-    """Return advice for ranks that differ, if the order of calls may be the cause, or else ``""``."""
+    """Return advice for ranks that differ. It is empty unless call order may be the cause."""
     if have_raced(origins):
         return (
             "Calls from several threads have overlapped, so the ranks may have taken them in "

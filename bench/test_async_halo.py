@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 
 PRESET, SHAPE = "qwen-image", (1, 16, 1, 32, 32)
@@ -54,15 +54,15 @@ _WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
 @pytest.mark.timeout(3600)
-def test_hiding(benchmark, device_type, rounds, report):
+def test_async_halo(benchmark, device_type, rounds, report):
     runs = {"open": [], "hidden": []}
-    with Crew(Decoders, 2, device_type) as crew:
+    with RankPool(Decoders, 2, device_type) as pool:
 
         def run(name):
-            runs[name].append(max(crew.ask("time", name)))
+            runs[name].append(max(pool.call("time", name)))
 
         for name in runs:
-            crew.ask("time", name)
+            pool.call("time", name)
         benchmark.pedantic(lambda: run("hidden"), setup=lambda: run("open"), rounds=rounds)
 
     lost = {name: statistics.median(waiting for _, waiting in own) for name, own in runs.items()}

@@ -1,4 +1,4 @@
-"""What the agreement between ranks adds to a full-size decode."""
+"""What the checks between ranks, and all else but the graph, add to a full-size decode."""
 
 import statistics
 
@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bench.crew import Crew, seconds_of
+from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 
-#: The smallest picture in common use, on which the agreement weighs the most: 512 px.
+#: The smallest picture in common use, on which the overhead weighs the most: 512 px.
 PRESET, SHAPE = "sd", (1, 4, 64, 64)
 LARGEST_SHARE = 0.01
 CALLS = 100
@@ -44,15 +44,15 @@ class Decoder:
 
 
 @pytest.mark.timeout(3600)
-def test_agreement(benchmark, device_type, rounds, report):
-    with Crew(Decoder, 2, device_type) as crew:
-        crew.ask("time", True, 1)
-        decode = max(crew.ask("time", True, rounds))
-        agreement = max(benchmark.pedantic(crew.ask, ("time", False, CALLS), rounds=1))
-        with_weights = max(crew.ask("time", False, 5, True))
+def test_call_overhead(benchmark, device_type, rounds, report):
+    with RankPool(Decoder, 2, device_type) as pool:
+        pool.call("time", True, 1)
+        decode = max(pool.call("time", True, rounds))
+        overhead = max(benchmark.pedantic(pool.call, ("time", False, CALLS), rounds=1))
+        with_weights = max(pool.call("time", False, 5, True))
     report(
         f"{PRESET} {SHAPE} on 2 ranks, eager: decode {decode:.3f} s; all but its graph "
-        f"{agreement * 1e3:.2f} ms ({agreement / decode:.3%}), or {with_weights * 1e3:.0f} ms "
+        f"{overhead * 1e3:.2f} ms ({overhead / decode:.3%}), or {with_weights * 1e3:.0f} ms "
         f"({with_weights / decode:.2%}) just after the weights changed"
     )
-    assert agreement < LARGEST_SHARE * decode
+    assert max(overhead, with_weights) < LARGEST_SHARE * decode

@@ -16,8 +16,8 @@ from fxvae.cli.launch import devices
 SECONDS = 1800
 
 
-class Crew:
-    """Each rank holds one ``worker(device)`` object, whose methods :meth:`ask` calls."""
+class RankPool:
+    """Each rank holds one ``worker(device)`` object, whose methods :meth:`call` runs."""
 
     def __init__(self, worker, ranks, device_type):
         context = multiprocessing.get_context("spawn")
@@ -31,7 +31,7 @@ class Crew:
             self._processes[-1].start()
             theirs.close()
 
-    def ask(self, method, *args):
+    def call(self, method, *args):
         """Call a method on every rank at once, and return the answers."""
         for pipe in self._pipes:
             pipe.send((method, args))

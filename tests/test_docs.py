@@ -1,0 +1,44 @@
+"""The docs show what the code does, and name files that exist."""
+
+import re
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from fxvae.api.offline import skip, visit_graphs
+from fxvae.options import Options
+from fxvae.pipeline import partition
+from tests.listing import graph_text, module_text, plan_text
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def test_the_walk_through_one_convolution_shows_the_real_text():
+    stages = []
+
+    def layer(x, w):
+        return F.conv2d(F.silu(x), w, padding=1)
+
+    def visit(dynamo_graph, values):
+        options = Options.for_ranks({"grid": (2, 1), "output": "local"}, 2)
+        planned = partition(dynamo_graph, values, 2, options)
+        stages.append(dynamo_graph.module.code.strip())
+        stages.append(graph_text(planned.captured.graph))
+        stages.append(plan_text(planned.plan))
+        stages.append(module_text(planned.lower(0, "group")))
+        return skip(planned, dynamo_graph, values)
+
+    weight = torch.nn.Parameter(torch.zeros(4, 4, 3, 3))
+    visit_graphs(layer, [torch.zeros(1, 4, 8, 6), weight], visit)
+    assert re.findall(r"```text\n(.*?)\n```", PAGES["architecture.md"], re.DOTALL) == stages
+
+
+def test_the_guides_to_the_source_name_only_paths_that_exist():
+    folders = ("fxvae", "tests")
+    paths = [f"/{path.relative_to(ROOT)}" for each in folders for path in (ROOT / each).rglob("*")]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"] + PAGES["rules.md"])
+    assert named
+    missing = [n for n in named if not any(p.endswith(f"/{n.rstrip('/')}") for p in paths)]
+    assert not missing
