@@ -37,7 +37,7 @@ def test_the_walk_through_one_convolution_shows_the_real_text():
 
 def test_the_guides_to_the_source_name_only_paths_that_exist():
     folders = ("fxvae", "tests")
-    paths = [f"/{path.relative_to(ROOT)}" for each in folders for path in (ROOT / each).rglob("*")]
+    paths = [str(path) for each in folders for path in [ROOT / each, *(ROOT / each).rglob("*")]]
     named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"] + PAGES["rules.md"])
     assert named
     missing = [n for n in named if not any(p.endswith(f"/{n.rstrip('/')}") for p in paths)]

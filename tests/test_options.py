@@ -55,7 +55,7 @@ def test_exchanges_can_be_gathers_alone(grid):
     assert kinds == {"all_gather"}
 
 
-def test_output_on_the_first_rank_or_in_tiles():
+def test_output_on_the_first_rank_or_in_shards():
     x = ramp(1, 2, 7, 5)
     (first,), (local,) = (
         run_split(smooth, x, grid=(2, 1), output=output).returned for output in ("first", "local")
@@ -65,7 +65,7 @@ def test_output_on_the_first_rank_or_in_tiles():
     torch.testing.assert_close(torch.cat([tile for (tile,) in local], 2), smooth(x))
 
 
-def test_tiles_cannot_cross_a_graph_break():
+def test_shards_cannot_cross_a_graph_break():
     def halves(x):
         for _ in range(2):  # A break in a loop makes Dynamo compile each callee on its own.
             x = smooth(x)
@@ -76,7 +76,7 @@ def test_tiles_cannot_cross_a_graph_break():
         fxvae.simulate(halves, ramp(1, 1, 8, 4), world_size=2, output="local")
 
 
-def test_other_dims_can_be_cut():
+def test_other_dims_can_be_sharded():
     w, scale = weight(3, 3, 3, 3), torch.randn(3, dtype=torch.float64)
     nhwc = check_split(
         lambda x, s: F.conv2d((x * s).permute(0, 3, 1, 2), w, padding=1),

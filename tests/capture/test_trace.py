@@ -116,14 +116,14 @@ def test_results_have_the_strides_of_one_device():
     assert run_split(lambda x: x.sin(), x, grid=(2, 2)).result.stride() == x.stride()
 
 
-def test_buffers_are_not_cut():
+def test_buffers_are_not_sharded():
     model = torch.nn.Module()
     model.register_buffer("kernel", torch.randn(2, 2, 3, 3, dtype=torch.float64))
     outcome = check_split(lambda x: F.conv2d(x, model.kernel * 2), ramp(1, 2, 7, 5), grid=(2, 2))
     assert outcome.exchanges == 0
 
 
-def test_a_kernel_that_is_a_plain_tensor_is_not_cut():
+def test_a_kernel_that_is_a_plain_tensor_is_not_sharded():
     x, kernel = ramp(1, 16, 6, 4), ramp(16, 16, 3, 3)
     outcome = check_split(lambda x, k: F.conv2d(x, k.flip(2) * 2, padding=1), x, kernel, grid=2)
     assert (outcome.exchanges, outcome.plan.work_share) == (0, 1)

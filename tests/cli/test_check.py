@@ -25,7 +25,7 @@ def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):
 
 
 @pytest.mark.exhaustive
-def test_report(fxvae, saved):
+def test_the_report_lists_each_trial(fxvae, saved):
     flags = "--size 32x32 --device cpu --compiler eager --exchange all_gather"
     report = fxvae(f"check -m {saved('tiny')} {flags}").stdout
     assert f"torch {torch.__version__}" in report

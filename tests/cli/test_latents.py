@@ -85,14 +85,14 @@ def test_key_picks_among_tensors(read):
         (torch.zeros(4, 4, 6, 10), {"model": "wan21"}, "Pass --frames"),
     ],
 )
-def test_unusable_latents(stored, flags, message, read):
+def test_unusable_latents_are_refused(stored, flags, message, read):
     torch.save(stored, "z.npy")
     with pytest.raises(InputError, match=message):
         read(**flags)
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt", ".npy"])
-def test_truncated_files(suffix, read):
+def test_truncated_files_are_refused(suffix, read):
     latents.write(whole := Path(f"whole{suffix}"), IMAGE, latents.Record())
     Path("z.npy").write_bytes(whole.read_bytes())
     torch.testing.assert_close(read(), IMAGE)

@@ -43,7 +43,7 @@ def assert_near(actual, expected, levels):
         ("CMYK", (0, 255, 255, 0), "a.jpg", [1.0, 0.0, 0.0]),
     ],
 )
-def test_image_modes(mode, value, name, expected):
+def test_every_image_mode_is_read_as_a_viewer_shows_it(mode, value, name, expected):
     Image.new(mode, (7, 5), value).save(name)
     frames = read(Path(name).rename("misnamed.mp4")).frames
     assert frames.shape == (1, 3, 5, 7)
@@ -135,7 +135,7 @@ def test_failed_write_keeps_the_old_file(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.mp4", "a.mkv"])
-def test_truncated_pictures(name):
+def test_truncated_pictures_are_refused(name):
     frames = 1 if name in ("a.png", "a.jpg") else 12
     media_out.write(path := Path(name), torch.rand(1, 3, frames, 32, 32), fps=10)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])

@@ -199,7 +199,7 @@ def _all():
     _distvae(group)
 
 
-def test_each_entry_point():
+def test_each_entry_point_splits_the_call_and_equals_one_device():
     on_ranks(4, _all)
 
 

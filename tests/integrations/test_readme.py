@@ -44,7 +44,7 @@ def test_the_example_puts_model_input_and_group_on_the_ranks_device(
 
 
 @pytest.mark.slow
-def test_the_example(tmp_path, pytestconfig):
+def test_the_example_runs(tmp_path, pytestconfig):
     example = first_example(pytestconfig.rootpath / "README.md")
     (model,) = re.findall(r'from_pretrained\("(.+?)"\)', example)
     ZOO["sd"].build().save_pretrained(tmp_path / model)  # A folder of that name comes first.

@@ -113,7 +113,7 @@ def test_a_sequence_of_uneven_length_beside_an_input_that_lacks_it():
 
 
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf])
-def test_statistics_of_tiles_that_are_masked_out_or_constant(fill):
+def test_statistics_of_shards_that_are_masked_out_or_constant(fill):
     is_hidden = (torch.arange(7) < 3)[:, None]
 
     def fn(x):
@@ -162,7 +162,7 @@ def test_what_stops_or_redefines_a_gradient(middle):
     check_gradients(fn, ramp(1, 2, 6, 5), [first, second], (2, 1), on_unsupported="gather")
 
 
-def test_checkpointing():
+def test_gradients_under_checkpointing_equal_one_devices():
     model = residual(blocks=2).double()
 
     def fn(x):
@@ -174,7 +174,7 @@ def test_checkpointing():
 
 
 @pytest.mark.exhaustive
-def test_diffusers_checkpointing():
+def test_gradients_under_diffusers_checkpointing_equal_one_devices():
     vae = nn.Module.to(ZOO["sd"].build(), torch.float64)
     vae.enable_gradient_checkpointing()
     check_gradients(vae.decode, ZOO["sd"].latent(5, 4).double(), vae.parameters(), (2, 1))

@@ -50,7 +50,7 @@ def test_half_precision_travels_with_wider_statistics_unchanged():
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_any_hidden_convolution_is_exact(seed):
+def test_any_convolution_that_overlaps_its_exchange_is_exact(seed):
     rng = random.Random(seed)
     kernel, dilation = ([rng.choice(some) for _ in range(2)] for some in ([1, 3, 3, 5], [1, 1, 2]))
     padding = [d * (k // 2) for k, d in zip(kernel, dilation, strict=True)]
@@ -67,7 +67,7 @@ def test_any_hidden_convolution_is_exact(seed):
     assert seed >= 10 or "while the halo travels" in outcome.nodes("convolution")[-1]["reason"]
 
 
-def test_the_tile_is_convolved_before_the_wait():
+def test_the_shard_is_convolved_before_the_wait():
     w = weight(2, 2, 3, 3)
     outcome = run_split(
         lambda x: F.conv2d(x.sin(), w, padding=1), ramp(1, 2, 8, 6), grid=2, hide_exchanges=True
@@ -78,7 +78,7 @@ def test_the_tile_is_convolved_before_the_wait():
     assert order[:4] == ["all_to_all_single", "convolution", "wait_tensor", "convolution"]
 
 
-def test_hiding_goes_by_the_links():
+def test_exchanges_are_overlapped_only_on_slow_links():
     w, x = torch.empty(64, 64, 3, 3, device="meta"), torch.empty(1, 64, 512, 512, device="meta")
 
     def explain(**options):

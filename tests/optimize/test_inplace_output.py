@@ -136,7 +136,7 @@ def test_any_other_result_is_gathered(tail, options):
     assert ending(outcome) == ["all_gather"]
 
 
-def test_no_compiler_gets_the_canvas():
+def test_no_compiler_gets_the_output_buffer():
     compiler = Recording()
     outcome = check_split(frames, ramp(1, 2, 5, 6, 5), grid=(2, 1), compiler=compiler)
     assert compiler.count("convolution")
@@ -144,7 +144,7 @@ def test_no_compiler_gets_the_canvas():
     assert outcome.result.shape not in {getattr(type_, "shape", None) for type_ in types}
 
 
-def test_under_a_limit_the_canvas_does_not_lie_beside_the_layers():
+def test_under_a_limit_the_output_buffer_is_allocated_after_the_layers():
     model, z = Causal(8).double(), ramp(1, 2, 6, 8, 8)
     free = check_split(model.decode, z, grid=(4, 1))
     limited = check_split(model.decode, z, grid=(4, 1), memory_limit="1GiB")
@@ -152,7 +152,7 @@ def test_under_a_limit_the_canvas_does_not_lie_beside_the_layers():
     assert ending(limited) == ["all_reduce"]
 
 
-def test_bands_leave_the_canvas_whole():
+def test_the_output_buffer_is_not_divided_into_bands():
     model, z = Causal(2, layers=2).double(), ramp(1, 2, 10, 32, 8)
     model.last = torch.nn.Conv3d(2, 8, 1).double()
     with pytest.raises(fxvae.MemoryLimitError) as refusal:
@@ -178,5 +178,5 @@ def _fail_before_the_sum():
     assert_exact(first, model.decode(z))
 
 
-def test_the_group_survives_an_error_and_each_call_has_its_own_canvas():
+def test_the_group_survives_an_error_and_each_call_has_its_own_output_buffer():
     on_ranks(2, _fail_before_the_sum)

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fxvae
 from tests.small_models import residual
-from tests.splitting import check_split, ramp
+from tests.splitting import check_split, ramp, weight
 
 
 def test_a_batch_is_split_where_it_divides():
@@ -60,6 +61,20 @@ def test_a_small_input_goes_to_fewer_ranks_if_asked():
     ("hardware", "said"),
     [({"latancy": 1}, "'latency'"), ({"latency": 0}, "positive"), ("tpu", "cpu")],
 )
-def test_bad_figures(hardware, said):
+def test_bad_hardware_figures_are_refused(hardware, said):
     with pytest.raises(fxvae.OptionError, match=said):
         fxvae.explain(torch.sin, torch.ones(1), world_size=1, hardware=hardware)
+
+
+@pytest.mark.parametrize("is_combined", [True, False])
+def test_a_halo_after_statistics_is_combined_with_them_or_else_overlapped(is_combined):
+    kernel, mixing = weight(4, 4, 3, 3), weight(4, 4, 1, 1)
+
+    def fn(x):
+        x = F.group_norm(x.sin(), 2)
+        # Only an elementwise function can be applied to a halo after it has travelled.
+        return F.conv2d(F.silu(x) if is_combined else F.conv2d(x, mixing), kernel, padding=1)
+
+    outcome = check_split(fn, ramp(1, 4, 12, 5), grid=(2, 1), hide_exchanges=True)
+    assert outcome.exchanges == (1 if is_combined else 2)
+    assert ("while the halo travels" in outcome.plan.table()) != is_combined

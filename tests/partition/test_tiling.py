@@ -53,7 +53,7 @@ def test_equal_tiles_share_a_body_and_need_no_exchange():
     assert compiler.count("convolution") <= 2 * 2 * 5  # A rank's first tile also folds weights.
 
 
-def test_tiles_are_cut_if_too_few_or_if_asked():
+def test_tiles_are_sharded_if_too_few_or_if_asked():
     decode, z = tiled(residual().double()), ramp(1, 2, 7, 10)
     assert "shared-out tile" not in fxvae.explain(decode, z, world_size=8).rewrites
     assert "shared-out tile" not in fxvae.explain(decode, z, world_size=2, tiles="cut").rewrites

@@ -87,7 +87,7 @@ def _other_outputs():
     dist.barrier()
 
 
-def test_losses_on_tiles_add_up_and_a_lone_backward_names_the_others():
+def test_losses_on_shards_add_up_and_a_lone_backward_names_the_others():
     on_ranks(2, _other_outputs)
 
 

@@ -28,7 +28,7 @@ class Hinted(Recording):
         return [n for m in self.graphs for n in m.graph.find_nodes(op="call_function", target=op)]
 
 
-def test_hints_change_no_value():
+def test_workarounds_change_no_value():
     compiler = Hinted()
     check_split(residual().double(), ramp(1, 2, 13, 11), grid=(2, 2), compiler=compiler)
     assert compiler.count("as_strided") == 4 * 4, "a scale and a shift for two norms on each rank"
@@ -46,7 +46,7 @@ def test_cache_padding_and_halo_are_joined_by_one_cat(mode):
         assert [user.target for user in cat.users] != [aten.cat.default]
 
 
-def test_the_rim_of_an_activation_is_computed_apart():
+def test_the_halo_to_send_is_computed_apart():
     compiler, gain = Hinted(), torch.rand(2, 1, 11).double()
     conv = torch.nn.Conv2d(2, 2, 3, padding=1).double()
 

@@ -32,7 +32,7 @@ def convolution(shape, taps, stride, padding, dilation, compiler):
 
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_flat_tile_runs_on_onednn(compiler):
+def test_a_shard_of_few_rows_runs_on_onednn(compiler):
     ops, error = convolution(
         (1, 64, 5, 7, 80), (3, 3, 2), [1, 2, 1], [0, 0, 1], [1, 1, 3], compiler
     )
@@ -53,7 +53,7 @@ def test_nothing_is_turned_for_no_gain(shape):
 
 
 @torch.no_grad()
-def test_turned_tiles_are_exact():
+def test_transposed_shards_are_exact():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Conv3d(64, n, 3, padding=1) for n in (64, 2)))
     x = torch.randn(1, 64, 5, 9, 70)

@@ -16,7 +16,7 @@ def draw(rng, count):
 
 @pytest.mark.parametrize("strided_conv", ["channel_split", "halo"])
 @pytest.mark.parametrize("count", [2, 3])
-def test_any_convolution(rng, grid, count, strided_conv):
+def test_any_convolution_is_exact(rng, grid, count, strided_conv):
     kernel, stride, padding, dilation, size, groups = draw(rng, count)
     conv = getattr(F, f"conv{count}d")
     bias = weight(8) if rng.random() < 0.7 else None
@@ -93,7 +93,7 @@ def test_convolution_over_flattened_pixels(grid, kernel):
     assert outcome.exchanges == (kernel > 1)
 
 
-def test_a_crop_that_leaves_one_rank_all_rows_is_cut_anew():
+def test_a_crop_that_leaves_one_rank_all_rows_is_resharded():
     w = weight(3, 3, 3, 3)
     outcome = check_split(
         lambda x: F.conv2d(x.sin()[:, :, :12], w, padding=1), ramp(1, 3, 36, 5), grid=(3, 1)

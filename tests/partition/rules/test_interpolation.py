@@ -63,7 +63,7 @@ def test_nearest_picks_as_the_kernel_of_the_whole_does(shape, grid):
 
 
 @pytest.mark.parametrize("size", [(8, 4), (4, 8), (8, 1), (20, 4)], ids=str)
-def test_antialiasing_to_tiles_of_one_column(size):
+def test_antialiasing_to_shards_of_one_column_is_exact(size):
     modes = ["bilinear", "bicubic"]
     if hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
         modes.append("lanczos")

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from tests.splitting import check_split, ramp, weight
 
 
-def test_products_over_channels_keep_their_tiles(grid):
+def test_products_over_channels_keep_their_shards(grid):
     w, b = weight(6, 4), weight(6)
 
     def fn(x):
@@ -34,7 +34,7 @@ def test_attention_by_hand_keeps_the_queries(grid, transposed):
     assert sum(outcome.plan.work) == 2 * (2 * 4 * 35 * 35)
 
 
-def test_a_sum_over_the_cut_dim_exchanges_only_partial_products(grid):
+def test_a_sum_over_the_sharded_dim_exchanges_only_partial_products(grid):
     w, b = weight(3, 35), weight(3)
 
     def fn(x):

@@ -10,7 +10,7 @@ def draw(rng):
     return x, (weight(6), weight(6)) if rng.random() < 0.7 else (None, None)
 
 
-def test_group_norm(rng, grid):
+def test_group_norm_is_exact(rng, grid):
     (x, affine), groups, flat = draw(rng), rng.choice([1, 2, 6]), rng.random() < 0.3
     outcome = check_split(
         lambda x: F.group_norm((x * 2).flatten(2) if flat else x * 2, groups, *affine), x, grid=grid
@@ -18,14 +18,14 @@ def test_group_norm(rng, grid):
     assert (outcome.exchanges, outcome.stays_sharded) == (1, True)
 
 
-def test_instance_norm(rng, grid):
+def test_instance_norm_is_exact(rng, grid):
     x, affine = draw(rng)
     outcome = check_split(lambda x: F.instance_norm(x * 2, None, None, *affine), x, grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (1, True)
 
 
 @pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
-def test_trailing_norm(rng, grid, norm):
+def test_norms_over_the_last_dims_are_exact(rng, grid, norm):
     x = ramp(2, 3, 7, 5)
     shape = x.shape[rng.randint(1, 3) :]
     scale = weight(*shape)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from tests.splitting import check_split, ramp, weight
 
 
-def test_pointwise_ops_keep_their_tiles(grid):
+def test_pointwise_ops_keep_their_shards(grid):
     channels, position, slope = weight(4, 1, 1), weight(7, 5), weight(4)
     activations = F.gelu, F.silu, F.mish, F.softplus, F.hardswish, F.elu, F.relu6, F.logsigmoid
 
@@ -19,7 +19,7 @@ def test_pointwise_ops_keep_their_tiles(grid):
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
-def test_operands_that_are_cut_differently_meet_in_one_exchange(grid):
+def test_operands_that_are_sharded_differently_take_one_exchange(grid):
     outcome = check_split(lambda x: x.sin() + x.cos().mT, ramp(1, 2, 7, 7), grid=grid)
     assert outcome.exchanges == 1
 

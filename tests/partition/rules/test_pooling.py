@@ -11,7 +11,7 @@ def draw(rng, count):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_max_pool(rng, grid, count):
+def test_any_max_pool_is_exact(rng, grid, count):
     x, *window = draw(rng, count)
     pool, dilation, ceil = getattr(F, f"max_pool{count}d"), rng.randint(1, 2), rng.random() < 0.5
     outcome = check_split(lambda x: pool(x - 9, *window, dilation, ceil), x, grid=grid)
@@ -19,7 +19,7 @@ def test_max_pool(rng, grid, count):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_average_pool(rng, grid, count):
+def test_any_average_pool_is_exact(rng, grid, count):
     x, *window = draw(rng, count)
     rest = rng.random() < 0.5, rng.random() < 0.5, rng.choice([None, None, None, 5])
     pool = getattr(F, f"avg_pool{count}d")
@@ -29,7 +29,7 @@ def test_average_pool(rng, grid, count):
 
 
 @pytest.mark.parametrize("kind", ["avg", "max"])
-def test_adaptive_pool(rng, grid, kind):
+def test_any_adaptive_pool_is_exact(rng, grid, kind):
     count = rng.choice([2, 3])
     size = [rng.randint(2, 15) for _ in range(count)]
     pool = getattr(F, f"adaptive_{kind}_pool{count}d")

@@ -15,7 +15,7 @@ def draw_pad(rng, mode, lowest):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_any_pad(rng, grid, mode):
+def test_any_pad_is_exact(rng, grid, mode):
     x, how = draw_pad(rng, mode, -2)
     outcome = check_split(lambda x: F.pad(x.sin(), *how).cos(), x, grid=grid)
     assert outcome.stays_sharded
@@ -41,7 +41,7 @@ def test_a_pad_of_one_value_inside_padding_of_another(grid):
     )
 
 
-def test_any_slice(rng, grid):
+def test_any_slice_is_exact(rng, grid):
     rows, cols = (
         slice(rng.randint(0, 4), rng.choice([None, -1, -3, 6]), rng.randint(1, 3)) for _ in "hw"
     )

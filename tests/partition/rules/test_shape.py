@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from tests.splitting import check_split, ramp, weight
 
 
-def test_any_chain_of_merges_and_permutes_keeps_the_tiles(rng, grid):
+def test_any_chain_of_merges_and_permutes_keeps_the_shards(rng, grid):
     x = ramp(2, 3, 2, 7, 5)
     order, merged = rng.sample(range(5), 5), sorted(rng.sample(range(5), 2))
 
@@ -18,7 +18,7 @@ def test_any_chain_of_merges_and_permutes_keeps_the_tiles(rng, grid):
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
-def test_patches_recut_at_most_once(rng, grid):
+def test_patches_are_resharded_at_most_once(rng, grid):
     size = rng.choice([2, 3])
     x = ramp(1, 2, 7 * size, 5 * size)
     outcome = check_split(
@@ -39,7 +39,7 @@ def test_pixel_shuffle_both_ways(rng, grid):
     assert outcome.stays_sharded
 
 
-def test_repeats_keep_the_tiles(grid):
+def test_repeats_keep_the_shards(grid):
     def fn(x):
         x = x.sin()
         stretched = x.repeat_interleave(2, 2).repeat_interleave(3, -1)
@@ -50,7 +50,7 @@ def test_repeats_keep_the_tiles(grid):
 
 
 @pytest.mark.parametrize("rows", [2, 7])
-def test_a_tile_of_one_row_is_not_broadcast_or_squeezed(grid, rows):
+def test_a_shard_of_one_row_is_not_broadcast_or_squeezed(grid, rows):
     column = weight(rows, 1)
     outcome = check_split(lambda x: (x.sin() * column).squeeze(), ramp(1, 1, rows, 3), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
@@ -68,7 +68,7 @@ def test_rotary_embedding_by_complex_numbers(grid):
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (2, 1)], ids=str)
-def test_bytes_are_regrouped_however_a_tile_lies_in_memory(grid):
+def test_bytes_are_regrouped_however_a_shard_lies_in_memory(grid):
     def fn(x):
         # On one device this copy is dense. On a rank it is a slice that begins at an odd offset.
         pairs = F.pad(x.sin(), [-1, 0]).clone()

@@ -27,7 +27,7 @@ def columns(dtype):
 
 @pytest.mark.parametrize("grid", GRIDS, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_exponentials(dtype, grid):
+def test_reductions_of_exponentials_are_exact(dtype, grid):
     def fn(x):
         x = x * 1
         return x.softmax(2), x.log_softmax(2), x.logsumexp(2), torch.ops.aten._safe_softmax(x, 2)
