@@ -62,7 +62,7 @@ def test_output_on_the_first_rank_or_in_shards():
     )
     torch.testing.assert_close(first[0][0], smooth(x))
     assert first[1][0].numel() == 0
-    torch.testing.assert_close(torch.cat([tile for (tile,) in local], 2), smooth(x))
+    torch.testing.assert_close(torch.cat([shard for (shard,) in local], 2), smooth(x))
 
 
 def test_shards_cannot_cross_a_graph_break():

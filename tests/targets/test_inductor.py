@@ -97,7 +97,7 @@ def test_gcc_may_not_share_places_on_the_stack(given):
 @pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_kernel_that_gcc_12_gets_wrong():
-    """It takes AVX-512, and a tile of 6 rows and 11 columns."""
+    """It takes AVX-512, and a shard of 6 rows and 11 columns."""
     assert max(on_ranks(2, error_of_ltx_encoder, seconds=800)) < 1e-4
 
 

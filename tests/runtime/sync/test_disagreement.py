@@ -117,8 +117,8 @@ def _inputs_and_outputs():
 
     z = latent(seed=0)
     first = split(model.decode, output="first")(z)
-    tile = split(model.decode, output="local", grid=(2, 1))(z)
-    return expected, first, tile
+    shard = split(model.decode, output="local", grid=(2, 1))(z)
+    return expected, first, shard
 
 
 def test_the_options_inputs_and_output():
