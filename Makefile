@@ -9,8 +9,13 @@ JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(PY) -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/targets/ascend
 CORE_TESTS := tests/test_*.py $(addprefix tests/,support geometry cost capture simplify partition \
 	optimize lower targets runtime)
+# Each stage of the compiler on simulated ranks, generated programs, and both compatibility promises.
+QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/rules \
+	partition/test_verify.py partition/test_fallback.py partition/test_search.py cost/test_time.py \
+	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_released_interface.py \
+	test_passes.py test_options.py test_docs.py)
 
-.PHONY: setup demo test test-slow test-all models test-torch test-core lint bench scaling
+.PHONY: setup demo check test-quick test test-slow test-all models test-torch test-core lint bench scaling
 .DEFAULT_GOAL := test
 
 setup: $(VENV)/.ready
@@ -22,6 +27,13 @@ $(VENV)/.ready: pyproject.toml
 
 demo: $(VENV)/.demo
 	$(PY) examples/demo.py
+
+# The inner loop. `make test` and CI also run all of it.
+check: setup
+	$(MAKE) -j2 --output-sync lint test-quick
+
+test-quick: setup
+	$(PYTEST) -m "not slow and not exhaustive" $(QUICK_TESTS)
 
 test: setup
 	$(PYTEST) -m "not slow and not exhaustive and not browser" $(TESTS)
