@@ -54,7 +54,8 @@ def _optimized_plan(
     """Plan and optimize, and decide for each halo between combining it and overlapping it.
 
     A halo that follows statistics is first left to be combined with them, which saves a whole
-    collective. If that turns out to be impossible, a second plan overlaps it instead.
+    collective. If that turns out to be impossible, a second plan overlaps it instead. That takes a
+    second pass and more memory, so it is done only under ``hide_exchanges=True``.
     """
     postponed: set[fx.Node] = set()
     refused: set[fx.Node] = set()
@@ -67,7 +68,9 @@ def _optimized_plan(
 
     plan = optimize(propagate(program, input_sharding, options, may_overlap))
     refused.update(step.node for step in plan.steps if step.node in postponed and step.collectives)
-    return optimize(propagate(program, input_sharding, options, may_overlap)) if refused else plan
+    if refused and options.hide_exchanges:
+        return optimize(propagate(program, input_sharding, options, may_overlap))
+    return plan
 
 
 def _cheapest(plans: Sequence[Plan], options: Options) -> Plan:

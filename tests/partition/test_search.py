@@ -78,3 +78,5 @@ def test_a_halo_after_statistics_is_combined_with_them_or_else_overlapped(is_com
     outcome = check_split(fn, ramp(1, 4, 12, 5), grid=(2, 1), hide_exchanges=True)
     assert outcome.exchanges == (1 if is_combined else 2)
     assert ("while the halo travels" in outcome.plan.table()) != is_combined
+    unasked = check_split(fn, ramp(1, 4, 12, 5), grid=(2, 1), hardware={"latency": 1.0})
+    assert "while the halo travels" not in unasked.plan.table()
