@@ -36,7 +36,7 @@ class MethodWrapper:
         present = getattr(owner, name)
         #: The original method. ``explain``, ``simulate``, ``export`` and ``diff`` trace this one.
         self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
-        functools.update_wrapper(self, self.unsplit, updated=())
+        functools.update_wrapper(self, self.unsplit, updated=())  # type: ignore[arg-type]
         self._owner, self._name = owner, name
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -99,9 +99,9 @@ def _run(op: RuleContext, layout: Layout, **operands: object) -> RuleResult:
 
 def _first(op: RuleContext, result: T) -> T | tuple[T | None, ...]:
     """Put None after ``result`` for the op's other results, which are statistics for backward."""
-    types = info_of(op.node).type
-    if not isinstance(types, tuple):
+    if not isinstance(info_of(op.node).type, tuple):
         return result
-    if any(map(op.uses_result, range(1, len(types)))):
+    others: range = range(1, len(info_of(op.node).type))
+    if any(map(op.uses_result, others)):
         raise Unsplittable("the model reads its statistics")
-    return (result, *[None] * (len(types) - 1))
+    return (result, *(None for _ in others))
