@@ -71,7 +71,7 @@ def test_one_ranks_bad_input_is_reported_on_all_under_torchrun(saved):
 def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
     """Checks the order of calls only: no accelerator takes part."""
     calls = mock.Mock()
-    monkeypatch.setattr("fxvae.targets.require_device", calls.require_device)
+    monkeypatch.setattr("fxvae.targets.ascend.vendor.require_npu", calls.require_npu)
     monkeypatch.setattr(devices, "dist", calls)
     monkeypatch.setattr(
         devices, "torch", SimpleNamespace(get_device_module=lambda _: calls, device=lambda *a: a)
@@ -84,4 +84,4 @@ def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
         mock.call.set_device(1),
         mock.call.init_process_group(backend, store=None, rank=5, world_size=8, timeout=None),
     ]
-    assert calls.require_device.called == (kind == "npu")
+    assert calls.require_npu.called == (kind == "npu")

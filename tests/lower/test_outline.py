@@ -82,7 +82,7 @@ def test_a_long_compile_says_what_it_is_doing(monkeypatch):
         time.sleep(0.05)
         return module.forward
 
-    monkeypatch.setattr(progress, "_PATIENCE", 0.01)
+    monkeypatch.setattr(progress, "_LOG_INTERVAL", 0.01)
     lines = []
     monkeypatch.setattr(
         logging.getLogger("fxvae"), "handle", lambda r: lines.append(r.getMessage())

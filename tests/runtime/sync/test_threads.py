@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from fxvae.runtime.sync.call_order import Traffic
+from fxvae.runtime.sync.call_order import CallTracker
 from tests.ranks import on_ranks
 from tests.runtime.toys import Decoder, Trap, assert_exact, latent, our_warnings, split
 
@@ -36,13 +36,13 @@ def _overlap(decode, trap, workers, order):
     first, second = order
     if dist.get_rank() == 0:
         return {i: workers[i].submit(_attempt, decode, REQUESTS[i]).result() for i in order}
-    later, traffic = [], Traffic.of(dist.group.WORLD)
+    later, tracker = [], CallTracker.of(dist.group.WORLD)
 
     def begin_the_second(_):
         trap.action = None
         later.append(workers[second].submit(_attempt, decode, REQUESTS[second]))
         for _ in range(6000):
-            if len(set(traffic._inside)) > 1:
+            if len(set(tracker._inside)) > 1:
                 return
             threading.Event().wait(0.01)
         raise AssertionError("the second call was not noticed")
