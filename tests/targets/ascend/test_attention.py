@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import fxvae
 from fxvae.targets.ascend import attention, dialects
 from fxvae.targets.ascend.legalize import legalize
+from tests.targets.ascend import reference  # noqa: F401
 from tests.targets.ascend.lowering import lower, on_npu, trace
 
 

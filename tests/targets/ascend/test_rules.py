@@ -5,6 +5,7 @@ import torch
 
 import fxvae
 from fxvae.errors import UnsupportedOpError
+from tests.targets.ascend import reference  # noqa: F401
 from tests.targets.ascend.lowering import on_npu
 from tests.targets.ascend.models import lower_ranks, partitions
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxvae
+from tests.targets.ascend import reference  # noqa: F401
 from tests.targets.ascend.models import lower_distinct_calls, on_cpu, partitions, to_npu, zoo_call
 from tests.targets.ascend.test_exact import legalised, relative_error
 from tests.targets.ascend.test_models import ON_EVERY_RANK
