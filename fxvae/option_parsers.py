@@ -111,9 +111,8 @@ def _hardware(value: Any) -> str | dict[str, float]:
         return value
     figures, known = _mapping(value), [figure.name for figure in fields(Hardware)]
     if unknown := [name for name in figures if name not in known]:
-        raise OptionError(
-            f"hardware has no figure {unknown[0]!r}.{choices_hint(unknown[0], known)}"
-        )
+        hint = choices_hint(unknown[0], known)
+        raise OptionError(f"hardware has no figure {unknown[0]!r}.{hint}")
     return {name: _positive(figures[name]) for name in sorted(figures)}
 
 

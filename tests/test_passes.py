@@ -153,7 +153,11 @@ def test_combine_collectives():
 
 
 def frames(x, w, v):
-    return torch.cat([F.conv2d(F.conv2d(x[i : i + 1], w), v) for i in range(len(x))])
+    parts = []
+    for i in range(len(x)):
+        hidden = F.conv2d(x[i : i + 1], w)
+        parts.append(F.conv2d(hidden, v))
+    return torch.cat(parts)
 
 
 FRAMES = (3, 2, 8, 6), (4, 2, 1, 1), (1, 4, 1, 1)

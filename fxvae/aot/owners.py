@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from fxvae.aot.arguments import Scalar
+from fxvae.integrations.signatures import without_forward_hook
 from fxvae.support._torch.dynamo import uncompiled
 
 #: How many references to follow: enough for a closure over an object that holds a pipeline that
@@ -24,9 +25,6 @@ from fxvae.support._torch.dynamo import uncompiled
 _DEPTH = 4
 #: A larger container is taken for data or a library's registry, and is not searched in full.
 _MOST_ITEMS = 256
-
-#: Sees through decorators, but stops at a bound method, which knows its module.
-_method_behind = functools.partial(inspect.unwrap, stop=inspect.ismethod)
 
 
 def find_modules(fn: Callable[..., Any]) -> dict[str, nn.Module]:
@@ -84,6 +82,11 @@ def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
                 holder.update(before)
                 for key in holder.keys() - before.keys():
                     del holder[key]
+
+
+def _method_behind(fn: Callable[..., Any]) -> Any:
+    """See through decorators, but stop at a bound method, which knows its module."""
+    return inspect.unwrap(without_forward_hook(fn), stop=inspect.ismethod)
 
 
 def function_name(fn: Callable[..., Any]) -> str:

@@ -1,4 +1,4 @@
-"""The arguments that a VAE's method takes."""
+"""Finds the name and the arguments of a VAE's method."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from types import MethodType
 from typing import Any
 
 
-def signature_of(method: Callable[..., Any]) -> inspect.Signature:
-    """``inspect.signature``, through the decorator with which diffusers 0.37 hides ``decode``."""
+def without_forward_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Remove ``apply_forward_hook``, which in diffusers 0.37 hides a method's name and signature."""
     bound = inspect.unwrap(method, stop=inspect.ismethod)
     is_hidden = getattr(bound, "__qualname__", "") == "apply_forward_hook.<locals>.wrapper"
     if is_hidden and inspect.ismethod(bound):
-        method = MethodType(inspect.getclosurevars(bound).nonlocals["method"], bound.__self__)
-    return inspect.signature(method)
+        return MethodType(inspect.getclosurevars(bound).nonlocals["method"], bound.__self__)
+    return method
+
+
+def signature_of(method: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(without_forward_hook(method))

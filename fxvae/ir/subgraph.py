@@ -33,9 +33,8 @@ class Subgraph:
     def module(self, finish: Callable[[fx.Node, fx.Proxy], Any] = lambda _, x: x) -> fx.GraphModule:
         """Copy the nodes into a module that returns ``finish(output, copy)`` for each output."""
         builder = GraphBuilder()
-        copies = {
-            x: builder.input(f"input_{i}", type_of(x)).node for i, x in enumerate(self.inputs)
-        }
+        inputs = enumerate(self.inputs)
+        copies = {x: builder.input(f"input_{i}", type_of(x)).node for i, x in inputs}
         for node in self.nodes:
             builder.copy(node, copies)
         return builder.finish([finish(node, builder.proxy(copies[node])) for node in self.outputs])

@@ -24,9 +24,8 @@ class _Compiled(torch.nn.Module):
 def calls_of(entry_graph: fx.GraphModule) -> dict[str, list[fx.Node]]:
     """The calls of each body, by its name."""
     calls: dict[str, list[fx.Node]] = {}
-    for node in entry_graph.graph.nodes:
-        if node.op == "call_module":
-            calls.setdefault(node.target, []).append(node)
+    for node in entry_graph.graph.find_nodes(op="call_module"):
+        calls.setdefault(node.target, []).append(node)
     return calls
 
 

@@ -4,15 +4,18 @@ import dataclasses
 import json
 import pickle
 from pathlib import Path
+from types import MethodType
 from unittest import mock
 
 import pytest
 import torch
 
 import fxvae
-from fxvae.aot import folder
+from fxvae.aot import folder, owners
 from fxvae.aot.manifest import Manifest
 from tests.aot.models import Small, assert_exact, latent
+from tests.models.test_loading import apply_forward_hook
+from tests.zoo import ZOO
 
 Z = latent(7, 5)
 HOLDS = r"It holds Small\.decode for 1 rank, .*\[1, 2, 7, 5\]"
@@ -153,3 +156,10 @@ def test_the_forms_of_a_program_include_those_of_its_bodies(exported):
     assert entry.kinds == ["portable"]
     clip = dataclasses.replace(entry, bodies=[[{"portable": "a.pt2", "inductor": "a.aoti.pt2"}]])
     assert clip.kinds == ["portable", "inductor"]
+
+
+def test_a_vae_is_recognised_behind_the_decorator_of_diffusers_0_37():
+    vae = ZOO["sd"].build()
+    decode = MethodType(apply_forward_hook(type(vae).decode), vae)
+    assert owners.function_name(decode) == "AutoencoderKL.decode"
+    assert owners.describe_autoencoder(decode)["method"] == "decode"

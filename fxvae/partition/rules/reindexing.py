@@ -100,9 +100,8 @@ def select(op: RuleContext) -> RuleResult:
     if dim not in x.layout.sharded_dims and not x.lazy:
         return keep_shards(op, lambda *_: dims)
     if dim in x.layout.sharded_dims and (x.gathered or _is_walked(op)):
-        op.note(
-            Rewrite.RESHARD, "a loop indexes a sharded dim, so one gather serves all iterations"
-        )
+        reason = "a loop indexes a sharded dim, so one gather serves all iterations"
+        op.note(Rewrite.RESHARD, reason)
         return op.run()
     row = reindexed(x, {dim: Indices.span(index, index + 1)}, {})
     if dim in x.layout.sharded_dims:  # Replicate the row now, so that its source can be freed.
