@@ -9,7 +9,7 @@ from typing import Any
 
 
 def without_forward_hook(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Remove ``apply_forward_hook``, which in diffusers 0.37 hides a method's name and signature."""
+    """Undo ``apply_forward_hook``, which in diffusers 0.37 hides a method's name and signature."""
     bound = inspect.unwrap(method, stop=inspect.ismethod)
     is_hidden = getattr(bound, "__qualname__", "") == "apply_forward_hook.<locals>.wrapper"
     if is_hidden and inspect.ismethod(bound):
