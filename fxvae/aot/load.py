@@ -72,7 +72,8 @@ def load(
     with sync_call(ranks, given.timeout) as sync, torch.inference_mode(False), torch.no_grad():
         manifest = Manifest.read(folder)
         if manifest.world_size != ranks.size:
-            found = f"the group has {ranks.size}" if ranks.name else "there is no process group"
+            has_group = ranks.process_group is not None
+            found = f"the group has {ranks.size}" if has_group else "there is no process group"
             raise ArtifactError(
                 f"{folder} needs {manifest.world_size} ranks, but {found}. Load it on a group of "
                 f"that size, or export it with world_size={ranks.size}. {manifest.holdings}"

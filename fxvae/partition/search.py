@@ -67,10 +67,9 @@ def _optimized_plan(
         return True
 
     plan = optimize(propagate(program, input_sharding, options, may_overlap))
-    refused.update(step.node for step in plan.steps if step.node in postponed and step.collectives)
-    if refused and options.hide_exchanges:
-        return optimize(propagate(program, input_sharding, options, may_overlap))
-    return plan
+    if options.hide_exchanges:
+        refused.update(s.node for s in plan.steps if s.node in postponed and s.collectives)
+    return optimize(propagate(program, input_sharding, options, may_overlap)) if refused else plan
 
 
 def _cheapest(plans: Sequence[Plan], options: Options) -> Plan:
