@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -21,8 +22,10 @@ from fxvae.cost.memory import memory_at_nodes, memory_over_time
 from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
+from fxvae.lower.bands import room_left
 from fxvae.lower.emit import emit
 from fxvae.lower.outline import outline
+from fxvae.lower.prologue import Prologue, Recipe
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.registry import has_rule
@@ -33,9 +36,15 @@ from fxvae.passes import build_passes
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
 from fxvae.support.units import in_bytes
-from fxvae.targets import Runner, choose_compiler, compile_graph
+from fxvae.targets import Runner, choose_compiler, compile_for_every_size, compile_graph
 from fxvae.targets.bodies import compile_bodies
 from fxvae.targets.cache import compile_once
+from fxvae.targets.weight_cache import PreparedWeights, without_prepared
+
+
+class _Memory(NamedTuple):
+    activations: int
+    prepared: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class PartitionedProgram:
     plan: Plan
     options: Options
     results: Results
-    _peaks: dict[int, int] = field(default_factory=dict)
+    _memories: dict[int, _Memory] = field(default_factory=dict)
 
     def emit(
         self, rank: int, group_name: str, device: torch.device | None = None
@@ -88,33 +97,97 @@ class PartitionedProgram:
         return _planned(self.captured, self.results, ranks, options)._smallest_limit()
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
-        """Compile a rank's graph, whose casts are already explicit."""
-        device = self.plan.program.device
-
-        def compile_(body: fx.GraphModule, examples: Sequence[Tensor]) -> Runner:
-            return compile_graph(body, examples, self.options, device)
-
-        compiler = choose_compiler(self.options, device)
+        """Compile a rank's graph, whose casts are already explicit. The graph is changed."""
         with torch.no_grad(), without_autocast():
-            if compiler == "eager":
-                return compile_(module, inputs)
-            channels_last = compiler == "inductor"
-            return compile_bodies(
-                outline(module, channels_last),
-                inputs,
-                channels_last,
-                lambda body, examples: compile_once(body, examples, self.options, compile_),
-            )
+            if not self._may_prepare_weights:
+                run = self._compile(module, inputs)
+                return without_prepared(run, self._weights) if self.results.trains else run
+            if not self._has_room_for_weights(module):
+                return without_prepared(self._compile(module, inputs), self._weights)
+            laid_out = [i for i in self._weights if inputs[i].ndim > 1 and inputs[i].stride(1) == 1]
+            recipes = self._take_out_prologue(module, laid_out)
+            prepared = PreparedWeights(recipes, self.options.weight_cache == "checked")
+            return prepared.before(self._compile(module, [*inputs, *prepared(inputs)]))
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        def compile_(body: fx.GraphModule, examples: Sequence[Tensor]) -> Runner:
+            return compile_graph(body, examples, self.options, self.plan.program.device)
+
+        if self._compiler == "eager":
+            return compile_(module, inputs)
+        if self._is_generic:
+            return compile_for_every_size(module, inputs, self.options)
+        channels_last = self._compiler == "inductor"
+        return compile_bodies(
+            outline(module, channels_last),
+            inputs,
+            channels_last,
+            lambda body, examples: compile_once(body, examples, self.options, compile_),
+        )
 
     def peak_memory(self, rank: int) -> int:
         """Predict the peak of a rank's activations, in bytes, under the chosen compiler."""
-        if rank not in self._peaks:
-            fused = choose_compiler(self.options, self.plan.program.device) == "inductor"
-            if fused or self.options.memory_limit:
-                self._peaks[rank] = max(memory_at_nodes(self.lower(rank, "").graph, fused))
-            else:
-                self._peaks[rank] = max(memory_over_time(self.plan, rank))
-        return self._peaks[rank]
+        return self._memory(rank).activations
+
+    def prepared_memory(self, rank: int) -> int:
+        """Predict the bytes of prepared weights that a rank keeps between calls."""
+        return self._memory(rank).prepared
+
+    def _memory(self, rank: int) -> _Memory:
+        if rank not in self._memories:
+            self._memories[rank] = self._predict_memory(rank)
+        return self._memories[rank]
+
+    def _predict_memory(self, rank: int) -> _Memory:
+        is_fused = self._compiler == "inductor"
+        if not is_fused and not self.options.memory_limit:
+            return _Memory(max(memory_over_time(self.plan, rank)), self._prepared_bytes)
+        module, prepared = self.lower(rank, ""), 0
+        if self._may_prepare_weights and self._has_room_for_weights(module):
+            prepared = sum(recipe.type.nbytes for recipe in self._take_out_prologue(module))
+        if self._is_generic:
+            from fxvae.targets.generic import peak_bytes
+
+            return _Memory(peak_bytes(module), prepared)
+        return _Memory(max(memory_at_nodes(module.graph, is_fused)), prepared)
+
+    @property
+    def _compiler(self) -> object:
+        return choose_compiler(self.options, self.plan.program.device)
+
+    @property
+    def _is_generic(self) -> bool:
+        return self._compiler == "inductor" and self.options.shapes == "generic"
+
+    @property
+    def _weights(self) -> list[int]:
+        return [place for place, is_data in enumerate(self.captured.activations) if not is_data]
+
+    @property
+    def _may_prepare_weights(self) -> bool:
+        """Other compilers get the model's own weights, which they may want to freeze or pin."""
+        is_ours = self._compiler in ("eager", "inductor")
+        return is_ours and self.options.weight_cache != "off" and not self.results.trains
+
+    @cached_property
+    def _prepared_bytes(self) -> int:
+        """What a rank prepares at most, which the program shows as well as any rank's graph."""
+        program, channels_last = self.plan.program, self._compiler == "inductor"
+        if not self._may_prepare_weights:
+            return 0
+        return Prologue(program.graph, program.constants, self._weights, channels_last).nbytes
+
+    def _has_room_for_weights(self, module: fx.GraphModule) -> bool:
+        limit = self.options.memory_limit
+        return not limit or self._prepared_bytes <= room_left(module, limit)
+
+    def _take_out_prologue(
+        self, module: fx.GraphModule, laid_out: Sequence[int] = ()
+    ) -> list[Recipe]:
+        constants, channels_last = dict(module.named_buffers()), self._compiler == "inductor"
+        prologue = Prologue(module.graph, constants, self._weights, channels_last, laid_out)
+        prologue.take_out()
+        return prologue.recipes
 
     def finish(self, inputs: Sequence[Tensor], returned: Sequence[Tensor]) -> list[Any]:
         """Turn a rank's outputs into the results and side effects of Dynamo's graph."""

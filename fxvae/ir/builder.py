@@ -30,12 +30,15 @@ class _Proxy(fx.Proxy):
 class GraphBuilder(fx.proxy.GraphAppendingTracer):
     """Builds a module in which every node has a type.
 
-    Tensors and subgraphs that are passed to an op become attributes of the module.
+    Tensors and subgraphs that are passed to an op become attributes of the module. Given a
+    ``graph``, it adds calls at that graph's insertion point instead.
     """
 
-    def __init__(self, constants_device: torch.device | None = None) -> None:
+    def __init__(
+        self, constants_device: torch.device | None = None, graph: fx.Graph | None = None
+    ) -> None:
         self._root = torch.nn.Module()
-        super().__init__(fx.Graph(self._root))  # type: ignore[arg-type]
+        super().__init__(graph or fx.Graph(self._root))  # type: ignore[arg-type]
         #: The record that each new node starts with.
         self.info = NodeInfo()
         self._device = constants_device

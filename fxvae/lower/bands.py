@@ -64,6 +64,11 @@ def fit_in_memory(module: fx.GraphModule, options: Options, optimize: Optimize) 
     raise MemoryLimitError(f"This rank needs {in_bytes(smallest)}.", smallest)
 
 
+def room_left(module: fx.GraphModule, limit: int) -> float:
+    """The bytes that a rank's graph leaves of a memory limit."""
+    return limit / _HEADROOM - max(memory_at_nodes(module.graph))
+
+
 def _rows(graph: fx.Graph, dim: int) -> int:
     """The size along ``dim`` of the largest tensor that has it."""
     largest_first = sorted(filter(size_of, graph.nodes), key=size_of, reverse=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxvae.capture.trace import DynamoGraph
 from fxvae.ir.digest import digest, plan_digest, program_digest
+from fxvae.ir.fingerprint import fingerprints
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
@@ -25,7 +26,6 @@ from fxvae.runtime.executable import Executable
 from fxvae.runtime.observation import record
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync.consistency import Facts
-from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.support import progress

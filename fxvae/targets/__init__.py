@@ -7,7 +7,8 @@ below it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, fx
@@ -50,8 +51,24 @@ def compile_graph(
 ) -> Runner:
     """Hand one rank's graph to the chosen compiler, which may change it."""
     compiler = choose_compiler(options, device)
-    try:
+    with _blaming(compiler):
         return _compile(compiler, module, list(inputs), dict(options.compiler_options))
+
+
+def compile_for_every_size(
+    module: fx.GraphModule, inputs: Sequence[Tensor], options: Options
+) -> Runner:
+    """Make one rank's typed graph run on Inductor kernels that serve every size. It is changed."""
+    with _blaming("inductor"):
+        from fxvae.targets.generic import compile_generic
+
+        return compile_generic(module, inputs, options.compiler_options)
+
+
+@contextmanager
+def _blaming(compiler: object) -> Iterator[None]:
+    try:
+        yield
     except FxvaeError:
         raise
     except Exception as error:

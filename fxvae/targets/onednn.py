@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
+from fxvae.geometry.window import per_dim
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
@@ -41,13 +44,26 @@ def transpose_for_onednn(graph: fx.Graph, memory_format: torch.memory_format) ->
         graph.erase_node(conv)
 
 
+def choose_kernel(conv: fx.Node, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The op and arguments that run a convolution on oneDNN, where torch would go by its size."""
+    if not _is_chosen_by_size(conv) or not torch.backends.mkldnn.is_available():
+        return conv.target, args
+    x, weight, bias, *settings, _, _, groups = args
+    stride, padding, dilation = (list(per_dim(each, 3)) for each in settings)
+    return aten.mkldnn_convolution.default, (x, weight, bias, padding, stride, dilation, groups)
+
+
 def _gains_by_transposing(conv: fx.Node) -> bool:
+    if not _is_chosen_by_size(conv):
+        return False
+    shape = type_of(arguments(conv)["input"]).shape
+    rows, columns = (math.prod(shape[1:3]) * size for size in shape[3:])
+    return rows <= _SMALL < columns
+
+
+def _is_chosen_by_size(conv: fx.Node) -> bool:
     args = arguments(conv)
     x, taps = type_of(args["input"]), type_of(args["weight"]).shape[3:]
     if (x.device.type, x.dtype, x.ndim, x.shape[0]) != ("cpu", torch.float32, 5, 1):
         return False
-    # For any other convolution the choice does not depend on the size.
-    if args["transposed"] or args["groups"] > 1 or max(taps) == 1 or min(taps) > 3:
-        return False
-    rows, columns = (math.prod(x.shape[1:3]) * size for size in x.shape[3:])
-    return rows <= _SMALL < columns
+    return not args["transposed"] and args["groups"] == 1 and max(taps) > 1 and min(taps) <= 3

@@ -44,11 +44,11 @@ def normalise_groups(op: RuleContext, groups: int) -> Value:
     grouped = PerRank([shape[0], groups, x.shape[1] // groups] for shape in mean.shapes)
     affine = [op.fetch(p, p.layout.replicated()) if p else None for p in (op["weight"], op["bias"])]
     args = (variance, mean), affine, op["eps"], grouped, PerRank(map(list, mean.shapes))
-    scale, shift = op.builder.call(_scale_and_shift, *args, returns=(replace(mean), replace(mean)))
+    scale, shift = op.builder.call(scale_and_shift, *args, returns=(replace(mean), replace(mean)))
     return op.compute(x.layout, _affine, op.fetch(x), scale, shift, op.type.dtype)
 
 
-def _scale_and_shift(
+def scale_and_shift(
     per_channel: Sequence[Tensor], affine: Pair, eps: float, grouped: list[int], shape: list[int]
 ) -> tuple[Tensor, Tensor]:
     """Merge the moments of each group's channels, and fold the norm into ``x * scale + shift``."""
@@ -94,7 +94,9 @@ def normalise_trailing(
         variance, mean = reduce_over(op, dims, squares, aten.sum.dim_IntList, dtype), None
     requests = (Operand(p, broadcast(p, x.ndim)).under(x.layout) if p else None for p in affine)
     shards = [op.builder.fetch(request)[0] if request else None for request in requests]
-    return op.compute(x.layout, _norm, op.fetch(x), (variance, mean), eps, shards, op.type.dtype)
+    return op.compute(
+        x.layout, normalised, op.fetch(x), (variance, mean), eps, shards, op.type.dtype
+    )
 
 
 def _share_of_squares(x: Tensor, dims: list[int], keepdim: bool, count: int) -> Tensor:
@@ -102,7 +104,7 @@ def _share_of_squares(x: Tensor, dims: list[int], keepdim: bool, count: int) -> 
     return aten.div.Tensor(aten.sum.dim_IntList(aten.mul.Tensor(x, x), dims, keepdim), count)
 
 
-def _norm(x: Tensor, statistics: Pair, eps: float, affine: Pair, dtype: torch.dtype) -> Tensor:
+def normalised(x: Tensor, statistics: Pair, eps: float, affine: Pair, dtype: torch.dtype) -> Tensor:
     (variance, mean), (weight, bias) = statistics, affine
     if mean is not None:
         x = aten.sub.Tensor(x, mean)

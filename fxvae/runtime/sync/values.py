@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fxvae.ir.fingerprint import fingerprints
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import Advice, CallSync, Facts
-from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.unread import Unread
 
 #: Some of a call's inputs, by position, each with its name in an error.

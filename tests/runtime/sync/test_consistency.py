@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import fxvae
+from fxvae.ir.fingerprint import fingerprints
 from fxvae.runtime.plan_cache import PlanCache
 from fxvae.runtime.sync.consistency import sync_call
-from fxvae.runtime.sync.fingerprint import fingerprints
 from fxvae.runtime.sync.groups import find_group
 from tests.ranks import on_ranks
 

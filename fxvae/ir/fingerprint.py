@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 
 import torch
+import xxhash
 from torch import Tensor
 
 from fxvae.ir.digest import digest
 
 #: Words that share one sum.
 _ROW = 2**16
-#: Rows worked on at once: what fits in a CPU's cache, or what makes up for a kernel launch.
-_CPU_ROWS, _DEVICE_ROWS = 2, 64
+#: Rows worked on at once, which makes up for a kernel launch.
+_ROWS = 64
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
-def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
-    """Return a digest of the bits of each tensor, in index order. It waits for each device once.
+def fingerprints(tensors: Iterable[Tensor]) -> list[str]:
+    """Return a digest of the bits of each tensor, in index order. It waits for each device once."""
+    given = list(tensors)
+    on_devices = iter(fingerprints_by_sums([x for x in given if not x.is_cpu]))
+    return [
+        xxhash.xxh3_64_hexdigest(_flat(x).view(torch.uint8).numpy().data)
+        if x.is_cpu
+        else next(on_devices)
+        for x in given
+    ]
+
+
+def fingerprints_by_sums(tensors: Sequence[Tensor]) -> list[str]:
+    """Take the fingerprints with ops that any device has.
 
     A row of words w is reduced to Σ wᵢ·mᵢ mod 2⁶⁴, with random odd mᵢ. Integer sums are the same
     in any order, so threads and devices do not matter, and a NaN is a word like any other.
@@ -35,16 +48,20 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[str]:
     ]
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,))  # A single element may have any stride.
+
+
 def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
     if tensor.is_meta or not tensor.numel():
         return
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    flat = flat.as_strided(flat.shape, (1,))  # A single element may have any stride.
+    flat = _flat(tensor)
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
     multipliers = _multipliers(tensor.device)
     whole = len(words) - len(words) % _ROW
     if whole:
-        for rows in words[:whole].view(-1, _ROW).split(_CPU_ROWS if flat.is_cpu else _DEVICE_ROWS):
+        for rows in words[:whole].view(-1, _ROW).split(_ROWS):
             yield rows.long().mul_(multipliers).sum(1)
     if rest := len(words) - whole:
         yield words[whole:].long().mul_(multipliers[:rest]).sum(0, keepdim=True)

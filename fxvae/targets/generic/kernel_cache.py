@@ -1,0 +1,124 @@
+"""Compiles each kernel once on a machine, and keeps it in the process and on disk.
+
+A kernel has one *variant* for typical sizes. A launch that its guards refuse gets another variant,
+which is written for that launch. Each variant is a folder in Inductor's cache directory.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fxvae.errors import CompilerError
+from fxvae.ir.digest import digest
+from fxvae.support._torch import symbolic
+from fxvae.support.progress import announce
+from fxvae.targets.generic import codegen
+from fxvae.targets.generic.kernel import Kernel, Launch
+from fxvae.targets.inductor import inductor_settings
+
+#: The longest wait for another process that compiles the same kernel.
+_LOCK_SECONDS = 900
+_SOURCE, _GUARDS, _MANIFEST = "kernel.py", "guards.py", "manifest.json"
+
+#: Takes one list: a launch's numbers, and then its tensors.
+Compiled = Callable[[list[Any]], object]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    accepts: Callable[[Sequence[int]], bool]
+    run: Compiled
+
+
+_loaded: dict[Path, _Variant] = {}
+#: Inductor's settings and its cache directory are global, so threads compile one at a time.
+_lock = threading.Lock()
+
+
+def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list[Compiled]:
+    """Return code for each launch, whose guards accept that launch."""
+    with _lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
+        contexts = {device: _context(device) for device in {k.device for k, _ in launches}}
+        keys = [f"{kernel!r}\n{contexts[kernel.device]}" for kernel, _ in launches]
+        first = dict(zip(reversed(keys), reversed(launches), strict=True))
+        # Ranks need the same kernels. Each skips those that another has begun, and so they share
+        # the work.
+        for number, (key, launch) in enumerate(first.items(), 1):
+            announce(f"compiling kernel {number} of {len(first)}")
+            with suppress(filelock.Timeout):
+                _find(key, launch, patience=0)
+        try:
+            return [_find(*each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+        except filelock.Timeout as timeout:
+            raise CompilerError(
+                f"Another process has held {timeout.lock_file} for {_LOCK_SECONDS} s. End that "
+                "process, or give this one another TORCHINDUCTOR_CACHE_DIR."
+            ) from None
+
+
+def forget_kernels() -> None:
+    _loaded.clear()
+
+
+def _context(device: Any) -> str:
+    """All that a kernel's code depends on, besides the kernel."""
+    return digest([_generator(), symbolic.describe_target(device)])
+
+
+@cache
+def _generator() -> str:
+    return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, symbolic))
+
+
+def _find(key: str, launch: Launch, patience: float) -> Compiled:
+    name = symbolic.cache_folder() / "fxvae" / digest([key])
+    for number in count():
+        folder = name.with_suffix(f".{number}")
+        if folder not in _loaded:
+            hints = launch.numbers if number else codegen.typical_numbers(launch.kernel)
+            _loaded[folder] = _open(folder, key, launch.kernel, hints, patience)
+        if _loaded[folder].accepts(launch.numbers):
+            break
+    return _loaded[folder].run
+
+
+def _open(
+    folder: Path, key: str, kernel: Kernel, hints: Iterable[int], patience: float
+) -> _Variant:
+    """Load a variant. Unless the folder holds exactly what was written for it, write it anew."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    manifest = folder / _MANIFEST
+    with filelock.FileLock(f"{folder}.lock", timeout=patience):
+        is_intact = manifest.is_file() and manifest.read_bytes() == _describe(folder, key)
+        if not is_intact:
+            code = codegen.generate(kernel, list(hints))
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            (folder / _SOURCE).write_text(code.source, "utf-8")
+            (folder / _GUARDS).write_text(code.guards, "utf-8")
+        variant = _Variant(
+            symbolic.load_guards((folder / _GUARDS).read_text("utf-8")),
+            symbolic.load_code(folder / _SOURCE, kernel.device),
+        )
+        if not is_intact:
+            manifest.write_bytes(_describe(folder, key))
+    return variant
+
+
+def _describe(folder: Path, key: str) -> bytes:
+    """The manifest of a folder as it is now: its key, and the hash of all code in it."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".so"))
+    hashes = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+    return json.dumps({"key": key, "files": hashes}, indent=1).encode()

@@ -1,0 +1,118 @@
+"""Keeps prepared weights between calls, for all sizes and all graphs that read the same weights.
+
+An entry lasts only while a compiled function needs it, and while the memory of its weights is
+allocated. So weights that are moved or offloaded leave nothing behind on their device.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxvae.ir.fingerprint import fingerprints
+from fxvae.lower.prologue import Recipe
+from fxvae.support._torch.dispatch import version_of
+from fxvae.targets import Runner
+
+
+class _Made(NamedTuple):
+    tensor: Tensor
+    #: The version of each source at that time, and its fingerprint if that was taken.
+    stamps: Sequence[Hashable]
+    #: Weak references to the sources' storages, each of which empties the entry when it dies.
+    watches: Sequence[weakref.ref[Any]]
+
+
+class _Entry:
+    made: _Made | None = None
+
+
+#: By recipe, and by where each of its sources lies.
+_entries: weakref.WeakValueDictionary[tuple[Any, ...], _Entry] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class PreparedWeights:
+    """Gives the results of some recipes for the inputs of a call, and makes only the stale ones.
+
+    With ``is_checked``, the contents of the sources are fingerprinted on each call. Nothing else
+    shows a write through ``.data``.
+    """
+
+    def __init__(self, recipes: Sequence[Recipe], is_checked: bool) -> None:
+        self._recipes, self._is_checked = recipes, is_checked
+        self._sources = sorted({place for recipe in recipes for place in recipe.sources})
+        self._held: list[_Entry] = []
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        sources = [inputs[place] for place in self._sources]
+        found = fingerprints(map(_in_memory_order, sources)) if self._is_checked else []
+        versions = zip(map(version_of, sources), found or [None] * len(sources), strict=True)
+        stamps = dict(zip(self._sources, versions, strict=True))
+        places = dict(zip(self._sources, map(_place, sources), strict=True))
+        with _lock:
+            keys = [(r.key, self._is_checked, *map(places.get, r.sources)) for r in self._recipes]
+            self._held = [_entries.setdefault(key, _Entry()) for key in keys]
+            return [
+                _fresh(entry, recipe, inputs, [stamps[place] for place in recipe.sources])
+                for entry, recipe in zip(self._held, self._recipes, strict=True)
+            ]
+
+    def before(self, run: Runner) -> Runner:
+        """Wrap a graph that takes the prepared weights after its other inputs."""
+        return lambda *inputs: run(*inputs, *self(inputs))
+
+
+def _fresh(
+    entry: _Entry, recipe: Recipe, inputs: Sequence[Tensor], stamps: Sequence[Hashable]
+) -> Tensor:
+    if (made := entry.made) is None or made.stamps != stamps:
+        made = entry.made = None  # Before the new one is made, so that there are never two.
+        sources = [inputs[place] for place in recipe.sources]
+        with torch.inference_mode(False), torch.no_grad():
+            tensor = recipe(*sources)
+        if any(tensor.untyped_storage() is x.untyped_storage() for x in sources):
+            tensor = tensor.clone()  # It would keep its own source allocated.
+        empty = partial(_empty, weakref.ref(entry))
+        watches = [weakref.ref(x.untyped_storage(), empty) for x in sources]
+        made = entry.made = _Made(tensor, stamps, watches)
+    return made.tensor
+
+
+def _empty(entry: weakref.ref[_Entry], _: object) -> None:
+    if found := entry():
+        found.made = None
+
+
+def forget_prepared(weights: Iterable[Tensor]) -> None:
+    """Free all that has been prepared from any of these."""
+    with _lock:
+        storages = {id(x.untyped_storage()) for x in weights} if _entries else set()
+        for (_, _, *places), entry in list(_entries.items()):
+            if any(storage in storages for storage, *_ in places):
+                entry.made = None
+
+
+def without_prepared(run: Runner, weights: Sequence[int]) -> Runner:
+    """Wrap a graph that needs the memory of what other graphs have prepared from its weights."""
+
+    def forgetting(*inputs: Tensor) -> Sequence[Tensor]:
+        forget_prepared(inputs[place] for place in weights)
+        return run(*inputs)
+
+    return forgetting
+
+
+def _place(x: Tensor) -> tuple[Hashable, ...]:
+    return id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def _in_memory_order(x: Tensor) -> Tensor:
+    """A view that is contiguous if ``x`` is dense, and so is read without a copy."""
+    return x if x.is_contiguous() else x.permute(x.dim_order())
