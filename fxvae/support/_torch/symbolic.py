@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import ast
+import importlib
+import platform
+import re
+import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.export import cpu_features
 
 with explaining_missing_names():
     from torch._C._dynamo.guards import _reinterpret_tensor
@@ -25,7 +31,7 @@ with explaining_missing_names():
 #: ``restrided(x, shape, strides, offset)`` is a quick ``as_strided``, which counts from ``x``.
 restrided: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _reinterpret_tensor
 
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_CPP_KERNEL = re.compile(r"async_compile\.cpp_pybinding(\(\[.*?\], r?'''.*?'''\))", re.DOTALL)
 
 
 class GeneratedCode(NamedTuple):
@@ -92,31 +98,26 @@ def configured(settings: Mapping[str, Any]) -> Iterator[None]:
     from torch._inductor import config
 
     oblivious: Any = shapes_config
-    with config.patch(dict(settings)), oblivious.patch(backed_size_oblivious=True):
-        with torch.inference_mode(False), torch.no_grad():
-            yield
+    with (
+        config.patch(dict(settings)),
+        oblivious.patch(backed_size_oblivious=True),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def describe_target(device: torch.device) -> object:
     """What generated code depends on: versions, Inductor's settings, and the processor."""
-    from torch._inductor import config, cpp_builder, cpu_vec_isa
+    from torch._inductor import config
 
     settings: Any = config
-    common = sys.version, torch.__version__, torch.version.git_version
-    if device.type == "cpu":
-        processor = cpu_vec_isa.pick_vec_isa()
-        compiler = cpp_builder.get_compiler_version_info(cpp_builder.get_cpp_compiler())
-        target = str(processor), processor.build_arch_flags(), compiler
-    else:
-        import triton
-
+    target: object = platform.machine(), cpu_features(), torch.backends.cpu.get_cpu_capability()
+    if device.type != "cpu":
         kind = torch.get_device_module(device)
-        target = (
-            kind.get_device_name(device),
-            str(kind.get_device_capability(device)),
-            triton.__version__,
-        )
-    return common, target, sorted(settings.save_config_portable().items())
+        target = kind.get_device_name(device), importlib.import_module("triton").__version__
+    versions = sys.version, torch.__version__, torch.version.git_version
+    return versions, target, sorted(settings.save_config_portable().items())
 
 
 def cache_folder() -> Path:
@@ -135,17 +136,34 @@ def load_guards(guards: str) -> Callable[[Sequence[int]], bool]:
     return accepts
 
 
-def load_code(path: Path, device: torch.device) -> Callable[[list[Any]], object]:
-    """Load generated source. C++ is built beside it, unless it has been. Triton has its own cache."""
-    from torch._inductor import config
+def build_libraries(source: str, folder: Path) -> str:
+    """Compile the C++ in generated source into ``folder``. Return source that loads it from there.
 
-    scope: dict[str, Any] = {"__name__": f"fxvae_kernel_{path.parent.stem}"}
-    with ExitStack() as stack:
-        if device.type == "cpu":
-            stack.callback(os.environ.__setitem__, _CACHE_VARIABLE, str(cache_folder()))
-            os.environ[_CACHE_VARIABLE] = str(path.parent)
-            if any(path.parent.rglob("*.so")):  # Finding the precompiled header takes a second.
-                stack.enter_context(config.patch(cpp_cache_precompile_headers=False))
-        exec(compile(path.read_text("utf-8"), path, "exec"), scope)
+    Inductor trusts any file that its own cache has under the name of the code. A random comment
+    gives each build a new name. Triton's kernels stay in the source, and go through Triton's cache.
+    """
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def build(call: re.Match[str]) -> str:
+        types, code = ast.literal_eval(call[1])
+        kernel = CppPythonBindingsCodeCache.load_pybinding(types, f"// {uuid.uuid4()}\n{code}")
+        library, name = Path(kernel.__self__.__file__), kernel.__self__.key
+        shutil.move(library, folder / f"{name}.so")
+        shutil.move(library.with_suffix(".cpp"), folder / f"{name}.cpp")
+        return f"load_library({name!r})"
+
+    return _CPP_KERNEL.sub(build, source)
+
+
+def load_code(path: Path) -> Callable[[list[Any]], object]:
+    """Load what :func:`build_libraries` has returned, from a file beside the libraries."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def load_library(name: str) -> Any:
+        library = str(path.with_name(f"{name}.so"))
+        return CppPythonBindingsCodeCache._load_library_inner(library, name).kernel
+
+    scope: dict[str, Any] = {"__name__": "fxvae_kernel", "load_library": load_library}
+    exec(compile(path.read_text("utf-8"), path, "exec"), scope)
     call: Callable[[list[Any]], object] = scope["call"]
     return call

@@ -99,26 +99,25 @@ def _open(
 ) -> _Variant:
     """Load a variant. Unless the folder holds exactly what was written for it, write it anew."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    manifest = folder / _MANIFEST
     with filelock.FileLock(f"{folder}.lock", timeout=patience):
-        is_intact = manifest.is_file() and manifest.read_bytes() == _describe(folder, key)
-        if not is_intact:
+        if not _is_intact(folder, key):
             code = codegen.generate(kernel, list(hints))
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            (folder / _SOURCE).write_text(code.source, "utf-8")
+            (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
             (folder / _GUARDS).write_text(code.guards, "utf-8")
-        variant = _Variant(
-            symbolic.load_guards((folder / _GUARDS).read_text("utf-8")),
-            symbolic.load_code(folder / _SOURCE, kernel.device),
-        )
-        if not is_intact:
-            manifest.write_bytes(_describe(folder, key))
-    return variant
+            (folder / _MANIFEST).write_bytes(_describe(folder, key))
+    accepts = symbolic.load_guards((folder / _GUARDS).read_text("utf-8"))
+    return _Variant(accepts, symbolic.load_code(folder / _SOURCE))
+
+
+def _is_intact(folder: Path, key: str) -> bool:
+    manifest = folder / _MANIFEST
+    return manifest.is_file() and manifest.read_bytes() == _describe(folder, key)
 
 
 def _describe(folder: Path, key: str) -> bytes:
-    """The manifest of a folder as it is now: its key, and the hash of all code in it."""
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".cpp", ".so"))
-    hashes = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+    """The manifest of a folder as it is now: its key, and the hash of each other file."""
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name != _MANIFEST)
+    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     return json.dumps({"key": key, "files": hashes}, indent=1).encode()
