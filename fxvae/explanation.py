@@ -73,6 +73,14 @@ class Explanation:
         )
 
     @cached_property
+    def prepared_weights(self) -> tuple[int, ...]:
+        """The bytes that each rank is predicted to keep between calls, besides the weights."""
+        return tuple(
+            sum(each.prepared_memory(rank) for each in self._partitions)
+            for rank in range(self.world_size)
+        )
+
+    @cached_property
     def seconds(self) -> float:
         """The predicted time of a call, by the option ``hardware``."""
         return sum(
@@ -102,7 +110,7 @@ class Explanation:
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
         totals = {
             name: getattr(self, name)
-            for name in (*names.split(), "seconds", "rewrites", "warnings")
+            for name in (*names.split(), "prepared_weights", "seconds", "rewrites", "warnings")
         }
         return totals | {"nodes": [self._node(step) for step in self._steps()]}
 
@@ -121,11 +129,12 @@ class Explanation:
     def __str__(self) -> str:
         rows, cols = self.grid
         unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
-        ranks = [("rank", "work", "received", "peak memory (predicted)")]
+        ranks = [("rank", "work", "received", "peak memory (predicted)", "prepared weights")]
         for rank in range(self.world_size):
-            sizes = in_bytes(self.bytes_received[rank]), in_bytes(self.peak_memory[rank])
+            totals = self.bytes_received, self.peak_memory, self.prepared_weights
+            sizes = (in_bytes(each[rank]) for each in totals)
             ranks.append((str(rank), in_multiply_adds(self.work[rank]), *sizes))
-        ranks.append(("unsplit", in_multiply_adds(self._unsplit_work), "", in_bytes(unsplit)))
+        ranks.append(("unsplit", in_multiply_adds(self._unsplit_work), "", in_bytes(unsplit), ""))
         rewrites = [("rewrite", "nodes", "collectives", "received by the busiest rank")]
         for rewrite in Rewrite:
             if steps := list(self._steps(rewrite)):

@@ -56,10 +56,6 @@ class Options:
     compiler_options: Mapping[str, Any] = _option(
         dict, takes.SETTINGS, "Passed on to that compiler. Repeat it for more.", per_rank=True
     )
-    shapes: str = _choice("generic", "static", help="Whether Inductor's kernels serve every size.")
-    weight_cache: str = _choice(
-        "checked", "frozen", "off", help="Whether folded weights are kept between calls."
-    )
     strided_conv: str = _choice("channel_split", "halo", help="How a strided convolution is split.")
     optimize: bool = _option(True, takes.SWITCH, "Algebraic rewrites. Default: on.")
     on_unsupported: str = _choice("gather", "error", help="What to do about an op with no rule.")
@@ -80,6 +76,10 @@ class Options:
     )
     hardware: str | Mapping[str, float] = _option(
         "auto", takes.FIGURES, "What predictions assume: cpu, accelerator, or such as latency=2e-4."
+    )
+    shapes: str = _choice("generic", "static", help="Whether Inductor's kernels serve every size.")
+    weight_cache: str = _choice(
+        "checked", "frozen", "off", help="Whether folded weights are kept between calls."
     )
 
     @staticmethod

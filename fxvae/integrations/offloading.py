@@ -24,6 +24,7 @@ from torch import nn
 from fxvae.errors import InputError
 from fxvae.integrations.holders import modules_of
 from fxvae.integrations.sharing import replace, shared
+from fxvae.targets.weight_cache import forget_prepared
 
 _DIFFUSERS_HOOKS = (
     GroupOffloadingHook,
@@ -44,6 +45,8 @@ def weights_in_place(models: Sequence[nn.Module]) -> Iterator[torch.device | Non
             if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
                 run_hooks = partial(_run_hooks, module, module in models)
                 devices |= stack.enter_context(shared(("hooks", module), run_hooks))
+        if devices:  # Offloaded weights must leave nothing behind, even if their storage lives on.
+            stack.callback(forget_prepared, (w for model in models for w in model.parameters()))
         yield _only(devices - {None})
 
 

@@ -11,9 +11,13 @@ import torch
 from tests.fuzz.compare import compare
 from tests.fuzz.generate import generate
 from tests.fuzz.shrink import shrink
+from tests.targets.generic.interpreter import interpreted
 
 
 def examine(compiler, shrinks, seed):
+    if compiler == "schedule":
+        with interpreted():
+            return examine("inductor", shrinks, seed)
     program = generate(seed, compiler)
     verdict = compare(program)
     if verdict.is_fault and shrinks:
@@ -24,7 +28,9 @@ def examine(compiler, shrinks, seed):
 @click.command(help=__doc__)
 @click.option("--first", default=0, help="The first seed.")
 @click.option("--count", default=2000)
-@click.option("--compiler", default="eager")
+@click.option(
+    "--compiler", default="eager", help="Or inductor; or schedule, which interprets its kernels."
+)
 @click.option("--jobs", default=2)
 @click.option("--shrink/--no-shrink", "shrinks", default=True)
 @click.option("--refusals", is_flag=True, help="Also print the message of each refusal.")

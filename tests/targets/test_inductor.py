@@ -1,4 +1,4 @@
-"""What Inductor is given, and what it keeps on disk."""
+"""What Inductor is given of a graph with fixed sizes, and what it keeps on disk."""
 
 import pytest
 import torch
@@ -13,10 +13,11 @@ from fxvae.targets.inductor import compile_inductor, inductor_settings
 from fxvae.targets.inductor.workarounds import apply_workarounds
 from tests.ranks import on_ranks
 from tests.small_models import Causal, Recording, residual
-from tests.splitting import check_split, ramp, relative_error, run_split
+from tests.splitting import check_split, ramp, relative_error
 from tests.zoo import ZOO, unwrap
 
-aten, c10d = torch.ops.aten, torch.ops._c10d_functional
+aten = torch.ops.aten
+STATIC = {"compiler": "inductor", "shapes": "static"}
 
 
 class Hinted(Recording):
@@ -59,32 +60,6 @@ def test_the_halo_to_send_is_computed_apart():
     assert all(len(node.users) == 1 for node in compiler.calls(aten.silu.default))
 
 
-def hinted_rank(model, x):
-    """The ops of the first rank's graph, collectives included."""
-    module = run_split(model, x, grid=(2, 1), hide_exchanges=False).partitions[0].emit(0, "")
-    apply_workarounds(module)
-    module.graph.lint()
-    return [node.target for node in module.graph.nodes]
-
-
-def test_a_kernel_is_folded_and_laid_out_while_its_halo_travels():
-    model = torch.nn.Sequential(
-        torch.nn.Conv2d(2, 4, 1), torch.nn.Upsample(scale_factor=2), torch.nn.Conv2d(4, 4, 3, 1, 1)
-    )
-    ops = hinted_rank(model.double(), ramp(1, 2, 13, 11))
-    start, wait = ops.index(c10d.all_to_all_single.default), ops.index(c10d.wait_tensor.default)
-    assert aten.as_strided.default in ops[start:wait]
-    assert aten.flip.default in ops[:wait]
-
-
-def test_a_kernel_that_has_to_be_gathered_waits():
-    def correlate(x):
-        return torch.conv2d(x, x.sum(-2, keepdim=True)[..., :3], padding=(0, 1))
-
-    check_split(correlate, ramp(1, 2, 13, 11), grid=(2, 1), compiler=Hinted())
-    assert aten.as_strided.default not in hinted_rank(correlate, ramp(1, 2, 13, 11))
-
-
 @pytest.mark.parametrize("given", [{}, {"cpp.enable_floating_point_contract_flag": "fast"}])
 def test_gcc_may_not_share_places_on_the_stack(given):
     with torch._inductor.config.patch(inductor_settings(given)):
@@ -104,7 +79,7 @@ def test_a_kernel_that_gcc_12_gets_wrong():
 @torch.no_grad()
 def error_of_ltx_encoder():
     vae, x = ZOO["ltx"].build(), ZOO["ltx"].sample(13, 11)
-    encode = torch.compile(vae.encode, backend="vae_pp", options={"compiler": "inductor"})
+    encode = torch.compile(vae.encode, backend="vae_pp", options=STATIC)
     return relative_error(unwrap(encode(x)), unwrap(vae.encode(x)))
 
 
@@ -130,7 +105,7 @@ def test_compiled_code_is_found_on_disk_and_not_taken_for_another_graphs():
         forget_compiled()
         counters.clear()
         x = torch.randn(1, 1, 3, 3)
-        compiled = torch.compile(shift, backend="vae_pp", options={"compiler": "inductor"})
+        compiled = torch.compile(shift, backend="vae_pp", options=STATIC)
         torch.testing.assert_close(compiled(x), shift(x))
         return counters["inductor"]["fxgraph_cache_hit"]
 

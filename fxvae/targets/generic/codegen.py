@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -46,19 +47,24 @@ def generate(kernel: Kernel, hints: Sequence[int]) -> GeneratedCode:
         strides = [unit * compiler.symbol(next(remaining), least=0) if s else 0 for s in spans[:-1]]
         return compiler.tensor(shape, [*strides, 1][: len(shape)], operand.dtype, kernel.device)
 
-    def run(*tensors: Tensor) -> None:
-        values = list(tensors[: len(kernel.inputs)])
-        for target, *arguments in kernel.ops:
-            args, kwargs = map_leaves(
-                lambda x: values[x.number] if isinstance(x, Value) else x, arguments
-            )
-            if target in REDUCTIONS:  # An operand that is broadcast counts once for each element.
-                args = (args[0].expand(sizes),)
-            values.append(target(*args, **kwargs))
-        for output, result in zip(tensors[len(kernel.inputs) :], kernel.results, strict=True):
-            output.copy_(values[result.number])
+    operands = [example(each) for each in (*kernel.inputs, *kernel.outputs)]
+    return compiler.generate(partial(evaluate, kernel, sizes), operands)
 
-    return compiler.generate(run, [example(each) for each in (*kernel.inputs, *kernel.outputs)])
+
+def evaluate(kernel: Kernel, sizes: Sequence[int], *tensors: Tensor) -> None:
+    """Do op by op what a kernel does to its inputs and outputs. Inductor gets the trace of this."""
+    values = list(tensors[: len(kernel.inputs)])
+
+    def looked_up(x: Any) -> Any:
+        return values[x.number] if isinstance(x, Value) else x
+
+    for target, *arguments in kernel.ops:
+        args, kwargs = map_leaves(looked_up, arguments)
+        if target in REDUCTIONS:  # An operand that is broadcast counts once for each element.
+            args = (args[0].expand(sizes),)
+        values.append(target(*args, **kwargs))
+    for output, result in zip(tensors[len(kernel.inputs) :], kernel.results, strict=True):
+        output.copy_(values[result.number])
 
 
 def typical_numbers(kernel: Kernel) -> Iterator[int]:

@@ -62,13 +62,17 @@ class Executor:
         tensor = partial(_tensor, memory, self._hosts)
         for allocate, call, step, free in self._instructions:
             for new in allocate:
-                memory[new] = torch.empty(new.numel, dtype=new.dtype, device=new.device)
+                memory[new] = _allocated(new)
             args, kwargs = map_leaves(tensor, (list(step.args), step.kwargs))
             _store(memory, step.returns, call(*args, **kwargs))
             del args, kwargs
             for dead in free:
                 del memory[dead]
         return list(map(tensor, self.schedule.outputs))
+
+
+def _allocated(storage: Storage) -> Tensor:
+    return torch.empty(storage.numel, dtype=storage.dtype, device=storage.device)
 
 
 def _launch(kernel: Compiled, numbers: Sequence[int], *tensors: Tensor) -> None:

@@ -68,10 +68,6 @@ def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list
             ) from None
 
 
-def forget_kernels() -> None:
-    _loaded.clear()
-
-
 def _context(device: Any) -> str:
     """All that a kernel's code depends on, besides the kernel."""
     return digest([_generator(), symbolic.describe_target(device)])

@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import fx
 
 from fxvae.cost.memory import may_alias
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, is_elementwise, is_random
+from fxvae.ir.ops import is_elementwise
 from fxvae.ir.types import TensorType
-from fxvae.support._torch.distributed import functional_collectives
 
 aten = torch.ops.aten
 
 #: An operand is worth a buffer of its own if each of its elements is read this often.
 _REUSE = 64
-
-
-def lay_out_weights_while_waiting(graph: fx.Graph) -> None:
-    """Fold a kernel and make it channels-last while the halo travels.
-
-    Inductor would do both only once the halo has arrived.
-    """
-    wait, since = None, set[fx.Node]()
-    for node in list(graph.nodes):
-        if node.target is functional_collectives.wait_tensor.default:
-            wait, since = node, set()
-        since.add(node)
-        if wait is None or node.target is not aten.convolution.default:
-            continue
-        weight = arguments(node)["weight"]
-        shape, steps = type_of(weight).shape, _steps_to(weight, since)
-        if math.prod(shape[2:]) > 1 and wait not in steps and not any(map(is_random, steps)):
-            for step in steps:
-                wait.prepend(step)
-            with graph.inserting_before(wait):
-                moved = call_like(weight, aten.movedim.int, weight, 1, -1)
-                laid_out = call_like(weight, aten.movedim.int, _stored(moved), -1, 1)
-            node.update_arg(1, laid_out)
-        wait = None
-
-
-def _steps_to(node: fx.Node, among: set[fx.Node]) -> list[fx.Node]:
-    """The node and what it is computed from, in order, as far as they are ``among`` these."""
-    found = {node} & among
-    for each in sorted(among, reverse=True):
-        if each in found:
-            found |= among.intersection(each.all_input_nodes)
-    return sorted(found)
 
 
 def store_broadcast_operands(graph: fx.Graph) -> None:

@@ -14,8 +14,6 @@ def apply_workarounds(module: fx.GraphModule) -> None:
     halos.scatter_inner_cats(graph)
     halos.join_channels_last(graph)
     transpose_for_onednn(graph, torch.channels_last_3d)
-    # After the transposition, so that a transposed kernel is also laid out early.
-    buffers.lay_out_weights_while_waiting(graph)
     buffers.store_broadcast_operands(graph)
     buffers.keep_copies_of_slices(graph)
     module.recompile()
