@@ -1,3 +1,6 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from fxvae.cli.launch import devices
@@ -8,6 +11,7 @@ _LINES = pytest.StashKey[list]()
 def pytest_addoption(parser):
     parser.addoption("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
     parser.addoption("--rounds", default=3, type=int, help="timed runs of each contender")
+    parser.addoption("--baseline", default="8b4b389", help="the commit to compare with")
     parser.addoption(
         "--compiler", default="eager", help="for the benchmarks that do not compare compilers"
     )
@@ -21,6 +25,16 @@ def compiler(request):
 @pytest.fixture(scope="session")
 def device_type(request):
     return devices.choose(request.config.getoption("--device"), 2)
+
+
+@pytest.fixture(scope="session")
+def baseline(request, tmp_path_factory):
+    """A folder with the package as it was at an earlier commit."""
+    folder, commit = tmp_path_factory.mktemp("baseline"), request.config.getoption("--baseline")
+    export = ["git", "archive", "--end-of-options", commit, "fxvae"]
+    archive = subprocess.check_output(export, cwd=Path(__file__).parents[1], timeout=60)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True, timeout=60)
+    return folder
 
 
 @pytest.fixture

@@ -3,23 +3,26 @@
 import datetime
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-
-from fxvae.cli.launch import devices
 
 #: The longest wait for one command, compilation included.
 SECONDS = 1800
 
 
 class RankPool:
-    """Each rank holds one ``worker(device)`` object, whose methods :meth:`call` runs."""
+    """Each rank holds one ``worker(device)`` object, whose methods :meth:`call` runs.
 
-    def __init__(self, worker, ranks, device_type):
+    ``source`` is a folder with another release of fxvae, and ``environment`` has more variables.
+    """
+
+    def __init__(self, worker, ranks, device_type, source=None, **environment):
         context = multiprocessing.get_context("spawn")
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
@@ -28,7 +31,9 @@ class RankPool:
             args = worker, rank, ranks, device_type, f"{self._folder.name}/store", theirs
             self._pipes.append(ours)
             self._processes.append(context.Process(target=_serve, args=args))
-            self._processes[-1].start()
+            path = [str(source), *sys.path] if source else sys.path
+            with mock.patch.object(sys, "path", path), mock.patch.dict(os.environ, environment):
+                self._processes[-1].start()
             theirs.close()
 
     def call(self, method, *args):
@@ -66,11 +71,14 @@ def _serve(worker, rank, ranks, device_type, store, pipe):
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     timeout = datetime.timedelta(seconds=SECONDS)
-    with devices.joined(device_type, timeout, dist.FileStore(store, ranks)) as device:
-        state = worker(device)
-        while pipe.poll(SECONDS):
-            method, args = pipe.recv()
-            try:
-                pipe.send((None, getattr(state, method)(*args)))
-            except Exception:
-                pipe.send((traceback.format_exc(), None))
+    device = torch.device(device_type, None if device_type == "cpu" else rank)
+    torch.get_device_module(device).set_device(device)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, f"file://{store}", timeout, ranks, rank)
+    state = worker(device)
+    while pipe.poll(SECONDS):
+        method, args = pipe.recv()
+        try:
+            pipe.send((None, getattr(state, method)(*args)))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))

@@ -129,7 +129,9 @@ class Explanation:
     def __str__(self) -> str:
         rows, cols = self.grid
         unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
-        ranks = [("rank", "work", "received", "peak memory (predicted)", "prepared weights")]
+        ranks: list[tuple[str, ...]] = [
+            ("rank", "work", "received", "peak memory (predicted)", "prepared weights")
+        ]
         for rank in range(self.world_size):
             totals = self.bytes_received, self.peak_memory, self.prepared_weights
             sizes = (in_bytes(each[rank]) for each in totals)

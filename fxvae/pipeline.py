@@ -157,7 +157,9 @@ class PartitionedProgram:
 
     @property
     def _is_generic(self) -> bool:
-        return self._compiler == "inductor" and self.options.shapes == "generic"
+        # Inductor's mode "lite" leaves every op to ATen, and so has no kernels to share.
+        is_lite = self.options.compiler_options.get("fallback_by_default")
+        return self._compiler == "inductor" and self.options.shapes == "generic" and not is_lite
 
     @property
     def _weights(self) -> list[int]:

@@ -149,9 +149,12 @@ class Prologue:
         held = [node for node in nodes if node.op == "get_attr"]
         computed = [node for node in nodes if node.op == "call_function"]
         refs = {node: _Ref(number) for number, node in enumerate([*sources, *held, *computed])}
+
+        def referred(x: Any) -> Any:
+            return refs[x] if isinstance(x, fx.Node) else x
+
         calls: list[Any] = [
-            (node.target, *fx.map_arg((node.args, node.kwargs), refs.__getitem__))
-            for node in computed
+            (node.target, *map_leaves(referred, (node.args, node.kwargs))) for node in computed
         ]
         if memory_format is not None:
             calls.append((aten.clone.default, (refs[result],), {"memory_format": memory_format}))
@@ -172,7 +175,7 @@ def _ancestors(node: fx.Node) -> list[fx.Node]:
 
 
 def _is_worth_keeping(result: Any, sources: Sequence[TensorType]) -> bool:
-    """A weight that is quantised, or stored in a narrow dtype, is not kept a second time in full."""
+    """A weight that is quantised, or stored in a narrow dtype, is not also kept in full."""
     if not isinstance(result, TensorType) or not result.numel:
         return False
     largest = max(sources, key=lambda type_: type_.numel)

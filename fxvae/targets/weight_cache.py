@@ -52,8 +52,12 @@ class PreparedWeights:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         sources = [inputs[place] for place in self._sources]
-        found = fingerprints(map(_in_memory_order, sources)) if self._is_checked else []
-        versions = zip(map(version_of, sources), found or [None] * len(sources), strict=True)
+        found = (
+            fingerprints(map(_in_memory_order, sources))
+            if self._is_checked
+            else [""] * len(sources)
+        )
+        versions = zip(map(version_of, sources), found, strict=True)
         stamps = dict(zip(self._sources, versions, strict=True))
         places = dict(zip(self._sources, map(_place, sources), strict=True))
         with _lock:

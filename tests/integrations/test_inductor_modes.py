@@ -5,7 +5,7 @@ import torch
 
 import fxvae
 from fxvae.support.once import WARNED
-from fxvae.targets import inductor
+from fxvae.targets import generic, inductor
 from tests.runtime.toys import Decoder, assert_exact, latent, our_warnings
 
 MODES = torch._inductor.list_mode_options()
@@ -25,9 +25,11 @@ def settings(monkeypatch):
 
     def compile_(module, inputs, settings, *_, **__):
         given.update(settings)
+        module.recompile()
         return module.forward
 
     monkeypatch.setattr(inductor, "compile_inductor", compile_)
+    monkeypatch.setattr(generic, "compile_generic", compile_)
     monkeypatch.setattr("fxvae.targets.has_cpp_compiler", lambda: True)
     return given
 
@@ -49,6 +51,18 @@ def test_a_mode_goes_with_options_which_override_it(settings):
     fxvae.parallelize(vae, mode="max-autotune-no-cudagraphs", compiler_options=own)
     vae.decode(latent())
     assert settings == {"max_autotune": True, **own}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", sorted(MODES.keys() - {"default"}))
+def test_kernels_for_every_size_compile_in_each_mode(mode):
+    def norm(x):
+        return torch.nn.functional.silu(torch.nn.functional.normalize(x, dim=1))
+
+    with our_warnings():
+        torch.testing.assert_close(
+            torch.compile(norm, backend="vae_pp", mode=mode)(latent()), norm(latent())
+        )
 
 
 def test_another_compiler_leaves_the_mode_out_and_a_wrong_one_is_refused():

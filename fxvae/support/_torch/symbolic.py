@@ -11,8 +11,9 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.export import cpu_features
 
 with explaining_missing_names():
-    from torch._C._dynamo.guards import _reinterpret_tensor
+    from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
     from torch._dynamo.source import LocalSource
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import _config as shapes_config
@@ -50,6 +51,7 @@ class SymbolicCompiler:
         self._symbols: list[Any] = []
 
     def symbol(self, hint: int, least: int) -> Any:
+        """A size, which is at least 1, or a stride, which is at least 0."""
         source = LocalSource(f"number_{len(self._symbols)}")
         expression = self._env.create_symbol(
             hint, source, symbolic_shapes.DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
@@ -57,7 +59,8 @@ class SymbolicCompiler:
         symbol = self._env.create_symintnode(expression, hint=hint, source=source)
         torch._check(symbol >= least)
         self._symbols.append(symbol)
-        return symbol
+        # Torch would take the first for a broadcast, and divide by the second. This guards on them.
+        return int(symbol) if hint == least else symbol
 
     def tensor(
         self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
@@ -94,17 +97,26 @@ class SymbolicCompiler:
 
 @contextmanager
 def configured(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Apply Inductor's ``settings``, and let no symbol be taken for more than 1."""
+    """Apply Inductor's ``settings``, and have it write code that also holds for sizes of 1."""
     from torch._inductor import config
 
-    oblivious: Any = shapes_config
     with (
         config.patch(dict(settings)),
-        oblivious.patch(backed_size_oblivious=True),
+        cast(Any, shapes_config).patch(backed_size_oblivious=True),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
         yield
+
+
+@cache
+def has_code_for(op: Any) -> bool:
+    """Whether Inductor writes code for an elementwise op, and does not merely call ATen."""
+    from torch._inductor import lowering
+    from torch._inductor.decomposition import select_decomp_table
+
+    is_lowered = op in lowering.lowerings and op not in lowering.fallbacks
+    return is_lowered or op in select_decomp_table() or bool(op._can_decompose())
 
 
 def describe_target(device: torch.device) -> object:

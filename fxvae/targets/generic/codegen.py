@@ -23,6 +23,10 @@ SETTINGS: Mapping[str, Any] = {
     "cpp.vec_isa_ok": True,
     # Ranks compile side by side. A pool of workers would take longer to start than a kernel takes.
     "compile_threads": 1,
+    # Compute a value again in each loop that reads it. Storing it would take a hidden buffer.
+    "realize_reads_threshold": 2**10,
+    "realize_opcount_threshold": 2**10,
+    "realize_acc_reads_threshold": 2**10,
     # The guards are checked once for each launch, and not on each call.
     "size_asserts": False,
     "alignment_asserts": False,
@@ -44,7 +48,7 @@ def generate(kernel: Kernel, hints: Sequence[int]) -> GeneratedCode:
     def example(operand: Operand) -> Tensor:
         spans, unit = operand.spans, kernel.stride_unit if any(operand.spans[-1:]) else 1
         shape = [size if is_spanned else 1 for size, is_spanned in zip(sizes, spans, strict=False)]
-        strides = [unit * compiler.symbol(next(remaining), least=0) if s else 0 for s in spans[:-1]]
+        strides = [unit * compiler.symbol(next(remaining), least=0) if s else 1 for s in spans[:-1]]
         return compiler.tensor(shape, [*strides, 1][: len(shape)], operand.dtype, kernel.device)
 
     operands = [example(each) for each in (*kernel.inputs, *kernel.outputs)]

@@ -16,6 +16,7 @@ from fxvae.ir.ops import arguments, is_elementwise
 from fxvae.ir.types import TensorType
 from fxvae.partition.rules import norm
 from fxvae.partition.strategies.formulas import accumulation_dtype
+from fxvae.support.trees import map_leaves
 from fxvae.targets.generic.fusion import REDUCTIONS, reduced_dims
 
 aten = torch.ops.aten
@@ -27,11 +28,15 @@ Decomposition = Callable[[fx.Node, GraphBuilder, dict[str, Any]], fx.Proxy | Non
 
 def decompose(graph: fx.Graph) -> None:
     builder = GraphBuilder(graph=graph)
+
+    def proxied(x: Any) -> Any:
+        return builder.proxy(x) if isinstance(x, fx.Node) else x
+
     for node in list(graph.nodes):
         if decomposition := _DECOMPOSITIONS.get(node.target):
             builder.info = info_of(node)
             with graph.inserting_before(node):
-                args: Any = fx.map_arg(arguments(node), builder.proxy)
+                args = map_leaves(proxied, arguments(node))
                 new = decomposition(node, builder, args)
             if new is not None:
                 node.replace_all_uses_with(new.node)
@@ -45,6 +50,13 @@ def _type(x: fx.Proxy) -> TensorType:
 def _cast(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
     is_idle = _type(args["self"]) == type_of(node) and not args["copy"]
     return args["self"] if is_idle else None
+
+
+def _copy(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
+    source, type_ = args["src"], type_of(node)
+    if not isinstance(source, fx.Proxy) or _type(source).device != type_.device:
+        return None
+    return aten.clone.default(aten.expand.default(_as(source, type_.dtype), type_.shape))
 
 
 def _scaling(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
@@ -138,6 +150,7 @@ def _convolution(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> 
 
 _DECOMPOSITIONS: dict[Any, Decomposition] = {
     aten.to.dtype: _cast,
+    aten.copy.default: _copy,
     **dict.fromkeys((aten.mul.Tensor, aten.div.Tensor), _scaling),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys((aten.pad.default, aten.constant_pad_nd.default), _pad),

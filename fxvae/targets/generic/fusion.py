@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import fx
@@ -17,6 +18,7 @@ from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, is_collective, is_elementwise
 from fxvae.ir.types import TensorType
+from fxvae.support._torch.symbolic import has_code_for
 from fxvae.support.trees import leaves
 from fxvae.targets.generic.views import RESHAPES
 
@@ -82,7 +84,12 @@ def fuse(graph: fx.Graph) -> list[fx.Node | Fusion]:
 
     A fusion is open to more nodes until something outside reads it, or until a layer or a
     collective comes. Putting off its nodes until then changes no result, and hardly any memory.
+
+    A node that is also read after such a barrier, as a residual sum is, ends its fusion. As the
+    only result, it can then be written over an operand.
     """
+    barriers = accumulate(is_heavy(node) or is_collective(node) for node in graph.nodes)
+    stretch = dict(zip(graph.nodes, barriers, strict=True))
     order: dict[fx.Node | Fusion, None] = {}
     open_: dict[fx.Node, Fusion] = {}
     fused: set[fx.Node] = set()
@@ -99,7 +106,8 @@ def fuse(graph: fx.Graph) -> list[fx.Node | Fusion]:
         order[fusion or node] = None
         if fusion:
             fused.update(fusion.nodes)
-            open_.update(dict.fromkeys(fusion.nodes, fusion))
+            if fusion.reduced or all(stretch[user] == stretch[node] for user in node.users):
+                open_.update(dict.fromkeys(fusion.nodes, fusion))
         elif is_heavy(node) or is_collective(node):
             open_.clear()
     return list(order)
@@ -152,11 +160,13 @@ def _is_fusible(node: fx.Node) -> bool:
         is_aten = getattr(node.target, "namespace", None) == "aten"
         if not is_aten or not is_elementwise(node.target) or node.target in _COPIES:
             return False
-        if not isinstance(info_of(node).type, TensorType):
+        if not isinstance(info_of(node).type, TensorType) or not has_code_for(node.target):
             return False
     types = leaves([info_of(x).type for x in (node, *node.all_input_nodes)], TensorType)
     is_plain = all(type_.numel and not type_.dtype.is_complex for type_ in types)
-    return is_plain and len({type_.device for type_ in types}) == 1
+    # Arithmetic on integers alone makes indices. It is small, and full of sizes.
+    has_floats = any(type_.dtype.is_floating_point for type_ in types)
+    return is_plain and has_floats and len({type_.device for type_ in types}) == 1
 
 
 def _trimmed(shape: Shape) -> Shape:

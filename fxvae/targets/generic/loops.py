@@ -16,7 +16,7 @@ from fxvae.ir.ops import arguments
 from fxvae.ir.types import TensorType
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.support.trees import map_leaves
-from fxvae.targets.generic.fusion import CASTS, REDUCTIONS, Fusion, is_broadcast
+from fxvae.targets.generic.fusion import CASTS, REDUCTIONS, Fusion, is_broadcast, reduced_dims
 from fxvae.targets.generic.kernel import (
     ALIGNMENT,
     STRIDE_UNIT,
@@ -38,6 +38,10 @@ _KEPT_HINTS = (3, 5, 4093)
 _INNER_HINT, _PIXELS_HINT, _RANKS_HINT = 128, 251, 7
 #: The number that these take is often a count, or depends on the channels.
 _WITH_NUMBER = frozenset((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor))
+
+_SUMS = frozenset((aten.sum.dim_IntList, aten.mean.dim, aten.linalg_vector_norm.default))
+#: The most terms that a CPU adds up one after another in float32.
+_LONGEST_SUM = 4096
 
 #: Makes a tensor of no dims that holds a number.
 Constant = Callable[[Any, TensorType], View]
@@ -179,7 +183,11 @@ class _Body:
             value = self._op(aten._to_copy.default, args[0], dtype=type_of(node).dtype)
         elif node.target in REDUCTIONS:
             named = {name: x for name, x in arguments(node).items() if name != "self"}
-            value = self._op(node.target, args[0], **named)
+            if _sums_many_floats(node):
+                wide = self._op(node.target, args[0], **named | {"dtype": torch.float64})
+                value = self._op(aten._to_copy.default, wide, dtype=type_of(node).dtype)
+            else:
+                value = self._op(node.target, args[0], **named)
         elif self._takes_number(node):
             value = self._with_number(node, *args)
         else:
@@ -236,3 +244,15 @@ class _Body:
         x = self._op(aten._to_copy.default, x, dtype=wide.dtype)
         result = self._op(node.target, x, given, **node.kwargs)
         return self._op(aten._to_copy.default, result, dtype=dtype)
+
+
+def _sums_many_floats(node: fx.Node) -> bool:
+    """Whether a CPU must sum in float64. Inductor sums in a cascade only if it knows the length.
+
+    A sum over several dims counts as long at any size, so that it stays one kernel.
+    """
+    x, dims = type_of(node.all_input_nodes[0]), reduced_dims(node)
+    if node.target not in _SUMS or x.device.type != "cpu":
+        return False
+    is_floating = x.dtype.is_floating_point and type_of(node).dtype.is_floating_point
+    return is_floating and (len(dims) > 1 or x.shape[dims[0]] > _LONGEST_SUM)

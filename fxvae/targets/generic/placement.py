@@ -110,6 +110,6 @@ class Placement:
 
 def _keeps_channels(user: fx.Node, node: fx.Node) -> bool:
     """Whether ``user`` is channels-last with no copy, if ``node`` is."""
-    if user.target is aten.cat.default:
+    if user.target in (aten.cat.default, aten.slice.Tensor, aten.clone.default):
         return type_of(user).ndim == type_of(node).ndim
     return user.target in RESHAPES and type_of(user).shape[:2] == type_of(node).shape[:2]

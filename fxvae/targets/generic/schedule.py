@@ -40,7 +40,7 @@ from fxvae.targets.onednn import choose_kernel
 
 aten = torch.ops.aten
 
-_SCATTERS = {
+_SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
@@ -96,34 +96,42 @@ class _Scheduler:
         return view
 
     def fusion(self, fusion: Fusion) -> None:
-        operands = {x: self._values[x] for x in fusion.operands}
         if len(fusion.nodes) == 1 and fusion.nodes[0].target in CASTS:
-            return self._copy_of(fusion.nodes[0])
+            self._copy_of(fusion.nodes[0])
+            return
+        operands = {x: self._values[x] for x in fusion.operands}
         ndim, stored = len(fusion.shape), fusion.results
         largest = max(operands.values(), key=lambda view: view.distinct)
-        wanted = (self._placement.preferred(x) for x in stored if type_of(x).ndim == ndim)
+        wanted = (self._placement.preferred(x) for x in stored if _ndim(x) == ndim)
         order = next(filter(None, wanted), largest.broadcast_to(fusion.shape).order)
         nest = LoopNest(fusion, order, largest.storage.device)
 
-        readable: dict[View, View] = {}
-        for view in operands.values():
-            if view not in readable:
-                is_fine = nest.can_read(view)
-                readable[view] = view if is_fine else self._copied(view, nest.order_for(view.shape))
-        results = {}
-        for node in stored:
-            own = nest.order_for(type_of(node).shape)
-            window = self._placement.window(node, own)
-            is_fine = window is not None and nest.can_read(window)
-            results[node] = window if window and is_fine else View.dense(type_of(node), own)
+        readable = {
+            view: view if nest.can_read(view) else self._copied(view, nest.order_for(view.shape))
+            for view in dict.fromkeys(operands.values())
+        }
+        # One loop with one result reads each element before it writes there, and never again.
+        spare = list(readable.values()) if len(stored) == 1 and not fusion.reduced else []
+        results = {node: self._destination(node, nest, spare) for node in stored}
         read = {x: readable[view] for x, view in operands.items()}
         self.steps.append(Step(*nest.launch(read, results, self._number)))
-
         for node in fusion.nodes:
             if node in results:
                 self._bind(node, results[node])
             elif is_broadcast(node) and node.args[0] in self._values:
                 _HANDLERS[node.target](self, node)
+
+    def _destination(self, node: fx.Node, nest: LoopNest, spare: Sequence[View]) -> View:
+        """Where a kernel writes: into a joined tensor, over a dead operand, or to new memory."""
+        order = nest.order_for(type_of(node).shape)
+        if (window := self._placement.window(node, order)) and nest.can_read(window):
+            return window
+        for view in spare:
+            is_alone = [other.storage for other in spare].count(view.storage) == 1
+            is_spare = is_alone and view.type == type_of(node) and self._may_overwrite(view)
+            if is_spare and (same := view.as_dense(order)):
+                return same
+        return View.dense(type_of(node), order)
 
     def rearrange(self, node: fx.Node) -> None:
         self._bind(node, self._first(node).through(node.target, *node.args[1:], **node.kwargs))
@@ -171,7 +179,7 @@ class _Scheduler:
         self._bind(node, View.dense(type_of(node), row_major(_ndim(node))))
 
     def scatter(self, node: fx.Node) -> None:
-        base, source = (self._values[x] for x in node.args[:2])  # type: ignore[index]
+        base, source = map(self._value, node.args[:2])
         if not self._may_overwrite(base) or source.storage is base.storage:
             base = self._copied(base, base.order)
         self._copy(base.through(_SCATTERS[node.target], *node.args[2:], **node.kwargs), source)
@@ -190,11 +198,11 @@ class _Scheduler:
         self._bind(node, self._first(node))
 
     def pick(self, node: fx.Node) -> None:
-        self._bind(node, self._first(node)[node.args[1]])  # type: ignore[index]
+        self._bind(node, self._value(node.args[0])[node.args[1]])
 
     def convolution(self, node: fx.Node) -> None:
         order = channels_last(_ndim(node))
-        x, *others = fx.map_arg(node.args, self._values.__getitem__)  # type: ignore[misc]
+        x, *others = map_leaves(self._value, node.args)
         op, args = choose_kernel(node, (self._dense(x, order), *others))
         self._call(node, op, args, {}, order)
 
@@ -212,8 +220,7 @@ class _Scheduler:
             x.storage.is_private &= is_heavy(node)  # The op may keep it, or return a view of it.
             return x
 
-        values = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        args, kwargs = map_leaves(passed, values)
+        args, kwargs = map_leaves(passed, map_leaves(self._value, (node.args, node.kwargs)))
         is_like_first = args and isinstance(args[0], View) and not is_collective(node)
         follows = is_like_first and not is_heavy(node) and not may_alias(node)
         self._call(node, node.target, args, kwargs, args[0].order if follows else ())
@@ -228,6 +235,9 @@ class _Scheduler:
         returns = map_leaves(result, info_of(node).type)
         self.steps.append(Step(op, args, kwargs, returns))
         self._bind(node, returns)
+
+    def _value(self, argument: Any) -> Any:
+        return self._values[argument] if isinstance(argument, fx.Node) else argument
 
     def _first(self, node: fx.Node) -> View:
         view: View = self._values[node.all_input_nodes[0]]

@@ -1,4 +1,4 @@
-"""A schedule: the calls that run a graph, with the place in memory of all that they read and write."""
+"""A schedule: the calls that run a graph, with the place in memory of each tensor."""
 
 from __future__ import annotations
 

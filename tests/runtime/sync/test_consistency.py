@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from fxvae.ir.fingerprint import fingerprints
+from fxvae.ir.fingerprint import fingerprints, fingerprints_by_sums
 from fxvae.runtime.plan_cache import PlanCache
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.groups import find_group
@@ -18,8 +18,12 @@ from tests.ranks import on_ranks
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8]
 
 
+on_any_device = pytest.mark.parametrize("fingerprints", [fingerprints, fingerprints_by_sums])
+
+
+@on_any_device
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_fingerprint_sees_one_bit_and_every_move(dtype):
+def test_a_fingerprint_sees_one_bit_and_every_move(dtype, fingerprints):
     x = (torch.randn(2, 3, 256, 129) * 30).to(dtype)
     variants = [x, x.flip(0), x.flip(-1), x.flatten().roll(2**16), -x]
     for place in (0, x.nbytes // 2, x.nbytes - 1):
@@ -28,7 +32,8 @@ def test_a_fingerprint_sees_one_bit_and_every_move(dtype):
     assert len(set(fingerprints(variants))) == len(variants)
 
 
-def test_a_fingerprint_ignores_memory_format_threads_and_neighbours():
+@on_any_device
+def test_a_fingerprint_ignores_memory_format_threads_and_neighbours(fingerprints):
     x = torch.randn(2, 3, 256, 129)
     x[0, 0, 0, :2] = torch.tensor([torch.nan, torch.inf])
     shifted = torch.cat([torch.zeros(1), x.flatten()])[1:]

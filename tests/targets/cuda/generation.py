@@ -8,6 +8,8 @@ from unittest import mock
 
 from torch._inductor.graph import GraphLowering
 
+from fxvae.support._torch import symbolic
+from fxvae.targets.generic import kernel_cache
 from tests.smallest import SMALLEST
 from tests.zoo import unwrap
 
@@ -31,8 +33,11 @@ class Code:
 
 
 @contextmanager
-def generating():
-    """Yield a list that gets the code of each graph. What Inductor returns cannot be called."""
+def generating(load=lambda code: None):
+    """Yield a list that gets the code of each graph, or of each kernel for every size.
+
+    What Inductor returns for a graph cannot be called. A kernel is what ``load`` makes of its code.
+    """
     generated = []
 
     def generate(graph):
@@ -40,7 +45,15 @@ def generating():
         generated.append(Code(wrapper.value, dict(graph.constants)))
         return SimpleNamespace(call=None)
 
-    with mock.patch.object(GraphLowering, "compile_to_module", generate):
+    def load_kernel(path):
+        generated.append(Code(path.read_text(), {}))
+        return load(generated[-1])
+
+    with (
+        mock.patch.object(GraphLowering, "compile_to_module", generate),
+        mock.patch.object(symbolic, "load_code", load_kernel),
+        mock.patch.object(kernel_cache, "_loaded", {}),
+    ):
         yield generated
 
 

@@ -17,7 +17,10 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.select_algorithm import extern_kernels
 from triton.runtime.interpreter import TensorHandle
 
-from fxvae.targets import inductor
+from fxvae.ir.metadata import annotate, info_of
+from fxvae.support.trees import map_leaves
+from fxvae.targets import generic, inductor
+from fxvae.targets.generic.schedule import schedule
 from tests.targets.cuda.generation import generating
 
 _CUDA = torch.device("cuda:0")
@@ -42,12 +45,23 @@ def interpreting():
         return lambda *args: call([*held, *args])
 
     with (
-        generating() as generated,
+        generating(_load) as generated,
+        mock.patch.object(generic, "schedule", _schedule_for_cuda),
         mock.patch.object(inductor, "inductor_compile", compile_for_cuda),
         mock.patch.object(triton_helpers, "libdevice", _LIBDEVICE),
         np.errstate(all="ignore"),  # Masked lanes compute on anything.
     ):
         yield generated
+
+
+def _schedule_for_cuda(graph, inputs):
+    """Schedule a graph as if it were on a GPU, and then keep its tensors on the CPU."""
+    for node in graph.nodes:
+        annotate(node, type=map_leaves(lambda t: t and t.on(_CUDA), info_of(node).type))
+    scheduled = schedule(graph, inputs)
+    for storage in (*scheduled.lifetimes(), *scheduled.constants):
+        storage.device = torch.device("cpu")
+    return scheduled
 
 
 def _load(code):

@@ -1,16 +1,20 @@
 """The code of a rank whose tensors are on "cuda": what it launches, and that it compiles."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from torch._inductor.codecache import PyCodeCache
 
 from fxvae.api.offline import skip, visit_graphs
+from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.ops import is_collective
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.pipeline import partition
-from fxvae.targets import inductor
+from fxvae.targets import generic, inductor
+from fxvae.targets.generic import compile_generic
 from tests.targets.cuda.generation import generating, workload
 
 #: Not the current device, so that a tensor which is made on that one shows.
@@ -18,8 +22,8 @@ DEVICE = torch.device("cuda:3")
 RANK, GRID = 1, (2, 2)
 
 
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
+pytestmark = pytest.mark.timeout(1800)
+each_workload = pytest.mark.parametrize(
     ("name", "direction", "dtype", "options"),
     [
         ("sd", "decode", torch.bfloat16, {}),
@@ -28,10 +32,13 @@ RANK, GRID = 1, (2, 2)
     ],
     ids=str,
 )
-def test_a_ranks_code_compiles_for_sm_90(name, direction, dtype, options, monkeypatch):
+
+
+@each_workload
+def test_a_ranks_static_code_compiles_for_sm_90(name, direction, dtype, options, monkeypatch):
     vae, function, x = workload(name, direction)
     vae.to(dtype).to(DEVICE)
-    parsed, given = Options.parse({"grid": GRID, **options}), []
+    parsed, given = Options.parse({"grid": GRID, "shapes": "static", **options}), []
 
     def compile_(module, *args, compile_=inductor.compile_inductor):
         ops = [node.target._opname for node in module.graph.nodes if is_collective(node)]
@@ -54,6 +61,60 @@ def test_a_ranks_code_compiles_for_sm_90(name, direction, dtype, options, monkey
         assert set(re.findall(r"set_device\((\d)\)", code.call)) == {str(DEVICE.index)}
         assert all(x.device == DEVICE for x in code.constants.values())
         assert not re.findall(r"empty_strided_cpu|cpp_fused|\.item\(\)", code.call), "host work"
+    assert_all_compile(generated)
+
+
+@each_workload
+def test_a_ranks_kernels_for_every_size_compile_for_sm_90(name, direction, dtype, options):
+    vae, function, x = workload(name, direction)
+    vae.to(dtype).to(DEVICE)
+    with generating() as generated:
+        planned, schedule = scheduled(function, x.to(dtype).to(DEVICE), grid=GRID, **options)
+        known = len(generated)
+        scheduled(function, torch.cat([x, x], -2).to(dtype).to(DEVICE), grid=(4, 1), **options)
+    assert len(generated) == known, "another size and another grid need no new kernel"
+    ops = [getattr(step.action, "_opname", "") for step in schedule.steps]
+    assert sum(op.startswith("all_") for op in ops) == len(planned.plan.collectives) > 0
+    assert ops.count("wait_tensor") == len(planned.plan.collectives)
+    assert {storage.device for storage in schedule.lifetimes()} == {DEVICE}
+    for code in generated:
+        assert set(re.findall(r"set_device\((\d)\)", code.call)) == {str(DEVICE.index)}
+        assert not re.findall(r"empty_strided_cpu|cpp_fused|\.item\(\)", code.call), "host work"
+    assert_all_compile(generated)
+
+
+def test_offsets_past_32_bits_get_a_kernel_of_their_own():
+    def indices(rows):
+        x = torch.empty(1, rows, 1024, 128, device="meta", dtype=torch.bfloat16).movedim(-1, 1)
+        builder = GraphBuilder()
+        given = builder.input("x", TensorType.of(x).on(DEVICE))
+        compile_generic(builder.finish([torch.ops.aten.silu.default(given)]), [x], {})
+        return {
+            kind for code in generated for kind in re.findall(r"'xnumel': '(i\d+)'", code.source)
+        }
+
+    with generating() as generated:
+        assert indices(8) == indices(2**14 - 1) == {"i32"}
+        assert len(generated) == 1
+        assert indices(2**14 + 1) == {"i32", "i64"}
+        assert "tl.int64" in generated[-1].source
+
+
+def scheduled(function, x, **options):
+    """The plan of a call, and the schedule of one rank, whose kernels have been generated."""
+    parsed, found = Options.parse(options), []
+
+    def visit(source, values):
+        found.append(planned := partition(source, values, parsed.grid.size, parsed))
+        planned.compile(planned.lower(RANK, "group"), source.tensors(values))
+        return skip(planned, source, values)
+
+    with mock.patch.object(generic, "Executor", lambda schedule, _: found.append(schedule)):
+        visit_graphs(function, [x], visit, options=parsed)
+    return found
+
+
+def assert_all_compile(generated):
     kernels = {each for code in generated for each in code.kernels.items()}
     assert kernels
     for kernel_name, source in kernels:

@@ -18,13 +18,14 @@ from tests.targets.cuda.interpreter import interpreting
     ],
     ids=str,
 )
+@pytest.mark.parametrize("shapes", ["generic", "static"])
 @torch.no_grad()
-def test_the_kernels_compute_what_one_device_does(name, direction, dtype, grid, options):
+def test_the_kernels_compute_what_one_device_does(name, direction, dtype, grid, options, shapes):
     vae, function, x = workload(name, direction)
     truth = function(x)
     vae.to(dtype)
     rounding = relative_error(function(x.to(dtype)), truth)
-    options = {"compiler": "inductor", "hardware": "accelerator", **options}
+    options = {"compiler": "inductor", "hardware": "accelerator", "shapes": shapes, **options}
     with interpreting() as generated:
         outcome = run_split(function, x.to(dtype), grid=grid, **options)
     assert any(code.kernels for code in generated)
