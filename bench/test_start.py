@@ -145,7 +145,6 @@ def test_memory_levels_off_over_200_sizes(preset, device_type, tmp_path, report)
             memory.append(max(pool.call("memory")))
     report(f"{preset}: MiB after every 25 sizes: {' '.join(f'{m / 2**20:.0f}' for m in memory)}")
     slowest = " ".join(f"{each:.1f}" for each in sorted(seconds[1:])[-5:])
-    report(
-        f"  {kernels_in(tmp_path)} kernels; a call at a new size takes {statistics.median(seconds):.1f} s, the slowest {slowest}"
-    )
+    median = statistics.median(seconds)
+    report(f"  {kernels_in(tmp_path)} kernels; seconds a call: median {median:.1f}, most {slowest}")
     assert max(memory[-2:]) <= (1 + LARGEST_GROWTH) * max(memory[:-2])

@@ -170,7 +170,7 @@ class Layout:
         return ", ".join(cuts) or "whole"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _shards(layout: Layout) -> RankRegions:
     shards = [everything(layout.shape)]
     for sharding, parts in zip(layout.shardings, layout.grid, strict=True):

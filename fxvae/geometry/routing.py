@@ -45,7 +45,7 @@ class Route:
         return groups
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def route(have: RankRegions, want: RankRegions) -> Route:
     """Intersect what each rank wants with what each rank has.
 
@@ -68,7 +68,7 @@ def route(have: RankRegions, want: RankRegions) -> Route:
     return Route(have, want, tuple(pieces))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def route_in_place(have: RankRegions, want: RankRegions) -> Route:
     """Return a route on which nothing moves: each rank keeps its shard, and the rest is padding.
 

@@ -8,13 +8,13 @@ from itertools import accumulate, groupby, pairwise, starmap
 from fxvae.geometry.indices import Indices, RankRegions, Region, Shape, along, locate
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def is_inside(regions: RankRegions, shape: Shape) -> bool:
     """Whether no region reaches into the padding around a tensor of ``shape``."""
     return all(i.within(size) for region in regions for i, size in zip(region, shape, strict=True))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def before_reindex(indices: Region, shape: Shape, regions: RankRegions) -> RankRegions:
     """Map regions of ``x[indices]`` to regions of ``x``, which has ``shape``."""
     unchanged = [each == Indices.span(0, size) for each, size in zip(indices, shape, strict=True)]
@@ -25,7 +25,7 @@ def before_reindex(indices: Region, shape: Shape, regions: RankRegions) -> RankR
     return tuple(tuple(starmap(source, enumerate(region))) for region in regions)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def before_squeeze(regions: RankRegions, shape: Shape, source: Shape) -> RankRegions | None:
     """Map regions of ``shape`` to regions of ``source``, which differs only by dims of size 1.
 
@@ -41,7 +41,7 @@ def before_squeeze(regions: RankRegions, shape: Shape, source: Shape) -> RankReg
     return tuple(found)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def before_concat(regions: RankRegions, dim: int, sizes: Shape) -> list[RankRegions] | None:
     """Map regions of a concatenation along ``dim`` to regions of its parts, of these ``sizes``.
 

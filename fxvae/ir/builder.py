@@ -13,6 +13,7 @@ from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import NodeInfo, info_of, set_info
 from fxvae.ir.type_inference import result_type
 from fxvae.ir.types import TensorType
+from fxvae.support._torch.graph_module import CollectableModule
 from fxvae.support.trees import leaves, map_leaves
 
 
@@ -92,7 +93,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
     def finish(self, outputs: Sequence[Any]) -> fx.GraphModule:
         self._append("output", "output", (self.create_arg(tuple(outputs)),), {}, None)
         self.graph.eliminate_dead_code()
-        return fx.GraphModule(self._root, self.graph, "RankGraph")
+        return CollectableModule(self._root, self.graph, "RankGraph")
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, fx.Proxy):

@@ -87,7 +87,7 @@ class Collective:
         return (sum(self.receive_counts(rank)) - self.counts[rank][rank]) * self.dtype.itemsize
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def build_collective(
     routes: tuple[Route, ...], dtype: torch.dtype, gather_only: bool
 ) -> Collective | None:

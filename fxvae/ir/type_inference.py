@@ -14,7 +14,7 @@ from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
 
 _KNOWN: dict[tuple[Any, str], Any] = {}
-_MOST_KNOWN = 2**16
+_MOST_KNOWN = 2**13
 
 
 def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

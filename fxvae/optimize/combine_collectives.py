@@ -114,7 +114,7 @@ def _recipe(
     return (needed.pop(), calls[::-1]) if len(needed) == 1 else None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _halos(way: Route) -> dict[int, RankRegions]:
     """For each dim along which ranks need rows of others, the region that each one needs."""
     all_ = reduce(_hull, way.have)

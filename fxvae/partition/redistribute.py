@@ -151,7 +151,7 @@ def _canonical(request: RegionRequest) -> RegionRequest:
     return request._replace(fill=None) if unused else request
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _bounds(regions: RankRegions, held: RankRegions) -> PerRank | None:
     """Return the slices that take ``regions`` out of ``held`` on each rank, if there are any."""
     if converges(held, regions):  # Replicas would differ in their strides, and so in their sums.

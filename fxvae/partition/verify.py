@@ -107,7 +107,7 @@ def _check_layouts(step: Step) -> None:
         _require(shapes == [type_.shape], f"its result is {shapes}, not {type_}")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _check_cover(layout: Layout) -> None:
     """Check that the shards cover the tensor exactly once."""
     for sharding, parts in zip(layout.shardings, layout.grid, strict=True):
@@ -135,7 +135,7 @@ def _check_fetch(fetch: Fetch) -> None:
         _check_delivery(routes, fetch.collective)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _has_gaps(route: Route) -> bool:
     """Whether some rank wants an index that no rank has."""
     return any(
@@ -144,7 +144,7 @@ def _has_gaps(route: Route) -> bool:
     )
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _check_delivery(routes: tuple[Route, ...], collective: Collective | None) -> None:
     """Check that all that a rank expects is sent to it, and that both ends agree on the counts."""
     for rank in range(len(routes[0].have)):

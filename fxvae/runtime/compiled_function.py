@@ -46,8 +46,8 @@ class CompiledFunction:
     """Plans and compiles one of Dynamo's graphs for each set of input shapes, and runs it.
 
     A plan needs fixed sizes. They are fixed here and not by Dynamo's guards, so a graph that Dynamo
-    has made symbolic needs no new Dynamo trace for a new size. It is still captured, planned and
-    compiled again. ``hints`` are warnings by subject, to give if several ranks run the graph.
+    has made symbolic needs no new Dynamo trace for a new size. It is still captured and planned
+    again. ``hints`` are warnings by subject, to give if several ranks run the graph.
     """
 
     def __init__(

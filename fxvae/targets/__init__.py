@@ -1,5 +1,6 @@
 """The compilers that run a rank's graph: eager, Inductor, Ascend's, or the user's own.
 
+``generic`` makes Inductor's kernels serve every size. All others compile a graph at fixed sizes.
 A new target is a module or folder here, a branch of ``_compile`` below, and a value of the
 ``compiler`` option. It is imported only once it is chosen. May import ``lower`` and the layers
 below it.

@@ -1,4 +1,4 @@
-"""Compiles each distinct graph once in a process.
+"""Compiles each distinct graph of fixed sizes once in a process.
 
 Equal graphs are common. Clips of two lengths have the same bodies. And Dynamo traces a function
 anew once it has seen a second shape, and from then on sends the first shape through the new graph

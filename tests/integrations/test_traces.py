@@ -29,7 +29,9 @@ def alive():
     gc.collect()  # The first frees a graph's code, which only then lets go of the graph.
     kinds = DynamoGraph, CompiledFunction, fx.Graph, torch._dynamo.guards.GuardManagerWrapper
     objects = [type(each) for each in gc.get_objects()]
-    return [objects.count(kind) for kind in kinds]
+    sources = torch.fx.graph_module._loader.eval_cache.values()
+    rank_graphs = sum("aten.convolution" in source for source in sources)
+    return [*(objects.count(kind) for kind in kinds), rank_graphs]
 
 
 @pytest.mark.parametrize("between", [nn.Identity, Breaks])

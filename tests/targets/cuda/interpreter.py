@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import extern_kernels
 from triton.runtime.interpreter import TensorHandle
 
@@ -67,6 +68,9 @@ def _schedule_for_cuda(graph, inputs):
 def _load(code):
     scope = {"__name__": "generated"}
     exec(re.sub(r"torch\.ops\.aten\._scaled_dot_product_(\w+)\.default", r"\1", code.source), scope)
+    for kernel in scope.values():  # The interpreter takes the first, and pays for each block.
+        if isinstance(kernel, CachingAutotuner):
+            kernel.configs = sorted(kernel.configs, key=lambda c: -c.kwargs.get("XBLOCK", 1))
     libraries = SimpleNamespace(**vars(extern_kernels) | {"convolution": _convolution})
     scope.update(
         {name: x.cpu() for name, x in code.constants.items()},
