@@ -18,11 +18,11 @@ import fxvae
 from bench.rank_pool import RankPool, seconds_of
 from fxvae.models.presets import build_preset
 
-#: The latent at the first call, and then its rows and columns: odd, with uneven cuts, and wide.
+#: The latent at the first call, and then other rows and columns: odd, not square, or both.
 SIZES = {
-    "sd": ((1, 4, 32, 32), [(33, 27), (31, 31), (24, 40)]),
-    "qwen-image": ((1, 16, 1, 32, 32), [(33, 27), (31, 31), (24, 40)]),
-    "wan2.1": ((1, 16, 3, 16, 16), [(17, 13), (15, 15), (12, 20)]),
+    "sd": ((1, 4, 32, 32), [(33, 27), (31, 31), (24, 40), (37, 25)]),
+    "qwen-image": ((1, 16, 1, 32, 32), [(33, 27), (31, 31), (24, 40), (37, 25)]),
+    "wan2.1": ((1, 16, 3, 16, 16), [(17, 13), (15, 15), (12, 20), (19, 13)]),
 }
 #: As shares of the baseline's wait at its first call, or at its new size.
 COLD_WAIT, NEW_SIZE_WAIT, RESTART_WAIT = 1 / 3, 1 / 20, 1 / 8

@@ -14,12 +14,8 @@ from fxvae.runtime.dispatch import device_of
 from fxvae.runtime.modes import apply_mode, parse_with_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import explaining_missing_names, frames
-from fxvae.support._torch.dynamo import spare_a_recompile, stay_static
+from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.targets.cache import forget_compiled
-
-#: A trace with symbolic sizes takes about three times as long as one with fixed sizes, and serves
-#: many. Most callers use a few sizes, so it pays only for one that has already used this many.
-_STATIC_TRACES = 8
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.
 heartbeat.start()
@@ -49,8 +45,6 @@ def vae_pp(
     spare_a_recompile()
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
     dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
-    if not dynamo_graph.graph_break and not is_overlap:
-        stay_static(dynamo_graph.data, _STATIC_TRACES)
     hints = tiling_hints(module)
     compiled: CompiledFunction | None = None
 

@@ -105,14 +105,3 @@ def test_inductor_keeps_the_collectives_of_ranks_that_only_send_or_own_nothing()
     error, *others = on_ranks(3, _thin_error)
     assert error < 1e-6
     assert others == [None, None]
-
-
-@torch.no_grad()
-def test_the_first_sizes_are_traced_statically_and_later_ones_share_a_trace():
-    run = torch.compile(lambda x: x.sin(), backend="vae_pp", options={"compiler": "eager"})
-    counters, traces = torch._dynamo.utils.counters, []
-    counters.clear()
-    for rows in range(3, 15):
-        run(torch.ones(1, 1, rows, 2))
-        traces.append(counters["stats"]["unique_graphs"])
-    assert traces == [*range(1, 10), 9, 9, 9]

@@ -66,11 +66,8 @@ class DynamoGraph:
         self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
         # No other op can tell where in its storage an input starts.
         self._reads_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
-        #: The placeholders of the tensors that are not weights.
-        self.data = [node for node, weight in owners if not weight]
-        self._sizes = (
-            SymbolicSizes(nodes, self.data) if resizable and not self.graph_break else None
-        )
+        data = [node for node, weight in owners if not weight]
+        self._sizes = SymbolicSizes(nodes, data) if resizable and not self.graph_break else None
 
     @property
     def weights(self) -> dict[int, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -60,31 +60,9 @@ def retrace_with_symbolic_sizes(placeholders: list[fx.Node]) -> None:
     if _RETRACING in config.dynamic_sources:
         config.dynamic_sources = config.dynamic_sources.partition(_RETRACING)[0]
         return
-    config.dynamic_sources += ",".join((_RETRACING, *map(_source_name, placeholders)))
+    names = (node.meta["grapharg"].source.name for node in placeholders)
+    config.dynamic_sources += ",".join((_RETRACING, *(n() if callable(n) else n for n in names)))
     raise TensorifyScalarRestartAnalysis  # The one restart that Dynamo takes from a backend.
-
-
-def stay_static(placeholders: Iterable[fx.Node], traces: int) -> None:
-    """From inside a backend, keep Dynamo from making these inputs' sizes symbolic if they change.
-
-    This holds only until it has traced the function ``traces`` times.
-    """
-    from torch._dynamo import pgo
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    trace = torch._guards.CompileContext.current_compile_id()
-    if trace is None or (trace.frame_compile_id or 0) + 1 >= traces:
-        return
-    code, names = InstructionTranslator.current_tx().f_code, list(map(_source_name, placeholders))
-    for function, seen in pgo.get_code_state().items():
-        if (function.name, function.firstlineno) == (code.co_name, code.co_firstlineno):
-            for name in names:
-                seen.automatic_dynamic.pop(name, None)
-
-
-def _source_name(placeholder: fx.Node) -> str:
-    name = placeholder.meta["grapharg"].source.name
-    return str(name() if callable(name) else name)
 
 
 def size_expression(size: Any) -> Any:
