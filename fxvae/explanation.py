@@ -6,7 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
+
+from torch import fx
 
 from fxvae.cost.memory import memory_at_nodes
 from fxvae.cost.time import seconds
@@ -94,6 +97,11 @@ class Explanation:
         return dict(Counter(step.rewrite.value for step in self._steps()))
 
     @property
+    def winograd(self) -> dict[str, int]:
+        """How many convolutions run in each Winograd form, such as ``"F(4×4, 3×3)"``."""
+        return dict(Counter(self._forms.values()))
+
+    @property
     def warnings(self) -> list[str]:
         """Ops that are gathered for, graph breaks, and tensors too large for some kernels."""
         found = list(plan_warnings(self._plans).values())
@@ -108,22 +116,22 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Return all totals and one entry for each node, ready for ``json.dump``."""
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
-        totals = {
-            name: getattr(self, name)
-            for name in (*names.split(), "prepared_weights", "seconds", "rewrites", "warnings")
-        }
+        names += " prepared_weights seconds rewrites winograd warnings"
+        totals = {name: getattr(self, name) for name in names.split()}
         return totals | {"nodes": [self._node(step) for step in self._steps()]}
 
     def table(self) -> str:
         """Return a table with one line for each node that is sharded or that communicates."""
         rows = [("node", "module", "shape", "layout", "rewrite", "received", "why")]
         for step in self._steps():
-            if step.rewrite is not Rewrite.REPLICATED:
+            if step.rewrite is not Rewrite.REPLICATED or step.node in self._forms:
                 node, layout = self._node(step), step.layouts[0] if step.layouts else None
                 most = max(node["bytes_received"])
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
-                rows.append((*cells, in_bytes(most) if most else "", step.reason))
+                form = node["winograd"] and f"it runs as Winograd {node['winograd']}"
+                why = "; ".join(filter(None, (step.reason, form)))
+                rows.append((*cells, in_bytes(most) if most else "", why))
         return "\n".join(columns(rows))
 
     def __str__(self) -> str:
@@ -151,12 +159,26 @@ class Explanation:
             f"Predicted time: {in_seconds(self.seconds)}, at {self._hardware}.",
             "\n".join(columns(ranks)),
             "\n".join(columns(rewrites)),
+            self._convolutions,
             "\n".join(dict.fromkeys(notes)),
             "\n".join(f"Warning: {warning}" for warning in self.warnings),
         ]
         return "\n\n".join(filter(None, sections))
 
     __repr__ = __str__
+
+    @cached_property
+    def _forms(self) -> dict[fx.Node, str]:
+        layers = (each.winograd_layers.items() for each in self._partitions)
+        return {node: str(layer) for node, layer in chain.from_iterable(layers)}
+
+    @property
+    def _convolutions(self) -> str:
+        count = sum(op_name(step.node) == "aten.convolution" for step in self._steps())
+        kinds = [f"{number} as Winograd {form}" for form, number in self.winograd.items()]
+        kinds += [f"{count - len(self._forms)} direct"] * (count > len(self._forms))
+        note = " Work and time count them as direct." if self._forms else ""
+        return f"Convolutions: {', '.join(kinds)}.{note}" if count else ""
 
     @property
     def _hardware(self) -> str:
@@ -190,6 +212,7 @@ class Explanation:
             "layouts": list(map(str, step.layouts)),
             "rewrite": step.rewrite.value,
             "reason": step.reason,
+            "winograd": self._forms.get(step.node),
             "collectives": [collective.kind for collective in step.collectives],
             "bytes_received": [traffic(step, rank) for rank in ranks],
             "work": [work(step, rank) for rank in ranks],

@@ -81,6 +81,9 @@ class Options:
     weight_cache: str = _choice(
         "checked", "frozen", "off", help="Whether folded weights are kept between calls."
     )
+    convolution: str = _choice(
+        "auto", "direct", "winograd", help="Auto takes Winograd where it was measured to be faster."
+    )
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> Options:

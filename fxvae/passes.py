@@ -18,6 +18,7 @@ from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
 from fxvae.lower.bands import fit_in_memory
 from fxvae.lower.find_loops import mark_iterations
+from fxvae.lower.winograd import Winograd
 from fxvae.optimize.combine_collectives import combine_collectives
 from fxvae.optimize.early_copies import copy_slices_early
 from fxvae.optimize.inplace_output import write_output_in_place
@@ -48,8 +49,19 @@ class Passes:
     lower: Pass[fx.GraphModule]
 
 
-def build_passes(options: Options, trains: bool) -> Passes:
-    """With ``FXVAE_VERIFY_PASSES=1``, as in the tests, every plan is verified after every pass."""
+def build_passes(
+    options: Options,
+    trains: bool,
+    *,
+    fewest_queries: int = 0,
+    winograd: Winograd | None = None,
+    reserved: int = 0,
+) -> Passes:
+    """With ``FXVAE_VERIFY_PASSES=1``, as in the tests, every plan is verified after every pass.
+
+    ``fewest_queries`` keep all ranks busy in one attention. ``reserved`` is the part of the memory
+    limit that is set aside for prepared weights.
+    """
     verify = Verifier()
     check = verify if os.environ.get("FXVAE_VERIFY_PASSES") == "1" else None
 
@@ -64,7 +76,7 @@ def build_passes(options: Options, trains: bool) -> Passes:
         flatten_single_frame,
         # After drop_idle_taps, which removes any pad between an upsampling and its convolution.
         fold_upsampling,
-        attend_by_blocks,
+        partial(attend_by_blocks, fewest_queries=fewest_queries),
         # A mask that attention has absorbed is dead now, and need not be folded.
         remove_dead_code,
         fold_writes,
@@ -81,9 +93,13 @@ def build_passes(options: Options, trains: bool) -> Passes:
         verify,
     )
     # Bands lie on one device and have no collectives to combine.
-    fit = partial(fit_in_memory, options=options, optimize=_chain(copy_slices_early, check=check))
+    in_bands = _chain(copy_slices_early, check=check)
+    # Winograd last, as the rules know only direct convolutions. But its memory must fit as well.
+    fit = partial(
+        fit_in_memory, options=options, optimize=in_bands, finish=winograd, reserved=reserved
+    )
     # Loops first: bands are made within one iteration, so that equal iterations stay equal.
-    lower = _chain(mark_iterations, fit if options.memory_limit else None)
+    lower = _chain(mark_iterations, fit if options.memory_limit else winograd)
     return Passes(simplify if options.optimize else _chain(), optimize, finish, lower)
 
 

@@ -1,7 +1,7 @@
 """Takes one of Dynamo's graphs through all stages of the compiler. Every entry point uses this.
 
-capture → simplify → partition → optimize → verify → emit one rank → fit in memory → outline →
-compile
+capture → simplify → partition → optimize → verify → emit one rank → fit in memory → Winograd →
+outline → compile
 
 ``fxvae.passes`` lists the passes within those stages.
 """
@@ -9,6 +9,7 @@ compile
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,13 +20,16 @@ from torch import Tensor, fx
 from fxvae.capture.results import Results, Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.memory import memory_at_nodes, memory_over_time
+from fxvae.cost.winograd import Forms, is_measured_cpu
 from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
+from fxvae.ir.winograd import Layer
 from fxvae.lower.bands import room_left
 from fxvae.lower.emit import emit
 from fxvae.lower.outline import outline
 from fxvae.lower.prologue import Prologue, Recipe
+from fxvae.lower.winograd import Winograd
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.registry import has_rule
@@ -33,13 +37,23 @@ from fxvae.partition.search import choose_plan
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.partition.tiling.overlapped_tiles import with_overlapped_tiles
 from fxvae.passes import build_passes
+from fxvae.simplify.rewriter import copy_program
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
 from fxvae.support.units import in_bytes
-from fxvae.targets import Runner, choose_compiler, compile_for_every_size, compile_graph
+from fxvae.targets import (
+    Runner,
+    choose_compiler,
+    compile_for_every_size,
+    compile_graph,
+    load_kernels_for,
+)
 from fxvae.targets.bodies import compile_bodies
 from fxvae.targets.cache import compile_once
 from fxvae.targets.weight_cache import PreparedWeights, without_prepared
+
+#: How much of a memory limit auto may give to prepared weights, even if that calls for more bands.
+_WEIGHTS_SHARE = 1 / 4
 
 
 class _Memory(NamedTuple):
@@ -80,7 +94,44 @@ class PartitionedProgram:
             ) from None
 
     def _lower(self, module: fx.GraphModule) -> fx.GraphModule:
-        return build_passes(self.options, self.results.trains).lower(module)
+        passes = build_passes(
+            self.options, self.results.trains, winograd=self._winograd, reserved=self._reserved
+        )
+        return passes.lower(module)
+
+    @cached_property
+    def winograd_layers(self) -> dict[fx.Node, Layer]:
+        """The program's convolutions that every rank runs in a Winograd form."""
+        return self._winograd.layers(self.plan.program.graph) if self._winograd else {}
+
+    @cached_property
+    def _winograd(self) -> Winograd | None:
+        options = self.options
+        if options.convolution == "direct" or not options.optimize or self.results.trains:
+            return None
+        is_forced, is_cpu = options.convolution == "winograd", self._device.type == "cpu"
+        has_kernel = is_cpu and self._compiler == "inductor" and self._may_prepare_weights
+        if not is_forced and not (has_kernel and is_measured_cpu()):
+            return None
+        sees_frames = set(options.split_dims) <= {-2, -1}
+        return Winograd(Forms(is_forced, has_kernel, sees_frames), self._weights)
+
+    @property
+    def _reserved(self) -> int:
+        """Auto counts on prepared weights, so under a limit the activations leave them room."""
+        is_auto = self.options.convolution == "auto" and self.options.memory_limit
+        return self._prepared_bytes if is_auto and self.winograd_layers else 0
+
+    def _with_affordable_forms(self) -> PartitionedProgram:
+        """This plan, or the same with direct convolutions if a limit has no room for others."""
+        if not self._reserved:
+            return self
+        limit, (rank, peak) = self.options.memory_limit or 0, _fullest(self.plan)
+        if self._reserved <= max(limit - peak, _WEIGHTS_SHARE * limit):
+            with suppress(MemoryLimitError):
+                self._lower(self.emit(rank, ""))
+                return self
+        return replace(self, options=replace(self.options, convolution="direct"))
 
     def _smallest_limit(self) -> int:
         """Find the lowest limit that every rank meets. Each one tried may bring another plan."""
@@ -99,6 +150,7 @@ class PartitionedProgram:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         """Compile a rank's graph, whose casts are already explicit. The graph is changed."""
         with torch.no_grad(), without_autocast():
+            load_kernels_for(module)
             if not self._may_prepare_weights:
                 run = self._compile(module, inputs)
                 return without_prepared(run, self._weights) if self.results.trains else run
@@ -140,7 +192,7 @@ class PartitionedProgram:
 
     def _predict_memory(self, rank: int) -> _Memory:
         is_fused = self._compiler == "inductor"
-        if not is_fused and not self.options.memory_limit:
+        if not is_fused and not self.options.memory_limit and not self.winograd_layers:
             return _Memory(max(memory_over_time(self.plan, rank)), self._prepared_bytes)
         module, prepared = self.lower(rank, ""), 0
         if self._may_prepare_weights and self._has_room_for_weights(module):
@@ -153,7 +205,14 @@ class PartitionedProgram:
 
     @property
     def _compiler(self) -> object:
-        return choose_compiler(self.options, self.plan.program.device)
+        return choose_compiler(self.options, self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        """A plan made on the meta device is for a CPU if the option ``hardware`` says so."""
+        device = self.plan.program.device
+        is_for_cpu = device.type == "meta" and self.options.hardware == "cpu"
+        return torch.device("cpu") if is_for_cpu else device
 
     @property
     def _is_generic(self) -> bool:
@@ -177,6 +236,8 @@ class PartitionedProgram:
         program, channels_last = self.plan.program, self._compiler == "inductor"
         if not self._may_prepare_weights:
             return 0
+        if self._winograd:
+            self._winograd.rewrite((program := copy_program(program)).graph)
         return Prologue(program.graph, program.constants, self._weights, channels_last).nbytes
 
     def _has_room_for_weights(self, module: fx.GraphModule) -> bool:
@@ -224,19 +285,27 @@ def partition(
     announce("planning")
     planned = _planned(captured, results, world_size, options)
     if options.memory_limit:  # Every rank tries the fullest one, so that most refusals come early.
-        plan = planned.plan
-        planned.peak_memory(max(range(world_size), key=lambda r: max(memory_over_time(plan, r))))
+        planned.peak_memory(_fullest(planned.plan)[0])
     return planned
 
 
 def _planned(
     captured: Program, results: Results, world_size: int, options: Options
 ) -> PartitionedProgram:
-    passes = build_passes(options, results.trains)
+    queries = options.hardware_for(captured.device.type).queries_at_once
+    # Ascend's kernel would take the mask of a group of frames only at full size.
+    queries *= 0 if captured.device.type == "npu" else options.working_ranks(world_size)
+    passes = build_passes(options, results.trains, fewest_queries=int(queries))
     with torch.no_grad(), without_autocast():
         program = passes.simplify(captured)
         plan = passes.finish(choose_plan(program, world_size, options, passes.optimize))
-    return PartitionedProgram(captured, plan, options, results)
+    return PartitionedProgram(captured, plan, options, results)._with_affordable_forms()
+
+
+def _fullest(plan: Plan) -> tuple[int, int]:
+    """The rank with the highest predicted peak, and that peak."""
+    peaks = [max(memory_over_time(plan, rank)) for rank in range(plan.grid.size)]
+    return peaks.index(max(peaks)), max(peaks)
 
 
 def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Options) -> Sharing:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -118,6 +118,7 @@ def trace(
     ``warned`` collects the warnings given so far, so that several examples give each only once.
     """
     visits = []
+    uncached = replace(options, weight_cache="off")  # An artifact has only ATen ops, and no cache.
 
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
         inputs = dynamo_graph.tensors(values)
@@ -126,7 +127,7 @@ def trace(
                 "Cannot export tensors on the meta device, as an artifact holds the weights. Use "
                 "the CPU: exporting runs no layer, and the artifact loads on any device."
             )
-        planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
+        planned = partition(dynamo_graph, values, world_size, uncached, Sharing.NONE)
         _check_constants(planned.plan.program.constants.values())
         warn_of_gathers(planned, dynamo_graph, warned)
         outputs = skip(planned, dynamo_graph, values)

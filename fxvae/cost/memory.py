@@ -2,7 +2,7 @@
 
 There is one liveness analysis, :func:`_live_bytes`. It is fed from a plan while the search still
 compares plans, and from a rank's graph once that exists. Inputs, weights and the workspace of
-kernels are left out.
+a library's kernels are left out.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from fxvae.ir.metadata import info_of, type_of, updates_output_buffer
 from fxvae.ir.ops import is_aliasing, is_elementwise
 from fxvae.ir.plan import Plan
 from fxvae.ir.types import TensorType
+from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
 
 aten = torch.ops.aten
@@ -61,8 +62,7 @@ def _scratch(instruction: Instruction, rank: int) -> int:
     """The receive buffer of a collective. The send buffer is gone before the result is made."""
     if not (collective := instruction.collective):
         return 0
-    is_in_place = collective.kind == "all_reduce"
-    return 0 if is_in_place else sum(collective.receive_counts(rank)) * collective.dtype.itemsize
+    return sum(collective.receive_counts(rank)) * collective.dtype.itemsize
 
 
 def may_alias(node: fx.Node) -> bool:
@@ -107,8 +107,15 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
             held += (x for x in read if info_of(x).body != body)
             if info_of(following).body != body:
                 read, held = [*read, *held], []
-        events.append(_Event(read, [(node, made)]))
+        events.append(_Event(read, [(node, made)], _workspace(node)))
     return _live_bytes(events)
+
+
+def _workspace(node: fx.Node) -> int:
+    if node.target is WEIGHTS:  # The weight is padded, and then laid out.
+        weight = type_of(node.all_input_nodes[0])
+        return 2 * weight.nbytes
+    return workspace_of(node).nbytes if node.target is CONVOLUTION else 0
 
 
 def _fused_source(node: fx.Node) -> fx.Node | None:

@@ -14,6 +14,8 @@ from fxvae.ir.instructions import Call, Fetch
 from fxvae.ir.metadata import type_of
 from fxvae.ir.plan import Step
 from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
+from fxvae.ir.winograd import CONVOLUTION, Layer
 from fxvae.support.trees import map_leaves
 
 aten = torch.ops.aten
@@ -22,6 +24,11 @@ aten = torch.ops.aten
 def _convolution(out: Shape, x: Shape, weight: Shape, *rest: Any) -> int:
     transposed = rest[4]
     return math.prod(x if transposed else out) * math.prod(weight[1:])
+
+
+def _winograd(out: Shape, x: Shape, weights: Shape, *rest: Any) -> int:
+    layer = Layer.of(TensorType(x, torch.float32, torch.device("cpu")), rest[3:])
+    return layer.tiles * math.prod(weights)
 
 
 def _attention(out: Shape, query: Shape, key: Shape, *_: Any) -> int:
@@ -39,6 +46,7 @@ def _biased_product(out: Shape, bias: Shape, left: Shape, *_: Any) -> int:
 #: Each takes the result's shape, and then the op's arguments with shapes in place of tensors.
 _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
     aten.convolution.default: _convolution,
+    CONVOLUTION: _winograd,
     aten.scaled_dot_product_attention.default: _attention,
     **dict.fromkeys((aten.linear.default, aten.matmul.default), _product),
     **dict.fromkeys((aten.mm.default, aten.bmm.default), _product),

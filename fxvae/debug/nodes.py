@@ -140,7 +140,9 @@ def _rewrites(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tup
         rewrite = Rewrite.REPLICATED if is_replicated else Rewrite.SHARDED
         found = [(rewrite.value, steps[-1].reason if steps else "")]
     rewrites, reasons = map(dict.fromkeys, zip(*found, strict=True))
-    return tuple(rewrites), tuple(filter(None, reasons))
+    layers = filter(None, map(origins.planned.winograd_layers.get, simplified))
+    forms = (f"it runs as Winograd {layer}" for layer in layers)
+    return tuple(rewrites), (*filter(None, reasons), *forms)
 
 
 def _producer(origins: Origins, item: fx.Node) -> fx.Node:

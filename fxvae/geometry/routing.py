@@ -66,13 +66,3 @@ def route(have: RankRegions, want: RankRegions) -> Route:
             if volume(common):
                 pieces.append(Piece(ranks[turn % len(ranks)], target, common))
     return Route(have, want, tuple(pieces))
-
-
-@lru_cache(maxsize=1024)
-def route_in_place(have: RankRegions, want: RankRegions) -> Route:
-    """Return a route on which nothing moves: each rank keeps its shard, and the rest is padding.
-
-    If a shard is replicated, only the first rank that holds it keeps it.
-    """
-    firsts = (have.index(region) for region in dict.fromkeys(have) if volume(region))
-    return Route(have, want, tuple(Piece(rank, rank, have[rank]) for rank in firsts))

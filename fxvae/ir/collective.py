@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fxvae.geometry.indices import RankRegions, Region, volume
+from fxvae.geometry.indices import Region, volume
 from fxvae.geometry.routing import Route
 
 #: Elements that each rank sends to itself, taken from the collective before. They chain the
@@ -42,7 +42,7 @@ def length(content: Content) -> int:
 class Collective:
     """One collective of a plan. ``messages[s][t]`` is what rank ``t`` receives from rank ``s``."""
 
-    kind: Literal["all_to_all", "all_gather", "all_reduce"]
+    kind: Literal["all_to_all", "all_gather"]
     dtype: torch.dtype
     messages: tuple[tuple[tuple[Content, ...], ...], ...]
 
@@ -76,14 +76,7 @@ class Collective:
             start += count
 
     def bytes_received(self, rank: int) -> int:
-        """The bytes that ``rank`` receives from other ranks.
-
-        An all-reduce is counted as a ring, which passes its data twice: to add it, and to spread
-        the sums.
-        """
-        if self.kind == "all_reduce":
-            ranks = len(self.counts)
-            return 2 * (ranks - 1) * self.counts[rank][rank] // ranks * self.dtype.itemsize
+        """The bytes that ``rank`` receives from other ranks."""
         return (sum(self.receive_counts(rank)) - self.counts[rank][rank]) * self.dtype.itemsize
 
 
@@ -108,15 +101,6 @@ def build_collective(
     for rank in ranks:
         chunks[rank][rank].append(None)
     return Collective("all_to_all", dtype, tuple(tuple(map(tuple, row)) for row in chunks))
-
-
-def summing(whole: RankRegions, dtype: torch.dtype) -> Collective:
-    """The all-reduce that completes an output buffer.
-
-    It runs between compiled graphs, where nothing can reorder it, and so needs no token.
-    """
-    chunks = (Chunk(0, rank, region) for rank, region in enumerate(whole))
-    return Collective("all_reduce", dtype, tuple(((chunk,),) * len(whole) for chunk in chunks))
 
 
 def _is_a_gather(

@@ -58,7 +58,7 @@ def is_elementwise(op: Any) -> bool:
 
 def is_collective(node: fx.Node) -> bool:
     """Whether a node starts a collective or waits for one, or stands in for that when simulated."""
-    return getattr(node.target, "namespace", None) in ("_c10d_functional", "fxvae")
+    return op_name(node).startswith(("_c10d_functional.", "fxvae.simulated_"))
 
 
 def op_name(node: fx.Node) -> str:

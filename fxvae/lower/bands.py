@@ -44,24 +44,43 @@ _HEADROOM = 1.01
 _LARGE = 1 / 16
 
 
-def fit_in_memory(module: fx.GraphModule, options: Options, optimize: Optimize) -> fx.GraphModule:
-    """``module``, or one that computes the same and is predicted to meet ``memory_limit``.
+def fit_in_memory(
+    module: fx.GraphModule,
+    options: Options,
+    optimize: Optimize,
+    finish: Callable[[fx.GraphModule], fx.GraphModule] | None = None,
+    reserved: int = 0,
+) -> fx.GraphModule:
+    """A graph that computes what ``module`` does, and is predicted to meet ``memory_limit``.
 
-    ``optimize`` runs on the plan of each stretch.
+    ``optimize`` runs on the plan of each stretch, and ``finish`` on each graph before its peak is
+    predicted. ``reserved`` bytes of the limit stay free.
     """
     assert options.memory_limit
     announce("fitting into the memory limit")
-    curve, room = memory_at_nodes(module.graph), options.memory_limit / _HEADROOM
-    if max(curve) <= room:
-        return module
+    curve, room = memory_at_nodes(module.graph), options.memory_limit / _HEADROOM - reserved
+    whole = finish(_copied(module)) if finish else module
+    if (unbanded := max(memory_at_nodes(whole.graph))) <= room:
+        return whole
     most = max(_rows(module.graph, options.split_dims[0]) // _THINNEST, 2)
+    left = max(room - (unbanded - max(curve)), 0)
     for bands, share in dict.fromkeys((min(bands, most), share) for bands, share in _ATTEMPTS):
         in_bands = partial(_in_bands, bands=bands, dims=options.split_dims, optimize=optimize)
-        banded = _splice(module, _stretches(module.graph, curve, share * room), in_bands)
+        banded = _splice(module, _stretches(module.graph, curve, share * left), in_bands)
+        banded = finish(banded) if finish else banded
         if (peak := max(memory_at_nodes(banded.graph))) <= room:
             return banded
-    smallest = _rounded_up(int(min(peak, max(curve)) * _HEADROOM))
+    smallest = _rounded_up(int((min(peak, unbanded) + reserved) * _HEADROOM))
     raise MemoryLimitError(f"This rank needs {in_bytes(smallest)}.", smallest)
+
+
+def _copied(module: fx.GraphModule) -> fx.GraphModule:
+    builder = GraphBuilder()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "call_function"):
+            builder.copy(node, copies)
+    return builder.finish([builder.copied(node, copies) for node in outputs_of(module.graph)])
 
 
 def room_left(module: fx.GraphModule, limit: int) -> float:

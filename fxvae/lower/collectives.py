@@ -13,7 +13,7 @@ from fxvae.geometry.indices import Indices, along, converges, extents, volume
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.collective import TOKEN, Chunk, Collective, Content, length
 from fxvae.ir.instructions import Buffer, Fetch, Transfer
-from fxvae.ir.metadata import annotate, info_of, type_of
+from fxvae.ir.metadata import annotate, type_of
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.support._torch.distributed import functional_collectives
 
@@ -34,8 +34,6 @@ class Exchanger:
         """Write one fetch, and return the result of each of its transfers."""
         rank, transfers = self._rank, fetch.transfers
         shards = [Block(lookup(t.source), t.route.have[rank]) for t in transfers]
-        if fetch.collective and fetch.collective.kind == "all_reduce":
-            return [self._add_up(shards[0].tensor)]
         inbox = fetch.collective and self._communicate(fetch, fetch.collective, shards)
         results = []
         for operand, transfer in enumerate(transfers):
@@ -58,11 +56,6 @@ class Exchanger:
             built = assembler.build(blocks, transfer.route.want[rank])
             results.append(_cast(built, transfer.result.dtype))
         return results
-
-    def _add_up(self, output: fx.Proxy) -> Any:
-        started = functional_collectives.all_reduce.default(output, "sum", self._group_name)
-        annotate(started.node, buffers=info_of(output.node).buffers, updates_output_buffer=True)
-        return functional_collectives.wait_tensor.default(started)
 
     def _communicate(self, fetch: Fetch, collective: Collective, shards: Sequence[Block]) -> _Inbox:
         rank, like = self._rank, fetch.transfers[0].source

@@ -19,6 +19,7 @@ from fxvae.cost.memory import size_of, storages
 from fxvae.cost.work import is_heavy
 from fxvae.ir.metadata import annotate, info_of, updates_output_buffer
 from fxvae.ir.ops import is_collective, is_elementwise
+from fxvae.ir.winograd import CONVOLUTION
 
 aten = torch.ops.aten
 
@@ -82,7 +83,7 @@ def _borders(nodes: Sequence[fx.Node]) -> Iterator[int]:
 
 def weight_of(node: fx.Node) -> fx.Node | None:
     """The input that the weight of a layer is made from."""
-    if node.target not in (aten.convolution.default, aten.linear.default):
+    if node.target not in (aten.convolution.default, CONVOLUTION, aten.linear.default):
         return None
     weight: fx.Node = node.args[1]  # type: ignore[assignment]
     while weight.all_input_nodes:

@@ -7,7 +7,7 @@ gets it as one more input, and a recipe says how to make it.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from fxvae.ir.digest import constant_key
 from fxvae.ir.metadata import NodeInfo, info_of, type_of, updates_output_buffer
 from fxvae.ir.ops import is_random, outputs_of
 from fxvae.ir.types import TensorType, body_format
+from fxvae.ir.winograd import WEIGHTS
 from fxvae.support.trees import map_leaves
 
 aten = torch.ops.aten
@@ -111,16 +112,7 @@ class Prologue:
         """The nodes that are the same in every call, as long as the weights are."""
         fixed: dict[fx.Node, None] = {}
         for node in self._graph.nodes:
-            if node.op == "call_function":
-                is_pure = getattr(node.target, "namespace", "aten") == "aten" and not is_random(
-                    node
-                )
-                is_fixed = is_pure and not updates_output_buffer(node)
-            else:
-                is_fixed = node in self._places or (
-                    node.op == "get_attr" and bool(info_of(node).type)
-                )
-            if is_fixed and all(x in fixed for x in node.all_input_nodes):
+            if _may_be_fixed(node, self._places) and all(x in fixed for x in node.all_input_nodes):
                 fixed[node] = None
         return fixed
 
@@ -144,7 +136,7 @@ class Prologue:
     def _recipe(self, result: fx.Node, memory_format: torch.memory_format | None) -> Recipe | None:
         nodes = _ancestors(result)
         sources = [node for node in nodes if node.op == "placeholder"]
-        if not sources or not _is_worth_keeping(info_of(result).type, list(map(type_of, sources))):
+        if not sources or not _is_worth_keeping(result, sources):
             return None
         held = [node for node in nodes if node.op == "get_attr"]
         computed = [node for node in nodes if node.op == "call_function"]
@@ -164,6 +156,21 @@ class Prologue:
         return Recipe(key, places, type_of(result), constants, calls)
 
 
+def can_prepare(node: fx.Node, weights: Container[fx.Node]) -> bool:
+    """Whether a prologue would keep what is made from ``node``, if these inputs are weights."""
+    nodes = _ancestors(node)
+    sources = [each for each in nodes if each.op == "placeholder"]
+    is_fixed = all(_may_be_fixed(each, weights) for each in nodes)
+    return is_fixed and bool(sources) and _is_worth_keeping(node, sources)
+
+
+def _may_be_fixed(node: fx.Node, weights: Container[fx.Node]) -> bool:
+    if node.op != "call_function":
+        return node in weights or (node.op == "get_attr" and bool(info_of(node).type))
+    is_pure = getattr(node.target, "namespace", "aten") == "aten" or node.target is WEIGHTS
+    return is_pure and not is_random(node) and not updates_output_buffer(node)
+
+
 def _ancestors(node: fx.Node) -> list[fx.Node]:
     """A node and all that it is computed from, in the graph's order."""
     found, pending = {node}, [node]
@@ -174,8 +181,11 @@ def _ancestors(node: fx.Node) -> list[fx.Node]:
     return sorted(found)
 
 
-def _is_worth_keeping(result: Any, sources: Sequence[TensorType]) -> bool:
+def _is_worth_keeping(node: fx.Node, weights: Sequence[fx.Node]) -> bool:
     """A weight that is quantised, or stored in a narrow dtype, is not also kept in full."""
+    if node.target is WEIGHTS:  # How much these may grow was weighed when their form was chosen.
+        node = node.all_input_nodes[0]
+    result, sources = info_of(node).type, list(map(type_of, weights))
     if not isinstance(result, TensorType) or not result.numel:
         return False
     largest = max(sources, key=lambda type_: type_.numel)

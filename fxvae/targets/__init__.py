@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.errors import CompilerError, FxvaeError, OptionError
+from fxvae.ir.winograd import CONVOLUTION
 from fxvae.options import Options
 from fxvae.support._torch.dispatch import trace_npu_tensors_as_contiguous
 from fxvae.support._torch.inductor import has_cpp_compiler
@@ -64,6 +65,15 @@ def compile_for_every_size(
         from fxvae.targets.generic import compile_generic
 
         return compile_generic(module, inputs, options.compiler_options)
+
+
+def load_kernels_for(module: fx.GraphModule) -> None:
+    """Compile fxvae's own kernels that a graph calls, before any rank waits for this one."""
+    if module.graph.find_nodes(op="call_function", target=CONVOLUTION):
+        with _blaming("inductor"):
+            from fxvae.targets.winograd import load_kernel
+
+            load_kernel()
 
 
 @contextmanager

@@ -97,10 +97,10 @@ def test_a_clip_that_outgrows_the_activations_is_held_once():
     on_ranks(2, _clip_peaks)
 
 
-def test_the_output_is_gathered_once():
+def test_each_frame_of_the_output_is_gathered_once():
     outcome = check_split(Causal().double().decode, ramp(1, 2, 6, 6, 4), grid=(2, 1))
     kinds = [kind for node in outcome.nodes("") for kind in node["collectives"]]
-    assert [kind for kind in kinds if kind != "all_to_all"] == ["all_reduce"]
+    assert kinds.count("all_gather") == outcome.result.shape[2]
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,9 @@ from fxvae.ir.metadata import info_of
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 
 _ops = torch.ops._c10d_functional
-ALL_TO_ALL, ALL_GATHER, ALL_REDUCE = COLLECTIVES = (
+ALL_TO_ALL, ALL_GATHER = COLLECTIVES = (
     _ops.all_to_all_single.default,
     _ops.all_gather_into_tensor.default,
-    _ops.all_reduce.default,
 )
 
 #: For each replay, the functions from what its rank sends to what it receives, round and round.
@@ -43,7 +42,7 @@ def replay(planned, inputs, rank, group):
                 torch.ops.fxvae_tests.replayed.default, (node.args[0], shape, len(_tapes) - 1)
             )
         received.meta.update(node.meta)
-        alone = {ALL_TO_ALL: (shape, shape), ALL_GATHER: (1,), ALL_REDUCE: ("sum",)}[node.target]
+        alone = {ALL_TO_ALL: (shape, shape), ALL_GATHER: (1,)}[node.target]
         node.args = received, *alone, group.group_name
     module.recompile()
     return module
@@ -74,9 +73,7 @@ class _Recorder(fx.Interpreter):
         received = super().run_node(node)
         if kind := self._kinds.get(node):
             sent, rank = self.env[node.args[0]], self._rank
-            if kind is ALL_REDUCE:
-                self.tape.append(partial(torch.add, received - sent))
-            elif kind is ALL_GATHER:
+            if kind is ALL_GATHER:
                 self.tape.append(_splice(received, rank * len(sent), 0, len(sent)))
             else:
                 _, receives, sends = node.args

@@ -61,7 +61,7 @@ class Workload:
         if size == "one-level" or device == "cpu":
             size, grid = "one-level", 2
             case = replace(SMALLEST[name], config=SMALLEST[name].config | ONE_LEVEL[name])
-            frames = 3 if case.frames else None  # Fewer would not be completed by a sum.
+            frames = 3 if case.frames else None  # Fewer would be gathered at once.
             vae, latent = case.build(), case.latent(8, 7, frames)
         elif size == "tiny":
             extents, grid = TINY[name]

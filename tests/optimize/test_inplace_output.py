@@ -1,5 +1,6 @@
-"""A result that is made frame by frame is written once, and completed in place."""
+"""A result that is made frame by frame is gathered part by part, and written once."""
 
+import re
 from itertools import cycle
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import fxvae
 from fxvae.cost.memory import memory_at_nodes
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import op_name
 from tests.ranks import on_ranks
 from tests.runtime.toys import Trap, assert_exact, split
 from tests.small_models import Causal, Recording
@@ -30,7 +32,15 @@ def unpatchify(x):
 
 
 def ending(outcome):
-    return outcome.nodes("")[-1]["collectives"]
+    """The fetches that bring all ranks the same."""
+    (planned,) = outcome.partitions
+    fetches = (each for each in planned.plan.instructions if each.collective)
+    return [each for each in fetches if len(set(each.transfers[0].route.want)) == 1]
+
+
+def is_gathered_in_parts(outcome):
+    kinds = {each.kind for planned in outcome.partitions for each in planned.plan.collectives}
+    return len(ending(outcome)) > 2 and "all_reduce" not in kinds
 
 
 def copies(outcome, rank=0):
@@ -58,7 +68,7 @@ TAILS = {
 def test_a_clip_exists_once(tail, grid):
     z = ramp(1, 2, 16, 7, 5)
     outcome = check_split(lambda z: TAILS[tail](frames(z)), z, grid=grid)
-    assert ending(outcome) == ["all_reduce"]
+    assert is_gathered_in_parts(outcome)
     assert copies(outcome) < 1.4
     assert outcome.result.stride() == TAILS[tail](frames(z)).stride()
 
@@ -66,23 +76,23 @@ def test_a_clip_exists_once(tail, grid):
 @pytest.mark.parametrize(
     ("grid", "rows", "cols"), [((4, 1), 3, 4), ((2, 2), 5, 1)], ids=["empty tiles", "equal tiles"]
 )
-def test_each_element_is_added_once(grid, rows, cols):
+def test_shards_that_are_empty_or_equal(grid, rows, cols):
     outcome = check_split(frames, ramp(1, 2, 4, rows, cols), grid=grid)
-    assert ending(outcome) == ["all_reduce"]
+    assert is_gathered_in_parts(outcome)
 
 
 def test_infinities_and_nans_stay_where_they_are():
     outcome = check_split(
         lambda z: frames(z).floor().log(), ramp(1, 2, 4, 6, 5), grid=(2, 1), tolerance=0
     )
-    assert ending(outcome) == ["all_reduce"]
+    assert is_gathered_in_parts(outcome)
     assert outcome.result.isnan().any()
     assert outcome.result.isinf().any()
 
 
 def test_a_batch_that_is_decoded_in_slices():
     outcome = check_split(lambda z: frames(z, dim=0), ramp(16, 2, 1, 6, 5), grid=(2, 1))
-    assert ending(outcome) == ["all_reduce"]
+    assert is_gathered_in_parts(outcome)
 
 
 @pytest.mark.parametrize(("grid", "output"), [((1, 1), "all"), ((2, 2), "local")])
@@ -101,7 +111,7 @@ def test_several_results_share_one_gather():
         return clip.tanh(), z.cos(), clip.cumsum(2), frames(z * 2)
 
     outcome = check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))
-    assert ending(outcome) == ["all_gather"]
+    assert len(ending(outcome)) == 1
 
 
 def test_a_clip_that_something_else_reads():
@@ -109,7 +119,7 @@ def test_a_clip_that_something_else_reads():
         clip = frames(z)
         return clip.tanh(), clip.mean()
 
-    assert ending(check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1))) == ["all_reduce"]
+    assert is_gathered_in_parts(check_split(decode, ramp(1, 2, 4, 6, 5), grid=(2, 1)))
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (2, 1)])
@@ -122,18 +132,16 @@ def test_views_of_the_clip_among_the_results(grid):
 
 
 @pytest.mark.parametrize(
-    ("tail", "options"),
+    "tail",
     [
-        pytest.param(lambda x: x.flatten(1, 2), {}, id="frames among channels"),
-        pytest.param(lambda x: x * torch.arange(4.0).view(4, 1, 1), {}, id="a gain for each frame"),
-        pytest.param(lambda x: x > 0, {}, id="no numbers"),
-        pytest.param(lambda x: x[:, :, :2], {}, id="two frames"),
-        pytest.param(lambda x: x, {"exchange": "all_gather"}, id="gathers only"),
+        pytest.param(lambda x: x.flatten(1, 2), id="frames among channels"),
+        pytest.param(lambda x: x * torch.arange(4.0).view(4, 1, 1), id="a gain for each frame"),
+        pytest.param(lambda x: x[:, :, :2], id="two frames"),
     ],
 )
-def test_any_other_result_is_gathered(tail, options):
-    outcome = check_split(lambda z: tail(frames(z)), ramp(1, 2, 4, 6, 5), grid=(2, 1), **options)
-    assert ending(outcome) == ["all_gather"]
+def test_any_other_result_is_gathered_at_once(tail):
+    outcome = check_split(lambda z: tail(frames(z)), ramp(1, 2, 4, 6, 5), grid=(2, 1))
+    assert len(ending(outcome)) == 1
 
 
 def test_no_compiler_gets_the_output_buffer():
@@ -144,12 +152,29 @@ def test_no_compiler_gets_the_output_buffer():
     assert outcome.result.shape not in {getattr(type_, "shape", None) for type_ in types}
 
 
-def test_under_a_limit_the_output_buffer_is_allocated_after_the_layers():
+@pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
+@pytest.mark.parametrize("tail", [torch.tanh, torch.signbit])
+def test_each_byte_travels_once(tail, exchange):
+    z = ramp(1, 2, 8, 64, 32)
+    outcome = check_split(lambda z: tail(frames(z)), z, grid=(4, 1), exchange=exchange)
+    assert is_gathered_in_parts(outcome)
+    for received in outcome.nodes("")[-1]["bytes_received"]:
+        assert received == pytest.approx(3 / 4 * outcome.result.nbytes, rel=0.02)
+
+
+def test_a_part_travels_while_a_layer_of_the_next_one_runs():
+    outcome = check_split(frames, ramp(1, 2, 16, 6, 5), grid=(2, 1))
+    ops = [op_name(node) for node in outcome.partitions[0].lower(0, "").graph.nodes]
+    flights = re.findall(r"all_gather_into_tensor (.*?)wait_tensor", " ".join(ops))
+    assert ["aten.convolution" in each for each in flights] == [True] * 15 + [False]
+
+
+def test_where_activations_outweigh_it_the_output_buffer_is_allocated_after_the_layers():
     model, z = Causal(8).double(), ramp(1, 2, 6, 8, 8)
-    free = check_split(model.decode, z, grid=(4, 1))
-    limited = check_split(model.decode, z, grid=(4, 1), memory_limit="1GiB")
-    assert copies(limited) < copies(free) - 0.5
-    assert ending(limited) == ["all_reduce"]
+    whole = check_split(model.decode, z, grid=(4, 1))
+    local = run_split(model.decode, z, grid=(4, 1), output="local")
+    assert is_gathered_in_parts(whole)
+    assert whole.plan.peak_memory[0] < local.plan.peak_memory[0] + whole.result.nbytes / 4
 
 
 def test_the_output_buffer_is_not_divided_into_bands():
@@ -162,7 +187,7 @@ def test_the_output_buffer_is_not_divided_into_bands():
     assert limit < 1.4 * outcome.result.nbytes
 
 
-def _fail_before_the_sum():
+def _fail_before_the_end():
     model, z, trap = Causal(), ramp(1, 2, 3, 6, 4, dtype=torch.float32), Trap()
 
     def fail(_):
@@ -179,4 +204,4 @@ def _fail_before_the_sum():
 
 
 def test_the_group_survives_an_error_and_each_call_has_its_own_output_buffer():
-    on_ranks(2, _fail_before_the_sum)
+    on_ranks(2, _fail_before_the_end)

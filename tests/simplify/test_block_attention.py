@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
+from fxvae.ir.metadata import type_of
 from fxvae.ir.plan import Rewrite
 from fxvae.models.presets import PRESETS
 from fxvae.simplify import blocks, constants
@@ -50,12 +51,12 @@ def by_columns():
     return ~is_hidden.repeat(2, 1, 1)[:, None]
 
 
-def attend(make_mask, grid=(2, 2)):
+def attend(make_mask, grid=(2, 2), **options):
     def fn(x):
         tokens = x.flatten(2).transpose(1, 2)[:, None]
         return F.scaled_dot_product_attention(tokens, tokens.sin(), tokens.cos(), make_mask())
 
-    return check_split(fn, ramp(2, 3, FRAMES, ROWS, COLS), grid=grid)
+    return check_split(fn, ramp(2, 3, FRAMES, ROWS, COLS), grid=grid, **options)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,24 @@ def test_each_frame_attends_by_itself_after_one_gather(make_mask, monkeypatch):
     assert len(outcome.nodes("attention")) == FRAMES
     assert outcome.exchanges == 1
     assert outcome.plan.work_share <= 1.25
+
+
+@pytest.mark.parametrize(
+    ("queries", "grid", "calls"), [(20, (2, 2), 2), (1000, (3, 1), 1), (1000, (1, 1), 1)]
+)
+@pytest.mark.parametrize("make_mask", [by_rows, lambda: (frames()[:, None] - frames()).abs() < 2])
+def test_frames_too_small_to_fill_a_device_share_a_call(make_mask, queries, grid, calls):
+    apart = attend(make_mask, grid)
+    outcome = attend(make_mask, grid, hardware={"queries_at_once": queries})
+    assert len(outcome.nodes("attention")) == calls
+    assert outcome.plan.work_share <= 1.25
+    assert outcome.plan.bytes_received == pytest.approx(apart.plan.bytes_received, abs=256)
+    graph = outcome.partitions[0].lower(0, "").graph
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        query, key, _, mask = (type_of(x).shape for x in node.args)
+        assert query[:2] == key[:2], "fused kernels do not broadcast"
+        assert mask == (1, query[1], 1, key[2])
 
 
 @pytest.mark.parametrize(

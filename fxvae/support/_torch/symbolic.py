@@ -148,6 +148,12 @@ def load_guards(guards: str) -> Callable[[Sequence[int]], bool]:
     return accepts
 
 
+def around_cpp(parameters: Sequence[str], source: str) -> GeneratedCode:
+    """Wrap the C++ function ``kernel`` as Inductor wraps those that it generates."""
+    kernel = f"async_compile.cpp_pybinding({list(parameters)}, r'''{source}''')"
+    return GeneratedCode(f"kernel = {kernel}\ncall = lambda args: kernel(*args)\n", "True")
+
+
 def build_libraries(source: str, folder: Path) -> str:
     """Compile the C++ in generated source into ``folder``. Return source that loads it from there.
 

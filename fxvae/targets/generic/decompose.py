@@ -14,10 +14,12 @@ from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, is_elementwise
 from fxvae.ir.types import TensorType
+from fxvae.ir.winograd import CONVOLUTION
 from fxvae.partition.rules import norm
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.support.trees import map_leaves
 from fxvae.targets.generic.fusion import REDUCTIONS, reduced_dims
+from fxvae.targets.generic.views import RESHAPES
 
 aten = torch.ops.aten
 
@@ -148,6 +150,30 @@ def _convolution(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> 
     return aten.add.Tensor(aten.convolution.default(*(args | {"bias": None}).values()), bias)
 
 
+def _residual(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
+    """Leave a sum to the Winograd kernel that makes one term, if the other is there by then."""
+    terms = node.all_input_nodes
+    if args["alpha"] != 1 or list(map(type_of, terms)) != [type_of(node)] * 2:
+        return None
+    other, result = sorted(terms)
+    conv = result.all_input_nodes[0] if _only_adds_dims(result) else result
+    if conv.target is not CONVOLUTION or conv.args[3] or not other < conv:
+        return None
+    if len(result.users) > 1 or len(conv.users) > 1:
+        return None
+    with node.graph.inserting_before(conv):
+        conv.update_arg(3, aten.reshape.default(builder.proxy(other), type_of(conv).shape).node)
+    return builder.proxy(result)
+
+
+def _only_adds_dims(node: fx.Node) -> bool:
+    """Whether a node is a reshape such as that from a picture to one frame of a video."""
+    if node.target not in RESHAPES:
+        return False
+    before, after = (type_of(x).shape for x in (node.all_input_nodes[0], node))
+    return [size for size in before if size != 1] == [size for size in after if size != 1]
+
+
 _DECOMPOSITIONS: dict[Any, Decomposition] = {
     aten.to.dtype: _cast,
     aten.copy.default: _copy,
@@ -157,4 +183,5 @@ _DECOMPOSITIONS: dict[Any, Decomposition] = {
     aten.group_norm.default: _group_norm,
     **dict.fromkeys((aten.layer_norm.default, aten.rms_norm.default), _trailing_norm),
     aten.convolution.default: _convolution,
+    aten.add.Tensor: _residual,
 }

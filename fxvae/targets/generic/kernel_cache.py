@@ -10,22 +10,23 @@ import hashlib
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 
 from fxvae.errors import CompilerError
 from fxvae.ir.digest import digest
 from fxvae.support._torch import symbolic
 from fxvae.support.progress import announce
 from fxvae.targets.generic import codegen
-from fxvae.targets.generic.kernel import Kernel, Launch
+from fxvae.targets.generic.kernel import Launch
 from fxvae.targets.inductor import inductor_settings
 
 #: The longest wait for another process that compiles the same kernel.
@@ -49,7 +50,7 @@ _lock = threading.Lock()
 
 def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list[Compiled]:
     """Return code for each launch, whose guards accept that launch."""
-    with _lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
+    with _compiling(settings):
         contexts = {device: _context(device) for device in {k.device for k, _ in launches}}
         keys = [f"{kernel!r}\n{contexts[kernel.device]}" for kernel, _ in launches]
         first = dict(zip(reversed(keys), reversed(launches), strict=True))
@@ -59,8 +60,22 @@ def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list
             announce(f"compiling kernel {number} of {len(first)}")
             with suppress(filelock.Timeout):
                 _find(key, launch, patience=0)
+        return [_find(*each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+
+
+def handwritten_kernel(parameters: Sequence[str], source: str) -> Compiled:
+    """Return the function ``kernel`` of some C++, given the types of its parameters."""
+    with _compiling({}):
+        key = f"{digest([source])}\n{_context(torch.device('cpu'))}"
+        write = partial(symbolic.around_cpp, parameters, source)
+        return _open(_folder(key, 0), key, write, _LOCK_SECONDS).run
+
+
+@contextmanager
+def _compiling(settings: Mapping[str, Any]) -> Iterator[None]:
+    with _lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
         try:
-            return [_find(*each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+            yield
         except filelock.Timeout as timeout:
             raise CompilerError(
                 f"Another process has held {timeout.lock_file} for {_LOCK_SECONDS} s. End that "
@@ -78,26 +93,29 @@ def _generator() -> str:
     return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, symbolic))
 
 
+def _folder(key: str, variant: int) -> Path:
+    return symbolic.cache_folder() / "fxvae" / f"{digest([key])}.{variant}"
+
+
 def _find(key: str, launch: Launch, patience: float) -> Compiled:
-    name = symbolic.cache_folder() / "fxvae" / digest([key])
     for number in count():
-        folder = name.with_suffix(f".{number}")
-        if folder not in _loaded:
+        if (folder := _folder(key, number)) not in _loaded:
             hints = launch.numbers if number else codegen.typical_numbers(launch.kernel)
-            _loaded[folder] = _open(folder, key, launch.kernel, hints, patience)
+            write = partial(codegen.generate, launch.kernel, list(hints))
+            _loaded[folder] = _open(folder, key, write, patience)
         if _loaded[folder].accepts(launch.numbers):
             break
     return _loaded[folder].run
 
 
 def _open(
-    folder: Path, key: str, kernel: Kernel, hints: Iterable[int], patience: float
+    folder: Path, key: str, write: Callable[[], symbolic.GeneratedCode], patience: float
 ) -> _Variant:
     """Load a variant. Unless the folder holds exactly what was written for it, write it anew."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock", timeout=patience):
         if not _is_intact(folder, key):
-            code = codegen.generate(kernel, list(hints))
+            code = write()
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")

@@ -16,6 +16,7 @@ from fxvae.cost.memory import may_alias
 from fxvae.cost.work import is_heavy
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
+from fxvae.ir.winograd import CONVOLUTION
 from fxvae.targets.generic.fusion import Fusion
 from fxvae.targets.generic.views import REARRANGEMENTS, RESHAPES, Order, View, channels_last
 
@@ -102,9 +103,9 @@ class Placement:
             is_view = user.target in _VIEWS or user.target is aten.contiguous.default
             if user.op == "output" or (may_alias(user) and (user in self.pinned or not is_view)):
                 self.pinned.add(node)
-            if (user.target is aten.convolution.default and user.args[0] is node) or (
-                user in self._convolved and _keeps_channels(user, node)
-            ):
+            if (
+                user.target in (aten.convolution.default, CONVOLUTION) and user.args[0] is node
+            ) or (user in self._convolved and _keeps_channels(user, node)):
                 self._convolved.add(node)
 
 

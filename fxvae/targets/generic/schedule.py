@@ -20,6 +20,7 @@ from fxvae.ir.digest import attribute_of
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, is_collective, outputs_of
 from fxvae.ir.types import TensorType
+from fxvae.ir.winograd import CONVOLUTION, layer_of, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
 from fxvae.targets.generic.decompose import decompose
@@ -37,6 +38,7 @@ from fxvae.targets.generic.views import (
     row_major,
 )
 from fxvae.targets.onednn import choose_kernel
+from fxvae.targets.winograd import convolve
 
 aten = torch.ops.aten
 
@@ -206,6 +208,23 @@ class _Scheduler:
         op, args = choose_kernel(node, (self._dense(x, order), *others))
         self._call(node, op, args, {}, order)
 
+    def winograd(self, node: fx.Node) -> None:
+        """The kernel takes pixels at any strides, and may write over its addend."""
+        order, layer = channels_last(_ndim(node)), layer_of(node)
+        x, weights, bias, addend = map(self._value, node.args[:4])
+
+        def by_pixel(view: View) -> View:
+            return view if view.strides[1] == 1 else self._dense(view, order)
+
+        x, addend = by_pixel(x), addend and by_pixel(addend)
+        out = self._placement.window(node, order)
+        if not out or out.strides[1] != 1:
+            is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
+            out = addend if is_spare else View.dense(type_of(node), order)
+        workspace = View.dense(workspace_of(node), (0,))
+        self.steps.append(Step(convolve, (layer, x, weights, bias, addend, out, workspace)))
+        self._bind(node, out)
+
     def call(self, node: fx.Node) -> None:
         """Call an op as eager would. Its results are copied if they are not laid out as guessed."""
         is_aten = getattr(node.target, "namespace", None) == "aten"
@@ -308,6 +327,7 @@ _HANDLERS: dict[Any, Callable[[_Scheduler, fx.Node], None]] = {
     aten.full.default: _Scheduler.full,
     aten.new_empty.default: _Scheduler.empty,
     aten.convolution.default: _Scheduler.convolution,
+    CONVOLUTION: _Scheduler.winograd,
     functional_collectives.all_reduce.default: _Scheduler.all_reduce,
     functional_collectives.wait_tensor.default: _Scheduler.wait,
     operator.getitem: _Scheduler.pick,

@@ -10,6 +10,7 @@ from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments, is_elementwise
 from fxvae.ir.types import body_format
+from fxvae.ir.winograd import CONVOLUTION
 
 aten = torch.ops.aten
 
@@ -81,7 +82,13 @@ def join_channels_last(graph: fx.Graph) -> None:
     shard would be transposed on its way to its halo, and then transposed back.
     """
     convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-    pending = [node.all_input_nodes[0] for node in convolutions]
+    on_kernel = graph.find_nodes(op="call_function", target=CONVOLUTION)
+    pending = [node.all_input_nodes[0] for node in (*convolutions, *on_kernel)]
+    for node in on_kernel:  # Inductor gives an op that it does not know the strides of the trace.
+        x = node.all_input_nodes[0]
+        format_ = body_format(type_of(x).ndim, channels_last=True)
+        with graph.inserting_before(node):
+            node.update_arg(0, call_like(x, aten.contiguous.default, x, memory_format=format_))
     while pending:
         cat = pending.pop()
         if cat.target is aten.reshape.default:  # One frame of a video, as a picture.

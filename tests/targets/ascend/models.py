@@ -124,8 +124,5 @@ def _kind(node):
 
 def collectives_of(plan, rank):
     return [
-        (each.kind, each.counts[rank][rank])
-        if each.kind == "all_reduce"
-        else (each.kind, each.send_counts(rank), each.receive_counts(rank))
-        for each in plan.collectives
+        (each.kind, each.send_counts(rank), each.receive_counts(rank)) for each in plan.collectives
     ]

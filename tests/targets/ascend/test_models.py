@@ -62,8 +62,7 @@ def test_bodies_lower_once_each(limited):
     with as_rank(0, 2) as group, ge_graphs() as graphs:
         planned.compile(planned.lower(0, group, torch.device("cpu")), inputs)
     lowered = [str(each) for graph in graphs for each in graph.collectives()]
-    *expected, in_the_entry_graph = map(str, collectives_of(planned.plan, 0))
-    assert "all_reduce" in in_the_entry_graph
+    expected = list(map(str, collectives_of(planned.plan, 0)))
     assert len(graphs) > 3
     assert 0 < len(lowered) < len(expected)
     # A collective between bands stays in the entry graph.

@@ -1,0 +1,130 @@
+"""Chooses a Winograd form for each convolution, or leaves it direct.
+
+The choice never depends on rows or columns. So all ranks and all bands make the same one, and one
+set of transformed weights serves every size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+import torch
+from torch import fx
+
+from fxvae.geometry.window import per_dim
+from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import arguments
+from fxvae.ir.winograd import Layer
+
+# The CPU's kernel, in multiply-adds of a direct convolution. bench/test_winograd.py measures it.
+#: What transforming one number along one dim costs.
+_TRANSFORM = 14
+#: Auto takes a form that is predicted to need at most this share of the direct time.
+_WORTHWHILE = 0.75
+#: With fewer input channels, the overhead of a tile outweighs its arithmetic.
+_FEWEST_CHANNELS = 64
+#: A layer's transformed weights take at most this many bytes, or this many times its own.
+_MOST_BYTES, _MOST_GROWTH = 48 * 2**20, 2.5
+#: Stands for a size that the choice must not see. Every tile size divides it.
+_ANY = 120
+
+
+@dataclass(frozen=True)
+class Forms:
+    """Makes that choice."""
+
+    #: Whether every convolution that has a form gets one, and not only those that gain by it.
+    is_forced: bool
+    #: Whether float32 runs on the CPU's own kernel. All else is written in ATen ops.
+    has_kernel: bool
+    #: Whether every rank has all frames, so that their number may count.
+    sees_frames: bool
+
+    def uses_kernel(self, layer: Layer) -> bool:
+        return self.has_kernel and layer.input.dtype == torch.float32
+
+    def layer(self, conv: fx.Node) -> Layer | None:
+        """A call of ``aten.convolution`` in the chosen form, or None if it stays direct."""
+        if not (direct := direct_layer(conv)):
+            return None
+        _, channels, *sizes = direct.input.shape
+        frames = sizes[:-2] if self.sees_frames else []
+        shape = 1, channels, *frames, *[_ANY] * (len(sizes) - len(frames))
+        general = replace(direct, input=replace(direct.input, shape=shape))
+        if self.uses_kernel(direct):
+            chosen = _fastest(general, self.is_forced)
+        else:
+            chosen = _for_library(general) if self.is_forced else None
+        return chosen and replace(chosen, input=direct.input)
+
+
+def is_measured_cpu() -> bool:
+    """Whether this machine's instruction set is one on which the kernel has been timed."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def direct_layer(conv: fx.Node) -> Layer | None:
+    """A call of ``aten.convolution`` with tiles of 1, unless it is of a kind that has no form."""
+    args = arguments(conv)
+    x, (_, _, *taps) = type_of(args["input"]), type_of(args["weight"]).shape
+    stride, padding = (per_dim(args[name], len(taps)) for name in ("stride", "padding"))
+    is_plain = args["groups"] == max(args["dilation"]) == 1 and not any(args["output_padding"])
+    if not is_plain or not x.dtype.is_floating_point or not x.numel * type_of(conv).numel:
+        return None
+    settings = type_of(conv).shape[1], taps, stride, padding, args["transposed"], [1] * len(taps)
+    return Layer.of(x, settings)
+
+
+def every_form(direct: Layer) -> Iterator[Layer]:
+    """The layer in each form that it has."""
+
+    def tiles(taps: int, stride: int) -> tuple[int, ...]:
+        if stride == 1:
+            return (1, 2, 4) if taps == 3 else (1,)
+        return (2, 3) if direct.transposed and (taps, stride) == (4, 2) else ()
+
+    forms = product(*map(tiles, direct.taps, direct.stride))
+    return (replace(direct, form=form) for form in forms if max(form) > 1)
+
+
+def predicted_share(layer: Layer) -> float:
+    """The time of a layer on the CPU's kernel, as a share of the time of a direct convolution."""
+    products, panels, depth, width = layer.packed_shape
+    dims, channels = sum(tile > 1 for tile in layer.form), panels * width
+    per_tile = products * (depth * channels + _TRANSFORM * dims * (depth + channels))
+    taps = math.prod(layer.taps) / math.prod(layer.stride)
+    direct = layer.output.numel / layer.channels * taps * layer.input.shape[1] * channels
+    return layer.tiles * per_tile / direct
+
+
+@lru_cache(maxsize=1024)
+def _fastest(direct: Layer, is_forced: bool) -> Layer | None:
+    own = direct.channels * direct.input.shape[1] * math.prod(direct.taps)
+
+    def is_heavy(layer: Layer) -> bool:
+        return math.prod(layer.packed_shape) > max(_MOST_BYTES / 4, _MOST_GROWTH * own)
+
+    best = min(every_form(direct), key=lambda f: (is_heavy(f), predicted_share(f)), default=None)
+    if is_forced or not best:
+        return best
+    is_wide = direct.input.shape[1] >= _FEWEST_CHANNELS
+    return best if is_wide and not is_heavy(best) and predicted_share(best) <= _WORTHWHILE else None
+
+
+def _for_library(direct: Layer) -> Layer | None:
+    """Along time and rows, so that the library still slides its window along the columns.
+
+    Half precision has the digits for only one transform.
+    """
+    if direct.transposed or max(direct.stride) > 1:
+        return None
+    dims = [dim for dim, axis in enumerate(direct.axes) if axis.taps == 3 and axis.outputs > 1]
+    outer = [dim for dim in dims if dim < len(direct.axes) - 1] or dims
+    chosen = outer[: 1 if direct.input.dtype.itemsize < 4 else 2]
+    tiles = (4 if axis.outputs > 2 else 2 for axis in direct.axes)
+    form = tuple(tile if dim in chosen else 1 for dim, tile in enumerate(tiles))
+    return replace(direct, form=form) if chosen else None

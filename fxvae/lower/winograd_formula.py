@@ -1,0 +1,146 @@
+"""Writes a Winograd convolution in ATen ops, which any target can compile.
+
+Each transformed dim is spread into the channels. One grouped convolution of the library then makes
+all products, and they are combined back into that dim. The transforms are elementwise, so a
+compiler fuses them with their neighbours. Large tensors go through strip by strip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxvae.geometry.winograd import Axis, Matrix
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType
+from fxvae.ir.winograd import Layer
+
+aten = torch.ops.aten
+
+#: An input is divided into strips of this many bytes, and into no more strips than this.
+_STRIP_BYTES, _MOST_STRIPS = 2**22, 6
+#: For float16, inputs are scaled to at most 2⁵, which spreading raises to less than 2⁸. The weights
+#: of each product are scaled to sum to at most 2⁷. So no product can reach the largest float16.
+_INPUT_BITS, _WEIGHT_BITS = 5, 7
+
+
+def product_dtype(x: TensorType) -> torch.dtype:
+    """The dtype of operands and products. bfloat16 has too few digits for them."""
+    return torch.float16 if x.dtype.itemsize < 4 and x.device.type != "cpu" else _wide(x.dtype)
+
+
+def convolve(layer: Layer, x: Any, weight: Any, bias: Any, dtype: torch.dtype) -> Any:
+    """Compute a layer that is not transposed, with products in ``dtype``."""
+    weight, scales = _transformed(layer, weight, dtype)
+    rows = max(len(layer.axes) - 2, 0)
+    count = min(-(-layer.input.nbytes // _STRIP_BYTES), _MOST_STRIPS, layer.axes[rows].tiles)
+    x, strips = _channels_last(x), []
+    for start, axis in layer.axes[rows].strips(count):
+        axes = *layer.axes[:rows], axis, *layer.axes[rows + 1 :]
+        y = _strip(axes, aten.slice.Tensor(x, 1 + rows, start, start + axis.inputs), weight, scales)
+        strips.append(_as(y if bias is None else aten.add.Tensor(y, bias), layer.input.dtype))
+    return _channels_second(aten.cat.default(strips, 1 + rows) if count > 1 else strips[0])
+
+
+def _transformed(layer: Layer, weight: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The kernel of the grouped convolution, and the factor for each channel of its result."""
+    x, scales = _as(_channels_last(weight), _wide(dtype)), None
+    for dim, axis in enumerate(layer.axes, 1):
+        if axis.algorithm:
+            taps = [aten.slice.Tensor(x, dim, i, i + 1) for i in range(axis.taps)]
+            x = aten.cat.default(_times(axis.algorithm.weigh, taps))
+    if dtype == torch.float16:
+        sums = aten.sum.dim_IntList(aten.abs.default(x), list(range(1, _type(x).ndim)), True)
+        scales = _scale_for(sums, _WEIGHT_BITS)
+        x = aten.div.Tensor(x, scales)
+        scales = _as(aten.reshape.default(scales, [-1]), torch.bfloat16)  # Exact, and as small.
+    return _channels_second(_as(x, dtype)), scales
+
+
+def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
+    dtype, ones = _type(weight).dtype, [1] * len(axes)
+    x, amounts, padding = _as(x, _wide(dtype)), [0, 0], []
+    for axis in reversed(axes):  # The library pads only what stays direct, and both ends alike.
+        before = -axis.first_input
+        after = (axis.tiles - 1) * axis.step + axis.reads - before - axis.inputs
+        padding.insert(0, 0 if axis.algorithm else min(before, after))
+        amounts += before - padding[0], after - padding[0]
+    if any(amounts):
+        x = aten.constant_pad_nd.default(x, amounts)
+    if scales is not None:
+        largest = aten.amax.default(aten.abs.default(x), list(range(_type(x).ndim)), True)
+        own = _scale_for(largest, _INPUT_BITS)
+        x, scales = aten.div.Tensor(x, own), aten.mul.Tensor(own, scales)
+    for dim, axis in enumerate(axes, 1):
+        x = _spread(x, dim, axis)
+    groups = _type(x).shape[-1] // _type(weight).shape[1]
+    settings = ones, padding, ones, False, [0] * len(axes), groups
+    x = aten.convolution.default(_channels_second(_as(x, dtype)), weight, None, *settings)
+    x = _as(_channels_last(x), _wide(dtype))
+    x = x if scales is None else aten.mul.Tensor(x, scales)
+    for dim, axis in reversed(list(enumerate(axes, 1))):
+        x = _combine(x, dim, axis)
+    return x
+
+
+def _spread(x: Any, dim: int, axis: Axis) -> Any:
+    if not axis.algorithm:
+        return x
+    last = (axis.tiles - 1) * axis.step
+    inputs = [aten.slice.Tensor(x, dim, i, i + last + 1, axis.step) for i in range(axis.reads)]
+    return aten.cat.default(_times(axis.algorithm.spread, inputs), -1)
+
+
+def _combine(x: Any, dim: int, axis: Axis) -> Any:
+    if not axis.algorithm:
+        return x
+    *shape, channels = _type(x).shape
+    width = channels // axis.products
+    products = [aten.slice.Tensor(x, -1, at, at + width) for at in range(0, channels, width)]
+    outputs = [aten.unsqueeze.default(y, dim + 1) for y in _times(axis.algorithm.combine, products)]
+    shape[dim] *= axis.makes
+    x = aten.reshape.default(aten.cat.default(outputs, dim + 1), [*shape, width])
+    return aten.slice.Tensor(x, dim, 0, axis.outputs)
+
+
+def _times(matrix: Matrix, operands: Sequence[Any]) -> list[Any]:
+    """Multiply a matrix with a vector of tensors."""
+    sums = []
+    for row in matrix:
+        terms = [(float(factor), x) for factor, x in zip(row, operands, strict=True) if factor]
+        (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else aten.mul.Tensor(total, factor)
+        for factor, x in rest:
+            total = aten.add.Tensor(total, x, alpha=1 if factor == 1 else factor)
+        sums.append(total)
+    return sums
+
+
+def _scale_for(largest: Any, bits: int) -> Any:
+    """The power of two by which to divide, so that ``largest`` becomes at most ``2**bits``."""
+    exponent = aten.ceil.default(aten.log2.default(aten.clamp_min.default(largest, 2.0**-50)))
+    return aten.exp2.default(aten.sub.Tensor(exponent, bits))
+
+
+def _type(x: fx.Proxy) -> TensorType:
+    return type_of(x.node)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _as(x: Any, dtype: torch.dtype) -> Any:
+    return x if _type(x).dtype == dtype else aten.to.dtype(x, dtype)
+
+
+def _channels_last(x: Any) -> Any:
+    return aten.permute.default(x, [0, *range(2, _type(x).ndim), 1])
+
+
+def _channels_second(x: Any) -> Any:
+    last = _type(x).ndim - 1
+    return aten.permute.default(x, [0, last, *range(1, last)])
