@@ -25,7 +25,7 @@ from fxvae.support._torch.export import cpu_features
 from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner
-from fxvae.targets.inductor import inductor_settings
+from fxvae.targets.inductor import are_on_cpu, inductor_settings
 from fxvae.targets.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
@@ -40,7 +40,7 @@ def write_package(
     path: Path, module: fx.GraphModule, inputs: Sequence[Tensor], options: Options, group: GroupInfo
 ) -> None:
     """Compile one rank's graph to a package whose collectives can be bound to any group."""
-    config = inductor_settings({**_SETTINGS, **options.compiler_options})
+    config = inductor_settings({**_SETTINGS, **options.compiler_options}, are_on_cpu(inputs))
     apply_workarounds(module)
     rank, size = group.rank, group.size
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)

@@ -68,7 +68,7 @@ class Exchanger:
             if content is None:
                 return _cast(token, collective.dtype)
             part = assembler.build([shards[content.operand]], content.region)
-            return _cast(aten.reshape.default(part, [length(content)]), collective.dtype)
+            return aten.reshape.default(_cast(part, collective.dtype), [length(content)])
 
         contents = collective.sent(rank)
         parts = list(map(flat, contents))

@@ -71,8 +71,8 @@ def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
     if any(amounts):
         x = aten.constant_pad_nd.default(x, amounts)
     if scales is not None:
-        largest = aten.amax.default(aten.abs.default(x), list(range(_type(x).ndim)), True)
-        own = _scale_for(largest, _INPUT_BITS)
+        by_pixel = aten.reshape.default(aten.amax.default(aten.abs.default(x), [-1], True), [-1])
+        own = _scale_for(aten.amax.default(by_pixel, [0], True), _INPUT_BITS)
         x, scales = aten.div.Tensor(x, own), aten.mul.Tensor(own, scales)
     for dim, axis in enumerate(axes, 1):
         x = _spread(x, dim, axis)
@@ -122,7 +122,7 @@ def _times(matrix: Matrix, operands: Sequence[Any]) -> list[Any]:
 def _scale_for(largest: Any, bits: int) -> Any:
     """The power of two by which to divide, so that ``largest`` becomes at most ``2**bits``."""
     exponent = aten.ceil.default(aten.log2.default(aten.clamp_min.default(largest, 2.0**-50)))
-    return aten.exp2.default(aten.sub.Tensor(exponent, bits))
+    return aten.pow.Scalar(2.0, aten.sub.Tensor(exponent, bits))
 
 
 def _type(x: fx.Proxy) -> TensorType:

@@ -78,6 +78,8 @@ def _apply_rule(op: RuleContext) -> RuleResult:
     if info.owner is not None:
         return run_on_owner(op, info.owner)
     if info.replicated:
+        if not all(value.layout.is_replicated for value in op.operands):
+            op.note(Rewrite.REPLICATED, "every rank reads all of it")
         return op.run()
     rule = find_rule(op.target)
     if all(value.layout.is_replicated for value in op.operands) and not (rule and rule.always):

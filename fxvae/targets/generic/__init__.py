@@ -3,7 +3,7 @@
 Inductor never sees the graph. It gets only fusions of elementwise ops and reductions, as loop nests
 whose sizes and strides are arguments. All that depends on the size stays outside of the kernels:
 
-decompose → fusion → schedule (views, loops) → reuse → kernel_cache (codegen) → executor
+decompose → fusion → schedule (views, loops, copies) → reuse → kernel_cache (codegen) → executor
 """
 
 from __future__ import annotations

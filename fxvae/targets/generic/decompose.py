@@ -144,10 +144,20 @@ def _moments(x: Any, dims: list[int]) -> tuple[Any, Any]:
 
 def _convolution(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
     """Take out the bias, which cuDNN would add in a pass of its own. oneDNN adds it for free."""
-    if args["bias"] is None or type_of(node).device.type == "cpu":
+    if args["bias"] is None or type_of(node).device.type == "cpu" or not node.users:
         return None
-    bias = aten.reshape.default(args["bias"], [-1, *[1] * (type_of(node).ndim - 2)])
-    return aten.add.Tensor(aten.convolution.default(*(args | {"bias": None}).values()), bias)
+    conv = aten.convolution.default(*(args | {"bias": None}).values())
+
+    def biased(x: fx.Proxy) -> fx.Proxy:
+        shape = [-1, *[1] * (_type(x).ndim - 2)]
+        return aten.add.Tensor(x, aten.reshape.default(args["bias"], shape))
+
+    user, *others = node.users
+    if others or not _only_adds_dims(user) or type_of(user).shape[:2] != type_of(node).shape[:2]:
+        return biased(conv)
+    # No fusion reaches across that reshape, so the bias goes behind it.
+    user.replace_all_uses_with(biased(aten.reshape.default(conv, type_of(user).shape)).node)
+    return conv
 
 
 def _residual(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:

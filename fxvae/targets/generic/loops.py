@@ -116,8 +116,11 @@ class LoopNest:
         A CPU gains nothing by it, and compiles more slowly.
         """
         shape = self.fusion.shape
-        is_channels = len(shape) >= 4 and self._dims[-1] == 1 and shape[1] % STRIDE_UNIT == 0
-        return is_channels and self.device.type != "cpu"
+        if self.device.type == "cpu" or len(shape) < 4:
+            return False
+        inner = self._dims[-1]  # A broadcast may have put dims of one element before the batch.
+        is_channels = 1 <= inner < len(shape) - 2 and math.prod(shape[: inner - 1]) == 1
+        return is_channels and shape[inner] % STRIDE_UNIT == 0
 
     def _groups(self, views: Sequence[View]) -> list[list[int]]:
         """The dims that each loop runs over: the kept ones, the reduced ones, and the innermost."""

@@ -23,6 +23,7 @@ from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, layer_of, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
+from fxvae.targets.generic.copies import batch_copies
 from fxvae.targets.generic.decompose import decompose
 from fxvae.targets.generic.fusion import CASTS, Fusion, fuse, is_broadcast
 from fxvae.targets.generic.loops import LoopNest
@@ -65,7 +66,7 @@ def schedule(graph: fx.Graph, inputs: Sequence[Tensor]) -> Schedule:
         else:
             _HANDLERS.get(call.target, _Scheduler.call)(scheduler, call)
     outputs = list(map(scheduler.output, outputs_of(graph)))
-    return Schedule(given, scheduler.constants, scheduler.steps, outputs)
+    return batch_copies(Schedule(given, scheduler.constants, scheduler.steps, outputs))
 
 
 class _Scheduler:
@@ -184,7 +185,8 @@ class _Scheduler:
         base, source = map(self._value, node.args[:2])
         if not self._may_overwrite(base) or source.storage is base.storage:
             base = self._copied(base, base.order)
-        self._copy(base.through(_SCATTERS[node.target], *node.args[2:], **node.kwargs), source)
+        window = base.through(_SCATTERS[node.target], *node.args[2:], **node.kwargs)
+        self.steps.append(Step(Tensor.copy_, (window, source), overwrites=True))
         self._bind(node, base)
 
     def all_reduce(self, node: fx.Node) -> None:

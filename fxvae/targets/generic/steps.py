@@ -25,6 +25,8 @@ class Step:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     #: For a call that allocates its own results: a view or None, or a tuple of those.
     returns: Any = None
+    #: For a copy, whether its destination already holds values.
+    overwrites: bool = False
 
     @cached_property
     def arguments(self) -> list[Storage]:

@@ -23,26 +23,38 @@ _SETTINGS: Mapping[str, Any] = {
     "reorder_for_locality": False,
     # A buffer that is kept for reuse is not there for the results of convolutions.
     "allow_buffer_reuse": False,
+}
+_CPU_SETTINGS: Mapping[str, Any] = {
     # Store a residual sum, in place of keeping all of its terms.
     "realize_reads_threshold": 1,
+}
+_ACCELERATOR_SETTINGS: Mapping[str, Any] = {
+    # Compute an activation in the kernel that joins it with its halo, so that it is written once.
+    "force_pointwise_cat": True,
+    "realize_opcount_threshold": 200,
 }
 #: Once it has unrolled a loop, GCC 12 can give two live arrays one place on the stack. A kernel
 #: that transposes a shard into its halo then writes wrong values.
 _GCC_FLAG = "-fstack-reuse=none"
 
 
-def inductor_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def are_on_cpu(inputs: Sequence[Tensor]) -> bool:
+    return all(x.is_cpu for x in inputs)
+
+
+def inductor_settings(given: Mapping[str, Any], on_cpu: bool = True) -> dict[str, Any]:
     """Our settings, overridden by the user's."""
     known = inductor_options()
     settings = {name.replace("-", "_"): value for name, value in given.items()}
     for name in settings:
         if name not in known:
             raise OptionError(f"Inductor has no option {name!r}.{spelling_hint(name, known)}")
-    return with_gcc_flag({**_SETTINGS, **settings}, _GCC_FLAG)
+    ours = {**_SETTINGS, **(_CPU_SETTINGS if on_cpu else _ACCELERATOR_SETTINGS)}
+    return with_gcc_flag(ours | settings, _GCC_FLAG)
 
 
 def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
     apply_workarounds(module)
-    return inductor_compile(module, list(inputs), inductor_settings(settings))
+    return inductor_compile(module, list(inputs), inductor_settings(settings, are_on_cpu(inputs)))

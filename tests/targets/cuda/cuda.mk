@@ -11,8 +11,10 @@ CUDA_PYTEST = LD_PRELOAD=$(CUDA_STANDIN) TORCHINDUCTOR_CACHE_DIR=$(abspath $(CUD
 
 # Triton either compiles or interprets, and chooses when it is imported.
 test-cuda: $(CUDA_STANDIN)
-	TRITON_INTERPRET=0 $(CUDA_PYTEST) tests/targets/cuda/test_code.py
-	TRITON_INTERPRET=1 $(CUDA_PYTEST) tests/targets/cuda/test_values.py
+	TRITON_INTERPRET=0 $(CUDA_PYTEST) tests/targets/cuda/test_code.py \
+		tests/targets/cuda/test_counts.py
+	TRITON_INTERPRET=1 $(CUDA_PYTEST) tests/targets/cuda/test_values.py \
+		tests/targets/cuda/test_copies.py
 
 $(CUDA_VENV)/.cuda: pyproject.toml tests/targets/cuda/cuda.mk
 	$(PYTHON) -m venv $(CUDA_VENV)

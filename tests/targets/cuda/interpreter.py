@@ -49,6 +49,7 @@ def interpreting():
         generating(_load) as generated,
         mock.patch.object(generic, "schedule", _schedule_for_cuda),
         mock.patch.object(inductor, "inductor_compile", compile_for_cuda),
+        mock.patch.object(inductor, "are_on_cpu", return_value=False),
         mock.patch.object(triton_helpers, "libdevice", _LIBDEVICE),
         np.errstate(all="ignore"),  # Masked lanes compute on anything.
     ):
@@ -127,12 +128,11 @@ def _elementwise(function):
     return apply
 
 
+_FUNCTIONS = "ceil", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "sqrt", "tanh"
 #: CUDA's library of mathematics, which the interpreter lacks.
 _LIBDEVICE = SimpleNamespace(
-    **{
-        name: _elementwise(getattr(np, name))
-        for name in ("ceil", "exp", "expm1", "floor", "log", "log1p", "sqrt", "tanh")
-    },
+    **{name: _elementwise(getattr(np, name)) for name in _FUNCTIONS},
     erf=_elementwise(np.vectorize(math.erf)),
+    pow=_elementwise(np.power),
     rsqrt=_elementwise(lambda x: 1 / np.sqrt(x)),
 )

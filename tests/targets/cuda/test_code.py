@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch._inductor.codecache import PyCodeCache
 
 from fxvae.api.offline import skip, visit_graphs
@@ -15,6 +16,8 @@ from fxvae.options import Options
 from fxvae.pipeline import partition
 from fxvae.targets import generic, inductor
 from fxvae.targets.generic import compile_generic
+from fxvae.targets.generic.copies import MOST_STORAGES
+from fxvae.targets.generic.copy_kernel import copy_all
 from tests.targets.cuda.generation import generating, workload
 
 #: Not the current device, so that a tensor which is made on that one shows.
@@ -81,6 +84,25 @@ def test_a_ranks_kernels_for_every_size_compile_for_sm_90(name, direction, dtype
         assert set(re.findall(r"set_device\((\d)\)", code.call)) == {str(DEVICE.index)}
         assert not re.findall(r"empty_strided_cpu|cpp_fused|\.item\(\)", code.call), "host work"
     assert_all_compile(generated)
+
+
+@pytest.mark.parametrize("shapes", ["generic", "static"])
+def test_winograd_kernels_compile_for_sm_90(shapes):
+    layer = torch.nn.Conv2d(16, 16, 3, padding=1).to(torch.bfloat16).to(DEVICE)
+    x = torch.empty(1, 16, 18, 12, dtype=torch.bfloat16, device=DEVICE)
+    with generating() as generated:
+        planned, *_ = scheduled(layer, x, grid=GRID, convolution="winograd", shapes=shapes)
+        assert not scheduled(layer, x, grid=GRID)[0].winograd_layers, "auto has measured no GPU"
+    assert planned.winograd_layers
+    assert any("fp16" in code.source for code in generated)
+    assert_all_compile(generated)
+
+
+def test_the_kernel_for_batches_of_copies_compiles_for_sm_90():
+    signature = {"table": "*i64", "count": "i32", "addresses": ("i64",) * MOST_STORAGES}
+    source = triton.compiler.ASTSource(copy_all, signature)
+    binary = triton.compile(source, triton.runtime.driver.active.get_current_target())
+    assert ".target sm_90" in binary.asm["ptx"]
 
 
 def test_offsets_past_32_bits_get_a_kernel_of_their_own():
