@@ -15,7 +15,8 @@ QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/ru
 	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_released_interface.py \
 	test_passes.py test_options.py test_docs.py)
 
-.PHONY: setup demo check test-quick test test-slow test-all models test-torch test-core lint bench scaling
+.PHONY: setup demo check test-quick test test-slow test-all models test-torch test-core lint bench \
+	scaling profile
 .DEFAULT_GOAL := test
 
 setup: $(VENV)/.ready
@@ -70,6 +71,9 @@ bench: $(VENV)/.bench
 
 scaling: $(VENV)/.bench
 	$(PY) -m bench.scaling
+
+profile: $(VENV)/.bench
+	$(PY) -m bench.profile
 
 $(VENV)/.bench $(VENV)/.demo: $(VENV)/.%: $(VENV)/.ready
 	$(PY) -m pip install -q "$(TORCH)" -e ".[$*]"

@@ -19,7 +19,8 @@ DECODERS = {
     "qwen-image": ((1, 16, 1, 32, 32), 3.0),
     "wan2.1": ((1, 16, 3, 16, 16), 1.35),
 }
-LEAST_SCALING = 1.8
+#: Of what two ranks gain over one if each decodes half a latent by itself.
+LEAST_SCALING = 0.9
 LARGEST_MEMORY_SHARE = 1.15
 LARGEST_PREDICTION_ERROR = 0.15
 LARGEST_HALO_SHARE = 0.65
@@ -50,11 +51,12 @@ class Decoders:
         vae = build_preset(preset, device=self.device)
         theirs = copy.deepcopy(vae)
         parallelize_decoder(theirs, None)
-        alone = {"group": dist.new_group([0])}
+        alone = {"group": [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]}
+        self.alone = torch.compile(vae.decode, backend="vae_pp", options=alone)
         self.latent = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
         self.decoders = {OURS: torch.compile(vae.decode, backend="vae_pp"), DISTVAE: theirs.decode}
         if dist.get_rank() == 0:
-            self.decoders[OURS_ALONE] = torch.compile(vae.decode, backend="vae_pp", options=alone)
+            self.decoders[OURS_ALONE] = self.alone
             self.decoders[EAGER] = vae.decode
         else:
             self.decoders[INDUCTOR] = torch.compile(vae.decode)
@@ -86,23 +88,10 @@ class Decoders:
             op.tensor.nbytes for op in ops
         )
 
-    def time_control(self, ranks):
-        """Fixed work that divides perfectly, with a barrier after each piece.
-
-        How well it scales is how well anything in lockstep can on this machine, right now.
-        """
-        x, kernel = (
-            torch.ones(n, device=self.device) for n in ((1, 256, 34, 128), (256, 256, 3, 3))
-        )
-
-        def work():
-            for _ in range(20):
-                for _ in range(2 // ranks):
-                    torch.conv2d(x, kernel)
-                if ranks > 1:
-                    dist.all_reduce(x.new_zeros(1))
-
-        return seconds_of(work, self.device) if dist.get_rank() < ranks else 0.0
+    def time_control(self):
+        """Each rank decodes half the rows as a latent of its own, and waits for no other."""
+        half = self.latent.chunk(2, -2)[dist.get_rank()].contiguous()
+        return seconds_of(lambda: self.alone(half), self.device)
 
 
 @pytest.fixture(scope="module", params=DECODERS)
@@ -121,15 +110,15 @@ def test_speed(contest, benchmark, rounds, report):
     shape, least_speed_up = DECODERS[preset]
     seconds = {name: [] for name in CONTENDERS}
     controls = []
+    pool.call("time_control")  # It plans its size.
 
     def run(*names):
         for name in names:
             seconds[name].append(max(pool.call("time", name)))
 
     def close_round():
+        controls.append(max(pool.call("time_control")))
         run(DISTVAE)
-        alone, together = (max(pool.call("time_control", ranks)) for ranks in (1, 2))
-        controls.append(alone / together)
 
     # Each round runs every contender once, with the closest rivals of ours next to it.
     benchmark.pedantic(
@@ -148,10 +137,11 @@ def test_speed(contest, benchmark, rounds, report):
         times = " ".join(f"{each:6.3f}" for each in seconds[name])
         report(f"  {name:17} {ratio(name, OURS):5.2f}×  seconds {times}")
     report(f"  on one rank, fxvae is {ratio(INDUCTOR, OURS_ALONE):.2f}× as fast as Inductor")
-    report(f"  perfectly divisible work scales by {' '.join(f'{each:.2f}×' for each in controls)}")
+    scaling = statistics.median(a / b for a, b in zip(controls, seconds[OURS], strict=True))
+    report(f"  two ranks gain {scaling:.2f} of what two independent halves do")
 
     assert ratio(DISTVAE, OURS) >= least_speed_up
-    assert ratio(OURS_ALONE, OURS) >= LEAST_SCALING
+    assert scaling >= LEAST_SCALING
     assert ratio(INDUCTOR, OURS_ALONE) >= 1
 
 

@@ -1,4 +1,4 @@
-"""How long full-size decoders make a caller wait, against an earlier release in the same run.
+"""The waits and the warm time of full-size decoders, against an earlier release in the same run.
 
 A wait is the time of a call less that of a warm call at the same size.
 """
@@ -26,6 +26,7 @@ SIZES = {
 }
 #: As shares of the baseline's wait at its first call, or at its new size.
 COLD_WAIT, NEW_SIZE_WAIT, RESTART_WAIT = 1 / 3, 1 / 20, 1 / 8
+LEAST_SPEED_UP = {"sd": 1.5, "qwen-image": 1.4, "wan2.1": 1.6}
 LARGEST_COST_OF_GENERIC = 1.05
 LARGEST_COST_OF_CHECK = 0.03
 #: What the last 50 of 200 sizes may add to a process's memory.
@@ -120,14 +121,14 @@ def test_waits_and_warm_time(preset, device_type, baseline, tmp_path, rounds, re
         ("a new process", restart, cold_before),
     ):
         report(f"  wait at {name}: {own:.1f} s against {theirs:.0f} s, 1/{theirs / own:.1f}")
-    report(f"  warm time: {over_before:.2f} of the baseline's, {over_static:.2f} of static shapes'")
+    report(f"  warm: {1 / over_before:.2f}× the baseline's speed, {over_static:.2f} of static time")
     report(f"  weight check: {statistics.median(checks):.1%} of a warm call")
 
     assert cold <= COLD_WAIT * cold_before
     assert max(new) <= NEW_SIZE_WAIT * new_before
     assert kernels_in(cache) == kernels
     assert restart <= RESTART_WAIT * cold_before
-    assert over_before <= 1
+    assert 1 / over_before >= LEAST_SPEED_UP[preset]
     assert over_static <= LARGEST_COST_OF_GENERIC
     assert statistics.median(checks) <= LARGEST_COST_OF_CHECK
 

@@ -135,11 +135,13 @@ WEIGHTS = torch.ops.fxvae.winograd_weights.default
 CONVOLUTION = torch.ops.fxvae.winograd_convolution.default
 
 
-@torch.library.register_fake(WEIGHTS, lib=LIBRARY)
 def _packed(weight: Tensor, *settings: Any) -> Tensor:
     return weight.new_empty(layer_for(weight, *settings).packed_shape)
 
 
-@torch.library.register_fake(CONVOLUTION, lib=LIBRARY)
 def _convolved(x: Tensor, *others: Any) -> Tensor:
     return empty_output(x, Layer.of(TensorType.of(x), others[4:]))
+
+
+torch.library.register_fake(WEIGHTS, _packed, lib=LIBRARY)
+torch.library.register_fake(CONVOLUTION, _convolved, lib=LIBRARY)

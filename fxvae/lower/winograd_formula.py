@@ -62,7 +62,8 @@ def _transformed(layer: Layer, weight: Any, dtype: torch.dtype) -> tuple[Any, An
 
 def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
     dtype, ones = _type(weight).dtype, [1] * len(axes)
-    x, amounts, padding = _as(x, _wide(dtype)), [0, 0], []
+    x, amounts = _as(x, _wide(dtype)), [0, 0]
+    padding: list[int] = []
     for axis in reversed(axes):  # The library pads only what stays direct, and both ends alike.
         before = -axis.first_input
         after = (axis.tiles - 1) * axis.step + axis.reads - before - axis.inputs

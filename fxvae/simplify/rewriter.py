@@ -45,8 +45,8 @@ class Rewriter:
                 info = info_of(node)
                 notes = (*info.simplifications, note)
                 for new in self._new:
-                    own = {"type": type_of(new), "replicated": info_of(new).replicated}
-                    set_info(new, info._replace(simplifications=notes, **own))
+                    own = info._replace(type=type_of(new), replicated=info_of(new).replicated)
+                    set_info(new, own._replace(simplifications=notes))
                 node.replace_all_uses_with(result)
                 self._graph.erase_node(node)
 

@@ -85,22 +85,22 @@ def test_memory_is_flat_over_frames(lengths):
 def _clip_peaks():
     model, beside = Causal(2), []
     model.first = nn.Identity()  # It would make activations for all frames at once.
-    for frames in (4, 10):
+    for frames in (10, 16):
         z = torch.randn(1, 2, frames, 256, 256)
         peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z)
         assert peak == pytest.approx(predicted, rel=0.15)
         beside.append(peak - clip.nbytes)
-    assert beside[1] <= 1.05 * beside[0] < clip.nbytes
+    assert beside[1] <= 1.05 * beside[0] < clip.nbytes, (beside, clip.nbytes)
 
 
 def test_a_clip_that_outgrows_the_activations_is_held_once():
     on_ranks(2, _clip_peaks)
 
 
-def test_each_frame_of_the_output_is_gathered_once():
+def test_each_part_of_the_output_is_gathered_once():
     outcome = check_split(Causal().double().decode, ramp(1, 2, 6, 6, 4), grid=(2, 1))
     kinds = [kind for node in outcome.nodes("") for kind in node["collectives"]]
-    assert kinds.count("all_gather") == outcome.result.shape[2]
+    assert [kind for kind in kinds if kind != "all_to_all"] == ["all_gather"] * 6
 
 
 @pytest.mark.parametrize(

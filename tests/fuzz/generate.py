@@ -17,6 +17,7 @@ _OPTIONS = {
     "exchange": ["all_gather"],
     "hide_exchanges": [True, False],
     "hardware": ["accelerator"],
+    "convolution": ["winograd"],
 }
 #: The same, one time in 24.
 _RARE_OPTIONS = {

@@ -145,11 +145,11 @@ def check_group(device):
         return [whole, work.row(f"a rank's collectives in a {backend}", result, plan)]
 
 
-def time_share(name, device):
+def time_share(name, convolution, device):
     work = _full_size(name, device)
     with _group_of_one(device) as group:
-        result, plan, call, first_call = _share(work, group)
-        row = work.row(f"the busiest of {plan.world_size} ranks", result, plan)
+        result, plan, call, first_call = _share(work, group, convolution=convolution)
+        row = work.row(f"the busiest of {plan.world_size} ranks, {convolution}", result, plan)
         return [row | work.timed(call, first_call)]
 
 
@@ -164,9 +164,9 @@ def _full_size(name, device):
     return Workload.of(name, "full-size", "float32" if device == "cpu" else "bfloat16", device)
 
 
-def _share(work, group):
+def _share(work, group, **given):
     """The busiest rank's result, the plan, a function that runs it again, and its first time."""
-    options, found = Options.parse({"compiler": "inductor", "on_unsupported": "error"}), []
+    options, found = Options.parse({"compiler": "inductor", "on_unsupported": "error", **given}), []
 
     def visit(source, values):
         planned, inputs = partition(source, values, work.grid, options), source.tensors(values)

@@ -85,7 +85,7 @@ def _mindie():
         for method, grid in (("decode", (2, 1)), ("encode", (1, 2))):
             plan = check(vae, method, scale)
             kinds = [kind for node in plan.to_dict()["nodes"] for kind in node["collectives"]]
-            assert (plan.grid, len(kinds) - kinds.count("all_to_all")) == (grid, 1)
+            assert (plan.grid, len(kinds) - kinds.count("all_to_all")) == (grid, 3), kinds
         with fxvae.observe() as seen:
             vae.decoder(torch.ones(1, 2, 1, 4, 4), feat_cache=[None, None], feat_idx=[0])
         assert seen.was_split

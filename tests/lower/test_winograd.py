@@ -73,6 +73,18 @@ def test_the_formula_is_exact_in_strips_on_any_shard(name, grid, hide, monkeypat
     assert outcome.plan.winograd == {form: 1}
 
 
+@pytest.mark.parametrize("taps", [(3,), (1, 3), (3, 1), (3, 1, 1)], ids=str)
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_the_kernel_on_other_dims_and_on_weights_that_vary(taps, is_prepared):
+    conv, kernel = getattr(F, f"conv{len(taps)}d"), weight(20, 3, *taps, dtype=torch.float32)
+    x = ramp(2, 3, *(9, 8, 7)[: len(taps)], dtype=torch.float32)
+    options = {"grid": 2, "tolerance": 1e-4, "compiler": "inductor", "convolution": "winograd"}
+    outcome = check_split(
+        lambda x: conv(x, kernel if is_prepared else kernel * x.max()), x, **options
+    )
+    assert outcome.plan.winograd
+
+
 @pytest.mark.parametrize(
     ("compiler", "shapes", "share"),
     [

@@ -81,14 +81,14 @@ def _is_batchable(step: Step) -> bool:
     to, source = step.args
     if to.storage.device.type != "cuda" or source.storage.device != to.storage.device:
         return False
-    return 0 < to.type.numel < 2**30 and _describe(to, source) is not None
+    return 0 < to.type.numel < 2**30 and bool(_describe(to, source))
 
 
 def _batched(steps: Sequence[Step], constants: dict[Storage, Tensor]) -> Step:
     storages = list(dict.fromkeys(storage for step in steps for storage in step.arguments))
     rows, blocks = [], 0
     for to, source in (step.args for step in steps):
-        numel, *others = _describe(to, source) or ()
+        numel, *others = _describe(to, source)
         places = storages.index(to.storage), storages.index(source.storage)
         rows.append([blocks, *places, numel, *others])
         blocks += -(-numel // BLOCK)
@@ -99,8 +99,8 @@ def _batched(steps: Sequence[Step], constants: dict[Storage, Tensor]) -> Step:
     return Step(Batch([step.args for step in steps], blocks), (view, *starts))
 
 
-def _describe(to: View, source: View) -> list[int] | None:
-    """The end of a copy's row in the table of ``copy_kernel.py``. None if it can have none."""
+def _describe(to: View, source: View) -> list[int]:
+    """The end of a copy's row in the table of ``copy_kernel.py``. Empty if it can have none."""
     strides, offsets = source.broadcast_to(to.shape).strides, [to.offset, source.offset]
     dims: list[list[int]] = []
     for dim in (dim for dim in reversed(to.order) if to.shape[dim] > 1):
@@ -118,6 +118,6 @@ def _describe(to: View, source: View) -> list[int] | None:
             offsets, width = [offset // wider for offset in offsets], width * wider
         kind = next(each for each in KINDS if each[0].itemsize == width)
     if kind not in KINDS or len(dims) > MOST_DIMS:
-        return None
+        return []
     flat = [number for dim in dims for number in dim] + [0] * 3 * (MOST_DIMS - len(dims))
     return [math.prod(dim[0] for dim in dims), KINDS.index(kind), *offsets, len(dims), *flat]

@@ -212,17 +212,16 @@ class _Scheduler:
 
     def winograd(self, node: fx.Node) -> None:
         """The kernel takes pixels at any strides, and may write over its addend."""
-        order, layer = channels_last(_ndim(node)), layer_of(node)
+        order, layer = (0, *range(2, _ndim(node)), 1), layer_of(node)
         x, weights, bias, addend = map(self._value, node.args[:4])
 
         def by_pixel(view: View) -> View:
             return view if view.strides[1] == 1 else self._dense(view, order)
 
         x, addend = by_pixel(x), addend and by_pixel(addend)
-        out = self._placement.window(node, order)
-        if not out or out.strides[1] != 1:
-            is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
-            out = addend if is_spare else View.dense(type_of(node), order)
+        weights = self._dense(weights, row_major(len(weights.shape)))
+        is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
+        out = addend if is_spare else View.dense(type_of(node), order)
         workspace = View.dense(workspace_of(node), (0,))
         self.steps.append(Step(convolve, (layer, x, weights, bias, addend, out, workspace)))
         self._bind(node, out)
