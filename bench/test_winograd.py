@@ -26,7 +26,7 @@ LAYERS = {
     "512 channels": ((1, 512, 34, 64), 512, (3, 3)),
     "128 channels to 3": ((1, 128, 130, 256), 3, (3, 3)),
     "upsampling, 256 channels": ((1, 256, 66, 128), 256, (4, 4)),
-    "one frame, 192 channels": ((1, 192, 3, 34, 64), 192, (3, 3, 3)),
+    "one frame, 192 channels": ((1, 192, 3, 66, 64), 192, (3, 3, 3)),
     "four frames, 192 channels": ((1, 192, 6, 34, 64), 192, (3, 3, 3)),
 }
 TRAINED, PIXELS = "stabilityai/sd-vae-ft-mse", 192
