@@ -24,7 +24,7 @@ from fxvae.cost.winograd import Forms, is_measured_cpu
 from fxvae.errors import MemoryLimitError, OptionError
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
-from fxvae.ir.winograd import Layer
+from fxvae.ir.winograd import WEIGHTS, Layer
 from fxvae.lower.bands import room_left
 from fxvae.lower.emit import emit
 from fxvae.lower.outline import outline
@@ -70,6 +70,8 @@ class PartitionedProgram:
     plan: Plan
     options: Options
     results: Results
+    #: The device whose compiler and convolutions are chosen.
+    device: torch.device
     _memories: dict[int, _Memory] = field(default_factory=dict)
 
     def emit(
@@ -109,7 +111,7 @@ class PartitionedProgram:
         options = self.options
         if options.convolution == "direct" or not options.optimize or self.results.trains:
             return None
-        is_forced, is_cpu = options.convolution == "winograd", self._device.type == "cpu"
+        is_forced, is_cpu = options.convolution == "winograd", self.device.type == "cpu"
         has_kernel = is_cpu and self._compiler == "inductor" and self._may_prepare_weights
         if not is_forced and not (has_kernel and is_measured_cpu()):
             return None
@@ -145,7 +147,7 @@ class PartitionedProgram:
         if needed == limit:
             return limit
         options = replace(self.options, memory_limit=needed)
-        return _planned(self.captured, self.results, ranks, options)._smallest_limit()
+        return _planned(self.captured, self.results, ranks, options, self.device)._smallest_limit()
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         """Compile a rank's graph, whose casts are already explicit. The graph is changed."""
@@ -159,7 +161,10 @@ class PartitionedProgram:
             laid_out = [i for i in self._weights if inputs[i].ndim > 1 and inputs[i].stride(1) == 1]
             recipes = self._take_out_prologue(module, laid_out)
             prepared = PreparedWeights(recipes, self.options.weight_cache == "checked")
-            return prepared.before(self._compile(module, [*inputs, *prepared(inputs)]))
+            run = prepared.before(self._compile(module, [*inputs, *prepared(inputs)]))
+            if self.options.memory_limit and not self.winograd_layers:  # Other sizes may.
+                return without_prepared(run, self._weights, made_by=WEIGHTS)
+            return run
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         def compile_(body: fx.GraphModule, examples: Sequence[Tensor]) -> Runner:
@@ -205,14 +210,7 @@ class PartitionedProgram:
 
     @property
     def _compiler(self) -> object:
-        return choose_compiler(self.options, self._device)
-
-    @property
-    def _device(self) -> torch.device:
-        """A plan made on the meta device is for a CPU if the option ``hardware`` says so."""
-        device = self.plan.program.device
-        is_for_cpu = device.type == "meta" and self.options.hardware == "cpu"
-        return torch.device("cpu") if is_for_cpu else device
+        return choose_compiler(self.options, self.device)
 
     @property
     def _is_generic(self) -> bool:
@@ -263,10 +261,13 @@ def partition(
     world_size: int,
     options: Options,
     sharing: Sharing | None = None,
+    *,
+    is_report: bool = False,
 ) -> PartitionedProgram:
     """Plan a call of ``dynamo_graph`` with ``args``. It needs no process group, and reads no data.
 
-    By default the results share as much memory as the options allow.
+    By default the results share as much memory as the options allow. A report on meta tensors is
+    for a CPU if the option ``hardware`` says so.
     """
     options.check_grid(world_size)
     _check_options_suit(dynamo_graph, options)
@@ -283,14 +284,16 @@ def partition(
             lambda shapes: dynamo_graph.capture(dynamo_graph.resized(args, shapes), has_rule)[0],
         )
     announce("planning")
-    planned = _planned(captured, results, world_size, options)
+    is_for_cpu = is_report and captured.device.type == "meta" and options.hardware == "cpu"
+    device = torch.device("cpu") if is_for_cpu else captured.device
+    planned = _planned(captured, results, world_size, options, device)
     if options.memory_limit:  # Every rank tries the fullest one, so that most refusals come early.
         planned.peak_memory(_fullest(planned.plan)[0])
     return planned
 
 
 def _planned(
-    captured: Program, results: Results, world_size: int, options: Options
+    captured: Program, results: Results, world_size: int, options: Options, device: torch.device
 ) -> PartitionedProgram:
     queries = options.hardware_for(captured.device.type).queries_at_once
     # Ascend's kernel would take the mask of a group of frames only at full size.
@@ -299,7 +302,7 @@ def _planned(
     with torch.no_grad(), without_autocast():
         program = passes.simplify(captured)
         plan = passes.finish(choose_plan(program, world_size, options, passes.optimize))
-    return PartitionedProgram(captured, plan, options, results)._with_affordable_forms()
+    return PartitionedProgram(captured, plan, options, results, device)._with_affordable_forms()
 
 
 def _fullest(plan: Plan) -> tuple[int, int]:

@@ -43,7 +43,8 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
     partitions = []
 
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        partitions.append(planned := partition(dynamo_graph, values, world_size, parsed))
+        planned = partition(dynamo_graph, values, world_size, parsed, is_report=True)
+        partitions.append(planned)
         if parsed.memory_limit:  # Any rank may refuse it.
             for rank in range(world_size):
                 planned.peak_memory(rank)

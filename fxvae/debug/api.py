@@ -96,7 +96,7 @@ def investigate(
                 "real model and input; a small size will do."
             )
         for variant in variants:
-            planned = partition(source, values, variant.world_size, variant.options)
+            planned = partition(source, values, variant.world_size, variant.options, is_report=True)
             variant.graphs.append(Origins(planned))
         if not numeric:
             return skip(planned, source, values)

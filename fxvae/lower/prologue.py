@@ -49,6 +49,10 @@ class Recipe:
     _constants: Sequence[Any] = field(compare=False)
     _calls: Sequence[tuple[Any, Any, Any]] = field(compare=False)
 
+    @property
+    def last_op(self) -> Any:
+        return self._calls[-1][0]
+
     def __call__(self, *weights: Tensor) -> Tensor:
         values: list[Tensor] = [*weights, *self._constants]
         for op, *given in self._calls:

@@ -23,6 +23,7 @@ from fxvae.targets import Runner
 
 class _Made(NamedTuple):
     tensor: Tensor
+    by: Any
     #: The version of each source at that time, and its fingerprint if that was taken.
     stamps: Sequence[Hashable]
     #: Weak references to the sources' storages, each of which empties the entry when it dies.
@@ -85,7 +86,7 @@ def _fresh(
             tensor = tensor.clone()  # It would keep its own source allocated.
         empty = partial(_empty, weakref.ref(entry))
         watches = [weakref.ref(x.untyped_storage(), empty) for x in sources]
-        made = entry.made = _Made(tensor, stamps, watches)
+        made = entry.made = _Made(tensor, recipe.last_op, stamps, watches)
     return made.tensor
 
 
@@ -94,20 +95,21 @@ def _empty(entry: weakref.ref[_Entry], _: object) -> None:
         found.made = None
 
 
-def forget_prepared(weights: Iterable[Tensor]) -> None:
-    """Free all that has been prepared from any of these."""
+def forget_prepared(weights: Iterable[Tensor], made_by: Any = None) -> None:
+    """Free all that has been prepared from any of these, or only the results of one op."""
     with _lock:
         storages = {id(x.untyped_storage()) for x in weights} if _entries else set()
         for (_, _, *places), entry in list(_entries.items()):
-            if any(storage in storages for storage, *_ in places):
+            is_meant = (made := entry.made) and made_by in (None, made.by)
+            if is_meant and any(storage in storages for storage, *_ in places):
                 entry.made = None
 
 
-def without_prepared(run: Runner, weights: Sequence[int]) -> Runner:
+def without_prepared(run: Runner, weights: Sequence[int], made_by: Any = None) -> Runner:
     """Wrap a graph that needs the memory of what other graphs have prepared from its weights."""
 
     def forgetting(*inputs: Tensor) -> Sequence[Tensor]:
-        forget_prepared(inputs[place] for place in weights)
+        forget_prepared((inputs[place] for place in weights), made_by)
         return run(*inputs)
 
     return forgetting

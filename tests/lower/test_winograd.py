@@ -1,6 +1,7 @@
 """The option ``convolution``: which layers get a form, and that shards stay right in it."""
 
 import copy
+import gc
 from itertools import cycle
 
 import pytest
@@ -13,8 +14,9 @@ from fxvae.cost.winograd import is_measured_cpu
 from fxvae.cost.work import node_work
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.types import TensorType
-from fxvae.ir.winograd import CONVOLUTION, Layer, layer_of
+from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, layer_of
 from fxvae.lower import winograd_formula
+from fxvae.targets import weight_cache
 from tests.measuring import peak_bytes
 from tests.small_models import Causal
 from tests.splitting import GRIDS, check_split, ramp, relative_error, run_split, weight
@@ -204,6 +206,24 @@ def test_auto_gives_up_its_forms_before_a_memory_limit():
     plan = fxvae.explain(model, z, world_size=2, compiler="inductor", memory_limit=limit)
     assert plan.winograd
     assert 0 < plan.prepared_weights[0] <= limit - plan.peak_memory[0]
+
+
+@measured_cpu
+@torch.no_grad()
+def test_a_size_with_no_room_for_forms_frees_those_of_other_sizes():
+    def transformed():
+        made = filter(None, (entry.made for entry in weight_cache._entries.values()))
+        return sum(each.by is WEIGHTS for each in made)
+
+    decode = torch.compile(Block(), backend="vae_pp", options={"memory_limit": "10MiB"})
+    gc.collect()
+    others = transformed()
+    decode(latent(4, 4))
+    assert transformed() == others + 3
+    with fxvae.observe() as seen:
+        decode(latent(64, 64))
+    assert seen.explanation.prepared_weights[0]
+    assert transformed() <= others
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])

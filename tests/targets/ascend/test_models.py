@@ -69,6 +69,20 @@ def test_bodies_lower_once_each(limited):
     assert set(lowered) <= set(expected) if limited else set(lowered) == set(expected)
 
 
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_winograd_forms_lower_when_they_are_asked_for(dims, dtype):
+    layer = getattr(torch.nn, f"Conv{dims}d")(16, 16, 3, padding=1)
+    args = to_npu(layer, torch.empty(1, 16, *(5, 13, 9)[-dims:]), dtype=dtype)
+    variants = ({"grid": (2, 1), "convolution": each} for each in ("auto", "winograd"))
+    (auto, _), (asked, inputs) = partitions(layer, args, 2, *variants)
+    assert not auto.winograd_layers
+    assert asked.winograd_layers
+    with as_rank(0, 2) as group, ge_graphs() as graphs:
+        asked.compile(asked.lower(0, group, torch.device("cpu")), inputs)
+    assert sum(graph.types[f"Conv{dims}D"] for graph in graphs) == 1
+
+
 def test_exchanges_by_all_gather_alone():
     options = {"grid": (2, 2), "exchange": "all_gather", **STRICT}
     planned = partitions(*zoo_call("sd", "encode", (7, 9), to_npu), 4, options)
