@@ -47,6 +47,8 @@ _SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
+#: Views that read neighbours in memory as one element, or the reverse.
+_REINTERPRETING = (aten.view_as_complex.default, aten.view.dtype)
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
@@ -235,7 +237,8 @@ class _Scheduler:
                 return x
             # Only ATen takes any strides. Its attention would then build the whole matrix.
             is_attention = node.target is aten.scaled_dot_product_attention.default
-            if not is_aten or (is_attention and x.strides[-1] != 1):
+            needs_order = node.target in _REINTERPRETING or (is_attention and x.strides[-1] != 1)
+            if not is_aten or needs_order:
                 x = self._dense(x, row_major(len(x.shape)))
             x.storage.is_private &= is_heavy(node)  # The op may keep it, or return a view of it.
             return x

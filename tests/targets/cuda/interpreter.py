@@ -51,6 +51,7 @@ def interpreting():
         mock.patch.object(inductor, "inductor_compile", compile_for_cuda),
         mock.patch.object(inductor, "are_on_cpu", return_value=False),
         mock.patch.object(triton_helpers, "libdevice", _LIBDEVICE),
+        mock.patch.object(triton_helpers, "welford", _merged_moments),
         np.errstate(all="ignore"),  # Masked lanes compute on anything.
     ):
         yield generated
@@ -119,6 +120,14 @@ def _attention(q, k, v, dropout=0.0, is_causal=False, debug=False, *, mask=None,
     return [result.to(q.dtype), *[None] * 8]
 
 
+def _merged_moments(mean, squares, weight, dim):
+    """Inductor's helper, by sums. The interpreter takes minutes over any other reduction."""
+    total = tl.sum(weight, dim)
+    centre = tl.sum(mean * weight, dim) / tl.maximum(total, 1)
+    offset = mean - tl.expand_dims(centre, dim)
+    return centre, tl.sum(squares + offset * offset * weight, dim), total
+
+
 def _elementwise(function):
     def apply(*operands):
         first = operands[0]
@@ -133,6 +142,7 @@ _FUNCTIONS = "ceil", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "s
 _LIBDEVICE = SimpleNamespace(
     **{name: _elementwise(getattr(np, name)) for name in _FUNCTIONS},
     erf=_elementwise(np.vectorize(math.erf)),
+    isnan=lambda x: x != x,
     pow=_elementwise(np.power),
     rsqrt=_elementwise(lambda x: 1 / np.sqrt(x)),
 )

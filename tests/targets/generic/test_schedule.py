@@ -56,6 +56,15 @@ def test_no_size_grid_or_overlap_of_exchanges_needs_another_kernel(name):
     assert not set.union(*found) - found[0], "\n".join(set.union(*found) - found[0])
 
 
+def test_a_convolutions_columns_are_viewed_as_complex_numbers():
+    x, kernel = ramp(2, 1, 6, 9).contiguous(memory_format=torch.channels_last), weight(1, 1, 2, 2)
+
+    def fn(x):
+        return torch.view_as_complex(torch.conv2d(x, kernel)[..., :2]).imag
+
+    assert schedules_of(fn, x, grid=(1, 2), on_unsupported="gather")
+
+
 def test_bands_and_batches_need_no_other_kernel():
     model, x = residual(8).double(), ramp(1, 2, 64, 24)
     plain = schedules_of(model, x, grid=(2, 1))
