@@ -143,6 +143,7 @@ _LIBDEVICE = SimpleNamespace(
     **{name: _elementwise(getattr(np, name)) for name in _FUNCTIONS},
     erf=_elementwise(np.vectorize(math.erf)),
     isnan=lambda x: x != x,
+    isinf=lambda x: tl.abs(x) == math.inf,
     pow=_elementwise(np.power),
     rsqrt=_elementwise(lambda x: 1 / np.sqrt(x)),
 )
