@@ -24,6 +24,7 @@ from fxvae.errors import (
     MissingRankError,
     OptionError,
     PlanError,
+    QueueFullError,
     RankFailedError,
     UnsupportedOpError,
 )
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
     from fxvae.debug.divergence import Divergence
     from fxvae.debug.report import Diff
     from fxvae.explanation import Explanation
-    from fxvae.integrations.parallelize import Handle, parallelize
+    from fxvae.integrations.handle import Handle
+    from fxvae.integrations.parallelize import parallelize
+    from fxvae.integrations.stream import Stream
     from fxvae.partition.rules.custom import Local
     from fxvae.runtime.observation import Observation, observe
 
@@ -61,7 +64,9 @@ __all__ = [
     "Observation",
     "OptionError",
     "PlanError",
+    "QueueFullError",
     "RankFailedError",
+    "Stream",
     "UnsupportedOpError",
     "compat",
     "diff",
@@ -81,8 +86,9 @@ _HOMES = {
     "Diff": "fxvae.debug.report",
     "Divergence": "fxvae.debug.divergence",
     "Explanation": "fxvae.explanation",
-    "Handle": "fxvae.integrations.parallelize",
+    "Handle": "fxvae.integrations.handle",
     "Observation": "fxvae.runtime.observation",
+    "Stream": "fxvae.integrations.stream",
     "diff": "fxvae.debug.api",
     "explain": "fxvae.api.inspection",
     "export": "fxvae.aot.export",

@@ -22,7 +22,6 @@ heartbeat.start()
 frames.watch()
 
 
-@explaining_missing_names()
 def vae_pp(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -41,10 +40,32 @@ def vae_pp(
     Example:
         >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"grid": (2, 2)})
     """
+    return compile_graph(module, example_inputs, options, mode)
+
+
+@explaining_missing_names()
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None,
+    mode: str | None = None,
+    *,
+    keeps_results: bool = False,
+    may_share_output: bool = False,
+) -> Callable[..., Any]:
+    """Return the function that Dynamo calls in place of ``module``.
+
+    With ``keeps_results``, what it returns may stay sharded like what it stores. With
+    ``may_share_output``, all ranks get its outputs unless the caller alone needs them.
+    """
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
     dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
+    if may_share_output and (dynamo_graph.graph_break or not all(dynamo_graph.returned)):
+        options = {**(options or {}), "output": "all"}
+    if keeps_results:
+        dynamo_graph.returned = [False] * len(dynamo_graph.returned)
     hints = tiling_hints(module)
     compiled: CompiledFunction | None = None
 

@@ -1,6 +1,6 @@
 """The entry points of MindIE, vLLM-Omni and DistVAE, so that their users change little.
 
-No global function is patched. docs/moving.md says what differs from each tool.
+No global function is patched. docs/frameworks.md says what differs from each tool.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
-from fxvae.integrations.methods import MethodWrapper, SplitMethod, in_split_call
-from fxvae.integrations.parallelize import parallelize
+from fxvae.frameworks.omni_loading import splitting_decode
+from fxvae.integrations.methods import MethodWrapper, SplitMethod
 from fxvae.integrations.scalars import use_python_scalars
 from fxvae.options import OPTIONS, Options
 from fxvae.runtime.sync.groups import find_group
@@ -51,7 +51,7 @@ class _Switched(MethodWrapper):
         # Inside another split method, this one is part of that graph.
         if torch.compiler.is_dynamo_compiling() or (options := self._options()) is None:
             return self.unsplit(*args, **kwargs)
-        self._split = self._split or SplitMethod(self._owner, self._name, options)
+        self._split = self._split or SplitMethod(self.owner, self._name, options)
         return self._split(*args, **kwargs)
 
 
@@ -193,38 +193,8 @@ class VllmOmniExtension:
     model_runner: Any
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        config = self.od_config
-        if (config.parallel_config.data_parallel_size or 1) > 1:
-            raise GroupError(
-                "fxvae splits one decode across all workers, but with data_parallel_size="
-                f"{config.parallel_config.data_parallel_size} they serve different requests. "
-                "Start one engine for each replica."
-            )
-        config.vae_fast_path = "off"  # Its Triton kernels take whole tensors.
-        tiles = config.vae_use_tiling
-        super().load_model(*args, **kwargs)  # type: ignore[misc]
-        if (pipeline := self.model_runner.pipeline) is None:
-            return  # A custom pipeline is loaded by a later call.
-        vae = getattr(pipeline, "vae", None)
-        if not callable(getattr(vae, "decode", None)):
-            raise InputError(
-                f"{type(pipeline).__name__} has no vae.decode for fxvae to split. Leave out "
-                "worker_extension_cls."
-            )
-        _leave_decode_to_fxvae(vae, tiles)
-        config.vae_use_tiling = tiles
-        size = config.parallel_config.vae_patch_parallel_size
-        options = {"methods": "decode", "max_ranks": size if size > 1 else None}
-        parallelize(vae, **{**options, **self.fxvae_options})
-
-
-def _leave_decode_to_fxvae(vae: Any, tiles: bool) -> None:
-    if hasattr(vae, "use_tiling"):
-        vae.use_tiling = tiles  # vLLM-Omni turns it on for its own way to share the work.
-    if hasattr(vae, "is_distributed_enabled"):
-        # Pipelines ask this to learn whether every rank must call decode, and decode asks it
-        # before it shares out tiles by itself.
-        vae.is_distributed_enabled = lambda: not in_split_call()
+        with splitting_decode(self.model_runner, self.od_config, self.fxvae_options):
+            super().load_model(*args, **kwargs)  # type: ignore[misc]
 
 
 def maybe_wrap_vae_decode_with_patch_parallelism(

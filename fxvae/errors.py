@@ -61,5 +61,9 @@ class RankFailedError(GroupError):
     """
 
 
+class QueueFullError(FxvaeError):
+    """A leader had no room for another request within ``timeout``."""
+
+
 class FxvaeWarning(UserWarning):
     """A call costs more time or memory than it could, or rests on what cannot be checked."""

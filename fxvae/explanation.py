@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from torch import fx
 
-from fxvae.cost.memory import memory_at_nodes
+from fxvae.cost.memory import ClipMemory, memory_at_nodes
 from fxvae.cost.time import seconds
 from fxvae.cost.work import traffic, unsplit_work, work
+from fxvae.handover import Handover
 from fxvae.ir.ops import op_name
 from fxvae.ir.plan import SAFE_ELEMENTS, Plan, Rewrite, Step
 from fxvae.ir.provenance import module_path, source_line
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
 from fxvae.support.messages import columns, counted
 from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
 
@@ -30,7 +31,12 @@ class Explanation:
 
     def __init__(self, partitions: Sequence[PartitionedProgram]) -> None:
         self._partitions = partitions
-        self._plans = [each.plan for each in partitions]
+        # The chunks of a long clip repeat, so each plan is looked at once, and counted.
+        counts = Counter(map(id, partitions))
+        self._distinct = list({id(each): each for each in partitions}.values())
+        self._plans = [each.plan for each in self._distinct]
+        self._handovers: dict[int, Handover] = {}
+        self._counted = [(each, counts[id(each)]) for each in self._distinct]
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -45,7 +51,7 @@ class Explanation:
     @property
     def graphs(self) -> int:
         """The number of graphs. More than one means that there are graph breaks."""
-        return len(self._plans)
+        return max(sum(each.role == "graph" for each in self._partitions), 1)
 
     @cached_property
     def work(self) -> tuple[int, ...]:
@@ -60,7 +66,7 @@ class Explanation:
     @property
     def collectives(self) -> int:
         """How many collectives each rank joins."""
-        return sum(len(plan.collectives) for plan in self._plans)
+        return sum(len(each.plan.collectives) * n for each, n in self._counted)
 
     @cached_property
     def bytes_received(self) -> tuple[int, ...]:
@@ -70,16 +76,26 @@ class Explanation:
     @cached_property
     def peak_memory(self) -> tuple[int, ...]:
         """The predicted peak of each rank's activations, in bytes."""
-        return tuple(
-            max(each.peak_memory(rank) for each in self._partitions)
-            for rank in range(self.world_size)
-        )
+        return tuple(map(self._peak, range(self.world_size)))
 
     @cached_property
     def prepared_weights(self) -> tuple[int, ...]:
         """The bytes that each rank is predicted to keep between calls, besides the weights."""
+
+        def kept(rank: int) -> int:
+            shared: dict[Hashable, int] = {}
+            for each in self._distinct:  # Only the chunks of a clip are known to share inputs.
+                owner = None if each.role == "chunk" else id(each)
+                shared |= {(owner, key): n for key, n in each.prepared_weights(rank).items()}
+            return sum(shared.values())
+
+        return tuple(map(kept, range(self.world_size)))
+
+    @cached_property
+    def sharded_state(self) -> tuple[int, ...]:
+        """The most bytes that one graph leaves sharded on each rank, halos included."""
         return tuple(
-            sum(each.prepared_memory(rank) for each in self._partitions)
+            max(sum(p.outputs[i].on(rank).nbytes for i in p.holdings) for p in self._plans)
             for rank in range(self.world_size)
         )
 
@@ -87,26 +103,63 @@ class Explanation:
     def seconds(self) -> float:
         """The predicted time of a call, by the option ``hardware``."""
         return sum(
-            seconds(each.plan, each.options.hardware_for(each.plan.program.device.type))
-            for each in self._partitions
+            seconds(each.plan, each.options.hardware_for(each.plan.program.device.type)) * n
+            for each, n in self._counted
         )
 
     @property
     def rewrites(self) -> dict[str, int]:
         """How many nodes each rewrite handles."""
-        return dict(Counter(step.rewrite.value for step in self._steps()))
+        return self._tally(lambda step: step.rewrite.value)
 
     @property
     def winograd(self) -> dict[str, int]:
         """How many convolutions run in each Winograd form, such as ``"F(4×4, 3×3)"``."""
-        return dict(Counter(self._forms.values()))
+        return self._tally(lambda step: self._forms.get(step.node))
+
+    @property
+    def kernels(self) -> dict[str, int]:
+        """How often the first rank runs each piece of compiled code. Empty with no compiler."""
+        tally: Counter[str] = Counter()
+        for each, count in self._counted:
+            tally.update({name: n * count for name, n in self._handover(each).launches.items()})
+        return dict(tally.most_common())
+
+    @property
+    def graph_breaks(self) -> list[dict[str, Any]]:
+        """Each ``cause`` of a graph's end, its ``count``, and the most ``bytes`` received there."""
+        ended: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+        for each in [each for each in self._partitions if each.role == "graph"][:-1]:
+            ended[each.graph_break or "the graph ends"].append(output_traffic(each.plan))
+        return [
+            {"cause": cause, "count": len(rows), "bytes": max(map(sum, zip(*rows, strict=True)))}
+            for cause, rows in sorted(ended.items(), key=lambda item: -len(item[1]))
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        """Lines on algorithms, kernels, prepared weights, sharded tensors and graph breaks."""
+        lines = [self._convolutions, self._code]
+        if prepared := max(self.prepared_weights):
+            lines.append(f"Prepared weights: {in_bytes(prepared)} a rank, kept between calls.")
+        if most := max(len(plan.holdings) for plan in self._plans):
+            lines.append(
+                f"Sharded between graphs: up to {counted(most, 'tensor')}, and "
+                f"{in_bytes(max(self.sharded_state))} a rank."
+            )
+        lines += [
+            f"Graph break, {counted(each['count'], 'time')}, for {in_bytes(each['bytes'])} "
+            f"received: {each['cause']}"
+            for each in self.graph_breaks
+        ]
+        return list(filter(None, lines))
 
     @property
     def warnings(self) -> list[str]:
         """Ops that are gathered for, graph breaks, and tensors too large for some kernels."""
         found = list(plan_warnings(self._plans).values())
-        if self.graphs > 1:
-            by_rank = zip(*map(output_traffic, self._plans[:-1]), strict=False)
+        if self.graphs > 1 and self._partitions[0].options.state == "whole":
+            by_rank = zip(*(output_traffic(p.plan) for p in self._partitions[:-1]), strict=False)
             found.append(
                 f"Graph breaks make {self.graphs} graphs, each ending in a gather. That costs the "
                 f"busiest rank an extra {in_bytes(max(map(sum, by_rank)))}."
@@ -116,27 +169,32 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Return all totals and one entry for each node, ready for ``json.dump``."""
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
-        names += " prepared_weights seconds rewrites winograd warnings"
+        names += " prepared_weights sharded_state seconds rewrites winograd warnings"
+        names += " kernels graph_breaks"
         totals = {name: getattr(self, name) for name in names.split()}
-        return totals | {"nodes": [self._node(step) for step in self._steps()]}
+        return totals | {"nodes": [self._node(*pair) for pair in self._steps()]}
 
     def table(self) -> str:
         """Return a table with one line for each node that is sharded or that communicates."""
         rows = [("node", "module", "shape", "layout", "rewrite", "received", "why")]
-        for step in self._steps():
+        for planned, step in self._steps():
             if step.rewrite is not Rewrite.REPLICATED or step.node in self._forms:
-                node, layout = self._node(step), step.layouts[0] if step.layouts else None
+                node, layout = self._node(planned, step), step.layouts[0] if step.layouts else None
                 most = max(node["bytes_received"])
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
                 form = node["winograd"] and f"it runs as Winograd {node['winograd']}"
-                why = "; ".join(filter(None, (step.reason, form)))
+                prepared = node["prepared_weights"]
+                weights = prepared and f"{in_bytes(prepared)} of prepared weights"
+                kept = node["stays_sharded"] and "it stays sharded"
+                why = "; ".join(filter(None, (step.reason, form, *node["kernels"], weights, kept)))
                 rows.append((*cells, in_bytes(most) if most else "", why))
         return "\n".join(columns(rows))
 
     def __str__(self) -> str:
         rows, cols = self.grid
         unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
+        unsplit += self._clip(0).delivered
         ranks: list[tuple[str, ...]] = [
             ("rank", "work", "received", "peak memory (predicted)", "prepared weights")
         ]
@@ -147,11 +205,13 @@ class Explanation:
         ranks.append(("unsplit", in_multiply_adds(self._unsplit_work), "", in_bytes(unsplit), ""))
         rewrites = [("rewrite", "nodes", "collectives", "received by the busiest rank")]
         for rewrite in Rewrite:
-            if steps := list(self._steps(rewrite)):
-                collectives = sum(len(step.collectives) for step in steps)
+            if steps := list(self._counted_steps(rewrite)):
+                collectives = sum(len(step.collectives) * n for step, n in steps)
                 received = in_bytes(max(self._per_rank(traffic, rewrite)))
-                rewrites.append((rewrite.value, str(len(steps)), str(collectives), received))
-        notes = [f"{_title(s)}: {s.reason}." for s in self._steps(Rewrite.CHANNEL_SPLIT)]
+                rewrites.append(
+                    (rewrite.value, str(sum(n for _, n in steps)), str(collectives), received)
+                )
+        notes = [f"{_title(s)}: {s.reason}." for s, _ in self._counted_steps(Rewrite.CHANNEL_SPLIT)]
         sections = [
             f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid. The "
             f"busiest does {self.work_share:.3f} of an even share of the work, and each joins "
@@ -159,7 +219,7 @@ class Explanation:
             f"Predicted time: {in_seconds(self.seconds)}, at {self._hardware}.",
             "\n".join(columns(ranks)),
             "\n".join(columns(rewrites)),
-            self._convolutions,
+            "\n".join(self.notes),
             "\n".join(dict.fromkeys(notes)),
             "\n".join(f"Warning: {warning}" for warning in self.warnings),
         ]
@@ -169,16 +229,38 @@ class Explanation:
 
     @cached_property
     def _forms(self) -> dict[fx.Node, str]:
-        layers = (each.winograd_layers.items() for each in self._partitions)
+        layers = (each.winograd_layers.items() for each in self._distinct)
         return {node: str(layer) for node, layer in chain.from_iterable(layers)}
 
     @property
     def _convolutions(self) -> str:
-        count = sum(op_name(step.node) == "aten.convolution" for step in self._steps())
+        count = self._tally(lambda step: op_name(step.node)).get("aten.convolution", 0)
+        direct = count - sum(self.winograd.values())
         kinds = [f"{number} as Winograd {form}" for form, number in self.winograd.items()]
-        kinds += [f"{count - len(self._forms)} direct"] * (count > len(self._forms))
+        kinds += [f"{direct} direct"] * bool(direct)
         note = " Work and time count them as direct." if self._forms else ""
         return f"Convolutions: {', '.join(kinds)}.{note}" if count else ""
+
+    @property
+    def _code(self) -> str:
+        first, kernels = self._partitions[0], self.kernels
+        if first.compiler == "eager":
+            is_open = first.options.compiler == "auto" and first.device.type == "meta"
+            how = ' compiler="inductor" or hardware="cpu" plans for Inductor.' * is_open
+            return f"Compiler: none, so ops run one by one.{how}"
+        name = getattr(first.compiler, "__name__", first.compiler)
+        if not kernels:
+            return f"Compiler: {name}, with no code that runs twice."
+        most = ", ".join(f"{kernel} ×{count}" for kernel, count in list(kernels.items())[:3])
+        return (
+            f"Compiler: {name}. Rank 0 makes {counted(sum(kernels.values()), 'call')} of "
+            f"{counted(len(kernels), 'piece')} of code, led by {most}."
+        )
+
+    def _handover(self, planned: PartitionedProgram) -> Handover:
+        if id(planned) not in self._handovers:
+            self._handovers[id(planned)] = Handover.of(planned, 0)
+        return self._handovers[id(planned)]
 
     @property
     def _hardware(self) -> str:
@@ -190,19 +272,37 @@ class Explanation:
 
     @cached_property
     def _unsplit_work(self) -> int:
-        return sum(unsplit_work(plan.program) for plan in self._plans)
+        return sum(unsplit_work(each.plan.program) * n for each, n in self._counted)
 
-    def _steps(self, rewrite: Rewrite | None = None) -> Iterator[Step]:
-        return (s for plan in self._plans for s in plan.steps if rewrite in (None, s.rewrite))
+    def _peak(self, rank: int) -> int:
+        peak = max(each.peak_memory(rank) for each in self._distinct)
+        return self._clip(rank)._replace(chunk=peak).peak
+
+    def _clip(self, rank: int) -> ClipMemory:
+        plans = [each.plan for each in self._partitions if each.role in ("chunk", "delivery")]
+        return ClipMemory.of(plans, rank) if len(plans) > 2 else ClipMemory(0, 0, 0)
+
+    def _steps(self) -> Iterator[tuple[PartitionedProgram, Step]]:
+        return ((each, step) for each in self._partitions for step in each.plan.steps)
+
+    def _counted_steps(self, rewrite: Rewrite | None = None) -> Iterator[tuple[Step, int]]:
+        for each, count in self._counted:
+            yield from ((s, count) for s in each.plan.steps if rewrite in (None, s.rewrite))
+
+    def _tally(self, name_of: Callable[[Step], str | None]) -> dict[str, int]:
+        tally: Counter[str] = Counter()
+        for step, count in self._counted_steps():
+            tally.update({name: count} if (name := name_of(step)) else {})
+        return dict(tally)
 
     def _per_rank(
         self, measure: Callable[[Step, int], int], rewrite: Rewrite | None = None
     ) -> tuple[int, ...]:
-        steps = list(self._steps(rewrite))
-        return tuple(sum(measure(s, rank) for s in steps) for rank in range(self.world_size))
+        steps, ranks = list(self._counted_steps(rewrite)), range(self.world_size)
+        return tuple(sum(measure(step, rank) * n for step, n in steps) for rank in ranks)
 
-    def _node(self, step: Step) -> dict[str, Any]:
-        ranks = range(self.world_size)
+    def _node(self, planned: PartitionedProgram, step: Step) -> dict[str, Any]:
+        ranks, handover = range(self.world_size), self._handover(planned)
         return {
             "name": step.node.name,
             "op": op_name(step.node),
@@ -213,6 +313,9 @@ class Explanation:
             "rewrite": step.rewrite.value,
             "reason": step.reason,
             "winograd": self._forms.get(step.node),
+            "kernels": handover.kernels_of(step.node.name),
+            "prepared_weights": handover.prepared_for(step.node.name),
+            "stays_sharded": step.node in planned.plan.kept,
             "collectives": [collective.kind for collective in step.collectives],
             "bytes_received": [traffic(step, rank) for rank in ranks],
             "work": [work(step, rank) for rank in ranks],

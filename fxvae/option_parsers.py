@@ -125,6 +125,7 @@ DIMS = Parser(_dims, "one dim or two different ones, such as (1, 2)")
 SECONDS = Parser(_positive, "a positive number of seconds")
 BYTES = Parser(_bytes, 'None, a positive number of bytes, or a size such as "8GiB"')
 PIXELS = Parser(_count, "a number of latent pixels, 0 or more")
+COUNT = Parser(_count, "a whole number, 0 or more")
 RANKS = Parser(
     lambda n: n if n in (None, "auto") else _count(n, 1), 'None, "auto" or a positive integer'
 )

@@ -62,7 +62,9 @@ class Options:
     exchange: str = _choice("all_to_all", "all_gather", help="The collective that moves halos.")
     split_dims: tuple[int, ...] = _option((-2, -1), takes.DIMS, "Dims to shard. Default: -2,-1.")
     output: str = _choice("all", "first", "local")
-    inputs: str = _choice("check", "broadcast", "trust", help="What to do if ranks' inputs differ.")
+    inputs: str = _choice(
+        "check", "broadcast", "trust", "leader", help="What to do if ranks' inputs differ."
+    )
     timeout: float = _option(600.0, takes.SECONDS, "The longest wait for a rank.", per_rank=True)
     memory_limit: int | None = _option(None, takes.BYTES, "Of each rank's activations, as in 8GiB.")
     strategy: str = _choice("exact", "overlap", help="Overlap is approximate, and sends no halos.")
@@ -84,6 +86,7 @@ class Options:
     convolution: str = _choice(
         "auto", "direct", "winograd", help="Auto takes Winograd where it was measured to be faster."
     )
+    state: str = _choice("whole", "sharded", help="How tensors cross a graph break, or a call.")
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> Options:
@@ -92,7 +95,13 @@ class Options:
         for name in given:
             if name not in OPTIONS:
                 raise OptionError(f"Unknown option {name!r}.{choices_hint(name, OPTIONS)}")
-        return Options(**{name: OPTIONS[name].parser(name, x) for name, x in given.items()})
+        options = Options(**{name: OPTIONS[name].parser(name, x) for name, x in given.items()})
+        if options.inputs == "leader":  # parallelize takes it out, and leads ranks that check.
+            raise OptionError(
+                'inputs="leader" needs fxvae.parallelize(vae, inputs="leader"), whose handle the '
+                'other ranks serve. Here all ranks call: "broadcast" gives each the same input.'
+            )
+        return options
 
     @staticmethod
     def for_ranks(given: Mapping[str, Any], world_size: int) -> Options:

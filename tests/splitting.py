@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fxvae.api.inspection import run_simulated
-from fxvae.api.offline import visit_graphs
+from fxvae.api.inspection import finish_simulated, run_simulated
+from fxvae.api.offline import visit_graphs, with_state
+from fxvae.capture.sharded import plain_tensor
 from fxvae.explanation import Explanation
 from fxvae.options import Options
 from fxvae.pipeline import partition
+from fxvae.support.trees import map_tensors
 
 GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 
@@ -54,17 +56,19 @@ def run_split(fn, *args, grid, **options):
     parsed = Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
     plans, returned = [], []
 
-    def visit(dynamo_graph, values):
-        planned = partition(dynamo_graph, values, ranks, parsed)
-        inputs = dynamo_graph.tensors(values)
+    def step(dynamo_graph, values, options, state):
+        planned = partition(dynamo_graph, values, ranks, options)
+        inputs, plan = dynamo_graph.tensors(values), planned.plan
         plans.append(planned)
-        outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
-        returned.append([[x.clone() for x in own] for own in outputs])  # Later code may write.
-        return planned.finish(inputs, outputs[0])
+        outputs = run_simulated(planned, inputs)
+        whole = [i for i in range(len(plan.outputs)) if i not in plan.holdings]
+        # Later code may write to them.
+        returned.append([[own[i].clone() for i in whole] for own in outputs])
+        return finish_simulated(planned, inputs, outputs, state)
 
-    return Outcome(
-        visit_graphs(fn, args, visit, options=parsed), Explanation(plans), returned, plans
-    )
+    visit = with_state(("simulated", ranks), parsed, step)
+    result = map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed))
+    return Outcome(result, Explanation(plans), returned, plans)
 
 
 def check_split(fn, *args, grid, tolerance=1e-11, **options):

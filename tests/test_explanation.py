@@ -27,7 +27,8 @@ def test_a_plan_reads_the_same_on_real_and_meta_tensors():
 
 def test_a_short_golden_plan():
     model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Conv2d(2, 2, 3, padding=1))
-    table = fxvae.explain(model, torch.ones(1, 2, 7, 4), world_size=2, grid=(2, 1)).table()
+    options = {"world_size": 2, "grid": (2, 1), "compiler": "eager"}  # So it names no kernel.
+    table = fxvae.explain(model, torch.ones(1, 2, 7, 4), **options).table()
     assert [" ".join(line.split()) for line in table.splitlines()[1:]] == [
         "relu 0 1×2×7×4 rows cut dim 2 at 0|4|7 tiled",
         "convolution 1 1×2×7×4 rows cut dim 2 at 0|4|7 halo exchange 32 B "

@@ -6,12 +6,11 @@ An export needs them to name the weights, and to undo what tracing assigns to th
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -64,24 +63,6 @@ def _references(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         return [(f"{name}.{i}", item) for i, item in enumerate(value[:_MOST_ITEMS])]
     items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return [(str(key), item) for key, item in items.items()] if len(items) <= _MOST_ITEMS else []
-
-
-@contextlib.contextmanager
-def unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Restore the modules' attributes on exit, since a traced call assigns tensors with no data."""
-    holders: list[Any] = [vars(each) for module in modules for each in module.modules()]
-    holders += [x for own in holders for x in own.values() if isinstance(x, list | dict)]
-    saved = [(x, copy.copy(x)) for x in holders if type(x) in (list, dict)]
-    try:
-        yield
-    finally:
-        for holder, before in saved:
-            if isinstance(holder, list):
-                holder[:] = before
-            else:
-                holder.update(before)
-                for key in holder.keys() - before.keys():
-                    del holder[key]
 
 
 def _method_behind(fn: Callable[..., Any]) -> Any:

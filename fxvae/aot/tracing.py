@@ -8,22 +8,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Files, ProgramEntry, Tree
 from fxvae.api.offline import skip, visit_graphs
+from fxvae.capture.direct import record
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
+from fxvae.integrations.holders import modules_of
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
-from fxvae.pipeline import PartitionedProgram, partition
-from fxvae.runtime.audit import warn_of_gathers
-from fxvae.support._torch.dispatch import tree_map
+from fxvae.partition.registry import has_rule
+from fxvae.partition.split_dims import with_dims_for
+from fxvae.partitioned import PartitionedProgram
+from fxvae.pipeline import partition, plan_program
+from fxvae.runtime.audit import warn_of_plan
+from fxvae.support._torch.dispatch import FakeTensor, tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
+from fxvae.support.snapshot import Snapshot, unchanged
 
 
 @dataclass(frozen=True)
@@ -62,26 +68,14 @@ class Traced:
     #: Placeholders for the graph's outputs. ``result`` is what the function built from them.
     outputs: list[Tensor]
     result: Any
-
-    @property
-    def returned(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        results.describe(self.result, found.append)
-        return found
+    #: How many tensors the function stores somewhere, and does not return.
+    stashed: int
 
     @property
     def weights(self) -> list[Tensor]:
         """The tensors that are read or returned, but are neither arguments nor graph outputs."""
         others = set(map(id, (*self.example.tensors, *self.outputs)))
-        return [x for x in (*self.inputs, *self.returned) if id(x) not in others]
-
-    @property
-    def stashed(self) -> int:
-        """The number of graph outputs that the function stores somewhere and does not return."""
-        nodes, count = self.planned.captured.outputs, len(self.planned.captured.mutated)
-        returned = set(map(id, self.returned))
-        pairs = zip(nodes[count:], self.outputs, strict=True)
-        return sum(id(x) not in returned and node not in nodes[:count] for node, x in pairs)
+        return [x for x in (*self.inputs, *_tensors_in(self.result)) if id(x) not in others]
 
     def entry(
         self, name_of: Callable[[Tensor], str], written: Sequence[tuple[Files, list[Files]]]
@@ -117,39 +111,24 @@ def trace(
 
     ``warned`` collects the warnings given so far, so that several examples give each only once.
     """
-    visits = []
-    uncached = replace(options, weight_cache="off")  # An artifact has only ATen ops, and no cache.
-
-    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        inputs = dynamo_graph.tensors(values)
-        if any(x.is_meta for x in inputs):
-            raise InputError(
-                "Cannot export tensors on the meta device, as an artifact holds the weights. Use "
-                "the CPU: exporting runs no layer, and the artifact loads on any device."
-            )
-        planned = partition(dynamo_graph, values, world_size, uncached, Sharing.NONE)
-        _check_constants(planned.plan.program.constants.values())
-        warn_of_gathers(planned, dynamo_graph, warned)
-        outputs = skip(planned, dynamo_graph, values)
-        visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
-        return outputs
-
-    name = owners.function_name(fn)
+    name, models = owners.function_name(fn), list(owners.find_modules(fn).values())
+    # An artifact has only ATen ops, and keeps nothing between calls.
+    uncached = replace(options, weight_cache="off", state="whole")
     graph_break, failure = dynamo_errors()
     try:
-        with owners.unchanged(owners.find_modules(fn).values()):
-            result = visit_graphs(fn, example.args, visit, example.kwargs, options, fullgraph=True)
+        with unchanged(modules_of(models)):
+            traced = _by_dynamo(fn, example, world_size, uncached)
     except graph_break as error:
-        raise CaptureError(
-            f"Cannot export {name}: it has a graph break, and an artifact holds one graph and no "
-            "Python code. Remove the break or export the parts around it, or use "
-            f'torch.compile(..., backend="vae_pp"), which allows breaks. The cause: {error}'
-        ) from None
+        if options.strategy == "overlap":
+            raise CaptureError(
+                f'Cannot export {name} with strategy="overlap", as it has a graph break: {error}'
+            ) from None
+        traced = _directly(fn, example, world_size, uncached, models)
     except failure as error:
         raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
 
-    (found,) = visits
-    traced = Traced(example, *found, result)
+    warn_of_plan(traced.planned, warned)
+    _check_constants(traced.planned.plan.program.constants.values())
     if traced.stashed:
         warnings.warn(
             f"{name} assigns {traced.stashed} of the tensors that it computes to attributes or "
@@ -158,6 +137,69 @@ def trace(
             stacklevel=2,
         )
     return traced
+
+
+def _by_dynamo(
+    fn: Callable[..., Any], example: Example, world_size: int, options: Options
+) -> Traced:
+    """Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes."""
+    visits = []
+
+    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
+        inputs = _with_values(dynamo_graph.tensors(values))
+        planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
+        outputs = skip(planned, dynamo_graph, values)
+        visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
+        return outputs
+
+    result = visit_graphs(fn, example.args, visit, example.kwargs, options, fullgraph=True)
+    ((planned, inputs, outputs),) = visits
+    nodes, count = planned.captured.outputs, len(planned.captured.mutated)
+    returned = set(map(id, _tensors_in(result)))
+    pairs = zip(nodes[count:], outputs, strict=True)
+    stashed = sum(id(x) not in returned and node not in nodes[:count] for node, x in pairs)
+    return Traced(example, planned, inputs, outputs, result, stashed)
+
+
+def _directly(
+    fn: Callable[..., Any],
+    example: Example,
+    world_size: int,
+    options: Options,
+    models: Sequence[nn.Module],
+) -> Traced:
+    """Run the function's Python once, which passes what only breaks Dynamo's graphs."""
+    name, modules = owners.function_name(fn), modules_of(models)
+    try:
+        with unchanged(modules), torch.no_grad():
+            recording = record(fn, example.args, example.kwargs, has_rule, models)
+            stashed = sum(isinstance(x, FakeTensor) for x in Snapshot(modules).tensors.values())
+    except CaptureError as error:
+        raise CaptureError(
+            f"Cannot export {name}: {str(error).rstrip('.')}. That is a graph break which an "
+            "artifact cannot have, as it holds no Python code. Export the parts around it, or use "
+            'torch.compile(..., backend="vae_pp").'
+        ) from None
+    except Exception as error:
+        raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
+    inputs, program = _with_values(recording.inputs), recording.program
+    planned = plan_program(program, recording.results, world_size, with_dims_for(program, options))
+    return Traced(example, planned, inputs, recording.outputs, recording.result, stashed)
+
+
+def _with_values(inputs: list[Tensor]) -> list[Tensor]:
+    if any(x.is_meta for x in inputs):
+        raise InputError(
+            "Cannot export tensors on the meta device, as an artifact holds the weights. Use "
+            "the CPU: exporting runs no layer, and the artifact loads on any device."
+        )
+    return inputs
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    results.describe(result, found.append)
+    return found
 
 
 def _copy_if_tensor(value: Any) -> Any:

@@ -10,16 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.api.offline import skip, visit_graphs
+from fxvae.api.offline import skip_with_state, visit_graphs, with_state
+from fxvae.capture.sharded import ShardedTensor, plain_tensor
 from fxvae.capture.trace import DynamoGraph
 from fxvae.explanation import Explanation
+from fxvae.integrations.clips import Clips
+from fxvae.integrations.methods import SplitMethod
+from fxvae.integrations.replay import find_replay
 from fxvae.options import Options
-from fxvae.pipeline import PartitionedProgram, partition
+from fxvae.partitioned import PartitionedProgram
+from fxvae.pipeline import partition
 from fxvae.runtime.audit import warn_of_gathers
 from fxvae.runtime.autograd import attach, training_graphs
+from fxvae.runtime.chunked import plan_chunks
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
+from fxvae.runtime.state import State
+from fxvae.serving.methods import LeaderMethod
 from fxvae.support.group_info import GroupInfo
+from fxvae.support.trees import map_tensors
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
@@ -40,17 +49,37 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
         >>> max(plan.peak_memory)
     """
     parsed = Options.for_ranks(options, world_size)
+    if isinstance(fn, SplitMethod | LeaderMethod):
+        return explain_method(fn.unsplit, fn.owner, args, world_size, parsed)
+    return _explain(fn, args, world_size, parsed)
+
+
+def explain_method(
+    fn: Callable[..., Any], owner: Any, args: Sequence[Any], world_size: int, options: Options
+) -> Explanation:
+    """Plan a call of ``owner``'s method as ``parallelize`` would make it."""
+    with torch.no_grad():
+        found = find_replay(Clips(fn, owner, options), args, {})
+    if found is None:
+        return _explain(fn, args, world_size, options)
+    return Explanation(plan_chunks(found.chunks, world_size, options))
+
+
+def _explain(
+    fn: Callable[..., Any], args: Sequence[Any], world_size: int, parsed: Options
+) -> Explanation:
     partitions = []
 
-    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        planned = partition(dynamo_graph, values, world_size, parsed, is_report=True)
+    def step(graph: DynamoGraph, values: Sequence[Any], own: Options, state: State) -> list[Any]:
+        planned = partition(graph, values, world_size, own, is_report=True)
         partitions.append(planned)
         if parsed.memory_limit:  # Any rank may refuse it.
             for rank in range(world_size):
                 planned.peak_memory(rank)
-        return skip(planned, dynamo_graph, values)
+        return skip_with_state(planned, graph, values, state)
 
-    visit_graphs(fn, args, visit, options=parsed)
+    visit = with_state(("planned", world_size), parsed, step)
+    map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed))
     return Explanation(tuple(partitions))
 
 
@@ -77,25 +106,42 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
         parsed = replace(parsed, compiler="eager")
     warned: set[str] = set()
 
-    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        planned = partition(dynamo_graph, values, world_size, parsed)
-        inputs = dynamo_graph.tensors(values)
-        warn_of_gathers(planned, dynamo_graph, warned)
-        if not dynamo_graph.trains:
-            return planned.finish(inputs, run_simulated(planned, inputs)[0])
-        state = random_state(planned.plan.program.device)
-        backward = partial(_simulate_backward, dynamo_graph, planned, state)
+    def step(graph: DynamoGraph, values: Sequence[Any], own: Options, state: State) -> list[Any]:
+        planned = partition(graph, values, world_size, own)
+        inputs = graph.tensors(values)
+        warn_of_gathers(planned, graph, warned)
+        if not graph.trains:
+            return finish_simulated(planned, inputs, run_simulated(planned, inputs), state)
+        drawn = random_state(planned.plan.program.device)
+        backward = partial(_simulate_backward, graph, planned, drawn)
         results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
-        return attach(dynamo_graph, planned, inputs, results, inputs, backward)
+        return attach(graph, planned, inputs, results, inputs, backward)
 
     trains = torch.is_grad_enabled() and not parsed.memory_limit and parsed.output == "all"
-    return visit_graphs(fn, args, visit, options=parsed, grad=trains)
+    visit = with_state(("simulated", world_size), parsed, step)
+    return map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed, grad=trains))
 
 
 def run_simulated(planned: PartitionedProgram, inputs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     """Run the graphs of all ranks in this process, and return each rank's outputs."""
     ranks = range(planned.plan.grid.size)
-    return _run(planned, [planned.lower(rank, "") for rank in ranks], [inputs] * len(ranks))
+    given = [
+        [x.shards.local[rank] if isinstance(x, ShardedTensor) else x for x in inputs]
+        for rank in ranks
+    ]
+    return _run(planned, [planned.lower(rank, "") for rank in ranks], given)
+
+
+def finish_simulated(
+    planned: PartitionedProgram,
+    inputs: Sequence[Tensor],
+    returned: Sequence[Sequence[Tensor]],
+    state: State,
+) -> list[Any]:
+    """Return the first rank's results. One that stays sharded holds the shards of all ranks."""
+    by_output = enumerate(zip(*returned, strict=True))
+    outputs = [each if i in planned.plan.holdings else each[0] for i, each in by_output]
+    return state.finish(planned, inputs, outputs, "")
 
 
 def _run(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,16 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, InputError
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
+from fxvae.runtime.state import State, shards_of
 from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support._torch.dynamo import spare_a_recompile
 
 #: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
 Visitor = Callable[[DynamoGraph, Sequence[Any]], list[Any]]
+#: Like a visitor, with the options for that graph, and what wraps its sharded outputs.
+Step = Callable[[DynamoGraph, Sequence[Any], Options, State], list[Any]]
 
 
 @explaining_missing_names()
@@ -60,6 +65,40 @@ def visit_graphs(
     return result
 
 
+def with_state(ranks: Hashable, options: Options, step: Step) -> Visitor:
+    """Return a visitor that hands ``step`` each graph, and each eager op on a sharded tensor."""
+
+    def run(graph: DynamoGraph, own: Options, *values: Any) -> list[Any]:
+        return step(graph, state.admit(graph, values), own, state)
+
+    state = State(ranks, options, lambda graph, own: partial(run, graph, own))
+    return lambda graph, values: run(graph, options, *values)
+
+
+def skip_with_state(
+    planned: PartitionedProgram, dynamo_graph: DynamoGraph, values: Sequence[Any], state: State
+) -> list[Any]:
+    """Like :func:`skip`. A tensor that stays sharded holds all its values in place of a shard."""
+    program, inputs = planned.captured, dynamo_graph.tensors(values)
+    if not (program.held or program.kept):
+        return skip(planned, dynamo_graph, values)
+    if (dynamo_graph.graph_break or dynamo_graph.is_eager) and program.device.type != "meta":
+        constants = torch.nn.Module()
+        vars(constants).update(program.constants)
+        with without_autocast():
+            outputs = fx.Interpreter(constants, graph=program.graph).run(*shards_of(inputs))
+    else:
+        outputs = list(map(_zeros, program.outputs))
+        for index, place in enumerate(program.mutated):
+            outputs[index] = shards_of(inputs)[place].clone()
+    return state.finish(planned, inputs, outputs, "")
+
+
+def _zeros(node: fx.Node) -> torch.Tensor:
+    type_ = type_of(node)
+    return torch.zeros((), dtype=type_.dtype, device=type_.device).expand(type_.shape)
+
+
 def skip(
     planned: PartitionedProgram, dynamo_graph: DynamoGraph, values: Sequence[Any]
 ) -> list[Any]:
@@ -67,6 +106,5 @@ def skip(
     program = planned.captured
     if dynamo_graph.graph_break and program.device.type != "meta":
         return list(fx.Interpreter(dynamo_graph.module).run(*values))
-    types = map(type_of, program.outputs[len(program.mutated) :])
-    zeros = [torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in types]
+    zeros = list(map(_zeros, program.outputs[len(program.mutated) :]))
     return planned.results.build(dynamo_graph.tensors(values), zeros)

@@ -16,6 +16,9 @@ from fxvae.support.trees import map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: The rules that users have registered, by the name of their op. Workers get them with the model.
+USER_RULES: dict[str, Callable[..., Any]] = {}
+
 
 def register_rule(op: Any) -> Callable[[F], F]:
     """Return a decorator that registers a rule for splitting ``op``.
@@ -53,6 +56,7 @@ def register_rule(op: Any) -> Callable[[F], F]:
             args, kwargs = map_leaves(_on_meta, call.given)
             return run_locally(call, function(*args, **kwargs))
 
+        USER_RULES[op_key(op)] = function
         OVERRIDES[op_key(op)] = expand
         rule(op)(split)
         return function

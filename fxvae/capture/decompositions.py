@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -73,7 +74,24 @@ def _multi_head_attention(
     return F.linear(mixed, out_weight, out_bias), weights
 
 
+def _resize(op: Any, x: Tensor, size: Sequence[int], *rest: Any) -> Any:
+    """An eager ``interpolate`` reaches a sharded tensor in this form, and not as ``op.vec``."""
+    corners = [each for each in rest if isinstance(each, bool)]
+    scales = [each for each in rest[len(corners) :] if each is not None]
+    if not scales:
+        return op.vec(x, size, *corners, None)
+    scaled = [int(length * scale) for length, scale in zip(x.shape[2:], scales, strict=False)]
+    return op.vec(x, None, *corners, scales) if scaled == list(size) else NotImplemented
+
+
+_RESIZES = (
+    *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic")),
+)
+
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
+    **{op.default: partial(_resize, op) for op in (getattr(aten, name) for name in _RESIZES)},
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,

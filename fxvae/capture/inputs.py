@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided, without_broadcast
 
 #: Inputs that lie in one stretch of memory, by their place among the inputs.
@@ -20,7 +21,8 @@ def overlapping(inputs: Sequence[Tensor]) -> list[Group]:
     A tensor that repeats its own elements is such a group by itself. Addresses count from near the
     group's first byte, so that equal groups in two calls compare equal.
     """
-    found = sorted((*_address(x), index) for index, x in enumerate(inputs) if x.numel())
+    plain = ((i, x) for i, x in enumerate(inputs) if x.numel() and not isinstance(x, ShardedTensor))
+    found = sorted((*_address(x), index) for index, x in plain)
     groups: list[list[tuple[int, int]]] = []
     reached = None
     for space, start, stop, index in found:

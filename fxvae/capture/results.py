@@ -17,11 +17,9 @@ from torch import Tensor
 
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.inputs import write_back
+from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import Wrapper
-
-#: The size of the largest dtype, in bytes.
-_WIDEST = 16
 
 
 class Sharing(Enum):
@@ -70,6 +68,10 @@ class Results:
         with torch.set_grad_enabled(self.trains):
             outputs = _unshared(inputs, outputs)
         for index, value in zip(self.mutated, outputs, strict=False):
+            if isinstance(written := inputs[index], ShardedTensor):
+                assert isinstance(value, ShardedTensor)
+                written.shards.assign(value.shards)
+                continue
             # A leaf that requires grad can only have been written under no_grad.
             is_leaf = inputs[index].is_leaf and inputs[index].requires_grad
             with torch.set_grad_enabled(self.trains and not is_leaf):
@@ -150,12 +152,11 @@ def _laid_out(x: Tensor, memory: Strided | None) -> Tensor:
     if memory is None:
         return x
     own = Strided.of(x)
-    # A view of a wider dtype must start at a multiple of its size, as it does on one device.
-    is_aligned = (own.start - memory.start) % _WIDEST == 0
+    shifted = memory.near_start()
+    is_aligned = own.near_start().start == shifted.start
     has_signs = (own.is_conj, own.is_neg) == (memory.is_conj, memory.is_neg)
     if own.is_laid_out_as(memory) and is_aligned and has_signs:
         return x
-    shifted = memory.counted_from(memory.start // _WIDEST * _WIDEST)
     copy = shifted.view_of(x.new_empty(shifted.stop // x.element_size())).detach()
     write_back(copy, x)
     return copy

@@ -13,6 +13,9 @@ from torch import Tensor
 from fxvae.geometry.indices import Shape
 from fxvae.support._torch.dispatch import negated_view
 
+#: The size of the largest dtype, in bytes. A view as any dtype starts at a multiple of its size.
+_WIDEST = 16
+
 
 @dataclass(frozen=True)
 class Strided:
@@ -78,6 +81,10 @@ class Strided:
     def counted_from(self, origin: int) -> Strided:
         """The same view, if the storage began at the byte ``origin``."""
         return replace(self, start=self.start - origin)
+
+    def near_start(self) -> Strided:
+        """The same view in a storage that begins just before it, and aligns it as before."""
+        return replace(self, start=self.start % _WIDEST)
 
     def is_laid_out_as(self, other: Strided) -> bool:
         """Whether the two differ only in where they start, and in strides that are never used."""

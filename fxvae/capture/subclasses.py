@@ -11,17 +11,22 @@ from typing import Any
 
 from torch import Tensor
 
+from fxvae.capture.sharded import ShardedTensor
 from fxvae.support._torch.dispatch import is_wrapper_subclass
 
 #: Takes plain tensors from an iterator, and makes one value of them.
 Wrapper = Callable[[Iterator[Tensor]], Any]
 
 
+def is_wrapper(x: Any) -> bool:
+    return is_wrapper_subclass(x) and not isinstance(x, ShardedTensor)
+
+
 def unwrapped(tensors: Iterable[Any]) -> list[Tensor]:
     """The plain tensors inside each of ``tensors``, in order."""
     found: list[Tensor] = []
     for x in tensors:
-        found += unwrapped(_inner(x).values()) if is_wrapper_subclass(x) else [x]
+        found += unwrapped(_inner(x).values()) if is_wrapper(x) else [x]
     return found
 
 
@@ -32,7 +37,7 @@ def wrapper_like(x: Any) -> Wrapper:
     """
     if not isinstance(x, Tensor):
         return lambda _: x
-    if not is_wrapper_subclass(x):
+    if not is_wrapper(x):
         return next
     subclass: Any = x
     parts = {name: wrapper_like(inner) for name, inner in _inner(x).items()}

@@ -15,8 +15,10 @@ from torch import Tensor, fx
 from fxvae.capture.inputs import Group, fake_like, group_key, overlapping, share_memory
 from fxvae.capture.recorder import Recorder
 from fxvae.capture.results import Results, Sharing, find_bases
+from fxvae.capture.sharded import ShardedTensor, first_views, sharded_among
 from fxvae.capture.sizes import SymbolicSizes
-from fxvae.capture.subclasses import unwrapped, wrapper_like
+from fxvae.capture.strides import Strided
+from fxvae.capture.subclasses import is_wrapper, unwrapped, wrapper_like
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import info_of
@@ -27,23 +29,34 @@ from fxvae.support._torch.dispatch import (
     DATA_DEPENDENT_ERRORS,
     FakeTensorMode,
     OpOverload,
-    is_wrapper_subclass,
     tree_leaves,
     tree_map,
 )
 from fxvae.support._torch.dynamo import graph_break_reason, is_weight
+from fxvae.support._torch.returned import returned_nodes
 
 
 class DynamoGraph:
     """One graph from Dynamo, whose sizes may be symbolic, and which can be captured at any."""
 
     def __init__(
-        self, module: fx.GraphModule, example_inputs: Sequence[Any], resizable: bool = False
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        resizable: bool = False,
+        *,
+        is_eager: bool = False,
     ) -> None:
-        """If ``resizable``, this may send Dynamo back to trace with symbolic sizes."""
-        self.module = module
+        """If ``resizable``, this may send Dynamo back to trace with symbolic sizes.
+
+        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called.
+        """
+        self.module, self.is_eager = module, is_eager
         #: Why this graph is only part of the compiled function, if it is.
-        self.graph_break = graph_break_reason(module)
+        self.graph_break = None if is_eager else graph_break_reason(module)
+        found = set() if is_eager or self.graph_break else returned_nodes()
+        #: Whether the caller gets each output. The others are stored, or cross a graph break.
+        self.returned = [node in found for node in outputs_of(module.graph)]
         nodes = module.graph.find_nodes(op="placeholder")
         weights = list(map(is_weight, nodes, example_inputs))
         # Dynamo passes a Python float that has varied as a tensor, and calls .item() on it.
@@ -66,6 +79,8 @@ class DynamoGraph:
         self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
         # No other op can tell where in its storage an input starts.
         self._reads_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
+        #: The kinds of call whose inputs may overlap in any way, as frames of one clip do.
+        self._read_only: set[Hashable] = set()
         data = [node for node, weight in owners if not weight]
         self._sizes = SymbolicSizes(nodes, data) if resizable and not self.graph_break else None
 
@@ -101,12 +116,17 @@ class DynamoGraph:
 
     def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """A key that is equal for two calls if they may share a program."""
+        key, groups = self._kind(args), overlapping(self.tensors(args))
+        return key if not groups or key in self._read_only else (*key, *map(group_key, groups))
+
+    def _kind(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         inputs = self.tensors(args)
         others = zip(args, self._is_input, self._numbers, strict=True)
         return (
             *((x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()) for x in inputs),
             *(x.storage_offset() for x in inputs if self._reads_offsets),
-            *map(group_key, overlapping(inputs)),
+            *first_views(inputs).items(),
+            *((x.place, x.shards.memory, x.shards.holding) for x in sharded_among(inputs).values()),
             *(x.item() if is_number else x for x, is_input, is_number in others if not is_input),
         )
 
@@ -115,23 +135,27 @@ class DynamoGraph:
         args: Sequence[Any],
         has_rule: Callable[[OpOverload], bool],
         sharing: Sharing = Sharing.NONE,
+        keeps_state: bool = False,
     ) -> tuple[Program, Results]:
         """Return the program for ``args``, and how to get from its outputs to Dynamo's results.
 
         A composite op is decomposed unless it ``has_rule``. If the call records gradients, the
-        program also keeps the ops that stop a gradient or define one.
+        program also keeps the ops that stop a gradient or define one. With ``keeps_state``, the
+        outputs that the caller does not get may stay sharded.
         """
-        for x in filter(is_wrapper_subclass, args):
+        for x in filter(is_wrapper, args):
             if self.trains and x.requires_grad:
                 raise CaptureError(
                     f"Cannot record the gradients of {type(x).__name__}, a tensor subclass. Call "
                     "under torch.no_grad(), or freeze it with requires_grad_(False)."
                 )
-        program, results = self._record(args, has_rule, sharing, [])
+        program, results = self._record(args, has_rule, sharing, keeps_state, [])
         # Memory that inputs share matters only if it is written, which the first run has shown.
         groups = overlapping(self.tensors(args))
+        if groups and not program.mutated:
+            self._read_only.add(self._kind(args))
         if written := [group for group in groups if group.keys() & program.mutated]:
-            return self._record(args, has_rule, sharing, written)
+            return self._record(args, has_rule, sharing, keeps_state, written)
         return program, results
 
     def _record(
@@ -139,16 +163,27 @@ class DynamoGraph:
         args: Sequence[Any],
         has_rule: Callable[[OpOverload], bool],
         sharing: Sharing,
+        keeps_state: bool,
         groups: Sequence[Group],
     ) -> tuple[Program, Results]:
         recorder, real = Recorder(has_rule), self.tensors(args)
         values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
-        with _restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-            fakes = [fake_like(x, self._reads_offsets) for x in real]
+        sharded, firsts = sharded_among(real), first_views(real)
+        with restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = [
+                x.shards.allocated(x.device)
+                if isinstance(x, ShardedTensor)
+                else fake_like(x, self._reads_offsets)
+                for x in real
+            ]
             for name, x in zip(self._names, fakes, strict=True):
                 recorder.add_input(name, x)
-            held = set(range(len(fakes)))
+            # Of sharded inputs in one storage, the first stands for the base of all.
+            held = {i for i in range(len(fakes)) if firsts.get(i, i) == i}
+            given = fakes.copy()
             with recorder:
+                for place, x in sharded.items():
+                    fakes[place] = x.within(given[firsts[place]])
                 for group in groups:
                     held -= group.keys() - share_memory(group, fakes, self.wanted_gradients)
             inputs = list(map(recorder.alias, fakes))
@@ -158,22 +193,37 @@ class DynamoGraph:
                 returned = list(_Tracer(self.module, recorder, self.trains).run(*values))
 
             mutated = tuple(i for i in sorted(held) if inputs[i].root.node is not before[i])
-            plain = [
-                (recorder.alias(x), is_differentiable)
-                for value, is_differentiable in zip(returned, self._differentiable, strict=True)
+            parts = [
+                (recorder.alias(x), place)
+                for place, value in enumerate(returned)
                 if isinstance(value, Tensor)
                 for x in unwrapped([value])
             ]
+            plain = [(alias, self._differentiable[place]) for alias, place in parts]
             bases, tensors = find_bases(plain, inputs, sharing, bool(self.graph_break))
-            outputs = [*(inputs[i] for i in mutated), *bases]
+            written = (recorder.alias(given[i]) if i in sharded else inputs[i] for i in mutated)
+            outputs = [*written, *bases]
             recorder.graph.output(tuple(map(recorder.read, outputs)))
         recorder.graph.eliminate_dead_code()
+        kept = {index for index, place in enumerate(mutated) if place in sharded}
+        if keeps_state:
+            first = len(inputs) - len(mutated)
+            wanted = {
+                result.base - first
+                for result, (_, place) in zip(tensors, parts, strict=True)
+                if result.base >= len(inputs)
+                and (self.returned[place] or is_wrapper(returned[place]))
+            }
+            new = enumerate(bases, len(mutated))
+            kept |= {index for index, alias in new if _can_stay_sharded(alias.memory)} - wanted
         program = Program(
             recorder.graph,
             recorder.constants,
-            activations=tuple(not weight for weight in self._weights),
+            activations=tuple(i in sharded or not each for i, each in enumerate(self._weights)),
             mutated=mutated,
             dim_orders=tuple(alias.memory.dim_order for alias in outputs),
+            held={place: x.shards.holding for place, x in sharded.items()},
+            kept=frozenset(kept),
         )
         wrappers = tuple(map(wrapper_like, returned))
         layouts = tuple(bases.values())
@@ -232,6 +282,10 @@ class _Tracer(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
+def _can_stay_sharded(memory: Strided) -> bool:
+    return bool(memory.numel) and not (memory.is_conj or memory.is_neg or memory.may_repeat)
+
+
 def _needs_grad(node: Any) -> bool:
     example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(example))
@@ -259,7 +313,7 @@ def _blank(like: Tensor, shape: Shape) -> Tensor:
         return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
-def _restoring_modes() -> ExitStack:
+def restoring_modes() -> ExitStack:
     """Restore grad mode and the autocast cache afterwards, as a graph may leave them changed."""
     stack = ExitStack()
     stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -37,6 +38,8 @@ def describe(failure: BaseException) -> str:
     if isinstance(failure, FxvaeError):
         return _one_line(str(failure))
     headline = next(iter(str(failure).strip().splitlines()), "")
+    if isinstance(failure, MemoryError) or re.search("out of memory|allocate memory", headline):
+        return "Out of memory. Use a smaller --size, fewer --frames, or a --memory-limit."
     return f"{type(failure).__name__}: {headline} (FXVAE_TRACEBACK=1 shows where.)"
 
 

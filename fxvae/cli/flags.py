@@ -24,6 +24,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fxvae import option_parsers as takes
+from fxvae.aot.manifest import MANIFEST, WEIGHTS
+from fxvae.cli import limits
 from fxvae.cli.io import artifacts
 from fxvae.errors import OptionError
 from fxvae.models.loading import ModelSource, locate
@@ -49,6 +51,14 @@ class ModelFlags:
         return exported or locate(self.name, self.config)
 
     @property
+    def files(self) -> list[Path]:
+        """The model's own files on this machine, which no output may replace."""
+        named = [Path(name).expanduser() for name in (self.name, self.config) if name]
+        patterns = "config.json", "model_index.json", "diffusion_pytorch_model*", MANIFEST, WEIGHTS
+        folders = [folder for path in named for folder in (path, path / "vae")]
+        return named + [file for each in folders for name in patterns for file in each.glob(name)]
+
+    @property
     def dtype(self) -> torch.dtype:
         import torch
 
@@ -60,6 +70,12 @@ class ModelFlags:
 class SizeFlags:
     area: tuple[int, int] | None
     frames: int | None
+
+    def __post_init__(self) -> None:
+        limits.check_plan("--size and --frames", *(self.area or (1, 1)), self.frames or 1)
+
+    def check_allocation(self) -> None:
+        limits.check_size("--size and --frames", *(self.area or (1, 1)), self.frames or 1)
 
     def or_default(self) -> tuple[int, int, int | None]:
         """Return width, height and frames, for a command that makes up its own input."""
@@ -80,6 +96,7 @@ class SplitFlags:
     def world_size(self, default: int) -> int:
         """Return the number of ranks, having checked that the options suit it."""
         ranks = self.ranks or math.prod(self.options.get("grid", [default]))
+        limits.check_ranks(ranks)
         Options.for_ranks(self.options, ranks)
         return ranks
 
@@ -178,7 +195,8 @@ def _option_flag(name: str) -> Callable[..., Any]:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=help)
     if parser is takes.SETTINGS:  # The flag gives one setting each time.
         flag = flag.removesuffix("s")
-    spelling = _SPELLINGS.get(parser) or {"metavar": f"[{'|'.join(parser.choices)}]"}
+    choices = (each for each in parser.choices if each != "leader")  # All ranks run a command.
+    spelling = _SPELLINGS.get(parser) or {"metavar": f"[{'|'.join(choices)}]"}
     return click.option(f"--{flag}", name, help=help, **spelling)
 
 

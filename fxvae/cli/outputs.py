@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fxvae.errors import InputError
@@ -15,7 +16,9 @@ def check_suffix(path: Path, known: Collection[str]) -> None:
         raise InputError(f"Cannot tell a format from {path}. End it in one of {' '.join(known)}.")
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    if path.is_file() and any(x and x.exists() and x.samefile(path) for x in inputs):
+        raise InputError(f"Cannot write {path}: this command reads it. Name another file.")
     if path.exists() and not path.is_file():
         raise InputError(f"Cannot write {path}: it exists, and is not a file.")
     if not path.resolve().parent.is_dir():
@@ -34,10 +37,20 @@ def numbered(path: Path, count: int) -> list[Path]:
 @contextlib.contextmanager
 def staged(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """Yield a temporary name for each of the paths, and rename them all if nothing fails."""
-    with _scratch_beside(paths[0]) as scratch:
-        yield [scratch / path.name for path in paths]
-        for path in paths:
-            (scratch / path.name).replace(path.resolve())
+    with staging(paths[0]) as temporary:
+        yield [temporary.with_name(path.name) for path in paths]
+
+
+@contextlib.contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Yield a temporary name in an empty folder. If nothing fails, its files go beside ``path``."""
+    with _scratch_beside(path) as scratch:
+        yield scratch / path.name
+        for file in sorted(scratch.iterdir()):
+            target = path.with_name(file.name).resolve()
+            if target.exists():
+                shutil.copymode(target, file)
+            file.replace(target)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """Predicts how many bytes of activations are live as a rank runs.
 
 There is one liveness analysis, :func:`_live_bytes`. It is fed from a plan while the search still
-compares plans, and from a rank's graph once that exists. Inputs, weights and the workspace of
-a library's kernels are left out.
+compares plans, and from a rank's graph once that exists. Weights, inputs that are not donated
+and the workspace of a library's kernels are left out.
 """
 
 from __future__ import annotations
@@ -40,7 +40,10 @@ class _Event(NamedTuple):
 def memory_over_time(plan: Plan, rank: int) -> list[int]:
     """For each step, the most bytes that one rank holds."""
     events = [_Event(i.operands, _made(i, rank), _scratch(i, rank)) for i in plan.instructions]
-    live = iter(_live_bytes([*events, _Event(plan.outputs, [])]))
+    inputs = plan.program.inputs
+    donated = [plan.given[inputs[place]] for place in plan.program.donated]
+    start = _Event([], [(x, x.on(rank).nbytes) for x in donated])
+    live = iter(_live_bytes([start, *events, _Event(plan.outputs, [])])[1:])
     peaks: list[int] = []
     for step in plan.steps:
         during = [next(live) for _ in step.instructions]
@@ -85,8 +88,9 @@ def storages(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 def size_of(node: fx.Node) -> int:
     """The bytes of a call's result. A tuple's bytes count at the nodes that pick its items."""
-    type_ = info_of(node).type
-    return type_.nbytes if isinstance(type_, TensorType) and node.op == "call_function" else 0
+    info = info_of(node)
+    is_own = node.op == "call_function" or info.is_donated
+    return info.type.nbytes if isinstance(info.type, TensorType) and is_own else 0
 
 
 def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
@@ -163,3 +167,34 @@ def _live_bytes(events: Sequence[_Event]) -> list[int]:
         curve.append(live + scratch)
         live -= released
     return curve
+
+
+class ClipMemory(NamedTuple):
+    """What a rank holds while a clip runs chunk by chunk."""
+
+    #: The peak of the largest chunk, its state included.
+    chunk: int
+    #: Its shards of all results, and those results once they are delivered.
+    shards: int
+    delivered: int
+
+    @staticmethod
+    def of(plans: Sequence[Plan], rank: int) -> ClipMemory:
+        """``plans`` has each chunk, and then the plan that delivers its pieces of the results."""
+        chunks = {id(plan): plan for plan in plans[::2]}.values()
+        return ClipMemory(
+            max(max(memory_over_time(plan, rank)) for plan in chunks),
+            sum(x.on(rank).nbytes for plan in plans[1::2] for x in plan.given.values()),
+            sum(x.on(rank).nbytes for plan in plans[1::2] for x in plan.outputs),
+        )
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it lowers the peak to deliver all pieces after the last chunk."""
+        return self.shards < min(self.chunk, self.delivered)
+
+    @property
+    def peak(self) -> int:
+        if self.is_late:
+            return self.shards + max(self.chunk, self.delivered)
+        return self.chunk + self.delivered

@@ -90,5 +90,5 @@ def call_work(call: Call, rank: int) -> int:
 def traffic(step: Step, rank: int) -> int:
     """The bytes that one rank receives from others for one step."""
     fetches = (each for each in step.instructions if isinstance(each, Fetch))
-    attributed = sum(each.attributed_bytes[rank] for each in fetches if each.attributed_bytes)
+    attributed = sum(sum(each.attributed_bytes[rank]) for each in fetches if each.attributed_bytes)
     return attributed + sum(each.bytes_received(rank) for each in step.collectives)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from fxvae.api.offline import skip, visit_graphs
+from fxvae.api.offline import skip_with_state, visit_graphs, with_state
 from fxvae.capture.trace import DynamoGraph
 from fxvae.debug.definitions import check_definitions
 from fxvae.debug.findings import Findings, Variant
@@ -16,6 +17,7 @@ from fxvae.debug.report import Diff
 from fxvae.errors import InputError, OptionError
 from fxvae.options import Options
 from fxvae.pipeline import partition
+from fxvae.runtime.state import State, shards_of
 from fxvae.support.progress import announce
 
 
@@ -87,29 +89,50 @@ def investigate(
     tolerance: float | None,
 ) -> Findings:
     """Plan each graph of the call under each variant. With ``numeric``, also run and compare it."""
-
-    def visit(source: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        inputs = source.tensors(values)
-        if numeric and any(x.is_meta for x in inputs):
-            raise InputError(
-                "numeric=True compares values, and tensors on the meta device have none. Pass a "
-                "real model and input; a small size will do."
-            )
-        for variant in variants:
-            planned = partition(source, values, variant.world_size, variant.options, is_report=True)
-            variant.graphs.append(Origins(planned))
-        if not numeric:
-            return skip(planned, source, values)
-        announce("comparing")
-        definitions = check_definitions(source, values, variants[0].graphs[-1], tolerance)
-        for variant in variants:
-            verdict, outputs = compare(variant.graphs[-1], inputs, tolerance)
-            variant.verdicts.append(definitions.merged(verdict))
-        return planned.finish(inputs, outputs)
-
-    visit_graphs(fn, args, visit, options=variants[0].options)
+    # Each variant leaves its own shards between two graphs, so then each needs a call of its own.
+    is_sharded = any(variant.options.state == "sharded" for variant in variants)
+    for together in [[each] for each in variants] if is_sharded else [variants]:
+        options = together[0].options
+        step = partial(_visit, together, numeric, tolerance)
+        visit_graphs(fn, args, with_state(object(), options, step), options=options)
+    if len({tuple(len(origins.captured) for origins in each.graphs) for each in variants}) > 1:
+        raise OptionError(
+            "These options divide the call into different graphs, so its nodes cannot be compared. "
+            "Make a diff of each."
+        )
     announce("joining the stages")
     return Findings(title, variants)
+
+
+def _visit(
+    variants: Sequence[Variant],
+    numeric: bool,
+    tolerance: float | None,
+    source: DynamoGraph,
+    values: Sequence[Any],
+    options: Options,
+    state: State,
+) -> list[Any]:
+    """Stand in for one graph. ``options`` are the first variant's, as they apply to that graph."""
+    inputs = source.tensors(values)
+    if numeric and any(x.is_meta for x in inputs):
+        raise InputError(
+            "numeric=True compares values, and tensors on the meta device have none. Pass a "
+            "real model and input; a small size will do."
+        )
+    for variant in variants:
+        own = options if variant is variants[0] else variant.options
+        planned = partition(source, values, variant.world_size, own, is_report=True)
+        variant.graphs.append(Origins(planned))
+    if not numeric:
+        return skip_with_state(planned, source, values, state)
+    announce("comparing")
+    wholes = shards_of(inputs)
+    definitions = check_definitions(source, values, variants[0].graphs[-1], tolerance)
+    for variant in variants:
+        verdict, outputs = compare(variant.graphs[-1], wholes, tolerance)
+        variant.verdicts.append(definitions.merged(verdict))
+    return state.finish(planned, inputs, outputs, "")
 
 
 def _title(fn: Any) -> str:

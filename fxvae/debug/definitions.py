@@ -24,6 +24,7 @@ from fxvae.geometry.layout import Layout
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import is_random
 from fxvae.runtime.rng import keeping_random_state
+from fxvae.runtime.state import shards_of
 from fxvae.support._torch.dispatch import OpOverload, TorchDispatchMode, schema_of, tree_leaves
 
 #: A definition rounds in each of its ops, so it may err this many times as much as one op.
@@ -36,7 +37,7 @@ def check_definitions(
     """Compare each defined op with its definition. Inputs and random state do not change."""
     checker = _Checker(source.module, origins, tolerance)
     if OVERRIDES:
-        program, inputs = origins.planned.captured, source.tensors(values)
+        program, inputs = origins.planned.captured, shards_of(source.tensors(values))
         copies = [x.clone() if i in program.mutated else x for i, x in enumerate(inputs)]
         with keeping_random_state(program.device), torch.inference_mode(), _BothWays(checker):
             checker.run(*source.with_tensors(values, copies))

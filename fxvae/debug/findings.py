@@ -12,7 +12,7 @@ from fxvae.cost.memory import memory_at_nodes
 from fxvae.debug import notation
 from fxvae.debug.divergence import Divergence, finite_or_none
 from fxvae.debug.listings import PER_RANK, STAGES, Lines, listing
-from fxvae.debug.nodes import REWRITES, Node, NodeReport, report_nodes
+from fxvae.debug.nodes import MEANINGS, REWRITES, Node, NodeReport, report_nodes
 from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
@@ -21,6 +21,7 @@ from fxvae.explanation import Explanation
 from fxvae.ir.metadata import info_of
 from fxvae.options import Options
 from fxvae.support.messages import counted
+from fxvae.support.units import in_bytes
 
 #: The version of the JSON. It goes up when a key is removed or changes its meaning.
 FORMAT = 1
@@ -59,6 +60,19 @@ class Variant:
     def error(self, node: Node) -> float | None:
         return self.verdicts[node.graph].errors.get(node.name) if self.verdicts else None
 
+    def rounding(self, node: Node) -> float | None:
+        """How far a convolution's Winograd form is from the direct one, if that was compared."""
+        return self.verdicts[node.graph].winograd.get(node.name) if self.verdicts else None
+
+    def compiled(self, node: Node, rank: int) -> list[str]:
+        """What the compiler makes of a node on one rank: its prepared weights, and its kernels."""
+        origins = self.graphs[node.graph]
+        given, names = origins.handover(rank), [x.name for x in origins.simplified[node.name]]
+        prepared = sum(map(given.prepared_for, names))
+        kernels = dict.fromkeys(kernel for name in names for kernel in given.kernels_of(name))
+        weights = [f"{in_bytes(prepared)} of prepared weights"] if prepared else []
+        return weights + [f"{kernel} ×{given.launches[kernel]}" for kernel in kernels]
+
     def is_wrong(self, node: Node) -> bool:
         return bool(self.verdicts) and node.name in self.verdicts[node.graph].wrong
 
@@ -70,11 +84,21 @@ class Variant:
         errors = [error for verdict in self.verdicts for error in verdict.errors.values()]
         if self.divergence:
             wrong = sum(len(verdict.wrong) for verdict in self.verdicts)
-            return f"{self.divergence}\nWrong: {wrong} of the {len(errors)} nodes compared."
-        return (
-            f"No divergence in {len(errors)} nodes, run op by op with no compiler.\nThe largest "
-            f"error is {max(errors, default=0):.1e} of a node's largest value."
-        )
+            found = f"{self.divergence}\nWrong: {wrong} of the {len(errors)} nodes compared."
+        else:
+            found = (
+                f"No divergence in {len(errors)} nodes, run op by op with no compiler.\nThe "
+                f"largest error is {max(errors, default=0):.1e} of a node's largest value."
+            )
+        forms = [(error, name) for each in self.verdicts for name, error in each.winograd.items()]
+        if forms:
+            error, name = max(forms)
+            found += (
+                f"\nApart from that, Winograd rounds {counted(len(forms), 'convolution')} "
+                f"differently, by up to {error:.1e} at {name}. That is no fault of a rule, and "
+                'convolution="direct" avoids it.'
+            )
+        return found
 
 
 class Findings:
@@ -130,6 +154,11 @@ class Findings:
             "peak_memory": _per_rank(max, (r.memory for r in reports), variant),
             "unsplit_peak_memory": max(max(memory_at_nodes(each.graph)) for each in programs),
             "rewrites": rewrites,
+            "prepared_weights": variant.explanation.prepared_weights,
+            "sharded_state": variant.explanation.sharded_state,
+            "kernels": variant.explanation.kernels,
+            "graph_breaks": variant.explanation.graph_breaks,
+            "notes": variant.explanation.notes,
             "warnings": variant.explanation.warnings,
             "verdict": variant.verdict,
             "divergence": variant.divergence and variant.divergence.to_dict(),
@@ -145,6 +174,7 @@ class Findings:
             "inputs": self.inputs,
             "view": view.to_dict(),
             "variants": [self.totals(number) for number in range(len(self.variants))],
+            "legend": MEANINGS,
             "nodes": nodes,
             "pictures": [shard_map.to_dict() for shard_map in maps],
         }
@@ -159,6 +189,9 @@ class Findings:
             error = variant.error(node)
             error = None if error is None else finite_or_none(error)
             data.update(plain=report.is_plain, error=error, wrong=variant.is_wrong(node), code={})
+            rounding = variant.rounding(node)
+            data["winograd_error"] = rounding and finite_or_none(rounding)
+            data["compiled"] = [variant.compiled(node, r) for r in range(variant.world_size)]
             for stage in STAGES:
                 ranks = range(variant.world_size if stage in PER_RANK else 1)
                 data["code"][stage] = [self.code(Side(number, stage, r))[index] for r in ranks]

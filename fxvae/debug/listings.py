@@ -17,15 +17,14 @@ from fxvae.debug import notation
 from fxvae.debug.origins import Origins, is_computed
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.routing import Route
-from fxvae.ir.collective import Collective
 from fxvae.ir.instructions import Buffer, Call, Fetch
 from fxvae.ir.metadata import info_of
 from fxvae.ir.provenance import module_path
 from fxvae.support.messages import listed
 from fxvae.support.units import in_bytes
 
-#: In the order of the pipeline. The last two differ from rank to rank.
-STAGES = ("captured", "simplified", "planned", "emitted")
+#: In the order of the pipeline. From the third on, they differ from rank to rank.
+STAGES = ("captured", "simplified", "planned", "emitted", "compiled")
 PER_RANK = STAGES[2:]
 
 Lines = tuple[str, ...]
@@ -36,7 +35,11 @@ def listing(origins: Origins, stage: str, rank: int) -> list[Lines]:
     if stage == "planned":
         return _planned(origins, rank)
     if stage == "emitted":
-        return _emitted(origins, rank)
+        return _of_rank(origins, rank, origins.planned.emit(rank, "").graph, {}, {})
+    if stage == "compiled":
+        given = origins.handover(rank)
+        prepared = {node: f"prepared_{number}" for number, node in enumerate(given.prepared)}
+        return _of_rank(origins, rank, given.graph, prepared, given.kernels)
     if stage == "simplified":
         known = {origins.result(node): node.name for node in origins.captured}
         return _graph(origins, origins.simplified, _Names(known), {})
@@ -75,15 +78,19 @@ class _Names:
 
 
 def _graph(
-    origins: Origins, groups: Mapping[str, list[fx.Node]], name: _Names, types: Mapping[Any, Any]
+    origins: Origins,
+    groups: Mapping[str, list[fx.Node]],
+    name: _Names,
+    comments: Mapping[fx.Node, str],
 ) -> list[Lines]:
-    """List FX nodes, grouped by the name of their captured node. ``types`` overrides theirs."""
+    """List FX nodes, grouped by the name of their captured node."""
 
     def line(node: fx.Node) -> str:
         if node.op == "output":
             return f"return {notation.value(node.args[0], name)[1:-1]}"
         expression = notation.call(node.target, node.args, node.kwargs, name)
-        return notation.assignment(name(node), types.get(node, info_of(node).type), expression)
+        expression += f"  # {comments[node]}" if node in comments else ""
+        return notation.assignment(name(node), info_of(node).type, expression)
 
     code = []
     for captured in origins.captured:
@@ -92,19 +99,25 @@ def _graph(
     return code
 
 
-def _emitted(origins: Origins, rank: int) -> list[Lines]:
+def _of_rank(
+    origins: Origins,
+    rank: int,
+    graph: fx.Graph,
+    inputs: Mapping[fx.Node, str],
+    comments: Mapping[fx.Node, str],
+) -> list[Lines]:
+    """List a rank's graph. A node that only joins bands goes with the one before it."""
     shards = origins.shard_names()
     groups: dict[str, list[fx.Node]] = {node.name: [] for node in origins.captured}
-    known, types = {}, {}
-    for node in filter(is_computed, origins.planned.emit(rank, "").graph.nodes):
-        owner = origins.origin[info_of(node).origin]
+    known, owner = dict(inputs), origins.captured[0].name
+    for node in filter(is_computed, graph.nodes):
+        owner = origins.origin.get("output" if node.op == "output" else info_of(node).origin, owner)
         groups[owner].append(node)
-        if buffers := info_of(node).buffers:
-            types[node] = buffers[0].on(rank)
+        buffers = info_of(node).buffers
         names = (shards[buffer] for buffer in buffers if buffer in shards)
         if found := next((name for name in names if name.partition("[")[0] == owner), None):
             known[node] = found
-    return _graph(origins, groups, _Names(known), types)
+    return _graph(origins, groups, _Names(known), comments)
 
 
 def _planned(origins: Origins, rank: int) -> list[Lines]:
@@ -128,13 +141,14 @@ def _instruction(each: Call | Fetch, rank: int, name: _Names) -> Iterator[str]:
         call = notation.call(each.function, args, kwargs, name) if each.runs_on(rank) else "empty()"
         yield _define(each.results, rank, name, call)
         return
+    traffic = _traffic(each, rank)
     for transfer in each.transfers:
         source = name(transfer.source) + _wanted(transfer.route, rank)
         fill = "" if transfer.fill is None else f", fill={notation.value(transfer.fill, name)}"
         line = _define([transfer.result], rank, name, f"fetch({source}{fill})")
-        if each.collective and transfer is each.transfers[-1]:
-            line += f"  # {_traffic(each.collective, rank)}"
-        yield line
+        yield f"{line}  # {traffic}" if traffic and transfer is each.transfers[0] else line
+    if traffic and not each.transfers:
+        yield f"wait()  # {traffic}"
 
 
 def _define(results: Iterable[Buffer], rank: int, name: _Names, expression: str) -> str:
@@ -150,13 +164,14 @@ def _wanted(route: Route, rank: int) -> str:
     return notation.subscript(route.want[rank], everything)
 
 
-@lru_cache(maxsize=4096)
-def _traffic(collective: Collective, rank: int) -> str:
-    """Say how much a rank receives in a collective, and from whom."""
-    counts = enumerate(collective.receive_counts(rank))
-    senders = [sender for sender, count in counts if count and sender != rank]
-    if not senders:
-        return f"{collective.kind}: only sends"
-    is_all = len(senders) == len(collective.counts) - 1 > 1
-    who = "all" if is_all else listed("rank", senders)
-    return f"{collective.kind}: {in_bytes(collective.bytes_received(rank))} from {who}"
+def _traffic(fetch: Fetch, rank: int) -> str:
+    """Say how much a rank receives for a fetch, and from whom. No byte counts for two fetches."""
+    sent = fetch.bytes_by_sender(rank)
+    senders = [sender for sender, count in enumerate(sent) if count > 0]
+    who = "all" if len(senders) == len(sent) - 1 > 1 else listed("rank", senders)
+    received = f"{in_bytes(sum(sent))} from {who}" if senders else ""
+    if not fetch.collective:
+        return received and f"{received}, in an earlier collective"
+    later = "data for a later node" if sum(sent) < fetch.collective.bytes_received(rank) else ""
+    carried = ", and ".join(filter(None, (received, later)))
+    return f"{fetch.collective.kind}: {carried or 'only sends'}"

@@ -9,7 +9,7 @@ from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
 from fxvae.errors import FxvaeWarning
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
 
 
 def write_report(folder: str, planned: PartitionedProgram) -> None:

@@ -24,8 +24,23 @@ from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves
 
 ALGEBRAIC = "algebraic"
-#: Every name that :attr:`NodeReport.rewrites` may hold.
-REWRITES = (*(rewrite.value for rewrite in Rewrite), ALGEBRAIC)
+#: Every name that :attr:`NodeReport.rewrites` may hold, and what it means.
+MEANINGS = {
+    Rewrite.REPLICATED.value: "Every rank runs the same op, on the whole tensor.",
+    Rewrite.SHARDED.value: "Each rank runs the same op, on its shard.",
+    Rewrite.HALO.value: "A window reaches across a cut, so ranks fetch their neighbours' edges.",
+    Rewrite.PAD.value: "Only the outer edges are padded, by the next fetch.",
+    Rewrite.SLICE_AND_TRIM.value: "A rank reads what its outputs need, and trims extra outputs.",
+    Rewrite.GATHER_KV.value: "Queries stay local. Keys and values are gathered.",
+    Rewrite.CHANNEL_SPLIT.value: "A rank computes some channels, and trades them for its shard.",
+    Rewrite.STATISTICS.value: "Each rank reduces its shard, and the ranks combine the results.",
+    Rewrite.RESHARD.value: "Operands are sharded again, so that their cuts agree.",
+    Rewrite.TILE_PARALLEL.value: "One rank alone computes this tile of the model's own tiling.",
+    Rewrite.FALLBACK.value: "No rule could shard the op, so its operands are gathered.",
+    Rewrite.OUTPUT.value: "Results go where the option output says.",
+    ALGEBRAIC: "The node was replaced by cheaper ones, or taken into another.",
+}
+REWRITES = tuple(MEANINGS)
 #: Under these a node stays the op that it was.
 _PLAIN = (Rewrite.REPLICATED.value, Rewrite.SHARDED.value)
 
@@ -39,16 +54,23 @@ class NodeReport:
     layouts: tuple[str, ...]
     collectives: tuple[str, ...]
     bytes_received: tuple[int, ...]
+    #: The ranks that those bytes come from.
+    senders: tuple[tuple[int, ...], ...]
     work: tuple[int, ...]
     #: The predicted bytes of activations that are alive while the node runs.
     memory: tuple[int, ...]
     #: The shards of the operand that it exchanges, or else those of its result.
     shard_map: ShardMap | None
+    #: For a convolution: "direct", or its Winograd form.
+    algorithm: str | None
+    #: Whether its result is left on the ranks, for a later graph or call.
+    stays_sharded: bool
 
     @property
     def is_plain(self) -> bool:
         """Whether each rank runs the same op as before, on its shard or on a replicated tensor."""
-        return not self.collectives and all(rewrite in _PLAIN for rewrite in self.rewrites)
+        is_same = self.algorithm in (None, "direct") and not self.stays_sharded
+        return is_same and not self.collectives and set(self.rewrites).issubset(_PLAIN)
 
 
 @dataclass(frozen=True)
@@ -120,9 +142,12 @@ def _reports(origins: Origins) -> Iterator[NodeReport]:
             layouts=tuple(map(str, layouts)),
             collectives=tuple(each.kind for step in steps for each in step.collectives),
             bytes_received=tuple(sum(traffic(step, r) for step in steps) for r in ranks),
+            senders=tuple(_senders(steps, r) for r in ranks),
             work=tuple(sum(work(step, r) for step in steps) for r in ranks),
             memory=memory,
             shard_map=_exchanged(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
+            algorithm=_algorithm(origins, captured),
+            stays_sharded=not plan.kept.isdisjoint(origins.simplified[captured.name]),
         )
 
 
@@ -140,9 +165,20 @@ def _rewrites(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tup
         rewrite = Rewrite.REPLICATED if is_replicated else Rewrite.SHARDED
         found = [(rewrite.value, steps[-1].reason if steps else "")]
     rewrites, reasons = map(dict.fromkeys, zip(*found, strict=True))
-    layers = filter(None, map(origins.planned.winograd_layers.get, simplified))
-    forms = (f"it runs as Winograd {layer}" for layer in layers)
-    return tuple(rewrites), (*filter(None, reasons), *forms)
+    return tuple(rewrites), tuple(filter(None, reasons))
+
+
+def _algorithm(origins: Origins, captured: fx.Node) -> str | None:
+    layers = origins.planned.winograd_layers
+    own = (x for x in origins.simplified[captured.name] if op_name(x) == "aten.convolution")
+    kinds = dict.fromkeys(f"Winograd {layers[x]}" if x in layers else "direct" for x in own)
+    return " and ".join(kinds) or None
+
+
+def _senders(steps: Sequence[Step], rank: int) -> tuple[int, ...]:
+    fetches = (i for step in steps for i in step.instructions if isinstance(i, Fetch))
+    sent = (pair for fetch in fetches for pair in enumerate(fetch.bytes_by_sender(rank)))
+    return tuple(sorted({sender for sender, count in sent if count > 0}))
 
 
 def _producer(origins: Origins, item: fx.Node) -> fx.Node:

@@ -20,6 +20,7 @@ from fxvae.debug import measure
 from fxvae.debug.divergence import Divergence, locate
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
+from fxvae.debug.winograd import WinogradCheck
 from fxvae.geometry.indices import Region, extents
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
@@ -43,11 +44,13 @@ class Verdict:
     #: The names of the nodes whose error is more than rounding.
     wrong: frozenset[str]
     first: Divergence | None
+    #: For each convolution in a Winograd form, its largest error against the direct one.
+    winograd: dict[str, float] = field(default_factory=dict)
 
     def merged(self, later: Verdict) -> Verdict:
         """Combine this with the verdict on a later stage of the pipeline."""
         errors = later.errors | {n: max(e, later.errors.get(n, 0)) for n, e in self.errors.items()}
-        return Verdict(errors, self.wrong | later.wrong, self.first or later.first)
+        return Verdict(errors, self.wrong | later.wrong, self.first or later.first, later.winograd)
 
 
 @dataclass(eq=False)
@@ -76,13 +79,24 @@ def compare(
     planned, plan, checks = origins.planned, origins.planned.plan, list(_checks(origins))
     original = _Original(planned.captured, inputs, checks, tolerance)
     modules = (with_simulated_collectives(planned.emit(r, "")) for r in range(plan.grid.size))
-    runs = [partial(_Rank(each, rank, original).run, *inputs) for rank, each in enumerate(modules)]
+    forms = WinogradCheck(origins)
+    runs = [
+        partial(_Rank(each, rank, original, forms).run, *_held_by(rank, plan.program, inputs))
+        for rank, each in enumerate(modules)
+    ]
     with torch.no_grad(), without_autocast():
         run_in_lockstep(runs, plan.program.device, planned.options.timeout)
         outputs = original.finish()
     wrong = [check for check in checks if check.wrong]
     first = next((locate(c.node, Plane.of(c.layout), c.wrong, c.tolerance) for c in wrong), None)
-    return Verdict(original.errors, frozenset(check.node.name for check in wrong), first), outputs
+    names = frozenset(check.node.name for check in wrong)
+    return Verdict(original.errors, names, first, forms.errors), outputs
+
+
+def _held_by(rank: int, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Of an input that an earlier graph has left sharded, a rank has only its own region."""
+    held = program.held
+    return [_take(x, held[i].regions[rank]) if i in held else x for i, x in enumerate(inputs)]
 
 
 def _checks(origins: Origins) -> Iterator[_Check]:
@@ -167,10 +181,12 @@ class _Original(fx.Interpreter):
 class _Rank(fx.Interpreter):
     """Runs one rank's graph, and compares each shard with its region of the original's value."""
 
-    def __init__(self, module: fx.GraphModule, rank: int, original: _Original) -> None:
+    def __init__(
+        self, module: fx.GraphModule, rank: int, original: _Original, forms: WinogradCheck
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._rank, self._original = rank, original
+        self._rank, self._original, self._forms = rank, original, forms
         self._checks = {
             node: [check for buffer in info_of(node).buffers for check in original.checks[buffer]]
             for node in module.graph.nodes
@@ -185,6 +201,7 @@ class _Rank(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         actual = super().run_node(n)
+        self._forms.compare(n, self.env, actual)
         for check in self._checks[n]:
             expected = self._original.expected(check)
             regions = check.layout.shards[self._rank], check.layout.replicated().shards[self._rank]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from torch import fx
 
+from fxvae.handover import Handover
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Step
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
 
 
 class Origins:
@@ -26,6 +27,12 @@ class Origins:
             self.simplified[self.origin[node.name]].append(node)
         for step in planned.plan.steps:
             self.steps[self.origin[step.node.name]].append(step)
+        self._handovers: dict[int, Handover] = {}
+
+    def handover(self, rank: int) -> Handover:
+        if rank not in self._handovers:
+            self._handovers[rank] = Handover.of(self.planned, rank)
+        return self._handovers[rank]
 
     def result(self, captured: fx.Node) -> fx.Node | None:
         """Return the simplified node that has the value of ``captured``, if any does."""

@@ -6,12 +6,14 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from importlib import resources
 from string import Template
 from typing import Any
 
-_SCRIPTS = ("base.js", "figures.js", "tree.js", "main.js")
+from fxvae.debug.listings import STAGES
+
+_SCRIPTS = ("base.js", "view.js", "summary.js", "figures.js", "tree.js", "main.js")
 
 
 def render(report: dict[str, Any]) -> str:
@@ -21,13 +23,13 @@ def render(report: dict[str, Any]) -> str:
     forbids any other script, and any request.
     """
     script = "\n".join(map(_asset, _SCRIPTS))
-    data = json.dumps(_packed(report), separators=(",", ":"), allow_nan=False)
+    blocks = dict(_code_by_stage(report), report=_without_code(report))
     return Template(_asset("page.html")).substitute(
         title=html.escape(report["title"]),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=data.replace("<", "\\u003c"),  # So that "</script>" in a name stays data.
+        data="\n".join(map(_block, blocks, blocks.values())),
     )
 
 
@@ -35,16 +37,44 @@ def _asset(name: str) -> str:
     return (resources.files("fxvae.debug") / "assets" / name).read_text("utf-8")
 
 
-def _packed(report: dict[str, Any]) -> dict[str, Any]:
-    """Replace each line of code by its number in one list, as ranks and frames share most lines."""
-    lines: dict[str, int] = {}
+def _block(name: str, data: Any) -> str:
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    text = text.replace("<", "\\u003c")  # So that "</script>" in a name stays data.
+    return f'<script id="data-{name}" type="application/json">{text}</script>'
 
-    def numbered(listing: Sequence[str]) -> list[int]:
-        return [lines.setdefault(line, len(lines)) for line in listing]
 
-    def pack(data: dict[str, Any]) -> dict[str, Any]:
-        code = {stage: list(map(numbered, ranks)) for stage, ranks in data["code"].items()}
-        return data | {"code": code}
+class _Table:
+    """Holds each distinct item once, as ranks and frames have most of theirs in common."""
 
-    nodes = [node | {"fates": list(map(pack, node["fates"]))} for node in report["nodes"]]
-    return report | {"nodes": nodes, "lines": list(lines)}
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._numbers: dict[str, int] = {}
+
+    def number(self, item: Any) -> int:
+        number = self._numbers.setdefault(repr(item), len(self.items))
+        if number == len(self.items):
+            self.items.append(item)
+        return number
+
+
+def _without_code(report: dict[str, Any]) -> dict[str, Any]:
+    fates = _Table()
+    nodes = [
+        node | {"fates": [fates.number(each | {"code": None}) for each in node["fates"]]}
+        for node in report["nodes"]
+    ]
+    return report | {"nodes": nodes, "fates": fates.items}
+
+
+def _code_by_stage(report: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The page parses a stage only once it shows it. Its code is by node, variant and rank."""
+    for stage in STAGES:
+        lines = _Table()
+        code = [
+            [
+                [list(map(lines.number, own)) for own in each["code"][stage]]
+                for each in node["fates"]
+            ]
+            for node in report["nodes"]
+        ]
+        yield stage, {"lines": lines.items, "code": code}

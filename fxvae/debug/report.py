@@ -50,7 +50,8 @@ class Diff:
         """Return another view of the report. It starts from all nodes, and traces nothing again.
 
         Args:
-            stages: Two of "captured", "simplified", "planned" and "emitted", or one for both sides.
+            stages: Two of "captured", "simplified", "planned", "emitted" and "compiled", or one
+                for both sides.
             rank: The rank to show, or two to compare.
             module: Only nodes in this module, such as ``"mid_block"`` or ``"up_blocks.*.conv1"``.
             rewrite: Only nodes that went through this rewrite, such as ``"halo"``.

@@ -14,7 +14,7 @@ import click
 from fxvae.debug.findings import Findings
 from fxvae.debug.nodes import Node
 from fxvae.debug.view import View
-from fxvae.support.messages import columns, plural
+from fxvae.support.messages import columns, listed, plural
 from fxvae.support.units import in_bytes
 
 #: Lines kept on each side of a change within one node.
@@ -75,8 +75,8 @@ def _fold(run: Sequence[tuple[Node, str | None]]) -> str:
     counts = Counter(why for _, why in run)
     what = " and ".join(f"{count} {why}" for why, count in counts.items())
     ops = [op.removeprefix("aten.") for op in dict.fromkeys(node.op for node, _ in run)]
-    listed = ", ".join(ops if len(ops) <= 6 else [*ops[:6], "…"])
-    return _styled(f"  ⋯ {what} {plural('node', len(run))}: {listed}", dim=True)
+    names = ", ".join(ops if len(ops) <= 6 else [*ops[:6], "…"])
+    return _styled(f"  ⋯ {what} {plural('node', len(run))}: {names}", dim=True)
 
 
 def _title(findings: Findings, view: View, node: Node, repeats: int) -> Iterator[str]:
@@ -90,9 +90,19 @@ def _title(findings: Findings, view: View, node: Node, repeats: int) -> Iterator
         report, variant = node.reports[side.variant], findings.variants[side.variant]
         facts = [" and ".join(report.rewrites), "; ".join(report.reasons)]
         text = ": ".join(filter(None, facts)).rstrip(".") + "."
-        if report.collectives:
-            text += f" Rank {side.rank} receives {in_bytes(report.bytes_received[side.rank])}."
+        if senders := report.senders[side.rank]:
+            received = in_bytes(report.bytes_received[side.rank])
+            text += f" Rank {side.rank} receives {received} from {listed('rank', senders)}."
         yield _styled(f"{mark} {text}", fg="cyan")
+        rounding = variant.rounding(node)
+        compiled = [
+            report.algorithm and f"{report.algorithm} convolution",
+            rounding and f"its form rounds by {rounding:.1e}",
+            *variant.compiled(node, side.rank),
+            report.stays_sharded and "stays sharded",
+        ]
+        if line := "; ".join(each for each in compiled if isinstance(each, str)):
+            yield _styled(f"{mark} {line}", fg="magenta")
         if report.layouts and (mark != "-" or report.layouts != node.reports[-1].layouts):
             yield _styled(f"{mark} {'; '.join((node.type, *report.layouts))}", dim=True)
         if variant.is_wrong(node):
@@ -122,6 +132,7 @@ def _summary(totals: dict[str, Any]) -> Iterator[list[str]]:
         f"The busiest rank does {totals['work_share']:.3f} of an even share of the work. Predicted "
         f"peak memory: {in_bytes(max(totals['peak_memory']))} a rank, "
         f"{in_bytes(totals['unsplit_peak_memory'])} unsplit.",
+        *map(_styled, totals["notes"]),
         *(_styled(f"Warning: {warning}", fg="yellow") for warning in totals["warnings"]),
     ]
     if totals["verdict"]:

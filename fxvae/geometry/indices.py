@@ -216,8 +216,19 @@ def bounds_within(wanted: Region, held: Region) -> list[tuple[int, int, int]] | 
     for dim, (want, have) in enumerate(zip(wanted, held, strict=True)):
         if want == have:
             continue
-        segments = locate(want, [have]) if have == have.distinct else []
-        if len(segments) != 1 or segments[0].block is None:
+        if (positions := _positions(want, have)) is None:
             return None
-        bounds.append((dim, segments[0].positions.start, segments[0].positions.stop))
+        bounds.append((dim, positions.start, positions.stop))
     return bounds
+
+
+def _positions(want: Indices, have: Indices) -> range | None:
+    """Return where ``have`` holds all of ``want`` in one stretch, if it does."""
+    if have == have.distinct:
+        segments = locate(want, [have])
+        return segments[0].positions if [each.block for each in segments] == [0] else None
+    # It repeats indices, as under a reflecting pad.
+    for run, offset in zip(have.runs, have._offsets, strict=False) if len(want.runs) == 1 else ():
+        if run.start <= want.start and want.stop <= run.stop:
+            return range(offset + want.start - run.start, offset + want.stop - run.start)
+    return None

@@ -170,6 +170,15 @@ class Layout:
         return ", ".join(cuts) or "whole"
 
 
+@dataclass(frozen=True)
+class Holding:
+    """What the ranks hold of a tensor between two graphs."""
+
+    layout: Layout
+    #: Each rank's shard, with any halo that it has received.
+    regions: RankRegions
+
+
 @lru_cache(maxsize=1024)
 def _shards(layout: Layout) -> RankRegions:
     shards = [everything(layout.shape)]

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from fxvae.geometry.indices import RankRegions, Region, bounds_within, overlap, volume
+from fxvae.geometry.indices import (
+    RankRegions,
+    Region,
+    Shape,
+    bounds_within,
+    converges,
+    everything,
+    overlap,
+    volume,
+)
 
 
 class Piece(NamedTuple):
@@ -65,4 +74,18 @@ def route(have: RankRegions, want: RankRegions) -> Route:
             common = overlap(region, wanted)
             if volume(common):
                 pieces.append(Piece(ranks[turn % len(ranks)], target, common))
+    return Route(have, want, tuple(pieces))
+
+
+@lru_cache(maxsize=1024)
+def local_route(have: RankRegions, want: RankRegions, shape: Shape) -> Route | None:
+    """Return the route on which each rank serves itself, if its region of ``shape`` allows that.
+
+    Here the regions of ``have`` may overlap, as shards with their halos do.
+    """
+    needed = [overlap(region, everything(shape)) for region in want]
+    pairs = zip(needed, have, strict=True)
+    if converges(have, want) or any(volume(overlap(a, b)) < volume(a) for a, b in pairs):
+        return None
+    pieces = (Piece(rank, rank, region) for rank, region in enumerate(needed) if volume(region))
     return Route(have, want, tuple(pieces))

@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fxvae.support._torch.dynamo import uncompiled
 
@@ -32,6 +33,11 @@ def models_of(owner: Any) -> list[nn.Module]:
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
     """Return the models and all their submodules, once each, and parents before their children."""
     return list(dict.fromkeys(module for model in models for module in model.modules()))
+
+
+def first_weight(models: Iterable[nn.Module]) -> Tensor:
+    weights = (weight for model in models for weight in model.parameters())
+    return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
 
 
 def _members(holder: Any) -> Iterable[Any]:

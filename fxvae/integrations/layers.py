@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxvae.capture.direct import is_pretending
 from fxvae.integrations.sharing import replace, shared
 from fxvae.runtime.audit import note_unsplit_layer
 from fxvae.support._torch.dynamo import with_own_code
@@ -51,5 +52,6 @@ def _compilable(layer: nn.Module) -> Callable[..., Any]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _note_call(layer: nn.Module, args: Sequence[Any]) -> None:
     """Report a layer that still ran outside any graph, unless its input is only an embedding."""
-    if has_own_weights(layer) and any(isinstance(x, Tensor) and x.ndim >= 3 for x in args):
+    is_spatial = any(isinstance(x, Tensor) and x.ndim >= 3 for x in args)
+    if is_spatial and has_own_weights(layer) and not is_pretending():
         note_unsplit_layer(type(layer).__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,16 +13,24 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from fxvae.capture.direct import is_pretending
+from fxvae.errors import InputError
+from fxvae.integrations.clips import Clips
 from fxvae.integrations.generators import resumed_by
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.integrations.layers import Layers
-from fxvae.integrations.offloading import weights_in_place
+from fxvae.integrations.offloading import like_weights, weights_in_place
+from fxvae.integrations.replay import find_replay
 from fxvae.integrations.signatures import signature_of
+from fxvae.integrations.stream import LocalStream
 from fxvae.integrations.traces import Trace, Traces
 from fxvae.runtime.audit import Audit, auditing
+from fxvae.runtime.compiled_function import real_state
 from fxvae.runtime.dispatch import whole_call
 from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation, observing
+from fxvae.runtime.state import State
+from fxvae.runtime.sync.groups import find_group
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.modules import hook_counts
 
@@ -37,18 +45,19 @@ class MethodWrapper:
         #: The original method. ``explain``, ``simulate``, ``export`` and ``diff`` trace this one.
         self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
         functools.update_wrapper(self, self.unsplit, updated=())  # type: ignore[arg-type]
-        self._owner, self._name = owner, name
+        self.owner, self._name = owner, name
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Give a copy of the VAE its own plain method, and not one that runs on our weights."""
-        return getattr, (self._owner, self._name)
+        return getattr, (self.owner, self._name)
 
 
 class SplitMethod(MethodWrapper):
     """Calls a method of ``owner`` compiled, and hands what it observes to ``report``.
 
     With ``fills_blanks``, a rank that gets no picture gets one black pixel for each sample:
-    pipelines cannot post-process an empty batch.
+    pipelines cannot post-process an empty batch. With ``is_led``, only a leader looks at the
+    result, so the option ``output`` gives way wherever the model needs whole tensors on all ranks.
     """
 
     def __init__(
@@ -58,16 +67,22 @@ class SplitMethod(MethodWrapper):
         options: Mapping[str, Any],
         report: Callable[[Observation], None] = lambda _: None,
         fills_blanks: bool = False,
+        is_led: bool = False,
     ) -> None:
         super().__init__(owner, name)
         self._report = report
         self._title = f"{type(owner).__name__}.{name}"
-        self._options, _ = parse_with_mode(options)
         self._fills_blanks = fills_blanks
         self.__signature__ = signature_of(self.unsplit)
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
-        self._traces = Traces(self.unsplit, name, options)
+        if is_led and self._is_generator:
+            options = {**options, "output": "all"}
+        self._options, mode = parse_with_mode(options)
+        self._traces = Traces(self.unsplit, name, options, is_led)
+        self.clips = Clips(self.unsplit, owner, self._options, mode)
         self._layers = Layers()
+        #: It is held for the sake of the gathers that it has compiled.
+        self._state: State | None = None
         self._is_removed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,29 +94,54 @@ class SplitMethod(MethodWrapper):
         """Free all that was compiled. Callers that still hold this get the plain method."""
         self._is_removed = True
         self._traces.clear()
+        self.clips.clear()
+        self._state = None
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._is_removed:
+        if self._is_removed or is_pretending():
             return self.unsplit(*args, **kwargs)
         if self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.
+        modules, seen = modules_of(models_of(self.owner)), Observation()
+        audit = Audit(self._title, sees_layers=True)
+        with self._calling(args, kwargs, seen, audit) as (args, kwargs):
+            if replay := None if self._is_generator else find_replay(self.clips, args, kwargs):
+                result = replay.run()
+            else:
+                trace = self._traces.of_call((args, kwargs), hook_counts(modules))
+                result = (self.unsplit if self._is_generator else trace.call)(*args, **kwargs)
+                if inspect.isgenerator(result):
+                    audit.expects_graph = False
+                    return self._items(result, trace, seen)
+                result = self._delivered(result)
+        return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
+
+    def stream(self, dim: int) -> LocalStream:
+        def calling(args: Sequence[Any], kwargs: Mapping[str, Any]) -> AbstractContextManager[Any]:
+            if self._is_removed:
+                raise InputError("This stream ended with its handle. Parallelize the VAE again.")
+            return self._calling(
+                args, kwargs, Observation(), Audit(self._title, expects_graph=False)
+            )
+
+        stream = LocalStream(self.clips, self._title, dim, calling)
+        if self._name == "decode":
+            stream.try_model(self.owner, like_weights(models_of(self.owner)))
+        return stream
+
+    @contextmanager
+    def _calling(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], seen: Observation, audit: Audit
+    ) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
+        """Set up a call, and yield its arguments as they are passed on."""
         # Dynamo traces again for each way to spell the same arguments, so there is only one.
         bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
-        args, kwargs = bound.args, bound.kwargs
-        hooks = hook_counts(modules_of(models_of(self._owner)))
-        trace, seen = self._traces.of_call((args, kwargs), hooks), Observation()
         self._report(seen)
-        audit = Audit(self._title, sees_layers=True)
         with self._splitting(seen, audit) as device:
-            if device is not None:
-                args, kwargs = send_to_device((args, kwargs), device)
-            result = (self.unsplit if self._is_generator else trace.call)(*args, **kwargs)
-            audit.expects_graph = not inspect.isgenerator(result)
-        if inspect.isgenerator(result):
-            return self._items(result, trace, seen)
-        return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
+            given = bound.args, bound.kwargs
+            yield given if device is None else send_to_device(given, device)
 
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, seen: Observation
@@ -117,14 +157,21 @@ class SplitMethod(MethodWrapper):
             is_first = seen.explanation is None
             audit = Audit(self._title, sees_layers=True, is_item=True, expects_graph=is_first)
             with self._splitting(seen, audit):
-                return compiled(step)
+                item, *rest = compiled(step)
+                return self._delivered(item), *rest
 
         return (yield from resumed_by(resume, generator))
+
+    def _delivered(self, result: Any) -> Any:
+        if self._options.state == "whole" or self._options.strategy == "overlap":
+            return result
+        self._state = real_state(find_group(self._options.group), self._options)
+        return self._state.delivered(result)
 
     @contextmanager
     def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
         """Set up a split call, and yield the device that hooks would send its arguments to."""
-        models = models_of(self._owner)
+        models = models_of(self.owner)
         token = _is_inside.set(True)
         try:
             with (

@@ -22,7 +22,7 @@ from diffusers.hooks.layerwise_casting import LayerwiseCastingHook
 from torch import nn
 
 from fxvae.errors import InputError
-from fxvae.integrations.holders import modules_of
+from fxvae.integrations.holders import first_weight, modules_of
 from fxvae.integrations.sharing import replace, shared
 from fxvae.targets.weight_cache import forget_prepared
 
@@ -42,12 +42,25 @@ def weights_in_place(models: Sequence[nn.Module]) -> Iterator[torch.device | Non
     with ExitStack() as stack:
         devices = set()
         for module in modules_of(models):
-            if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
+            if hook_attributes(module):
                 run_hooks = partial(_run_hooks, module, module in models)
                 devices |= stack.enter_context(shared(("hooks", module), run_hooks))
         if devices:  # Offloaded weights must leave nothing behind, even if their storage lives on.
             stack.callback(forget_prepared, (w for model in models for w in model.parameters()))
         yield _only(devices - {None})
+
+
+def like_weights(models: Sequence[nn.Module]) -> torch.Tensor:
+    """Return an empty tensor with the dtype and the device that the weights have in a call."""
+    with weights_in_place(models):
+        return first_weight(models).new_empty(0)
+
+
+def hook_attributes(module: Any) -> set[str]:
+    """Return the attributes that hooks which move weights have set on a module."""
+    if "_hf_hook" in vars(module) or "_diffusers_hook" in vars(module):
+        return {"_hf_hook", "_diffusers_hook", "_old_forward", "forward", "to", "cuda", "npu"}
+    return set()
 
 
 def _run_hooks(module: nn.Module, is_root: bool, undo: ExitStack) -> set[Any]:

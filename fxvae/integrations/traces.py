@@ -10,12 +10,13 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxvae.backend import vae_pp
+from fxvae.backend import compile_graph
 from fxvae.runtime import plan_cache
 from fxvae.support._torch.dispatch import forget_traced_shapes, tree_leaves
 from fxvae.support._torch.dynamo import with_own_code
@@ -30,26 +31,35 @@ _REMEMBERED = 1024
 class _Backend:
     """``vae_pp`` under another identity. Dynamo holds on to it, so it must not hold the model."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+    def __init__(self, options: Mapping[str, Any], is_led: bool) -> None:
+        self._options, self._is_led = options, is_led
         self.graphs = 0
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
-        return vae_pp(module, inputs, options=self._options)
+        if is_delivered_late(self._options):
+            options = {**self._options, "output": "all"}
+            return compile_graph(module, inputs, options, keeps_results=True)
+        return compile_graph(module, inputs, self._options, may_share_output=self._is_led)
 
     def reset(self) -> None:
         forget_compiled()
 
 
+def is_delivered_late(options: Mapping[str, Any]) -> bool:
+    """Whether the option ``output`` applies after the call, which may then have graph breaks."""
+    is_exact = options.get("strategy", "exact") == "exact"
+    return is_exact and options.get("state") == "sharded" and options.get("output", "all") != "all"
+
+
 class Trace:
     """The method, compiled for one kind of call. Its graphs last as long as this object."""
 
-    def __init__(self, method: Callable[..., Any], name: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, method: Callable[..., Any], name: str, backend: _Backend) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             return method(*args, **kwargs)
 
-        self._backend = _Backend(options)
+        self._backend = backend
         self._graphs_at_calls: set[int] = set()
         self.call = self.compile(call, name)
         weakref.finalize(self, forget_graphs, self._backend).atexit = False
@@ -66,8 +76,11 @@ class Trace:
 class Traces:
     """The most recently used traces of one method, as many as the process keeps plans."""
 
-    def __init__(self, method: Callable[..., Any], name: str, options: Mapping[str, Any]) -> None:
-        self._method, self._name, self._options = method, name, dict(options)
+    def __init__(
+        self, method: Callable[..., Any], name: str, options: Mapping[str, Any], is_led: bool
+    ) -> None:
+        self._method, self._name = method, name
+        self._new_backend = partial(_Backend, dict(options), is_led)
         self._traces: dict[Hashable, Trace] = {}
         self._dropped: deque[Hashable] = deque(maxlen=_REMEMBERED)
         self._lock = threading.Lock()
@@ -79,7 +92,7 @@ class Traces:
             trace = self._traces.pop(key, None)
             # Dynamo also traces again for what the key leaves out, such as the model's settings.
             if trace is None or trace.count_retraces() > limit:
-                trace = Trace(self._method, self._name, self._options)
+                trace = Trace(self._method, self._name, self._new_backend())
             self._traces[key] = trace
             for oldest in list(self._traces)[:-limit]:
                 del self._traces[oldest]

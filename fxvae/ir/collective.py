@@ -75,6 +75,11 @@ class Collective:
                 offset += length(content)
             start += count
 
+    def bytes_by_sender(self, rank: int) -> tuple[int, ...]:
+        """The bytes that ``rank`` receives from each rank, and 0 for itself."""
+        counts = enumerate(self.receive_counts(rank))
+        return tuple(count * self.dtype.itemsize * (sender != rank) for sender, count in counts)
+
     def bytes_received(self, rank: int) -> int:
         """The bytes that ``rank`` receives from other ranks."""
         return (sum(self.receive_counts(rank)) - self.counts[rank][rank]) * self.dtype.itemsize

@@ -48,6 +48,11 @@ def fingerprints_by_sums(tensors: Sequence[Tensor]) -> list[str]:
     ]
 
 
+def in_memory_order(x: Tensor) -> Tensor:
+    """Return a view that is contiguous if ``x`` is dense, and so is read without a copy."""
+    return x if x.is_contiguous() else x.permute(x.dim_order())
+
+
 def _flat(tensor: Tensor) -> Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,))  # A single element may have any stride.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -132,9 +133,15 @@ class Fetch:
 
     transfers: tuple[Transfer, ...]
     collective: Collective | None
-    #: For each rank, the bytes that another fetch's collective has brought for this one. That fetch
-    #: counts them as negative, so that reports charge each byte to the node that needs it.
-    attributed_bytes: tuple[int, ...] = ()
+    #: By rank and then by sender, the bytes that another fetch's collective has brought for this
+    #: one. That fetch counts them as negative, so each byte is charged to the node that needs it.
+    attributed_bytes: tuple[tuple[int, ...], ...] = ()
+
+    def bytes_by_sender(self, rank: int) -> tuple[int, ...]:
+        """What each other rank sends to ``rank`` on account of this fetch. Empty if it is local."""
+        sent = self.collective.bytes_by_sender(rank) if self.collective else ()
+        attributed = self.attributed_bytes[rank] if self.attributed_bytes else ()
+        return tuple(map(sum, zip_longest(sent, attributed, fillvalue=0)))
 
     @property
     def operands(self) -> tuple[Buffer, ...]:

@@ -64,6 +64,8 @@ class NodeInfo(NamedTuple):
     buffers: tuple[Buffer, ...] = ()
     #: Whether it allocates or writes the preallocated output, and so must not be compiled.
     updates_output_buffer: bool = False
+    #: Whether it is an input that the caller gives away, which is freed after its last use.
+    is_donated: bool = False
     #: Whether it is the token that the first collective sends.
     is_first_token: bool = False
     #: Which pass through the same layers it belongs to, such as which frame of a video.

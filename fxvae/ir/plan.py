@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 
 from torch import fx
 
 from fxvae.geometry.grid import Grid
 from fxvae.geometry.indices import RankRegions
-from fxvae.geometry.layout import Layout
+from fxvae.geometry.layout import Holding, Layout
 from fxvae.ir.collective import Collective
 from fxvae.ir.instructions import Buffer, Instruction
 from fxvae.ir.program import Program
@@ -72,12 +73,14 @@ class Plan:
 
     program: Program
     grid: Grid
-    #: The buffers of the program's inputs and constants, which are replicated.
+    #: The buffers of the program's inputs and constants.
     given: dict[fx.Node, Buffer]
     steps: tuple[Step, ...]
     outputs: tuple[Buffer, ...]
     #: For each output, the region of it that each rank returns.
     destinations: tuple[RankRegions, ...]
+    #: The outputs that stay sharded, by position.
+    holdings: Mapping[int, Holding]
 
     @property
     def instructions(self) -> Iterator[Instruction]:
@@ -86,6 +89,12 @@ class Plan:
     @property
     def collectives(self) -> list[Collective]:
         return [collective for step in self.steps for collective in step.collectives]
+
+    @cached_property
+    def kept(self) -> frozenset[fx.Node]:
+        """The nodes whose results stay sharded after the graph."""
+        outputs = self.program.outputs
+        return frozenset(outputs[place] for place in self.holdings)
 
     def rewritten(self, instructions: Iterable[Iterable[Instruction]]) -> Plan:
         """A copy of this plan, given the new instructions of each step."""

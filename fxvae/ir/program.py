@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxvae.geometry.layout import Holding
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import is_random, outputs_of
 
@@ -28,6 +29,12 @@ class Program:
     mutated: tuple[int, ...]
     #: For each output, its dims from outermost to innermost in the original's memory.
     dim_orders: tuple[tuple[int, ...], ...]
+    #: The inputs that arrive sharded, by position. Every rank is handed all of the others.
+    held: Mapping[int, Holding] = field(default_factory=dict)
+    #: The outputs that are for a later graph, and so may stay sharded.
+    kept: frozenset[int] = frozenset()
+    #: The inputs that the caller gives away, to be freed after their last use.
+    donated: frozenset[int] = frozenset()
 
     @property
     def inputs(self) -> list[fx.Node]:

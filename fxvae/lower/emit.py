@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.cost.memory import storages
+from fxvae.cost.memory import may_alias, storages
 from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, Fetch, OutputBuffer
@@ -29,13 +29,13 @@ def emit(
 ) -> fx.GraphModule:
     """Build the graph of ``rank``. Constants that rules have made are put on ``device``.
 
-    It takes the program's inputs replicated, and returns its outputs. If it has collectives, it
-    also returns the last one's token, which keeps all of them alive.
+    It takes the program's inputs, and returns its outputs. If it has collectives, it also
+    returns the last one's token, which keeps all of them alive.
     """
     program = plan.program
     builder = GraphBuilder(device or program.device)
     exchanger = Exchanger(builder, rank, group_name)
-    scope = Scope(builder, program, rank, given_proxies(plan, builder))
+    scope = Scope(builder, program, rank, given_proxies(plan, builder, rank))
     for step in plan.steps:
         builder.info = info_for(step)
         for instruction in step.instructions:
@@ -44,14 +44,23 @@ def emit(
             else:
                 scope.run(instruction)
     outputs = _unshared(program, [scope.lookup(buffer) for buffer in plan.outputs])
+    # A view would keep all of its storage alive until the later graph has run.
+    outputs = [
+        aten.clone.default(x) if i in program.kept and may_alias(x.node) else x
+        for i, x in enumerate(outputs)
+    ]
     outputs = list(map(_laid_out, outputs, program.dim_orders))
     _wait_late(builder.graph)
     return builder.finish((*outputs, *([] if exchanger.token is None else [exchanger.token])))
 
 
-def given_proxies(plan: Plan, builder: GraphBuilder) -> dict[Buffer, fx.Proxy]:
+def given_proxies(plan: Plan, builder: GraphBuilder, rank: int = 0) -> dict[Buffer, fx.Proxy]:
     """Begin a graph with the program's inputs and constants."""
-    proxies = {plan.given[n]: builder.input(n.name, info_of(n).type) for n in plan.program.inputs}
+    proxies = {
+        plan.given[n]: builder.input(n.name, plan.given[n].on(rank)) for n in plan.program.inputs
+    }
+    for place in plan.program.donated:
+        annotate(list(proxies.values())[place].node, is_donated=True)
     for node, buffer in plan.given.items():
         if node.op == "get_attr":
             proxies[buffer] = builder.attribute(plan.program.constants[str(node.target)])

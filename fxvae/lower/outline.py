@@ -83,7 +83,7 @@ class _EntryGraph:
             if x not in self._formatted:
                 self.copies[x] = self._format(x, self.builder.proxy(self.copies[x])).node
         call = graph.create_node("call_module", name, tuple(self.copies[x] for x in body.inputs))
-        annotate(call, type=tuple(type_ for _, type_ in results))
+        annotate(call, type=tuple(type_ for _, type_ in results), body=info_of(nodes[0]).body)
         places = {number: place for place, (number, _) in enumerate(results)}
         for node, number in zip(body.outputs, body.results, strict=True):
             self.copies[node] = self.builder.call(operator.getitem, call, places[number]).node

@@ -95,10 +95,6 @@ class Prologue:
     def recipes(self) -> list[Recipe]:
         return list(self._readers)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(recipe.type.nbytes for recipe in self._readers)
-
     def take_out(self) -> None:
         """Make the graph take the result of each recipe, after its own inputs."""
         first = next(node for node in self._graph.nodes if node.op != "placeholder")

@@ -7,14 +7,17 @@ by decoding small latents: on the meta device, that takes neither weights nor ar
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxvae.capture.rehearsal import rehearse
 from fxvae.errors import InputError
 from fxvae.models.conventions import decoder, encoder
 from fxvae.models.loading import ModelSource
+from fxvae.support.snapshot import unchanged
 
 _CHANNEL_KEYS = ("vq_embed_dim", "latent_channels", "z_dim", "z_channels", "encoder_hidden_size")
 
@@ -97,12 +100,30 @@ class Shapes:
                 return (1, self.pixel_channels, length, *area)
         return (1, self.pixel_channels, least, *area)  # The encoder will say what it objects to.
 
+    def decoded_shape(self, latents: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the video that these latents decode to."""
+        batch, _, length, *area = latents
+        pixels = (side * self.scale for side in area)
+        return batch, self.pixel_channels, self.video_frames(length), *pixels
+
     def video_frames(self, latent_frames: int) -> int:
         """Return how many frames that many latent frames decode to; 0 if the model refuses."""
         if latent_frames < 1:
             return 0
         pixels = self._decode((latent_frames, *self._probe[1:]))
         return pixels[2] if isinstance(pixels, torch.Size) else 0
+
+    def estimated_frames(self, latent_frames: int) -> int:
+        """Like :meth:`video_frames`, from short clips alone. Measuring a long one takes minutes."""
+        start = self._probe[0]
+        if latent_frames <= start + 4:
+            return self.video_frames(latent_frames)
+        return self.video_frames(start) + int((latent_frames - start) * self._rate())
+
+    def _rate(self) -> float:
+        """Return the frames that each further latent frame adds."""
+        start = self._probe[0]
+        return (self.video_frames(start + 4) - self.video_frames(start)) / 4
 
     def _latent_frames(self, frames: int) -> int:
         """Return the fewest latent frames that decode to at least ``frames``.
@@ -114,7 +135,7 @@ class Shapes:
         first = self.video_frames(start)
         length = start
         if frames > first:
-            rate = (self.video_frames(start + 4) - first) / 4
+            rate = self._rate()
             if rate <= 0:
                 raise InputError(f"This model cannot make {frames} frames, only {first}.")
             length += math.ceil((frames - first) / rate)
@@ -129,19 +150,23 @@ class Shapes:
     def _frames_kept(self, frames: int) -> int:
         """Return how many frames come back from encoding and decoding that many."""
         area = (side * self.scale for side in self._probe[1:])
-        pixels = torch.zeros(1, self.pixel_channels, frames, *area, device=self._model.device)
         try:
-            with torch.no_grad():
-                return self.video_frames(encoder(self._model)(pixels).shape[2])
+            return self.video_frames(self._run(encoder, (self.pixel_channels, frames, *area))[2])
         except Exception:
             return 0
 
     def _decode(self, size: tuple[int, ...]) -> torch.Size | Exception:
         if size not in self._decoded:
-            latents = torch.zeros(1, self.latent_channels, *size, device=self._model.device)
             try:
-                with torch.no_grad():
-                    self._decoded[size] = decoder(self._model)(latents).shape
+                self._decoded[size] = self._run(decoder, (self.latent_channels, *size))
             except Exception as error:  # Models refuse a shape with errors of every class.
                 self._decoded[size] = error
         return self._decoded[size]
+
+    def _run(self, function_of: Callable[[Any], Any], shape: Sequence[int]) -> torch.Size:
+        """Return the shape of the result for one sample."""
+        model, function = self._model, function_of(self._model)
+        x = torch.zeros(1, *shape, dtype=model.dtype, device=model.device)
+        with torch.no_grad(), unchanged(model.modules()):
+            result: Tensor = rehearse(function, [x], {}).result if x.is_meta else function(x)
+        return result.shape

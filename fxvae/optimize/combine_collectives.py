@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
-from itertools import zip_longest
+from operator import sub
 from typing import Any
 
 import torch
@@ -80,10 +80,18 @@ def _join(
         prefetched.append((thin[transfer.source], halo))
     transfers = *host.transfers, *added
     collective = build_collective(tuple(each.route for each in transfers), dtype, gather_only)
-    extra = [sum(map(volume, own)) * dtype.itemsize for own in zip(*halos.values(), strict=True)]
-    owed = tuple(a - b for a, b in zip_longest(host.attributed_bytes, extra, fillvalue=0))
-    local = Fetch((replace(transfer, prefetched=tuple(prefetched)),), None, tuple(extra))
+    extra = _bytes_by_sender([each.route for each in added], dtype)
+    before = host.attributed_bytes or [[0] * len(extra)] * len(extra)
+    owed = tuple(tuple(map(sub, *rows)) for rows in zip(before, extra, strict=True))
+    local = Fetch((replace(transfer, prefetched=tuple(prefetched)),), None, extra)
     return Fetch(transfers, collective, owed), [*instructions, local]
+
+
+def _bytes_by_sender(routes: Sequence[Route], dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:
+    sent = [[0] * len(routes[0].have) for _ in routes[0].have]
+    for source, target, region in (piece for each in routes for piece in each.pieces):
+        sent[target][source] += volume(region) * dtype.itemsize * (source != target)
+    return tuple(map(tuple, sent))
 
 
 def _recipe(

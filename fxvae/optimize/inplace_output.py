@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from operator import neg
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def write_output_in_place(plan: Plan, options: Options) -> Plan:
     only its shards.
     """
     hardware = options.hardware_for(plan.program.device.type)
-    for index in range(len(plan.outputs)):
+    for index in sorted(set(range(len(plan.outputs))) - plan.program.kept):
         if not (found := _with_output_buffer(plan, index, options.exchange == "all_gather")):
             continue
         late, movable = found
@@ -86,9 +87,10 @@ def _behind_layers(plan: Plan, among: set[Instruction], hardware: Hardware) -> P
         if hiding:
             number, layer = max(hiding, key=hiding.__getitem__)
             # Reports charge the bytes to the output, and not to that layer.
-            started = replace(gather, attributed_bytes=tuple(-each for each in received))
+            sent = tuple(map(gather.bytes_by_sender, ranks))
+            started = replace(gather, attributed_bytes=tuple(tuple(map(neg, row)) for row in sent))
             steps[number].insert(steps[number].index(layer), started)
-            last[last.index(gather)] = Fetch((), None, received)
+            last[last.index(gather)] = Fetch((), None, sent)
     return plan.rewritten([*steps, last])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -62,22 +63,31 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
     kernels = _kernel_sources(program)
     data = (node for node in compress(program.inputs, program.activations) if node not in kernels)
     activations = [node for node in data if type_of(node).ndim >= min_ndim and type_of(node).numel]
-    types = [type_of(node) for node in activations]
+    held = {program.inputs[place]: each.layout for place, each in program.held.items()}
+    types = [type_of(node) for node in [x for x in activations if x not in held] or activations]
+    earlier = max(held.values(), key=lambda layout: math.prod(layout.shape), default=None)
     main = max(types, key=lambda type_: type_.numel, default=None)
     working = options.working_ranks(world_size)
 
-    def shard(grid: Grid, dims: tuple[int, int], sizes: Shape, alignments: Shape) -> InputSharding:
+    def shard(
+        grid: Grid, dims: tuple[int, int], sizes: Shape, alignments: Sequence[int]
+    ) -> InputSharding:
         cuts = tuple(map(_aligned_cuts, sizes, alignments, grid, grid.first(working)))
         return InputSharding(grid, dims, cuts, frozenset(activations), max(alignments))
 
     if main is None:
-        return [shard(options.grid or Grid(world_size, 1), dims, (1, 1), (1, 1))]
+        grid = earlier.grid if earlier else options.grid or Grid(world_size, 1)
+        return [shard(grid, dims, (1, 1), (1, 1))]
     if len(options.split_dims) == 2 and dims[0] % main.ndim == dims[1] % main.ndim:
         raise OptionError(f"split_dims={options.split_dims} names one dim of {main} twice.")
 
     sizes = main.shape[dims[0]], main.shape[dims[1]]
     others = [t for t in (*types, *map(type_of, program.outputs)) if t.ndim == main.ndim]
     alignment = _alignment(sizes, [(t.shape[dims[0]], t.shape[dims[1]]) for t in others], working)
+    if earlier:  # The grid is that of the inputs which arrive sharded.
+        dims = _dims_like(earlier, dims) if len(earlier.shape) == main.ndim else dims
+        sizes = main.shape[dims[0]], main.shape[dims[1]]
+        return [shard(earlier.grid, dims, sizes, [alignment if dim else 1 for dim in dims])]
     if options.grid or len(options.split_dims) == 1:
         return [shard(options.grid or Grid(world_size, 1), dims, sizes, (alignment, alignment))]
 
@@ -92,6 +102,14 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
         grid, sizes = Grid(batch, world_size // batch), (main.shape[0], sizes[longer])
         shardings.append(shard(grid, (0, dims[longer]), sizes, (1, alignment)))
     return shardings
+
+
+def _dims_like(layout: Layout, usual: tuple[int, int]) -> tuple[int, int]:
+    """Return the dims that gave ``layout``: the usual ones, or the batch and one of them."""
+    rows, cols = layout.shardings
+    if not rows or rows.dim or not layout.is_plain(0):
+        return usual
+    return 0, cols.dim - len(layout.shape) if cols and cols.dim else usual[1]
 
 
 def _aligned_cuts(size: int, alignment: int, parts: int, working: int) -> Cuts:

@@ -8,15 +8,16 @@ from typing import Any
 from torch import fx
 
 from fxvae.geometry.indices import RankRegions
-from fxvae.geometry.layout import Layout
+from fxvae.geometry.layout import Holding, Layout
 from fxvae.ir.instructions import Buffer
-from fxvae.ir.metadata import info_of
+from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.fallback import gather_and_run
 from fxvae.partition.input_layouts import InputSharding
+from fxvae.partition.kept import holding_for
 from fxvae.partition.plan_builder import OverlapPolicy, PlanBuilder
 from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
@@ -31,9 +32,13 @@ def propagate(
     builder = PlanBuilder(input_sharding.grid, options, may_overlap)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
+    held = {program.inputs[place]: holding for place, holding in program.held.items()}
     steps = []
     for node in program.graph.nodes:
-        if node.op in ("placeholder", "get_attr"):
+        if node in held:
+            values[node] = _held(node, held[node], given)
+            builder.remember(held[node].layout)
+        elif node.op in ("placeholder", "get_attr"):
             values[node] = _given(node, input_sharding, given)
         elif node.target is operator.getitem:
             values[node] = values[node.args[0]][node.args[1]]
@@ -44,18 +49,29 @@ def propagate(
             values[node] = _apply_rule(op)
             steps.append(_step(op, leaves(values[node], Value)))
 
-    # The new values of mutated inputs come first, and every rank needs all of them.
     results: list[Value] = [values[node] for node in program.outputs]
+    chosen = ((i, holding_for(program, i, results[i], input_sharding)) for i in program.kept)
+    holdings = {i: holding for i, holding in sorted(chosen) if holding}
+    # The option is for what the caller gets. Mutated inputs come first, and are not among that.
+    internal = program.kept.union(range(len(program.mutated)))
     destinations = tuple(
-        _destination(value, input_sharding, "all" if i < len(program.mutated) else options.output)
+        holdings[i].regions
+        if i in holdings
+        else _destination(value, input_sharding, "all" if i in internal else options.output)
         for i, value in enumerate(results)
     )
-    sharded = [_as_shards(value, builder) for value in results]
+    sharded = [x if i in holdings else _as_shards(x, builder) for i, x in enumerate(results)]
     outputs = tuple(builder.fetch(*map(RegionRequest, sharded, destinations)))
     last = RuleContext(program.graph.output_node(), values, builder)
     last.note(Rewrite.OUTPUT, f'output="{options.output}"')
     steps.append(_step(last, results))
-    return Plan(program, input_sharding.grid, given, tuple(steps), outputs, destinations)
+    return Plan(program, input_sharding.grid, given, tuple(steps), outputs, destinations, holdings)
+
+
+def _held(node: fx.Node, holding: Holding, given: dict[fx.Node, Buffer]) -> Value:
+    given[node] = buffer = Buffer.holding(holding.regions, type_of(node))
+    parts: dict[tuple[RankRegions, float | None], Buffer] = {(holding.regions, None): buffer}
+    return Value(type_of(node), holding.layout, materialized=parts, held=holding.regions)
 
 
 def _given(node: fx.Node, sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Value | fx.Node:

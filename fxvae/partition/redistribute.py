@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import RankRegions, bounds_within, converges, volume
-from fxvae.geometry.routing import route
+from fxvae.geometry.routing import local_route, route
 from fxvae.geometry.views import before_concat, before_reindex, before_squeeze, is_inside
 from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer, trim
 from fxvae.partition.value import Filled, Joined, RegionRequest, Reindexed, Squeezed, Value
@@ -73,10 +73,10 @@ class FetchBatch:
     def _transfer(self, request: RegionRequest) -> Buffer:
         value, regions, fill = request
         have = value.layout.replicated().shards if value.gathered else value.regions
-        way = route(have, regions)
+        way = (value.held and local_route(value.held, regions, value.shape)) or route(have, regions)
         if not way.is_local and (found := self._slice_earlier(request)):
             return found
-        (source,) = self._fetch_now(RegionRequest(value, have))
+        (source,) = self._fetch_now(RegionRequest(value, way.have))
         self._made[request] = result = Buffer.holding(regions, value.type)
         self.transfers.append(Transfer(source, result, way, fill))
         return result

@@ -62,6 +62,8 @@ class Value:
     views: dict[tuple[RankRegions, float | None], Buffer] = field(default_factory=dict)
     #: Under tile parallelism, the one rank that computes it.
     owner: int | None = None
+    #: For an input that arrives sharded, the regions of the buffer that it comes in.
+    held: RankRegions | None = None
 
     @staticmethod
     def of(layout: Layout, shards: Buffer) -> Value:

@@ -17,7 +17,8 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.work import unsplit_work
 from fxvae.explanation import output_traffic, plan_warnings
 from fxvae.ir.metadata import type_of
-from fxvae.pipeline import PartitionedProgram
+from fxvae.ir.plan import Plan
+from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
 from fxvae.support._torch import frames
 from fxvae.support.messages import counted
@@ -53,9 +54,15 @@ class GraphFacts:
             options.working_ranks(plan.grid.size) > 1 and options.max_ranks != "auto",
             is_split(plan),
             unsplit_work(plan.program),
-            output_traffic(plan),
+            # What is kept moves only to be cut again, and what is returned is due anyway.
+            output_traffic(plan) if options.state == "whole" or _writes_whole(plan) else (),
             str(max(types, key=lambda type_: type_.numel, default="none")),
         )
+
+
+def _writes_whole(plan: Plan) -> bool:
+    """Whether a graph writes to an input that every rank holds all of."""
+    return not plan.program.held.keys() >= set(plan.program.mutated)
 
 
 @dataclass
@@ -132,14 +139,15 @@ class Audit:
         if not any(any(graph.gathered) for graph in parts):
             return None
         # Whole results are due only at the end.
-        by_rank = zip(*(graph.gathered for graph in self.graphs[:-1]), strict=False)
+        by_rank = zip(*filter(None, (g.gathered for g in self.graphs[:-1])), strict=False)
         extra = max(map(sum, by_rank), default=0)
         if self.is_item and not extra and not self.obstacles:
             return None
         return f"graph break {self._causes().most_common(1)[0][0]}", (
             f"{self.title} has graph breaks, and ran as {counted(len(self.graphs), 'graph')}. Each "
             f"break costs an extra gather of whole tensors: {in_bytes(extra)} for the busiest rank "
-            f"in each call. Code between graphs runs whole on every rank. {self._other_way}"
+            f"in each call. Code between graphs runs whole on every rank. "
+            f'state="sharded" keeps those tensors on their ranks. {self._other_way}'
         ).strip() + self._commonest_causes()
 
     def _causes(self) -> Counter[str]:
@@ -194,7 +202,7 @@ def warn_of_gathers(
 ) -> None:
     """Warn of a plan's gathers and graph break. For callers that keep no plans between calls."""
     warn_of_plan(planned, warned)
-    if dynamo_graph.graph_break:
+    if dynamo_graph.graph_break and planned.role == "graph":
         note_graph(GraphFacts.of(planned, dynamo_graph.graph_break), warned)
 
 

@@ -14,7 +14,7 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CompilerError, PlanError
 from fxvae.ir.digest import plan_digest
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of

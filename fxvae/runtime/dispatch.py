@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ from fxvae.support.group_info import GroupInfo
 #: function may have hundreds of small graphs, and its last must not evict its first.
 _NODES_OF_A_PLAN = 1000
 
+_NO_STATE: Mapping[int, str] = {}
+
 E = TypeVar("E", bound=Executable)
 
 
@@ -38,6 +40,13 @@ class _CacheEntry(Generic[E]):
     executable: E
     #: The unread elements of each input in which the ranks have differed.
     unread: dict[int, Unread | None]
+
+
+class Outcome(NamedTuple, Generic[E]):
+    executable: E
+    outputs: Sequence[Tensor]
+    #: Tells this call from all others on the group, and is the same on every rank.
+    number: int
 
 
 @contextmanager
@@ -79,26 +88,29 @@ class Dispatcher(Generic[E]):
         self,
         group: GroupInfo,
         key: Hashable,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Any],
         build: Callable[[Sequence[Tensor]], E],
         trace: Callable[[], Program] | None = None,
-    ) -> tuple[E, Sequence[Tensor]]:
+        state: Mapping[int, str] = _NO_STATE,
+    ) -> Outcome[E]:
         """Return the executable for ``key``, and its results. ``build`` compiles a missing one.
 
         ``trace`` gives the program. It is called if the ranks' values differ, to learn whether the
-        elements that differ are read.
+        elements that differ are read. ``state`` identifies the inputs of which each rank has its
+        own part, by position.
         """
         key = group, key
         if group.process_group is None or group.size == 1:
             executable = (self._cache.get(key) or self._add(key, build(inputs), {})).executable
             with torch.no_grad(), without_autocast():
-                return executable, executable.run(*inputs)
+                return Outcome(executable, executable.run(*inputs), 0)
 
         tracker, checks = CallTracker.of(group.process_group), self._checks
         with tracker.calling(), sync_call(group, self._options.timeout) as sync:
-            entry, broadcast = self._cache.get(key), checks.broadcast_inputs(inputs)
+            entry = self._cache.get(key)
             unread, model = (entry.unread, entry.executable.facts) if entry else ({}, None)
-            values = Values(sync, inputs, self._unread_elements(trace, unread))
+            values = Values(sync, inputs, self._unread_elements(trace, unread), state)
+            broadcast = checks.broadcast_inputs(values)
             is_same_model, origins = checks.check_call(values, model, tracker.origin())
             if entry is None or not is_same_model:
                 connect(sync, group, device_of(inputs))
@@ -109,11 +121,11 @@ class Dispatcher(Generic[E]):
                     checks.check_model(values, entry.executable.facts)
 
             outputs = entry.executable.run_in_group(sync, group, inputs, broadcast)
-            outputs = values.with_own_copies(outputs)
+            outputs = values.with_own_copies(outputs, entry.executable.sharded)
             if any(origin["is_threaded"] for origin in origins):
                 # Last, so as to know of every call that has begun meanwhile.
                 checks.check_request(values, tracker.origin())
-            return entry.executable, outputs
+            return Outcome(entry.executable, outputs, sync.last.number if sync.last else 0)
 
     def _add(
         self, key: Hashable, executable: E, unread: dict[int, Unread | None]

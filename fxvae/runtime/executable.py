@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -33,6 +33,8 @@ class Executable:
     generators: Generators | None
     #: The size of its program, or 0 if evicting it from the cache would free nothing.
     nodes: int = field(default=0, kw_only=True)
+    #: The outputs that stay sharded.
+    sharded: Collection[int] = field(default=(), kw_only=True)
 
     def run_in_group(
         self, sync: CallSync, group: GroupInfo, inputs: Sequence[Tensor], broadcast: Sequence[int]

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from fxvae.cost.work import unsplit_work
 from fxvae.explanation import Explanation
 from fxvae.ir.plan import Plan, Rewrite
-from fxvae.pipeline import PartitionedProgram
+from fxvae.partitioned import PartitionedProgram
 from fxvae.support._torch import frames
 from fxvae.support.once import warn_once
 
@@ -22,6 +22,8 @@ class Observation:
     def __init__(self) -> None:
         self._plans: list[PartitionedProgram] = []
         self._ran_outside = False
+        #: Whether each call was split that other ranks ran for this one.
+        self._elsewhere: list[bool] = []
 
     @property
     def was_split(self) -> bool:
@@ -31,11 +33,12 @@ class Observation:
         have run outside any graph.
         """
         graphs = [(is_split(p.plan), unsplit_work(p.plan.program)) for p in self._plans]
+        graphs += [(was_split, 1) for was_split in self._elsewhere]
         return is_mostly_split(graphs) and not self._ran_outside
 
     @property
     def explanation(self) -> Explanation | None:
-        """The plans of the graphs that ran. None if nothing went through the backend."""
+        """The plans of the graphs that ran. None if none ran in this process."""
         return Explanation(tuple(self._plans)) if self._plans else None
 
 
@@ -76,6 +79,12 @@ def observing(observation: Observation) -> Iterator[Observation]:
 def record(planned: PartitionedProgram) -> None:
     for observation in dict.fromkeys(_open.get()):
         observation._plans.append(planned)
+
+
+def record_elsewhere(was_split: bool) -> None:
+    """Note a call that only other ranks have run, and whose plans only they have."""
+    for observation in dict.fromkeys(_open.get()):
+        observation._elsewhere.append(was_split)
 
 
 def record_unsplit() -> None:

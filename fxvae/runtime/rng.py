@@ -52,14 +52,14 @@ class Generators:
         state back. Ranks thus stay as equal, or as independent, as the user seeded them.
         """
         own = self.state()
-        self._set(state)
+        self.set(state)
         try:
             yield
         finally:
             moved = zip(own, state, self.state(), strict=True)
-            self._set([after if mine == first else mine for mine, first, after in moved])
+            self.set([after if mine == first else mine for mine, first, after in moved])
 
-    def _set(self, state: list[str]) -> None:
+    def set(self, state: list[str]) -> None:
         states = [torch.frombuffer(bytearray(b64decode(s)), dtype=torch.uint8) for s in state]
         for other, own in zip(self._others, states, strict=False):
             other.set_state(own)

@@ -65,8 +65,12 @@ def write_tensor(path: Path, name: str, tensor: Tensor, metadata: dict[str, str]
 
 def _parse(path: Path, head: bytes) -> Contents | None:
     if head.startswith(b"\x93NUMPY"):
-        array = np.load(path, allow_pickle=False)
-        return Contents({"": torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))})
+        return Contents({"": _tensor(np.load(path, allow_pickle=False))})
+    if head.startswith(b"PK"):  # Torch's files are archives too.
+        with np.load(path, allow_pickle=False) as archive:
+            if all(name.endswith(".npy") for name in archive.zip.namelist()):
+                numbers = ((name, x) for name, x in archive.items() if x.dtype.kind in "biufc")
+                return Contents({name: _tensor(x) for name, x in numbers})
     if head[8:9] == b"{":
         with safetensors.safe_open(path, framework="pt") as file:
             names = file.keys()
@@ -76,6 +80,10 @@ def _parse(path: Path, head: bytes) -> Contents | None:
             saved = torch.load(stream, map_location="cpu", weights_only=True)
         return Contents(dict(_flatten(saved)))
     return None
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from torch import Tensor
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -22,3 +26,45 @@ def leaves(tree: Any, kind: type[Any]) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return [leaf for leaf in found if isinstance(leaf, kind)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], result: Any) -> Any:
+    """Apply ``function`` once to each tensor in what a model returns, such as a distribution.
+
+    Containers and objects are copied if anything in them changes. Modules are left alone.
+    """
+    done: dict[int, Any] = {}
+
+    def mapped(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = value  # It may contain itself.
+            done[id(value)] = function(value) if isinstance(value, Tensor) else rebuilt(value)
+        return done[id(value)]
+
+    def changes(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        return {key: new for key, old in items if (new := mapped(old)) is not old}
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            if not changes(enumerate(value)):
+                return value
+            return getattr(type(value), "_make", type(value))(map(mapped, value))
+        if callable(value) or inspect.ismodule(value):
+            return value
+        items = changes(value.items() if isinstance(value, dict) else ())
+        attributes = changes(getattr(value, "__dict__", {}).items())
+        if items or attributes:
+            value = copy.copy(value)
+            for key, item in items.items():
+                value[key] = item
+            getattr(value, "__dict__", {}).update(attributes)
+        return value
+
+    return mapped(result)
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    """Return the tensors that :func:`map_tensors` finds, in its order."""
+    found: list[Tensor] = []
+    map_tensors(lambda x: found.append(x) or x, result)  # type: ignore[func-returns-value]
+    return found

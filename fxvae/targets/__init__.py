@@ -48,6 +48,18 @@ def choose_compiler(options: Options, device: torch.device) -> str | Callable[..
     return "inductor" if has_inductor else "eager"
 
 
+def is_generic(options: Options, compiler: object) -> bool:
+    """Whether a rank's graph runs on kernels that serve every size."""
+    # Inductor's mode "lite" leaves every op to ATen, and so has no kernels to share.
+    is_lite = options.compiler_options.get("fallback_by_default")
+    return compiler == "inductor" and options.shapes == "generic" and not is_lite
+
+
+def frees_donations(options: Options, compiler: object) -> bool:
+    """Whether a donated input is freed after its last use, and not only after the call."""
+    return compiler == "eager" or is_generic(options, compiler)
+
+
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Tensor], options: Options, device: torch.device
 ) -> Runner:

@@ -13,6 +13,7 @@ from fxvae.cost.memory import storages
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
 from fxvae.support._torch.distributed import functional_collectives
+from fxvae.targets.donation import take_donations
 
 aten = torch.ops.aten
 
@@ -21,6 +22,7 @@ def in_place(module: fx.GraphModule) -> fx.GraphModule:
     """Change a typed graph so that it writes each tensor once."""
     _flatten_cats(module.graph)
     _scatter_in_place(module.graph)
+    take_donations(module.graph)
     module.recompile()
     return module
 

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxvae.ir.fingerprint import fingerprints
+from fxvae.ir.fingerprint import fingerprints, in_memory_order
 from fxvae.lower.prologue import Recipe
 from fxvae.support._torch.dispatch import version_of
 from fxvae.targets import Runner
@@ -37,6 +39,9 @@ class _Entry:
 #: By recipe, and by where each of its sources lies.
 _entries: weakref.WeakValueDictionary[tuple[Any, ...], _Entry] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+_this_call: ContextVar[dict[PreparedWeights, list[Tensor]] | None] = ContextVar(
+    "prepared weights", default=None
+)
 
 
 class PreparedWeights:
@@ -52,11 +57,16 @@ class PreparedWeights:
         self._held: list[_Entry] = []
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if (known := _this_call.get()) is None:
+            return self._checked(inputs)
+        if self not in known:
+            known[self] = self._checked(inputs)
+        return known[self]
+
+    def _checked(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         sources = [inputs[place] for place in self._sources]
         found = (
-            fingerprints(map(_in_memory_order, sources))
-            if self._is_checked
-            else [""] * len(sources)
+            fingerprints(map(in_memory_order, sources)) if self._is_checked else [""] * len(sources)
         )
         versions = zip(map(version_of, sources), found, strict=True)
         stamps = dict(zip(self._sources, versions, strict=True))
@@ -72,6 +82,16 @@ class PreparedWeights:
     def before(self, run: Runner) -> Runner:
         """Wrap a graph that takes the prepared weights after its other inputs."""
         return lambda *inputs: run(*inputs, *self(inputs))
+
+
+@contextmanager
+def checking_weights_once() -> Iterator[None]:
+    """Wrap a call that runs its graphs many times, on the same weights."""
+    token = _this_call.set({})
+    try:
+        yield
+    finally:
+        _this_call.reset(token)
 
 
 def _fresh(
@@ -117,8 +137,3 @@ def without_prepared(run: Runner, weights: Sequence[int], made_by: Any = None) -
 
 def _place(x: Tensor) -> tuple[Hashable, ...]:
     return id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype
-
-
-def _in_memory_order(x: Tensor) -> Tensor:
-    """A view that is contiguous if ``x`` is dense, and so is read without a copy."""
-    return x if x.is_contiguous() else x.permute(x.dim_order())

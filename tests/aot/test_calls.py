@@ -1,6 +1,10 @@
 """A loaded artifact takes what the function took, and returns what it returned."""
 
+import contextvars
 import dataclasses
+import io
+import json
+import logging
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +13,7 @@ import torch
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from torch import nn
+from tqdm import tqdm
 
 import fxvae
 from fxvae.aot.portable import write_portable
@@ -200,8 +205,33 @@ def breaks_late(x):
     return y * 2 if y.sum() > 0 else y
 
 
-def breaks_early(x):
-    return torch.compiler.disable(torch.sin)(x) + 1
+SCALE = contextvars.ContextVar("scale", default=2.0)
+
+
+class Chatty(nn.Module):
+    """Nothing here depends on a tensor's values, and each line of the loop breaks a graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(2, 2, 3, padding=1) for _ in range(3))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        for layer in tqdm(self.layers, file=io.StringIO()):
+            logging.getLogger(__name__).debug("at %s", x.shape)
+            x = torch.compiler.disable(torch.sin)(layer(x)) * SCALE.get() + layer.bias[0]
+        self.calls += 1
+        return DecoderOutput(x + self.calls + torch.tensor([1.0, 2.0]).view(2, 1, 1))
+
+
+def test_export_sees_through_harmless_breaks(tmp_path):
+    model = Chatty()
+    loaded = fxvae.load(fxvae.export(model, [Z], tmp_path / "one", world_size=1))
+    for _ in range(2):
+        assert_exact(loaded(Z).sample, model(Z).sample)
+    folder = fxvae.export(model, [Z], tmp_path / "two", world_size=2)
+    assert json.loads((folder / "manifest.json").read_text())["programs"][0]["grid"] == [2, 1]
+    assert "layers.2.weight" in safetensors.torch.load_file(folder / "weights.safetensors")
 
 
 class Custom:
@@ -212,8 +242,7 @@ class Custom:
 @pytest.mark.parametrize(
     ("fn", "examples", "options", "message"),
     [
-        (breaks_late, [Z], {}, "graph break"),
-        (breaks_early, [Z], {}, "graph break"),
+        (breaks_late, [Z], {}, r"test_calls.py:\d+ needs the values of a tensor.* graph break"),
         (lambda x: Custom(x + 1), [Z], {}, "returns a Custom"),
         (lambda x: x @ x, [Z], {}, "fails on an example"),
         (lambda x: x + 1, [Z.to("meta")], {}, "meta device"),

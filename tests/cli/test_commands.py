@@ -16,6 +16,7 @@ from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.job import Job
+from fxvae.integrations.stream import LocalStream
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"
@@ -57,6 +58,26 @@ def test_clip_comes_back_with_its_size_length_and_rate(fxvae, saved):
     fxvae(f"decode z.safetensors -o b.mp4 -m {saved('ltx')} {EAGER}")
     clip = media_in.read(Path("b.mp4"), SizeFlags(None, None), 3)
     assert (clip.frames.shape, clip.fps) == ((4, 3, 10, 14), 12)
+
+
+def test_a_long_video_is_written_as_it_is_decoded(fxvae, refused, saved, monkeypatch):
+    case, events = ZOO["ltx2"], []
+    torch.save(z := case.latent(2, 3, 6), "z.pt")
+    command = f"decode z.pt --unscaled -m {saved('ltx2')} {EAGER}"
+    write, decode = media_out._write_image, LocalStream.decode
+    monkeypatch.setattr(media_out, "_write_image", lambda *a: events.append("w") or write(*a))
+    monkeypatch.setattr(LocalStream, "decode", lambda *a: events.append("d") or decode(*a))
+    assert "a-0000.png to a-0020.png, 24x16" in fxvae(f"{command} -o a.png").stdout
+    assert "".join(events) == "dw" + "dwwww" * 5
+    expected = (case.decode(case.build(), z)[0, :, -1].detach() / 2 + 0.5).clamp(0, 1)
+    actual = torch.from_numpy(np.array(Image.open("a-0020.png"))).permute(2, 0, 1) / 255
+    torch.testing.assert_close(actual, expected, atol=0.51 / 255, rtol=0)
+
+    assert "24x16, 21 frames" in fxvae(f"{command} -o a.mp4").stdout
+    assert len(media_in.read(Path("a.mp4"), SizeFlags(None, None), 3).frames) == 21
+    gains = iter([1, 1, 1, torch.nan])
+    monkeypatch.setattr(LocalStream, "decode", lambda *a: decode(*a) * next(gains))
+    assert "NaN or infinite" in refused(f"{command} -o b.mp4")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -127,7 +148,7 @@ def test_plan_reads_no_weights(fxvae, saved):
         ("decode -m {sd} -o a.png --size 31x16 --ranks 2", "32x16"),
         ("decode -m {sd} -o a.png --frames 5", "still images"),
         ("decode -m {ltx} -o a.mp4 --frames 4", "3 or 5"),
-        ("decode -m {sd} -o a.png --device cuda --ranks 999", "a device for each rank"),
+        ("decode -m {sd} -o a.png --device cuda --ranks 200", "a device for each rank"),
         ("decode -m {sd} -o a.xyz", "Cannot tell a format"),
         ("decode -m {sd} -o gone/a.png", "no folder gone"),
         ("decode gone.pt -m {sd} -o a.png", "No such file"),

@@ -1,5 +1,6 @@
 """Latent files in the forms that people have them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,11 @@ def read(shapes):
         lambda path: torch.save([IMAGE], path, _use_new_zipfile_serialization=False),
         lambda path: np.save(path, IMAGE.numpy().astype(">f8")),
         lambda path: np.save(path, np.asfortranarray(IMAGE[0].numpy())),
+        lambda path: np.savez("a.npz", IMAGE.numpy()) or Path("a.npz").rename(path),
+        lambda path: (
+            np.savez_compressed("a.npz", latents=IMAGE.numpy(), prompt="a cat", seed=3)
+            or Path("a.npz").rename(path)
+        ),
     ],
 )
 def test_files_are_read_by_content(save, read):
@@ -55,6 +61,16 @@ def test_files_are_read_by_content(save, read):
 def test_axes_of_video_latents(stored, frames, expected, read):
     torch.save(stored, "z.npy")
     torch.testing.assert_close(read("wan21", frames=frames), expected)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("width", 0), ("width", "20"), ("height", -8), ("frames", 1.5), ("fps", 0), ("scaled", "no")],
+)
+def test_each_field_of_the_metadata_is_checked(field, value, read):
+    save_file({"latents": IMAGE}, "z.npy", {"fxvae": json.dumps({field: value})})
+    with pytest.raises(InputError, match=rf"z\.npy is damaged: its {field} is"):
+        read()
 
 
 def test_packed_tokens_are_laid_out(read):

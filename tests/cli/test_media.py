@@ -50,6 +50,15 @@ def test_every_image_mode_is_read_as_a_viewer_shows_it(mode, value, name, expect
     assert_near(frames[0, :, 2, 3], expected, 1)
 
 
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_a_deep_tiff_of_unknown_range_is_refused(mode):
+    picture = Image.new(mode, (7, 5))
+    picture.putpixel((0, 0), 255)
+    picture.save("a.tif")
+    with pytest.raises(InputError, match=r"a\.tif.*run from 0 to 255"):
+        read("a.tif")
+
+
 def test_alpha_is_kept_for_a_model_that_takes_it():
     Image.new("RGBA", (7, 5), (255, 0, 0, 51)).save("a.png")
     assert_near(read("a.png", channels=4).frames[0, :, 0, 0], [1.0, 0.0, 0.0, 0.2], 0.01)

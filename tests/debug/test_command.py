@@ -64,7 +64,7 @@ def test_numeric_fails_on_a_wrong_rule_and_still_writes(run, monkeypatch):
     [
         ("--rank 2", "no rank 2"),
         ("--rank first", "not a rank"),
-        ("--stages captured,compiled", "no stage 'compiled'"),
+        ("--stages captured,linked", "no stage 'linked'"),
         ("--rewrite nothing", "does not name one rewrite"),
         ("--against optimize", "not OPTION=VALUE"),
         ("--against strided-conv=hallo", "Did you mean 'halo'"),

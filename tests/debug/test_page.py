@@ -1,56 +1,11 @@
 """The page, in headless Chromium."""
 
-import shutil
-
 import pytest
 
 from fxvae.debug.page import render
+from tests.debug.chromium import module, names
 
 pytestmark = pytest.mark.browser
-
-FLAGS = """
-    --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    path = shutil.which("chromium")
-    assert path, "No chromium on PATH. `make test-browser` installs Debian's."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS.split())
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Open a page from a file. It may log no error, and ask for nothing but itself."""
-    page = browser.new_page(viewport={"width": 1440, "height": 900}, offline=True)
-    page.set_default_timeout(20_000)
-    path, errors, requests = tmp_path / "diff.html", [], []
-    page.on("pageerror", errors.append)
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def open_page(html):
-        path.write_text(html, "utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not errors
-    assert requests == [path.as_uri()]
-
-
-def module(page, path):
-    return page.locator(f'.module[data-path="{path}"]')
-
-
-def names(page):
-    return page.locator(".node:visible > .head strong").all_inner_texts()
 
 
 def test_summary_and_tree(show, report):

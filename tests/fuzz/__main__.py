@@ -14,11 +14,11 @@ from tests.fuzz.shrink import shrink
 from tests.targets.generic.interpreter import interpreted
 
 
-def examine(compiler, shrinks, seed):
+def examine(compiler, state, shrinks, seed):
     if compiler == "schedule":
         with interpreted():
-            return examine("inductor", shrinks, seed)
-    program = generate(seed, compiler)
+            return examine("inductor", state, shrinks, seed)
+    program = generate(seed, compiler, state)
     verdict = compare(program)
     if verdict.is_fault and shrinks:
         program, verdict = shrink(program, verdict)
@@ -31,15 +31,16 @@ def examine(compiler, shrinks, seed):
 @click.option(
     "--compiler", default="eager", help="Or inductor; or schedule, which interprets its kernels."
 )
+@click.option("--state", default="whole", help="Or sharded, with many more graph breaks.")
 @click.option("--jobs", default=2)
 @click.option("--shrink/--no-shrink", "shrinks", default=True)
 @click.option("--refusals", is_flag=True, help="Also print the message of each refusal.")
-def main(first, count, compiler, jobs, shrinks, refusals):
+def main(first, count, compiler, state, jobs, shrinks, refusals):
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # As in conftest.py.
     kinds, faults = Counter(), 0
     with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=200) as pool:
-        found = pool.imap(partial(examine, compiler, shrinks), range(first, first + count))
+        found = pool.imap(partial(examine, compiler, state, shrinks), range(first, first + count))
         for _ in range(count):
             seed, program, verdict = found.next(timeout=1800)
             kinds[verdict.kind] += 1

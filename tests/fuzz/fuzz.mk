@@ -6,5 +6,6 @@ FUZZ = OMP_NUM_THREADS=1 $(PY) -m tests.fuzz --jobs $(JOBS) --first $(FIRST)
 
 fuzz: setup
 	$(FUZZ) --count 2000
+	$(FUZZ) --count 1000 --state sharded
 	$(FUZZ) --count 1000 --compiler schedule
 	$(FUZZ) --count 50 --compiler inductor

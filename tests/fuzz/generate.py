@@ -73,7 +73,8 @@ class Dice(random.Random):
         return name
 
 
-def generate(seed, compiler="eager"):
+def generate(seed, compiler="eager", state="whole"):
+    """With sharded ``state``, it is the same program with a graph break after many statements."""
     d = Dice(seed)
     ranks = d.choice([1, 2, 2, 3, 3, 4, 4, 5, 6, 7])
     frames = [d.randint(1, 4)] if d.random() < 0.25 else []
@@ -94,10 +95,18 @@ def generate(seed, compiler="eager"):
     for _ in range(d.randint(3, 15)):
         program = _extended(d, program, "body", list(FAMILIES))
     names = [each.defines for each in (*program.arguments, *program.body) if each.defines]
+    if state == "sharded":
+        program, options["state"] = _with_breaks(Dice(seed), program), state
     if any("graph_break" in each.code for each in program.body):
         options.pop("output", None)  # It would be refused.
     returns = {names[-1], *d.choices(names, k=d.randint(0, 3))}
     return replace(program, returns=tuple(sorted(returns)), options=options)
+
+
+def _with_breaks(d, program):
+    break_ = Statement("torch._dynamo.graph_break()")
+    body = [each for statement in program.body for each in (statement, break_)[: d.randint(1, 2)]]
+    return replace(program, body=tuple(body))
 
 
 def _options(d, ranks):

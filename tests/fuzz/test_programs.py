@@ -12,11 +12,17 @@ from tests.fuzz.shrink import shrink
 _BATCH = 10
 
 
-@pytest.mark.parametrize("first", range(0, 60, _BATCH))
-def test_generated_programs_equal_eager(first):
+@pytest.mark.parametrize(
+    ("state", "first"),
+    [
+        *(("whole", first) for first in range(0, 60, _BATCH)),
+        *(("sharded", first) for first in range(0, 30, _BATCH)),
+    ],
+)
+def test_generated_programs_equal_eager(state, first):
     kinds = []
     for seed in range(first, first + _BATCH):
-        verdict = compare(program := generate(seed))
+        verdict = compare(program := generate(seed, state=state))
         if verdict.is_fault:
             program, verdict = shrink(program, verdict)
             pytest.fail(f"Seed {seed}: {verdict.kind}\n{program}{verdict.detail}")

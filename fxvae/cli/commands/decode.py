@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,6 +12,9 @@ from fxvae.cli import console, flags, outputs
 from fxvae.cli.flags import ModelFlags, RunFlags, SizeFlags, SplitFlags
 from fxvae.cli.io import artifacts
 from fxvae.cli.launch.ranks import Ranks
+
+#: A clip of more latent frames than this is written as it is decoded, if the model can stream.
+_MOST_AT_ONCE = 4
 
 
 @click.command()
@@ -45,15 +50,18 @@ def decode(
 ) -> None:
     """Decode latents to an image or a video.
 
-    LATENTS is a .safetensors, .pt or .npy file; without it, seeded ones are made up. The command
-    starts --ranks processes (default: 1), or joins those that torchrun started.
+    LATENTS is a .safetensors, .pt, .npy or .npz file; without it, seeded ones are made up. The
+    command starts --ranks processes (default: 1), or joins those that torchrun started.
     """
+    size.check_allocation()
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
     ranks = Ranks(split)
-    with ranks.preparing(output), console.progress() as stage:
+    with ranks.preparing(output, [path, *model.files]), console.progress() as stage:
         source = model.locate()
 
         stage("reading the input")
+        import torch
+
         from fxvae.cli.io import latents, media_out, workload
         from fxvae.cli.launch import job
         from fxvae.models.shapes import Shapes
@@ -73,10 +81,24 @@ def decode(
     console.report("model", source)
     console.report("latents", f"{origin}, {list(tensor.shape)}, taken as {scaling}")
     work = job.Job("decode", source, model.dtype, tensor, scaled, split.options, run)
-    if outcome := ranks.run(work, device):
+    fps, extent = fps or record.fps or 24, None
+    is_long = tensor.ndim == 5 and len(tensor) == 1 and tensor.shape[2] > _MOST_AT_ONCE
+    is_exported = isinstance(source, artifacts.Exported)
+    if is_long and media_out.takes_frames(output) and not (run.check or is_exported):
+        extent = record.crop(torch.empty(shapes.decoded_shape(tensor.shape), device="meta")).shape
+
+    # This process owns the temporary folder, so a rank that is killed leaves nothing behind.
+    with outputs.staging(output) if console.is_first_rank() else nullcontext(output) as temporary:
+        video = job.Video(temporary, fps, *extent[2:]) if extent else None
+        if not (outcome := ranks.run(replace(work, video=video), device)):
+            return
         outcome.report()
-        picture = record.crop(outcome.result)
-        with console.progress() as stage:
-            stage("writing")
-            written = media_out.write(output, picture, fps or record.fps or 24)
-        console.report("wrote", written)
+        if outcome.result is not None:
+            with console.progress() as stage:
+                stage("writing")
+                written = media_out.write(output, record.crop(outcome.result), fps)
+        else:
+            assert extent
+            paths = [output.with_name(file.name) for file in sorted(temporary.parent.iterdir())]
+            written = media_out.summary(paths, extent[2] // len(paths), extent[3:])
+    console.report("wrote", written)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fxvae.cli import console, flags, outputs
+from fxvae.cli import console, flags, limits, outputs
 from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags
 from fxvae.errors import FxvaeError, OptionError
 from fxvae.models.loading import ModelSource
@@ -49,7 +49,7 @@ def _file(flag: str, help: str) -> Callable[..., Any]:
 @click.option(
     "--stages",
     metavar="STAGE[,STAGE]",
-    help="Of captured, simplified, planned and emitted. Default: captured,planned.",
+    help="Of captured, simplified, planned, emitted and compiled. Default: captured,planned.",
 )
 @click.option(
     "--rank",
@@ -104,11 +104,14 @@ def diff(
     if a node diverges. Without --ranks or --grid, the plan is for 2 ranks.
     """
     world_size = split.world_size(default=2)
+    if numeric:
+        size.check_allocation()
+    limits.check_ranks(dict(against).get("world_size"))
     paths = [path for path in (html_path, json_path) if path]
     if len({path.resolve() for path in paths}) < len(paths):
         raise OptionError(f"--html and --json both name {html_path}. Give each a file of its own.")
     for path in paths:
-        outputs.check_writable(path)
+        outputs.check_writable(path, model.files)
     source = model.locate()
 
     with console.progress() as stage:
@@ -153,7 +156,7 @@ def _workload(
     from fxvae.models.shapes import Shapes
 
     if device is None:
-        return workload.on_meta(source, model.dtype, size, encode=encode)
+        return workload.on_meta(source, model.dtype, size, encode=encode)[1:]
     argument = workload.made_up_input(Shapes.of(source), size, encode=encode)
     place = devices.claim(devices.choose(device, 1), 0)
     vae = source.load(model.dtype, place)

@@ -39,9 +39,10 @@ def encode(
     --size resizes PICTURE, and --frames takes its first frames; without it, seeded noise is made
     up. The command starts --ranks processes (default: 1), or joins those that torchrun started.
     """
+    size.check_allocation()
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
     ranks = Ranks(split)
-    with ranks.preparing(output), console.progress() as stage:
+    with ranks.preparing(output, [path, *model.files]), console.progress() as stage:
         source = model.locate()
 
         stage("reading the input")
@@ -72,6 +73,7 @@ def encode(
     work = job.Job("encode", source, model.dtype, picture, scaled, split.options, run)
     if outcome := ranks.run(work, device):
         outcome.report()
+        assert outcome.result is not None
         latents.write(output, outcome.result, record)
         scaling = "scaled as in a pipeline (see --unscaled)" if scaled else "unscaled"
         console.report("wrote", f"{output}, {list(outcome.result.shape)}, {scaling}")

@@ -61,6 +61,8 @@ def export(
     if isinstance(source, artifacts.Exported):
         raise InputError(f"{source.name} is an artifact already. Export from the model itself.")
     sizes = [SizeFlags(*pair) for pair in itertools.product(areas or [None], lengths or [None])]
+    for each in sizes:
+        each.check_allocation()
 
     with console.progress() as stage:
         stage("loading the model")

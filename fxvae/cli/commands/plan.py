@@ -38,20 +38,22 @@ def plan(
     """
     world_size = split.world_size(default=2)
     if json_path:
-        outputs.check_writable(json_path)
+        outputs.check_writable(json_path, model.files)
     source = model.locate()
 
     with console.progress() as stage:
         stage("building the model")
         import torch
 
-        from fxvae import explain
+        from fxvae.api.inspection import explain_method
         from fxvae.cli.io import workload
+        from fxvae.options import Options
         from fxvae.support import progress
 
-        function, argument = workload.on_meta(source, model.dtype, size, encode=encode)
+        vae, function, argument = workload.on_meta(source, model.dtype, size, encode=encode)
+        options = Options.for_ranks(split.options, world_size)
         with progress.listen(stage), torch.no_grad():
-            explanation = explain(function, argument, world_size=world_size, **split.options)
+            explanation = explain_method(function, vae, [argument], world_size, options)
 
     console.report("model", source)
     console.report("pixels" if encode else "latents", f"{list(argument.shape)}, {model.dtype_name}")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxvae.cli import outputs
+from fxvae.cli import limits, outputs
 from fxvae.cli.flags import SizeFlags
 from fxvae.errors import InputError
 from fxvae.models.shapes import Shapes
@@ -17,6 +20,13 @@ from fxvae.support.messages import counted
 from fxvae.support.tensor_files import Contents, read_tensors, write_tensor
 
 _USUAL_KEYS = ("latents", "latent", "latent_tensor", "samples", "z")
+_COUNT = "a whole number above 0", lambda x: x is None or (type(x) is int and x > 0)
+#: What each field of a :class:`Record` may hold.
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "scaled": ("true or false", lambda x: type(x) is bool),
+    **dict.fromkeys(("width", "height", "frames"), _COUNT),
+    "fps": ("a number above 0", lambda x: x is None or (type(x) in (int, float) and 0 < x < inf)),
+}
 
 
 @dataclass(frozen=True)
@@ -80,9 +90,17 @@ def _record(path: Path, contents: Contents) -> Record:
         return Record(scaled=False)
     try:
         noted = json.loads(contents.metadata.get("fxvae", "{}"))
-        return Record(**{name: noted[name] for name in asdict(Record()) if name in noted})
+        fields = {name: value for name, value in {**noted}.items() if name in _FIELDS}
     except (ValueError, TypeError) as error:
         raise InputError(f"The metadata of {path} is damaged: {error}") from error
+    for name, value in fields.items():
+        wanted, is_valid = _FIELDS[name]
+        if not is_valid(value):
+            raise InputError(
+                f"The metadata of {path} is damaged: its {name} is {json.dumps(value)}, and must "
+                f"be {wanted}."
+            )
+    return Record(**fields)
 
 
 def _arrange(path: Path, stored: Tensor, shapes: Shapes, size: SizeFlags) -> Tensor:
@@ -148,8 +166,10 @@ def _unpack(where: str, tokens: Tensor, shapes: Shapes, size: SizeFlags) -> Tens
 def _check_size(
     path: Path, latents: Tensor, record: Record, shapes: Shapes, size: SizeFlags
 ) -> None:
-    """Raise if a size flag contradicts the size of the latents in the file."""
+    """Raise if the latents are too large, or if a size flag contradicts them."""
     height, width = (side * shapes.scale for side in latents.shape[-2:])
+    length = shapes.estimated_frames(latents.shape[2]) if shapes.has_frames else 1
+    limits.check_size(str(path), width, height, len(latents) * length)
     if size.area not in (None, (width, height), (record.width, record.height)):
         raise InputError(f"{path} decodes to {width}x{height}, not to --size. Leave that flag out.")
     if size.frames not in (None, record.frames):

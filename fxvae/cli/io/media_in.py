@@ -15,8 +15,10 @@ import torch
 import torch.nn.functional as F
 from av.container import InputContainer
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 from torch import Tensor
 
+from fxvae.cli import limits
 from fxvae.cli.flags import SizeFlags
 from fxvae.errors import InputError
 from fxvae.models.shapes import Shapes
@@ -24,6 +26,8 @@ from fxvae.models.shapes import Shapes
 # Other formats use further frames for previews, depth maps, pages or layers.
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
+#: Resizing leaves floats a little outside of their range.
+_OVERSHOOT = 0.25
 _LUMA = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
 
 
@@ -80,11 +84,12 @@ def read(path: Path, size: SizeFlags, channels: int) -> Clip:
 def _read_image(image: Image.Image, size: SizeFlags, channels: int) -> Clip:
     length = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1
     milliseconds = []
+    _check_limits(size, *image.size, length)
 
     def frames() -> Iterator[Tensor]:
         for index in range(length):
             image.seek(index)
-            yield _rgba(ImageOps.exif_transpose(image))
+            yield _rgba(ImageOps.exif_transpose(image), _white(image))
             milliseconds.append(image.info.get("duration", 0))
 
     stacked = _stack(frames(), size, channels)
@@ -92,11 +97,36 @@ def _read_image(image: Image.Image, size: SizeFlags, channels: int) -> Clip:
     return Clip(stacked, 1000 * len(milliseconds) / sum(milliseconds) if timed else None)
 
 
-def _rgba(image: Image.Image) -> Tensor:
+def _check_limits(size: SizeFlags, width: int, height: int, frames: int) -> None:
+    limits.check_size("its size", *(size.area or (width, height)), size.frames or frames)
+
+
+def _white(image: Image.Image) -> float:
+    """Return the value that stands for white, if the image is deep grey."""
+    if image.mode == "F":
+        low, high = np.min(values := np.array(image)), np.max(values)
+        if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+            raise InputError(
+                f"its values run from {low:g} to {high:g}, where floats must run from 0 to 1"
+            )
+        return 1
+    if not isinstance(image, TiffImageFile):
+        return 65535
+    if image.mode == "I":
+        low, high = image.getextrema()
+        raise InputError(
+            f"its signed or 32-bit values run from {low} to {high}, and it does not say which is "
+            "white; save it in 8 or 16 unsigned bits"
+        )
+    bits: int = image.tag_v2.get(BITSPERSAMPLE, [1])[0]
+    return (1 << bits) - 1
+
+
+def _rgba(image: Image.Image, white: float) -> Tensor:
     """Return [4, H, W] in [0, 1], in sRGB."""
     if image.mode.startswith(("I", "F")):  # Deep grey, which `convert` would clip at 255.
         grey = torch.from_numpy(np.array(image, dtype=np.float32))
-        grey = (grey if image.mode == "F" else grey / 65535).nan_to_num().clamp(0, 1)
+        grey = (grey / white).clamp(0, 1)
         return torch.stack([grey, grey, grey, torch.ones_like(grey)])
     return torch.from_numpy(np.array(_in_srgb(image).convert("RGBA"))).permute(2, 0, 1) / 255
 
@@ -122,8 +152,10 @@ def _read_video(path: Path, size: SizeFlags, channels: int) -> Clip:
         if "mp4" in container.format.name and (missing := _missing_bytes(path)):
             raise InputError(f"it is truncated by {missing} bytes")
         stream = container.streams.video[0]
-        stacked = _stack(map(_upright_rgba, _decode(container, stream)), size, channels)
         rate = stream.average_rate or stream.guessed_rate
+        stated = stream.frames or int((container.duration or 0) / av.time_base * (rate or 0))
+        _check_limits(size, stream.width, stream.height, stated)
+        stacked = _stack(map(_upright_rgba, _decode(container, stream)), size, channels)
     return Clip(stacked, float(rate) if rate else None)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +41,37 @@ def write(path: Path, picture: Tensor, fps: float) -> str:
                 _write_video(temporary, clip, _CODECS[suffix], fps)
             else:
                 _write_image(temporary, clip, fps)
-    names = str(path) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
-    return f"{names}, {console.extent((clips.shape[1], *clips.shape[-2:]))}"
+    return summary(paths, clips.shape[1], clips.shape[-2:])
 
 
-def _images(clip: Tensor, *, alpha: bool) -> Iterator[Image.Image]:
-    for frame in clip.clamp(0, 1):
+def takes_frames(path: Path) -> bool:
+    """Whether :func:`write_frames` can write this kind of file."""
+    return path.suffix.lower() in (*_STILLS, *_CODECS)
+
+
+def write_frames(path: Path, frames: Iterator[Tensor], count: int, fps: float) -> None:
+    """Write ``count`` frames of [C, H, W] as they come, and hold none. Nothing is staged."""
+    if codec := _CODECS.get(path.suffix.lower()):
+        _write_video(path, frames, codec, fps)
+        return
+    for own, frame in zip(outputs.numbered(path, count), frames, strict=True):
+        _write_image(own, [frame], fps)
+
+
+def summary(paths: Sequence[Path], frames: int, area: Sequence[int]) -> str:
+    names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
+    return f"{names}, {console.extent((frames, *area))}"
+
+
+def _images(clip: Iterable[Tensor], *, alpha: bool) -> Iterator[Image.Image]:
+    for frame in (each.clamp(0, 1) for each in clip):
         if len(frame) == 4 and not alpha:
             frame = frame[:3] * frame[3] + (1 - frame[3])
         levels = (frame * 255).round().to(torch.uint8)
         yield Image.fromarray(levels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
 
 
-def _write_image(path: Path, clip: Tensor, fps: float) -> None:
+def _write_image(path: Path, clip: Iterable[Tensor], fps: float) -> None:
     suffix = path.suffix.lower()
     first, *rest = _images(clip, alpha=suffix in (".png", ".webp", ".tif", ".tiff"))
     if rest:
@@ -63,10 +82,11 @@ def _write_image(path: Path, clip: Tensor, fps: float) -> None:
         first.save(path)
 
 
-def _write_video(path: Path, clip: Tensor, codec: str, fps: float) -> None:
+def _write_video(path: Path, clip: Iterable[Tensor], codec: str, fps: float) -> None:
     import av
 
-    height, width = clip.shape[-2:]
+    images = _images(clip, alpha=False)
+    width, height = (first := next(images)).size
     # Every player takes 4:2:0, but it has no room for an odd row or column.
     pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
     with av.open(str(path), "w") as container:
@@ -76,7 +96,7 @@ def _write_video(path: Path, clip: Tensor, codec: str, fps: float) -> None:
         # Players guess the colours of an untagged video from its size.
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
-        for image in _images(clip, alpha=False):
+        for image in chain([first], images):
             frame = av.VideoFrame.from_ndarray(np.array(image.convert("RGB")))
             frame = frame.reformat(
                 format=pixel_format, dst_colorspace="ITU709", dst_color_range="MPEG"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,8 @@ def made_up_input(
 
 def on_meta(
     source: ModelSource, dtype: torch.dtype, size: SizeFlags, *, encode: bool
-) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """Return the function and its argument, with no weights read or allocated."""
+) -> tuple[Any, Callable[[Tensor], Tensor], Tensor]:
+    """Return the model, the function and its argument, with no weights read or allocated."""
     vae = source.skeleton(dtype)
     argument = made_up_input(Shapes(vae), size, encode=encode, device="meta")
-    return (conventions.encoder if encode else conventions.decoder)(vae), argument.to(dtype)
+    return vae, (conventions.encoder if encode else conventions.decoder)(vae), argument.to(dtype)

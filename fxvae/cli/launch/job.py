@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -15,9 +18,12 @@ from torch import Tensor
 
 from fxvae.cli import console
 from fxvae.cli.flags import RunFlags
+from fxvae.cli.io import media_out
 from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.launch.comparison import Comparison, distance, full_float32, psnr
 from fxvae.errors import FxvaeWarning, InputError
+from fxvae.integrations.methods import SplitMethod
+from fxvae.integrations.stream import Stream
 from fxvae.models import conventions
 from fxvae.models.loading import ModelSource
 from fxvae.support import progress
@@ -28,7 +34,8 @@ Function = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Outcome:
-    result: Tensor
+    #: None if the job has written it.
+    result: Tensor | None
     ranks: int
     hardware: str
     first_seconds: float
@@ -44,6 +51,17 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Video:
+    """Where to write a clip as it is decoded, and how much of it."""
+
+    path: Path
+    fps: float
+    frames: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Job:
     direction: Literal["decode", "encode"]
     source: ModelSource
@@ -54,6 +72,8 @@ class Job:
     scaled: bool
     options: dict[str, Any]
     flags: RunFlags
+    #: With this, a model that can stream never holds the whole clip.
+    video: Video | None = None
 
     @torch.no_grad()
     def run(self, device: torch.device) -> Outcome | None:
@@ -63,6 +83,11 @@ class Job:
             stage("loading the model")
             vae = self.source.load(self.dtype, device)
             argument = self._argument(vae).to(device, self.dtype)
+            if self.video and (stream := self._stream(vae, argument)):
+                start = time.perf_counter()
+                self._write(self.video, self._frames(vae, stream, argument, self.video, stage))
+                seconds = time.perf_counter() - start
+                return self._outcome(None, device, seconds) if console.is_first_rank() else None
             split = self._split(vae, device)
             result, first_seconds = self._timed(split, argument, together=True)
             self._check_values(result)
@@ -75,12 +100,45 @@ class Job:
             if self.flags.check:
                 stage("timing one device")
                 comparison = self._compare(vae, argument, result, split_seconds)
+        return self._outcome(self._finish(vae, result.cpu()), device, first_seconds, comparison)
 
+    def _outcome(
+        self,
+        result: Tensor | None,
+        device: torch.device,
+        seconds: float,
+        comparison: Comparison | None = None,
+    ) -> Outcome:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         hardware = f"{device.type}, {str(self.dtype).removeprefix('torch.')}"
         if device.type == "cpu":
             hardware += f", {counted(torch.get_num_threads(), 'thread')} each"
-        return Outcome(self._finish(vae, result.cpu()), ranks, hardware, first_seconds, comparison)
+        return Outcome(result, ranks, hardware, seconds, comparison)
+
+    def _stream(self, vae: Any, latents: Tensor) -> Stream | None:
+        if self.options.get("strategy") == "overlap":
+            return None
+        holder = SimpleNamespace(vae=vae, decode=self._function(vae))
+        stream = SplitMethod(holder, "decode", self.options).stream(dim=2)
+        return stream if stream.is_flat(latents) else None
+
+    def _frames(
+        self, vae: Any, stream: Stream, latents: Tensor, video: Video, stage: Callable[[str], None]
+    ) -> Iterator[Tensor]:
+        left = video.frames
+        stage("decoding and writing frame by frame")
+        for latent in latents.split(1, dim=2):
+            pixels = stream.decode(latent)
+            self._check_values(pixels)
+            picture = self._finish(vae, pixels.cpu())[0, :, :left, : video.height, : video.width]
+            left -= picture.shape[1]
+            yield from picture.unbind(1)
+
+    @staticmethod
+    def _write(video: Video, frames: Iterator[Tensor]) -> None:
+        if console.is_first_rank():
+            media_out.write_frames(video.path, frames, video.frames, video.fps)
+        deque(frames, maxlen=0)
 
     def _split(self, vae: Any, device: torch.device) -> Function:
         if isinstance(self.source, Exported):

@@ -10,7 +10,6 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ from pathlib import Path
 
 import click
 import torch
-import torch.distributed as dist
 from accelerate.utils import patch_environment
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -29,8 +27,7 @@ from fxvae.cli import console
 from fxvae.cli.launch import devices
 from fxvae.cli.launch.job import Job, Outcome
 from fxvae.errors import GroupError
-
-_LOOPBACK = "127.0.0.1"
+from fxvae.support.loopback import LOOPBACK, loopback_interface, loopback_store
 
 
 def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcome:
@@ -41,16 +38,16 @@ def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcom
     with tempfile.TemporaryDirectory(prefix="fxvae-") as name, _contained():
         folder = Path(name)
         torch.save(job, folder / "job")
-        store = _loopback_store(timeout)
+        store = loopback_store(timeout)  # The launcher shares it.
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
             nproc_per_node=ranks,
             run_id=folder.name,
             rdzv_backend="static",
-            rdzv_endpoint=f"{_LOOPBACK}:{store.port}",
+            rdzv_endpoint=f"{LOOPBACK}:{store.port}",
             rdzv_configs={"rank": 0},
-            local_addr=_LOOPBACK,
+            local_addr=LOOPBACK,
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=name),
         )
@@ -68,8 +65,7 @@ def _rank_main(folder: Path, device_type: str, threads: int, timeout: timedelta)
     # On Ctrl-C the parent speaks for all. A rank also gets this signal when the parent dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     torch.set_num_threads(threads)
-    if loopback := next((n for _, n in socket.if_nameindex() if n in ("lo", "lo0")), None):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
     try:
         with console.plain_warnings(), devices.joined(device_type, timeout) as device:
             job: Job = torch.load(folder / "job", weights_only=False)
@@ -93,19 +89,6 @@ def _cause(error: ChildFailedError, folder: Path) -> str:
     if (folder / "failure").exists():
         return (folder / "failure").read_text("utf-8")
     return f"Rank {rank} exited with status {failure.exitcode}."
-
-
-def _loopback_store(timeout: timedelta) -> dist.TCPStore:
-    """Serve the store that the launcher will share. Its own would listen on every interface."""
-    listener = socket.create_server((_LOOPBACK, 0))
-    return dist.TCPStore(
-        _LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timeout,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,12 +29,12 @@ class Ranks:
         self._timeout = timedelta(seconds=Options().timeout)
 
     @contextlib.contextmanager
-    def preparing(self, output: Path) -> Iterator[None]:
+    def preparing(self, output: Path, inputs: Iterable[Path | None]) -> Iterator[None]:
         """Wrap the checks before ``run``. Under torchrun, one rank's failure is raised on all."""
         try:
             self._check_flags()
             if console.is_first_rank():
-                outputs.check_writable(output)
+                outputs.check_writable(output, inputs)
             yield
         except Exception as error:
             if self._launched:

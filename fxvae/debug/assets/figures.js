@@ -2,7 +2,7 @@
 
 const MARGIN = { left: 34, top: 20, right: 14, bottom: 4 };
 
-/** A frame for a plane of rows and columns, with its cuts labelled. Extreme shapes are stretched. */
+/** A frame for a plane, with its cuts labelled. Extreme shapes are stretched. */
 function frame(plane, label) {
   const [rows, columns] = plane.cuts.map((cuts) => cuts.at(-1));
   const ratio = Math.min(Math.max(rows / columns, 0.35), 2);
@@ -24,7 +24,7 @@ function frame(plane, label) {
   const viewBox = [0, 0, MARGIN.left + 330 + MARGIN.right, y(rows) + MARGIN.bottom].join(" ");
   const figure = svg(
     "svg",
-    { viewBox, role: "img", "aria-label": label },
+    { viewBox, role: "group", "aria-label": label },
     legible(plane.cuts[0], y, 11).map((cut) =>
       svg("text", { class: "tick end", x: left - 5, y: y(cut) + 3 }, cut),
     ),
@@ -51,6 +51,7 @@ function frame(plane, label) {
   return { figure, box, cutLines, rows, columns };
 }
 
+const sideText = (name) => (isPair() ? `${name}, rank ` : "Rank ") + view[name].rank;
 const spanText = ([top, bottom, left, right]) => `rows ${top}:${bottom}, columns ${left}:${right}`;
 
 /** One row of a thousand would be invisible, so a thin halo grows away from the rank's shard. */
@@ -68,17 +69,28 @@ function thickened(halo, shard) {
 }
 
 function drawGrid() {
-  const node = state.selected;
-  const nodeReport = reportOf(node);
-  const map = report.pictures[nodeReport.picture];
-  const shape = map ? ` [${map.shape}]` : "";
-  byId("grid-title").replaceChildren(titleOf(node), html("span", { class: "muted" }, shape));
-  if (!map) {
-    byId("grid").replaceChildren();
-    byId("grid-note").textContent = "This node has no tensor of its own once the graph is sharded.";
-    return;
-  }
-  const rank = state.after.rank;
+  const node = matchingNodes().includes(selected()) && selected();
+  const map = node && report.pictures[reportOf(node, view.after).picture];
+  const shape = html("span", { class: "muted" }, map && ` [${map.shape}]`);
+  byId("grid-title").replaceChildren(node ? titleOf(node) : "No node is selected.", shape);
+  byId("grid").replaceChildren(map ? shardMap(map, view.after.rank) : "");
+  byId("grid-note").replaceChildren(...(node ? shardCaption(node, map, view.after) : []));
+}
+
+function shardCaption(node, map, side) {
+  const { rank } = side;
+  const { senders, bytes_received: received } = reportOf(node, side);
+  const line = (kind, text) => html("span", {}, html("span", { class: `key ${kind}` }), text);
+  const own = map?.tiles[rank];
+  const owns = `${sideText("after")} owns ${own ? spanText(own) : "nothing"}.`;
+  const receives = `It receives ${inBytes(received[rank])} from ${ranksText(senders[rank])}.`;
+  return [
+    map ? line("own", owns) : "This node has no tensor of its own once the graph is sharded.",
+    senders[rank].length ? line("halo", receives) : "",
+  ];
+}
+
+function shardMap(map, rank) {
   const { figure, box, cutLines } = frame(map, "The shards of all ranks");
   const owners = Map.groupBy(map.tiles.keys(), (each) => String(map.tiles[each]));
   const labels = [];
@@ -90,7 +102,9 @@ function drawGrid() {
     const name = ranks.length > 1 && owners.size === 1 ? "every rank" : ranks.join(" ");
     const attributes = { class: `shard${isOwn ? " own" : ""}`, "data-rank": ranks[0], ...shape };
     const tip = svg("title", {}, `Rank ${ranks.join(", ")}: ${spanText(shard)}`);
-    figure.append(svg("rect", { ...attributes, onclick: () => chooseRank(ranks[0]) }, tip));
+    const choose = () => change(sidesAfter("after", { rank: ranks[0] }));
+    const asButton = { role: "button", ...pressable(`shard-${ranks[0]}`, choose) };
+    figure.append(svg("rect", { ...attributes, ...asButton }, tip));
     const centre = { x: shape.x + shape.width / 2, y: shape.y + shape.height / 2 + 4 };
     if (Math.min(shape.width, shape.height) > 11) {
       labels.push(svg("text", { class: `owner middle${isOwn ? " own" : ""}`, ...centre }, name));
@@ -111,75 +125,110 @@ function drawGrid() {
     ...cutLines(),
     ...labels,
   );
-  byId("grid").replaceChildren(figure);
+  return figure;
+}
 
-  const senders = [...new Set(map.halos[rank].map((halo) => halo.from))];
-  const key = (kind) => html("span", { class: `key ${kind}` });
-  byId("grid-note").replaceChildren(
-    key("own"),
-    `Rank ${rank} owns ${own ? spanText(own) : "nothing"}.`,
-    ...(senders.length
-      ? [
-          html("br"),
-          key("halo"),
-          `It reads from ${senders.length > 1 ? "ranks" : "rank"} `,
-          `${senders.join(", ")}: ${inBytes(nodeReport.bytes_received[rank])} in all.`,
-        ]
-      : []),
+const PLOT = { left: 56, top: 8, width: 314, height: 110 };
+/** A click on the curve takes the highest node within this many pixels. */
+const REACH = 4;
+/** How far past the ends of the curve a click still counts. The peak is often the last node. */
+const OVERHANG = 8;
+
+/** For each side that is shown, the bytes that its rank holds at each node. */
+const memoryCurves = following(SIDES, () =>
+  shownSides().map((name) => {
+    const curve = report.nodes.map((node) => reportOf(node, view[name]).memory[view[name].rank]);
+    return { name, curve, peak: report.nodes[curve.indexOf(largest(curve))] };
+  }),
+);
+
+function highestNear({ currentTarget, clientX }) {
+  const bounds = currentTarget.getBoundingClientRect();
+  const scale = bounds.width / (PLOT.width + 2 * OVERHANG);
+  const [left, width] = [bounds.left + OVERHANG * scale, PLOT.width * scale];
+  const count = report.nodes.length;
+  const [first, middle, last] = [-REACH, 0, REACH].map((offset) =>
+    Math.min(Math.max(Math.floor(((clientX + offset - left) / width) * count), 0), count - 1),
   );
+  const height = ({ index }) => largest(memoryCurves().map(({ curve }) => curve[index]));
+  const isPeak = (node) => memoryCurves().some(({ peak }) => peak === node);
+  const isBetter = (a, b) => height(a) > height(b) || (height(a) === height(b) && isPeak(a));
+  const near = report.nodes.slice(first, last + 1);
+  return near.reduce((best, node) => (isBetter(node, best) ? node : best), report.nodes[middle]);
+}
+
+function stepAlongCurve(event) {
+  const last = report.nodes.length - 1;
+  const index = {
+    ArrowLeft: Math.max(view.node - 1, 0),
+    ArrowRight: Math.min(view.node + 1, last),
+    Home: 0,
+    End: last,
+    Enter: memoryCurves().at(-1).peak.index,
+  }[event.key];
+  if (index === undefined) return;
+  event.preventDefault();
+  reveal(report.nodes[index], false);
+}
+
+function sayMemoryAt(node) {
+  const held = memoryCurves().map(
+    ({ name, curve }) => inBytes(curve[node.index]) + (isPair() ? ` ${name}` : ""),
+  );
+  byId("memory-here").textContent = `${held.join(", ")} at ${node.name}`;
 }
 
 function drawMemory() {
-  const [left, top, width, height] = [56, 8, 314, 110];
-  const { before, after } = state;
-  const isPair = before.variant !== after.variant || before.rank !== after.rank;
-  const curves = (isPair ? [before, after] : [after]).map((side) =>
-    report.nodes.map((node) => reportOf(node, side).memory[side.rank]),
-  );
-  const peak = largest(curves.flat()) || 1;
+  drawCurves();
+  const node = selected() ?? report.nodes[0];
+  const x = PLOT.left + ((node.index + 0.5) / report.nodes.length) * PLOT.width;
+  fill(byId("memory-marker"), { x1: x, x2: x }, []);
+  fill(byId("memory-sensor"), { "aria-valuenow": node.index, "aria-valuetext": node.name }, []);
+  sayMemoryAt(node);
+}
+
+const drawCurves = following(SIDES, () => {
+  const { left, top, width, height } = PLOT;
+  const curves = memoryCurves();
+  const most = largest(curves.map(({ curve }) => largest(curve))) || 1;
   const x = (index) => left + (index / report.nodes.length) * width;
-  const y = (bytes) => top + height - (bytes / peak) * height;
+  const y = (bytes) => top + height - (bytes / most) * height;
   const outline = (curve) =>
     `M${left},${y(0)}${curve.map((bytes, i) => `V${y(bytes)}H${x(i + 1)}`).join("")}V${y(0)}`;
-
-  const own = curves.at(-1);
-  const nodeAt = (event) => {
-    const bounds = event.currentTarget.getBoundingClientRect();
-    const index = Math.floor(((event.clientX - bounds.left) / bounds.width) * own.length);
-    return report.nodes[Math.min(Math.max(index, 0), own.length - 1)];
-  };
-  const say = (what, node) => {
-    byId("memory-note").textContent = `${what} ${inBytes(own[node.index])} in ${titleOf(node)}`;
-  };
-  const sayPeak = () => say(`Rank ${after.rank} peaks at`, report.nodes[own.indexOf(largest(own))]);
-  const marker = x(state.selected.index + 0.5);
   byId("memory").replaceChildren(
     svg(
       "svg",
-      { viewBox: `0 0 378 ${top + height + 18}`, role: "img", "aria-label": "Memory over time" },
-      [0, peak / 2, peak].map((bytes) => [
+      { viewBox: `0 0 378 ${top + height + 18}` },
+      [0, most / 2, most].map((bytes) => [
         svg("line", { class: "rule", x1: left, x2: left + width, y1: y(bytes), y2: y(bytes) }),
         svg("text", { class: "tick end", x: left - 5, y: y(bytes) + 3 }, inBytes(bytes)),
       ]),
-      isPair && svg("path", { class: "curve before", d: outline(curves[0]) }),
-      svg("path", { class: "curve", d: outline(own) }),
-      svg("line", { class: "marker", x1: marker, x2: marker, y1: top, y2: y(0) }),
+      curves.map(({ name, curve }) => svg("path", { class: `curve ${name}`, d: outline(curve) })),
+      svg("line", { id: "memory-marker", class: "marker", y1: top, y2: y(0) }),
       svg("text", { class: "tick", x: left, y: y(0) + 14 }, "first node"),
       svg("text", { class: "tick end", x: left + width, y: y(0) + 14 }, "last node"),
       svg("rect", {
-        class: "sensor",
-        x: left,
-        y: top,
-        width,
-        height,
-        onmousemove: (event) => say(`Rank ${after.rank} holds`, nodeAt(event)),
-        onmouseleave: sayPeak,
-        onclick: (event) => reveal(nodeAt(event)),
+        ...{ id: "memory-sensor", class: "sensor", y: top, height },
+        ...{ x: left - OVERHANG, width: width + 2 * OVERHANG },
+        ...{ tabindex: 0, role: "slider", "aria-valuemax": report.nodes.length - 1 },
+        "aria-label": "Memory over time. Arrows move along it, and Enter goes to the peak.",
+        onmousemove: (event) => sayMemoryAt(highestNear(event)),
+        onmouseleave: drawMemory,
+        onclick: (event) => reveal(highestNear(event)),
+        onkeydown: stepAlongCurve,
       }),
     ),
   );
-  sayPeak();
-}
+  const caption = ({ name, curve, peak }) =>
+    html(
+      "p",
+      {},
+      html("span", { class: `key ${name}` }),
+      `${sideText(name)} peaks at ${inBytes(curve[peak.index])} in `,
+      button(`peak-${name}`, () => reveal(peak), { class: "link" }, titleOf(peak)),
+    );
+  byId("memory-note").replaceChildren(...curves.map(caption));
+});
 
 /** Errors past the tolerance, on a scale from yellow to red that is logarithmic. */
 function heatMap({ heat, tolerance }) {

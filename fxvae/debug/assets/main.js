@@ -1,177 +1,121 @@
-// Draws the summary and the controls, and handles the reader's input.
+// Draws the controls, and turns the reader's input into a new view.
 
-function drawVerdicts() {
-  const checked = report.variants.filter((variant) => variant.verdict);
-  byId("verdicts").replaceChildren(
-    ...checked.map((variant) => {
-      const [first, ...rest] = variant.verdict.split("\n");
-      const culprit = report.nodes.find(
-        (node) => node.fates[report.variants.indexOf(variant)].wrong,
-      );
-      return html(
-        "div",
-        { class: `card verdict ${variant.divergence ? "bad" : "good"}` },
-        html(
-          "div",
-          {},
-          html(
-            "h2",
-            {},
-            "Numeric check ",
-            checked.length > 1 && html("span", { class: "muted" }, variant.label),
-          ),
-          html("p", {}, html("strong", {}, first)),
-          rest.map((line) => html("p", {}, line)),
-          culprit &&
-            html("button", { type: "button", onclick: () => reveal(culprit) }, "Show the node"),
-        ),
-        variant.divergence && heatMap(variant.divergence),
-      );
-    }),
-  );
+function drawControls() {
+  if (byId("search").value !== view.search) byId("search").value = view.search;
+  byId("rewrite").value = view.rewrite;
+  byId("fold").checked = view.fold;
+  drawPickers();
 }
 
-function drawSummary() {
-  byId("summary").replaceChildren(
-    ...report.variants.map((variant) => {
-      const figure = (value, meaning) =>
-        html(
-          "div",
-          { class: "total" },
-          html("b", {}, value),
-          html("span", { class: "muted" }, meaning),
-        );
-      const chip = ([name, counts]) =>
-        html(
-          "button",
-          {
-            type: "button",
-            class: `badge ${kindOf(name)}`,
-            "aria-pressed": String(state.rewrite === name),
-            title: `${plural(counts.collectives, "collective")}. Click to filter.`,
-            onclick: () => update({ rewrite: state.rewrite === name ? "" : name }),
-          },
-          `${name} `,
-          html("b", {}, counts.nodes),
-          counts.collectives > 0 && ` · ${inBytes(largest(counts.bytes_received))}`,
-        );
-      return html(
-        "div",
-        { class: "card" },
-        report.variants.length > 1 && html("h2", {}, variant.label),
-        html(
-          "div",
-          { class: "totals" },
-          figure(variant.grid.join(" × "), `grid of ${plural(variant.world_size, "rank")}`),
-          figure(variant.work_share.toFixed(3), "of an even share of work"),
-          figure(variant.collectives.toLocaleString("en"), "collectives"),
-          figure(inBytes(largest(variant.bytes_received)), "most received"),
-          figure(
-            inBytes(largest(variant.peak_memory)),
-            `predicted peak (unsplit: ${inBytes(variant.unsplit_peak_memory)})`,
-          ),
-        ),
-        html("div", { class: "chips" }, Object.entries(variant.rewrites).map(chip)),
-        variant.warnings.map((warning) => html("p", { class: "warning" }, warning)),
-      );
-    }),
-  );
-}
-
-function drawSide(name) {
-  const side = state[name];
-  const picker = (key, choices, disabled = false) =>
-    html(
-      "select",
-      {
-        id: `${name}-${key}`,
-        "aria-label": `${key} ${name}`,
-        disabled,
-        onchange: (event) => {
-          changeSide(name, { [key]: choices[event.target.selectedIndex][0] });
-          byId(`${name}-${key}`).focus();
+const drawPickers = following(SIDES, () => {
+  for (const name of SIDES) {
+    const side = view[name];
+    const picker = (key, labels, values = [...labels.keys()]) =>
+      html(
+        "select",
+        {
+          id: `${name}-${key}`,
+          "aria-label": `${key} ${name}`,
+          onchange: ({ target }) =>
+            change(sidesAfter(name, { [key]: values[target.selectedIndex] })),
         },
-      },
-      choices.map(([value, label]) =>
-        html("option", { value, selected: value === side[key] }, label),
-      ),
+        values.map((value, place) =>
+          html("option", { value, selected: value === side[key] }, labels[place]),
+        ),
+      );
+    const ranks = report.variants[side.variant].work.map((_, rank) => `rank ${rank}`);
+    const variants = report.variants.map((variant) => variant.label);
+    byId(name).replaceChildren(
+      html("b", {}, name),
+      picker("stage", STAGES, STAGES),
+      picker("rank", ranks),
+      variants.length > 1 ? picker("variant", variants) : "",
     );
-  const ranks = [...Array(report.variants[side.variant].world_size).keys()];
-  const variants = report.variants.map((variant, number) => [number, variant.label]);
-  byId(name).replaceChildren(
-    html("b", {}, name),
-    picker(
-      "stage",
-      STAGES.map((stage) => [stage, stage]),
-    ),
-    ...(name === "after" || isPerRank(side)
-      ? [
-          picker(
-            "rank",
-            ranks.map((r) => [r, `rank ${r}`]),
-          ),
-        ]
-      : []),
-    ...(variants.length > 1 ? [picker("variant", variants)] : []),
-  );
-}
-
-function changeSide(name, changes) {
-  const { before, after } = state;
-  const wasOneRank = before.rank === after.rank && before.stage !== after.stage;
-  Object.assign(state[name], changes);
-  // Two stages of one rank stay on one rank, as does a stage that has no rank.
-  if (!isPerRank(before) || (wasOneRank && name === "after")) before.rank = after.rank;
-  for (const side of [before, after]) {
-    side.rank = Math.min(side.rank, report.variants[side.variant].world_size - 1);
   }
-  update({});
-}
+});
 
-const chooseRank = (rank) => changeSide("after", { rank });
-
-/** Make a node the subject of the figures. */
-function select(node) {
-  document.querySelector(".node.selected")?.classList.remove("selected");
-  byId(`node-${node.index}`)?.classList.add("selected");
-  for (const module of document.querySelectorAll(".module[open]")) {
-    state.open.set(`.${module.dataset.path}`, true);
-  }
-  state.selected = node;
-  drawGrid();
-  drawMemory();
-}
-
-/** Select a node wherever it is: open its modules, and drop filters that hide it. */
-function reveal(node) {
-  let path = "";
-  for (const name of node.module.split(".")) state.open.set((path += `.${name}`), true);
-  update({
-    selected: node,
-    ...(matchingNodes().includes(node) ? {} : { search: "", rewrite: "" }),
-  });
-  byId(`node-${node.index}`).scrollIntoView({ block: "center" });
-}
-
-function update(changes) {
-  Object.assign(state, changes);
-  byId("search").value = state.search;
-  byId("rewrite").value = state.rewrite;
-  byId("fold").checked = state.fold;
+/** Draw the page from the view. Whatever had the focus keeps it, by its id. */
+function draw() {
+  const focused = document.activeElement?.id;
   drawSummary();
-  drawSide("before");
-  drawSide("after");
+  drawControls();
   drawTree();
+  drawSelection();
   drawGrid();
   drawMemory();
+  if (focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-/** The page opens at the first wrong node, or else at the first change that moves data. */
-function firstOfInterest() {
-  const nodes = matchingNodes();
-  const changed = nodes.filter((node) => !foldedAs(node));
-  const moves = (node) => reportOf(node).collectives.length > 0;
-  return nodes.find(isWrong) ?? changed.find(moves) ?? changed[0] ?? nodes[0] ?? report.nodes[0];
+/** Change the view. The element `anchor` stays where it is on the screen. */
+function commit(changes, { anchor, isStep = false } = {}) {
+  const top = () => byId(anchor)?.getBoundingClientRect().top;
+  const before = top();
+  view = { ...view, ...changes };
+  draw();
+  scrollBy(0, top() - before || 0);
+  const url = urlOfView();
+  if (isStep && url !== location.hash) history.pushState(null, "", url);
+  else history.replaceState(null, "", url);
+}
+
+/** Change what is shown, as a step that Back undoes. The selected node stays in view. */
+function change(changes, { isStep = true, isNewFilter = false } = {}) {
+  view = { ...view, ...changes };
+  const isListed = !isNewFilter && matchingNodes().includes(selected());
+  const node = isListed ? selected() : firstOfInterest();
+  const anchor = `node-${node?.index}`;
+  commit(node ? { node: node.index, open: openedFor(node) } : {}, { anchor, isStep });
+  bringIntoView(byId(anchor));
+}
+
+function bringIntoView(element) {
+  if (!element) return;
+  const controls = byId("controls").getBoundingClientRect();
+  element.style.scrollMarginTop = `${controls.height + 8}px`;
+  const isTall = element.offsetHeight > innerHeight - controls.height;
+  element.scrollIntoView({ block: isTall ? "start" : "nearest" });
+}
+
+function filterBy(filters, isStep = true) {
+  const { search, rewrite } = { ...view, ...filters };
+  change({ ...filters, open: {}, all: null }, { isStep, isNewFilter: Boolean(search || rewrite) });
+}
+
+/** Select a node wherever it is, and drop filters that hide it. */
+function reveal(node, isStep = true) {
+  const filters = matchingNodes().includes(node) ? {} : { search: "", rewrite: "" };
+  change({ ...filters, node: node.index }, { isStep });
+}
+
+function followUrl() {
+  view = viewInUrl();
+  if (view.node === null) {
+    const node = firstOfInterest();
+    commit(node ? { node: node.index, open: openedFor(node) } : {});
+  } else {
+    draw();
+    bringIntoView(byId(`node-${view.node}`));
+  }
+}
+
+function listen() {
+  byId("search").oninput = ({ target }) => filterBy({ search: target.value }, false);
+  byId("search").onkeydown = (event) => {
+    const hits = matchingNodes();
+    if (event.key !== "Enter" || !hits.length) return;
+    const next = hits.indexOf(selected()) + (event.shiftKey ? -1 : 1);
+    reveal(hits.at(next % hits.length), false);
+  };
+  byId("rewrite").onchange = ({ target }) => filterBy({ rewrite: target.value });
+  byId("fold").onchange = ({ target }) => change({ fold: target.checked });
+  byId("expand").onclick = () => change({ open: {}, all: true });
+  byId("collapse").onclick = () => commit({ open: {}, all: false }, { isStep: true });
+  addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === byId("search")) return;
+    event.preventDefault();
+    byId("search").focus();
+  });
+  addEventListener("popstate", followUrl);
 }
 
 function start() {
@@ -183,28 +127,15 @@ function start() {
     graphs > 1 && `${graphs} graphs`,
   ];
   byId("subtitle").textContent = facts.filter(Boolean).join(" · ");
-  const rewrites = new Set(variants.flatMap((variant) => Object.keys(variant.rewrites)));
-  if (state.rewrite) rewrites.add(state.rewrite);
   byId("rewrite").append(
     html("option", { value: "" }, "All rewrites"),
-    ...[...rewrites].map((name) => html("option", { value: name }, name)),
+    ...REWRITES.map((name) => html("option", { value: name }, name)),
   );
-
-  const on = (id, event, changes) =>
-    byId(id).addEventListener(event, ({ target }) => update(changes(target)));
-  on("search", "input", (box) => ({ search: box.value, open: new Map(), all: null }));
-  on("rewrite", "change", (list) => ({ rewrite: list.value, open: new Map(), all: null }));
-  on("fold", "change", (box) => ({ fold: box.checked }));
-  on("expand", "click", () => ({ open: new Map(), all: true }));
-  on("collapse", "click", () => ({ open: new Map(), all: false }));
-  document.addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === byId("search")) return;
-    event.preventDefault();
-    byId("search").focus();
-  });
-
+  history.scrollRestoration = "manual";
   drawVerdicts();
-  update({ selected: firstOfInterest() });
+  drawLegend();
+  listen();
+  followUrl();
 }
 
 start();

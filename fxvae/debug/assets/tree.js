@@ -1,33 +1,11 @@
-// Draws the module tree, with each node before and after. A module is filled in when it opens.
+// Draws the module tree, with each node before and after. Only what is open is drawn.
 
 const LONGEST_LISTING = 14;
+/** A filter with no more hits than this opens their modules. */
+const FEW_HITS = 400;
+const LISTED = ["before", "after", "search", "rewrite", "fold"];
 
 const repeatCounts = Map.groupBy(report.nodes, (node) => node.repeats);
-const isWrong = (node) => node.fates.some((each) => each.wrong);
-
-/** Why a node is folded away, or null if it is not. The text form decides alike. */
-function foldedAs(node) {
-  if (!state.fold || isWrong(node) || node === state.selected) return null;
-  const isSame = () => String(codeOf(node, state.before)) === String(codeOf(node, state.after));
-  const isUnchanged = node.fates.every((each) => each.plain) || isSame();
-  if (isUnchanged && !state.rewrite) return "unchanged";
-  return node.repeats === null ? null : "repeated";
-}
-
-function matchingNodes() {
-  const words = state.search.toLowerCase().split(/\s+/).filter(Boolean);
-  const patterns = words.map(
-    (word) => new RegExp(word.replace(/[.+?^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*"), "i"),
-  );
-  return report.nodes.filter((node) => {
-    const rewrites = node.fates.flatMap((each) => each.rewrites);
-    if (state.rewrite && !rewrites.includes(state.rewrite)) return false;
-    if (!patterns.length) return true;
-    const code = [state.before, state.after].flatMap((side) => codeOf(node, side));
-    const texts = [node.module, node.name, node.op, node.source, ...rewrites, ...code];
-    return patterns.every((pattern) => texts.some((text) => pattern.test(text)));
-  });
-}
 
 /** Each module lists its own nodes and its submodules in the order in which they first run. */
 function moduleTree(nodes) {
@@ -48,71 +26,111 @@ function moduleTree(nodes) {
   return root;
 }
 
-function drawTree() {
-  const nodes = matchingNodes();
-  const isNarrow = Boolean(state.search || state.rewrite) && nodes.length <= 400;
-  const items = drawItems(moduleTree(nodes).items, isNarrow);
-  const nothing = html("p", { class: "empty muted" }, "No node passes the filters.");
-  byId("tree").replaceChildren(...(items.length ? items : [nothing]));
-  const all = plural(report.nodes.length, "node");
-  byId("count").textContent =
-    nodes.length < report.nodes.length ? `${nodes.length} of ${all}` : all;
-}
-
-function drawItems(items, isNarrow) {
-  const drawn = [];
-  let run = [];
-  const endRun = () => {
-    if (run.length) drawn.push(drawFold(run));
-    run = [];
-  };
+/** A module's items, with each run of folded nodes as one. */
+function withRuns(items) {
+  const joined = [];
   for (const item of items) {
-    if (!item.items && foldedAs(item)) {
-      run.push(item);
-    } else {
-      endRun();
-      drawn.push(item.items ? drawModule(item, isNarrow) : drawNode(item));
-    }
+    if (item.items || !foldedAs(item)) joined.push(item);
+    else if (joined.at(-1)?.run) joined.at(-1).run.push(item);
+    else joined.push({ run: [item] });
   }
-  endRun();
-  return drawn;
+  return joined;
 }
 
-function collapsible(attributes, summary, content) {
-  const details = html("details", attributes, html("summary", {}, summary));
-  const make = () => {
-    if (details.open && details.children.length === 1) details.append(html("div", {}, content()));
+const listedTree = following(LISTED, () => moduleTree(matchingNodes()));
+
+/** `view.open`, with the modules around a node and the run that it is folded into. */
+function openedFor(node) {
+  const open = { ...view.open };
+  let module = listedTree();
+  for (const name of node.module ? node.module.split(".") : []) {
+    module = module.children.get(name);
+    if (!isOpen(module)) open[module.path] = true;
+  }
+  const folded = withRuns(module.items).find((item) => item.run?.includes(node));
+  if (folded) open[folded.run[0].index] = true;
+  return open;
+}
+
+function isOpen(module) {
+  const hasFewHits = Boolean(view.search || view.rewrite) && matchingNodes().length <= FEW_HITS;
+  return Boolean(view.open[module.path] ?? view.all ?? hasFewHits);
+}
+
+const differingText = (nodes) =>
+  isPair() ? `, ${nodes.filter(differs).length.toLocaleString("en")} changed` : "";
+
+const drawTree = following([...LISTED, "open", "all"], () => {
+  const nodes = matchingNodes();
+  const items = drawItems(listedTree().items);
+  const nothing = html("p", { class: "empty muted" }, "No node passes the filters.");
+  byId("tree").replaceChildren(html("div", {}, items.length ? items : nothing));
+  const all = plural(report.nodes.length, "node");
+  const listed = nodes.length < report.nodes.length ? `${nodes.length} of ${all}` : all;
+  byId("count").textContent = listed + differingText(nodes);
+});
+
+function drawSelection() {
+  document.querySelector(".node.selected")?.classList.remove("selected");
+  byId(`node-${view.node}`)?.classList.add("selected");
+}
+
+const drawItems = (items) =>
+  withRuns(items).map((item) => {
+    if (item.run) return drawFold(item.run);
+    return item.items ? drawModule(item) : drawNode(item);
+  });
+
+/** `key` is its entry in `view.open`. */
+function collapsible(key, attributes, summary, content) {
+  const id = `toggle-${key}`;
+  const toggle = (event) => {
+    event.preventDefault();
+    commit({ open: { ...view.open, [key]: !attributes.open } }, { anchor: id });
   };
-  details.addEventListener("toggle", make);
-  make();
-  return details;
+  return html(
+    "details",
+    attributes,
+    html("summary", { id, onclick: toggle }, summary),
+    attributes.open && html("div", {}, content()),
+  );
 }
 
-function drawModule(module, isNarrow) {
+function drawModule(module) {
   let name = module.name;
   while (module.items.length === 1 && module.items[0].items) {
     module = module.items[0];
     name += `.${module.name}`;
   }
-  const reports = module.nodes.map((node) => reportOf(node));
-  const rewrites = new Set(reports.filter((r) => !r.plain).flatMap((r) => r.rewrites));
-  const received = reports.reduce((sum, each) => sum + each.bytes_received[state.after.rank], 0);
   const isChanged = module.nodes.some((node) => !foldedAs(node));
-  const holdsSelected = module.nodes.includes(state.selected);
-  const open = state.open.get(module.path) ?? state.all ?? (isNarrow || holdsSelected);
-  const details = collapsible(
-    { class: `module${isChanged ? "" : " quiet"}`, "data-path": module.path.slice(1), open },
+  const count = plural(module.nodes.length, "node") + differingText(module.nodes);
+  const costs = (side) => {
+    const reports = module.nodes.map((node) => reportOf(node, view[side]));
+    const rewrites = new Set(reports.filter((r) => !r.plain).flatMap((r) => r.rewrites));
+    const received = reports.reduce((sum, each) => sum + each.bytes_received[view[side].rank], 0);
+    return html(
+      "span",
+      { class: `costs ${side}` },
+      isPair() && (rewrites.size > 0 || received > 0) && html("b", {}, side),
+      [...rewrites].map(badge),
+      received > 0 && html("span", { class: "muted" }, inBytes(received)),
+    );
+  };
+  return collapsible(
+    module.path,
+    {
+      class: `module${isChanged ? "" : " quiet"}`,
+      "data-path": module.path.slice(1),
+      open: isOpen(module),
+    },
     [
       html("span", { class: "name code" }, name),
       module.nodes.some(isWrong) && badge("wrong"),
-      [...rewrites].map(badge),
-      html("span", { class: "figure" }, received > 0 && inBytes(received)),
-      html("span", { class: "figure" }, plural(module.nodes.length, "node")),
+      shownSides().map(costs),
+      html("span", { class: "figure" }, count),
     ],
-    () => drawItems(module.items, isNarrow),
+    () => drawItems(module.items),
   );
-  details.firstChild.addEventListener("click", () => state.open.set(module.path, !details.open));
-  return details;
 }
 
 function drawFold(run) {
@@ -125,88 +143,77 @@ function drawFold(run) {
     html("span", { class: "code" }, ops.join(", ")),
   );
   const isFew = run.length <= 3 && run.every((node) => node.repeats === null);
-  const open = Boolean(state.search) && isFew;
-  return collapsible({ class: "fold", open }, summary, () => run.map(drawNode));
+  const open = Boolean(view.open[run[0].index] ?? (view.search && isFew));
+  return collapsible(run[0].index, { class: "fold", open }, summary, () => run.map(drawNode));
 }
 
 function drawNode(node) {
-  const { before, after } = state;
-  const [old, now] = [before, after].map((side) => codeOf(node, side));
-  const isPair = before.variant !== after.variant || before.rank !== after.rank;
-  const copies = state.fold ? repeatCounts.get(node.index)?.length : 0;
+  const [old, now] = SIDES.map((name) => codeOf(node, view[name]));
+  const copies = view.fold ? repeatCounts.get(node.index)?.length : 0;
   const notes = [
     node.source,
     node.call > 1 && `call ${node.call}`,
     copies && `runs ${copies + 1}×`,
   ];
-  const choose = () => select(node);
+  const side = (name, kind, lines, others) =>
+    html(
+      "div",
+      { class: kind },
+      html(
+        "div",
+        {},
+        isPair() && [
+          html("div", { class: `head ${name}` }, html("b", {}, name), drawCosts(node, view[name])),
+          drawReasons(node, view[name]),
+        ],
+      ),
+      drawCode(lines, new Set(others)),
+    );
+  const choose = () => commit({ node: node.index }, { isStep: true });
   return html(
     "article",
-    {
-      class: `node${node === state.selected ? " selected" : ""}`,
-      id: `node-${node.index}`,
-      tabindex: 0,
-      onclick: choose,
-      onfocus: choose,
-    },
+    { class: "node", ...pressable(`node-${node.index}`, choose) },
     html(
       "div",
       { class: "head" },
       html("strong", { class: "code" }, node.name),
       html("span", { class: "muted" }, notes.filter(Boolean).join(" · ")),
-      !isPair && drawRewrites(node, after),
+      !isPair() && drawCosts(node, view.after),
     ),
-    !isPair && drawReasons(node, after),
-    html(
-      "div",
-      { class: "sides" },
-      [
-        [before, old, now, "removed"],
-        [after, now, old, "added"],
-      ].map(([side, lines, others, kind]) =>
-        html(
-          "div",
-          { class: kind },
-          html(
-            "div",
-            {},
-            isPair && [
-              html("div", { class: "head" }, drawRewrites(node, side)),
-              drawReasons(node, side),
-            ],
-          ),
-          drawCode(lines, new Set(others)),
-        ),
-      ),
-    ),
+    !isPair() && drawReasons(node, view.after),
+    html("div", { class: "sides" }, [
+      side("before", "removed", old, now),
+      side("after", "added", now, old),
+    ]),
   );
 }
 
-function drawRewrites(node, side) {
+function drawCosts(node, side) {
   const own = reportOf(node, side);
-  const received = `receives ${inBytes(own.bytes_received[side.rank])}`;
-  const error = `error ${own.error === null ? "infinite" : own.error && own.error.toExponential(1)}`;
+  const senders = own.senders[side.rank];
+  const error = own.error === null ? "infinite" : own.error && own.error.toExponential(1);
+  const figures = [
+    (own.wrong || own.error !== null) && `error ${error}`,
+    senders.length && `receives ${inBytes(own.bytes_received[side.rank])}`,
+    `holds ${inBytes(own.memory[side.rank])}`,
+  ];
   return [
     own.wrong && badge("wrong"),
     own.rewrites.map(badge),
-    html(
-      "span",
-      { class: "figure" },
-      [(own.wrong || own.error !== null) && error, own.collectives.length && received]
-        .filter(Boolean)
-        .join(" · "),
-    ),
+    html("span", { class: "figure" }, figures.filter(Boolean).join(" · ")),
   ];
 }
 
 function drawReasons(node, side) {
   const { reasons, layouts } = reportOf(node, side);
   const why = reasons.join("; ");
+  const facts = factsOf(node, side).join("; ");
   return html(
     "div",
     { class: "why" },
     why &&
       html("p", {}, why.replace(/^[a-z](?=[a-z]* )/, (c) => c.toUpperCase()).replace(/\.?$/, ".")),
+    facts && html("p", { class: "facts" }, facts),
     layouts.length > 0 && html("p", { class: "muted" }, `${node.type}: ${layouts.join("; ")}`),
   );
 }
@@ -229,11 +236,11 @@ function drawCode(lines, others) {
   if (lines.length <= LONGEST_LISTING) {
     showAll();
   } else {
-    const more = html(
-      "button",
-      { type: "button", onclick: showAll },
-      `⋯ ${lines.length - 10} more lines`,
-    );
+    const unfold = () => {
+      listing.closest(".node").focus({ preventScroll: true });
+      showAll();
+    };
+    const more = button(false, unfold, {}, `⋯ ${lines.length - 10} more lines`);
     listing.append(...lines.slice(0, 5).map(drawLine), more, ...lines.slice(-5).map(drawLine));
   }
   return listing;

@@ -24,7 +24,7 @@ from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.ir.ops import aliasing
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.windowed import Windowed
-from fxvae.partition.value import RegionRequest
+from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
 
 #: The inputs that the ranks need for some of their outputs, and the function that computes those.
 Patch = tuple[RegionRequest, Callable[[Buffer], Buffer]]
@@ -38,6 +38,9 @@ def overlap_halo_exchange(
     out, windows = windowed.out, windowed.windows
     depths = {dim: _depth(op, window) for dim, window in windowed.sharded.items()}
     if choice is False or x.gathered or min(depths.values()) < 0:
+        return None
+    # State keeps a halo that came whole, and not one that came in strips.
+    if choice is None and _joins_state(x):
         return None
     cores = windowed.sources(out.shards, partial(_core, op))
     # Each rank must own its core, and the op must turn that core into exactly its outputs.
@@ -67,6 +70,16 @@ def overlap_halo_exchange(
         shards = op.builder.call(_overwrite, shards, edge, dim, bounds, returns=replace(shards))
     op.reason += "; the inside of the shard is computed while the halo travels"
     return shards
+
+
+def _joins_state(x: Value, is_part: bool = False) -> bool:
+    """Whether some of the frames of ``x`` were kept by an earlier graph."""
+    match x.lazy:
+        case Reindexed(source) | Squeezed(source):
+            return _joins_state(source, is_part)
+        case Joined(parts):
+            return any(_joins_state(part, is_part=True) for part in parts)
+    return is_part and x.held is not None
 
 
 def _depth(op: RuleContext, window: Window) -> int:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from torch import Tensor
-
 from fxvae.ir.digest import digest
 from fxvae.ir.types import TensorType
 from fxvae.options import OPTIONS, Options
@@ -41,6 +39,15 @@ _UNKNOWN_ORDER = (
 )
 
 
+def option_facts(options: Options) -> dict[str, str]:
+    """Return the options on which all ranks must agree."""
+    return {
+        f"the option {name}": repr(getattr(options, name))
+        for name, option in OPTIONS.items()
+        if not option.is_per_rank
+    } | {"the option grid": str(options.grid or "auto")}
+
+
 class CallChecks:
     """The checks for the calls of one function. They raise ``MismatchError`` on every rank.
 
@@ -53,20 +60,17 @@ class CallChecks:
         cannot_broadcast = has_graph_break and options.inputs == "broadcast"
         self._mode = "check" if cannot_broadcast else options.inputs
         self._advice = _SAME_CALL_IN_PARTS if has_graph_break else _SAME_CALL
-        self._facts = {
-            f"the option {name}": repr(getattr(options, name))
-            for name, option in OPTIONS.items()
-            if not option.is_per_rank
-        } | {"the option grid": str(options.grid or "auto"), "a graph break": str(has_graph_break)}
+        self._facts = option_facts(options) | {"a graph break": str(has_graph_break)}
         self._weights = {place: f"the weights {name}" for place, name in weights.items()}
         self._checked_weights = {} if self._mode == "trust" else self._weights
         #: The address and version of each weight, and the digest of their values at that time.
         self._known_weights: tuple[Hashable, str] = None, ""
         self._warned: set[str] = set()
 
-    def broadcast_inputs(self, inputs: Sequence[Tensor]) -> list[int]:
+    def broadcast_inputs(self, values: Values) -> list[int]:
         """Return the positions of the inputs that the first rank sends to the others."""
-        return [i for i in self._data(inputs) if self._mode == "broadcast" and inputs[i].numel()]
+        data = self._data(values) if self._mode == "broadcast" else ()
+        return [i for i in data if values.inputs[i].numel()]
 
     def check_call(
         self, values: Values, model: Facts | None, origin: CallOrigin
@@ -76,22 +80,23 @@ class CallChecks:
         ``model`` holds the facts of this rank's executable, if it has one. Returns whether all
         ranks are known to hold the same executable and weights, and the thread that calls on each.
         """
-        inputs, data = values.inputs, self._data(values.inputs)
+        inputs, data = values.inputs, self._data(values)
         types = {i: f"{TensorType.of(inputs[i])} ({inputs[i].device.type})" for i in data}
         facts = self._facts | {f"the dtype and shape of {data[i]}": types[i] for i in data}
+        facts |= {f"sharded input {n}": name for n, name in enumerate(values.state.values())}
         versions, weights = self._known_weights
-        is_known = model is not None and versions == self._weight_versions(inputs)
+        is_known = model is not None and versions == self._weight_versions(values)
         own = digest([model, weights]) if is_known else None, self._data_digest(values), origin
         models, digests, origins = zip(*values.sync.agree(facts, self._advice, own), strict=True)
         if len(set(digests)) > 1:
-            values.agree(self._data_values(inputs), self._advice)
+            values.agree(self._data_values(values), self._advice)
         return None not in models and len(set(models)) == 1, origins
 
     def check_model(self, values: Values, model: Facts) -> None:
         """Compare the plans and the weights, after any rank has compiled or changed a weight."""
-        weights = self._checked_weights
+        weights = {i: name for i, name in self._checked_weights.items() if i not in values.state}
         own = digest(values.fingerprints(weights))
-        self._known_weights = self._weight_versions(values.inputs), own
+        self._known_weights = self._weight_versions(values), own
         programs, found = zip(*values.sync.share([digest([model]), own]), strict=True)
         if len(set(programs)) > 1:
             values.sync.agree({**model, **values.facts(weights)}, _SAME_MODEL)
@@ -106,7 +111,7 @@ class CallChecks:
         """
         if self._mode == "check":
             return
-        data, origins = self._data_values(values.inputs), values.sync.share(origin)
+        data, origins = self._data_values(values), values.sync.share(origin)
         if self._mode == "trust":
             if have_raced(origins):
                 values.agree({**data, **self._weights}, _SAME_REQUEST)
@@ -120,17 +125,17 @@ class CallChecks:
             elif may_differ and not values.are_near(data):
                 warn_once("order", _UNKNOWN_ORDER, self._warned)
 
-    def _data(self, inputs: Sequence[Tensor]) -> Named:
-        """Name the inputs that are not weights."""
-        places = [i for i in range(len(inputs)) if i not in self._weights]
+    def _data(self, values: Values) -> Named:
+        """Name the inputs that are neither weights nor sharded."""
+        places = sorted(set(range(len(values.inputs))) - self._weights.keys() - values.state.keys())
         return {i: "the input" if len(places) == 1 else f"input {n}" for n, i in enumerate(places)}
 
-    def _data_values(self, inputs: Sequence[Tensor]) -> Named:
-        return {i: f"the values of {name}" for i, name in self._data(inputs).items()}
+    def _data_values(self, values: Values) -> Named:
+        return {i: f"the values of {name}" for i, name in self._data(values).items()}
 
     def _data_digest(self, values: Values) -> str:
         """Return a digest that differs between ranks if their values must be compared."""
-        data = self._data(values.inputs)
+        data = self._data(values)
         if self._mode == "check":
             return digest(values.fingerprints(data))
         if self._mode == "trust" and self._has_graph_break:
@@ -139,5 +144,6 @@ class CallChecks:
             return digest(Generators(device).state() for device in devices)
         return ""
 
-    def _weight_versions(self, inputs: Sequence[Tensor]) -> Hashable:
-        return tuple((inputs[i].data_ptr(), version_of(inputs[i])) for i in self._checked_weights)
+    def _weight_versions(self, values: Values) -> Hashable:
+        weights = (values.inputs[i] for i in self._checked_weights if i not in values.state)
+        return tuple((x.data_ptr(), version_of(x)) for x in weights)

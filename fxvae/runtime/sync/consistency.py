@@ -31,6 +31,7 @@ from fxvae.errors import (
 from fxvae.ir.digest import digest
 from fxvae.runtime.sync import recovery
 from fxvae.runtime.sync.call_order import CallTracker, order_advice
+from fxvae.runtime.sync.failures import failure_of, grouped, rank_failure, who_failed
 from fxvae.runtime.sync.store_exchange import Epoch, StoreAllGather
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.messages import listed
@@ -41,17 +42,8 @@ Facts = Mapping[str, str]
 #: Seconds to wait, once a connection is lost, to learn which ranks are still there.
 _ROLL_CALL = 1.0
 _MOST_DIFFERENCES = 4
-_LONGEST_FAILURE = 2000
 _NO_RESULT = "So this call has no result on any rank."
 _NEW_GROUP = "The process group has lost its connections: make a new one, or restart the job."
-
-
-class RankOutOfMemoryError(RankFailedError, torch.OutOfMemoryError):
-    """Another rank ran out of memory. Code that catches that, to retry, does so on all ranks."""
-
-
-class RankMemoryLimitError(RankFailedError, MemoryLimitError):
-    """Another rank cannot meet ``memory_limit``. All ranks can retry with ``smallest``."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +105,7 @@ class CallSync:
         self.last: Epoch | None = None
 
     def share(self, value: Any) -> list[Any]:
-        """Return all-gather a value that JSON can hold, and return that of each rank."""
+        """All-gather a value that JSON can hold, and return that of each rank."""
         if self._store is None:
             return [value]
         self._is_over = True
@@ -163,7 +155,7 @@ class CallSync:
             return
         if not recovery.is_lost_connection(error):
             try:
-                ended = self._exchange(_failure_note(error), self._timeout)
+                ended = self._exchange(failure_of(error), self._timeout)
             except GroupError:
                 return
             theirs = _rank_failure(ended, f"{_failures(ended)}\n{_NO_RESULT}")
@@ -187,7 +179,7 @@ class CallSync:
             f"The transport said: {error}"
         ) from error
 
-    def _exchange(self, note: dict[str, Any], timeout: float) -> Epoch:
+    def _exchange(self, note: Mapping[str, Any], timeout: float) -> Epoch:
         assert self._store is not None
         with _reaching_the_store():
             self.last = self._store.exchange(note, self.last, timeout)
@@ -199,6 +191,11 @@ class CallSync:
             return (
                 f"Rank {self._store.rank} came after the others had given up on this call. If "
                 "ranks may be that far apart, raise the option timeout."
+            )
+        if not self._store.gone().isdisjoint(ended.missing):
+            return (
+                f"{_named(ended.missing).capitalize()} took no part in this step. With a leader, "
+                "the ranks work together only inside a call of a split method."
             )
         if self._steps > 1:
             return (
@@ -232,45 +229,24 @@ def _failures(ended: Epoch, lost: bool = True) -> str:
         said |= dict.fromkeys(ended.missing, f"it was interrupted by {ended.interruption}.")
     if lost and not said:
         said = {rank: _NEW_GROUP for rank, note in ended.notes.items() if "lost" in note}
-    lines = (f"{_named(ranks).capitalize()} failed: {text}" for text, ranks in _grouped(said))
-    return "\n".join(lines)
-
-
-def _failure_note(error: Exception) -> dict[str, Any]:
-    return {
-        "failure": f"{type(error).__name__}: {error}"[:_LONGEST_FAILURE],
-        "out of memory": isinstance(error, torch.OutOfMemoryError),
-        "smallest": error.smallest if isinstance(error, MemoryLimitError) else None,
-    }
+    return who_failed(said)
 
 
 def _rank_failure(ended: Epoch, message: str) -> RankFailedError:
-    """Return the error for the other ranks. It can be retried if all failures can."""
-    notes = [note for note in ended.notes.values() if "failure" in note]
-    if notes and not ended.interruption:
-        if all(note["out of memory"] for note in notes):
-            return RankOutOfMemoryError(message)
-        if all(note["smallest"] is not None for note in notes):
-            return RankMemoryLimitError(message, max(note["smallest"] for note in notes))
-    return RankFailedError(message)
+    failures = [note for note in ended.notes.values() if "failure" in note]
+    return rank_failure(() if ended.interruption else failures, message)
 
 
 def _differences(facts: Mapping[int, Facts]) -> str:
     lines = []
     for name in dict.fromkeys(name for own in facts.values() for name in own):
-        sides = _grouped({rank: own.get(name, "none") for rank, own in facts.items()})
+        sides = grouped({rank: own.get(name, "none") for rank, own in facts.items()})
         if len(sides) > 1:
-            found = "; ".join(f"{value} on {_named(ranks)}" for value, ranks in sides)
+            found = "; ".join(f"{value} on {ranks}" for value, ranks in sides)
             lines.append(f"  {name}: {found}")
     if len(lines) > _MOST_DIFFERENCES:
         lines[_MOST_DIFFERENCES:] = [f"  and {len(lines) - _MOST_DIFFERENCES} more"]
     return "\n".join(lines)
-
-
-def _grouped(values: Mapping[int, str]) -> list[tuple[str, list[int]]]:
-    """Return each distinct value, with the ranks that have it."""
-    distinct = dict.fromkeys(values.values())
-    return [(value, [rank for rank in values if values[rank] == value]) for value in distinct]
 
 
 def _named(ranks: Iterable[int]) -> str:

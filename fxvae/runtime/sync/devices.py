@@ -26,9 +26,8 @@ def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     name = backend_name(group.process_group, device)
     everyone = sync.share(_identity(device) if name in _EXCLUSIVE else None)
     users: dict[str, list[int]] = {}
-    for rank, identity in zip(
-        dist.get_process_group_ranks(group.process_group), everyone, strict=True
-    ):
+    ranks = dist.get_process_group_ranks(group.process_group)
+    for rank, identity in zip(ranks, everyone, strict=True):
         if identity:
             users.setdefault(identity, []).append(rank)
     if shared := [f"{listed('rank', r)} share {what}" for what, r in users.items() if len(r) > 1]:
@@ -41,7 +40,9 @@ def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
             )
         )
     if name == "hccl" and None not in everyone:
-        backend_of(group.process_group, device).get_hccl_comm_name(dist.get_rank(), init_comm=True)
+        backend_of(group.process_group, device).get_hccl_comm_name(
+            ranks[group.rank], init_comm=True
+        )
 
 
 def _identity(device: torch.device) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from fxvae.runtime.sync.groups import private_groups
 from fxvae.support._torch.dynamo import dynamo_is_compiling
 
 #: Seconds between two beats.
@@ -26,7 +27,7 @@ def start() -> None:
     """
     global _thread
     with _lock:
-        if _has_peers() and not (_thread and _thread.is_alive()):
+        if _homes() and not (_thread and _thread.is_alive()):
             _thread = threading.Thread(target=_beat, name="fxvae-heartbeat", daemon=True)
             _thread.start()
 
@@ -42,24 +43,37 @@ def compiling() -> Iterator[None]:
         _compilations.remove(this)
 
 
-def beats(rank: int) -> int:
-    """Return a count that rises while the process with this global rank compiles."""
-    return _add(rank, 0)
+def is_compiling() -> bool:
+    return bool(_compilations) or dynamo_is_compiling()
 
 
-def _has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def reader(group: dist.ProcessGroup) -> Callable[[int], int]:
+    """Return a function that gives a rank's count of beats, which rises while it compiles."""
+    home = group if group in private_groups else dist.group.WORLD or group
+    store = home.get_group_store()
+    return lambda rank: store.add(_key(rank), 0)
 
 
-def _add(rank: int, amount: int) -> int:
-    world = dist.group.WORLD
-    return world.get_group_store().add(f"fxvae/heartbeat/{rank}", amount) if world else 0
+def _key(rank: int) -> str:
+    return f"fxvae/heartbeat/{rank}"
+
+
+def _homes() -> list[dist.ProcessGroup]:
+    """Return the groups in whose stores this process beats. The default one serves its parts."""
+    world = dist.group.WORLD if dist.is_available() else None
+    return [group for group in (world, *private_groups) if group and group.size() > 1]
 
 
 def _beat() -> None:
-    # The group may be destroyed, or its store lost, at any time. The next call reports that.
-    with suppress(RuntimeError, ValueError):
-        while _has_peers():
-            if _compilations or dynamo_is_compiling():
-                _add(dist.get_rank(), 1)
-            time.sleep(INTERVAL)
+    while _homes():
+        if is_compiling():
+            _beat_once()
+        time.sleep(INTERVAL)
+
+
+def _beat_once() -> None:
+    for group in _homes():
+        # The group may be destroyed, or its store lost, at any time. The next call reports that.
+        with suppress(RuntimeError, ValueError, KeyError):
+            rank = dist.get_process_group_ranks(group)[group.rank()]
+            group.get_group_store().add(_key(rank), 1)

@@ -17,7 +17,7 @@ from __future__ import annotations
 import json
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -50,8 +50,11 @@ class StoreAllGather:
     """One rank's side of the all-gathers on one group's store."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.rank: int = dist.get_rank()
         self.ranks: list[int] = dist.get_process_group_ranks(group)
+        self.rank = self.ranks[group.rank()]
+        #: Returns the ranks that are known to have left this call. Nobody waits for those.
+        self.gone: Callable[[], Set[int]] = frozenset
+        self._beats = heartbeat.reader(group)
         #: Held for a whole call, as the calls of two threads must not interleave.
         self.lock = threading.Lock()
         #: The last epoch in which this rank has posted during its present call.
@@ -76,8 +79,9 @@ class StoreAllGather:
         kind = f"note/{number % 2}"
         self._store.set(f"{kind}/{self.rank}", json.dumps([number, note]))
         self.posted = number
-        deadline = _Deadline(timeout)
+        deadline = _Deadline(timeout, self._beats)
         while True:
+            gone = self.gone()  # Before the notes, which then hold all that those ranks posted.
             # The state comes first, so the notes are at least as new as its verdict.
             state, *posted = self._store.multi_get(["state", *self._keys(kind)])
             entries = zip(self.ranks, map(json.loads, posted), strict=True)
@@ -92,7 +96,7 @@ class StoreAllGather:
                     missing if is_verdict or interruption else [self.rank],
                     interruption,
                 )
-            overdue = deadline.overdue(absent)
+            overdue = [rank for rank in absent if rank in gone] or deadline.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):
                     return Epoch(number, notes, overdue)
@@ -119,13 +123,13 @@ class StoreAllGather:
             return
         with suppress(RuntimeError):  # The call has its verdict, whatever becomes of the store.
             self._store.set(f"left/{self.rank}", json.dumps([last.number, None]))
-            deadline = _Deadline(_LINGER)
+            deadline = _Deadline(_LINGER, self._beats)
             while self.rank == 0 and deadline.waited < _LINGER and any(self._readers(last)):
                 deadline.pause()
 
     def _readers(self, last: Epoch) -> Iterator[bool]:
         for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
-            yield rank in last.notes and json.loads(left)[0] < last.number
+            yield rank in last.notes.keys() - self.gone() and json.loads(left)[0] < last.number
 
     def _close(self, state: bytes, number: int, missing: list[int], interruption: str = "") -> bool:
         """Return whether the epoch has ended with this verdict, as opposed to another rank's."""
@@ -139,8 +143,8 @@ class StoreAllGather:
 class _Deadline:
     """Gives each rank ``timeout`` seconds from the last sign that it is compiling."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, beats_of: Callable[[int], int]) -> None:
+        self._timeout, self._beats_of = timeout, beats_of
         self._start = time.monotonic()
         self._next_look = min(heartbeat.INTERVAL, timeout / 4)
         self._beats: dict[int, int] = {}
@@ -155,7 +159,7 @@ class _Deadline:
         if self._next_look <= waited < LONGEST_COMPILE:
             self._next_look = waited + heartbeat.INTERVAL
             for rank in absent:
-                beats = heartbeat.beats(rank)
+                beats = self._beats_of(rank)
                 if self._beats.get(rank, beats) != beats:
                     self._signs[rank] = waited
                 self._beats[rank] = beats

@@ -6,7 +6,7 @@ numbers, with 0 for all other values. A number that reaches any other op has bee
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +50,10 @@ class Unread:
         """Return the input with zeros in place of these elements."""
         return torch.where(self.mask.to(x.device), x.new_zeros(()), x.detach())
 
-    def copy_into(self, outputs: list[Tensor], x: Tensor) -> None:
-        """Replace ``outputs`` by ones that have their copies of these elements from ``x``."""
-        for place, (mask, sources) in self.copies.items():
+    def copy_into(self, outputs: list[Tensor], x: Tensor, sharded: Collection[int]) -> None:
+        """Replace the whole ``outputs`` by ones with their copies of these elements from ``x``."""
+        for place in self.copies.keys() - sharded:
+            mask, sources = self.copies[place]
             own = x.detach().reshape(-1)[sources.to(x.device)]
             outputs[place] = outputs[place].clone()
             outputs[place][mask.to(x.device)] = own

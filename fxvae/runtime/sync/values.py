@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -30,8 +30,14 @@ class Values:
     """
 
     def __init__(
-        self, sync: CallSync, inputs: Sequence[Tensor], unread: Callable[[int], Unread | None]
+        self,
+        sync: CallSync,
+        inputs: Sequence[Tensor],
+        unread: Callable[[int], Unread | None],
+        state: Mapping[int, str],
     ) -> None:
+        #: The inputs that are sharded, each with what identifies it on all ranks.
+        self.state = state
         self.sync, self.inputs, self._find_unread = sync, inputs, unread
         self._own: dict[int, Unread] = {}
 
@@ -65,11 +71,13 @@ class Values:
             for a, b in zip(first, other, strict=True)
         )
 
-    def with_own_copies(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def with_own_copies(
+        self, outputs: Sequence[Tensor], sharded: Collection[int]
+    ) -> Sequence[Tensor]:
         """Return the outputs, with this rank's own values wherever they copy unread elements."""
         restored = list(outputs)
         for place, unread in self._own.items():
-            unread.copy_into(restored, self.inputs[place])
+            unread.copy_into(restored, self.inputs[place], sharded)
         return restored
 
     def _differing(self, named: Named) -> Named:

@@ -22,9 +22,11 @@ with explaining_missing_names():
     from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+    from torch.utils._pytree import tree_flatten as tree_flatten
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_structure as tree_structure
+    from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 DATA_DEPENDENT_ERRORS = (
     fake_tensor.DataDependentOutputException,
@@ -116,6 +118,11 @@ def version_of(tensor: torch.Tensor) -> int:
 def below_autograd() -> Any:
     """Return a context in which ops skip autograd, and still make ordinary tensors."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def untracked_views() -> Any:
+    """Return a context in which a view of a weight need not share the weight's version counter."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -65,6 +66,26 @@ def as_only_rank(rank: int, size: int) -> Iterator[str]:
         yield dist.distributed_c10d._get_default_group().group_name
     finally:
         dist.destroy_process_group()
+
+
+def standalone_group(
+    backends: str, store: Any, ranks: Sequence[int], rank: int, name: Any, timeout: timedelta
+) -> Any:
+    """Join a group of ``ranks``. Unlike ``new_group``, it needs no other rank or default group."""
+    c10d: Any = torch.distributed.distributed_c10d
+    world = c10d._world.default_pg
+    bound = world and world.bound_device_id
+    if bound:  # Or NCCL would split the default group's communicator, for which all ranks call.
+        world.bound_device_id = None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks), ranks.index(rank), [], backends, store, name, timeout=timeout
+        )
+    finally:
+        if bound:
+            world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {each: place for place, each in enumerate(ranks)}
+    return group
 
 
 def existing_groups() -> list[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -91,6 +92,20 @@ def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
     from torch._dynamo import exc
 
     return exc.Unsupported, exc.TorchDynamoException
+
+
+@contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Make ``torch.compiler.is_compiling()`` true, by which models avoid kernels of their own."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    compiler: Any = torch.compiler
+    with compile_lock:  # The flag is one for all threads, and Dynamo sets it too.
+        before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+        try:
+            yield
+        finally:
+            compiler._is_compiling_flag = before
 
 
 def uncompiled(module: Any) -> Any:

@@ -65,7 +65,7 @@ def describe_break(reason: str, stack: Sequence[traceback.FrameSummary] | None) 
     explained = re.search(r"Explanation: (?!Dynamo does not support this\.)(.+)", reason)
     sentence = (explained[1] if explained else reason.strip().partition("\n")[0]).split(". ")[0]
     sentence = re.sub(r" at 0x\w+| in file `.*?`", "", sentence).rstrip(". ")
-    place = _place(stack or ())
+    place = user_place(stack or ())
     return f"{sentence} ({place})" if place else sentence
 
 
@@ -151,7 +151,7 @@ def _on_end(_: object) -> None:
     error = sys.exception()
     if len(convert_frame.output_codes.seen) > compiled:
         reasons = utils.graph_break_reasons[breaks:][-1:]
-        if not reasons or not _place(reasons[0].user_stack or ()):
+        if not reasons or not user_place(reasons[0].user_stack or ()):
             return
         cause = describe_break(reasons[0].reason, reasons[0].user_stack)
     elif code.co_filename.startswith(_PLUMBING):
@@ -212,7 +212,7 @@ def _skipped(code: CodeType, cause: str) -> str:
     return f"{cause}, for which Dynamo skips {_name(code)}() from {_start_of(code)} on"
 
 
-def _place(stack: Sequence[traceback.FrameSummary]) -> str:
+def user_place(stack: Sequence[traceback.FrameSummary]) -> str:
     """Return the innermost line that is in neither torch, fxvae nor the standard library."""
     for frame in reversed(stack):
         is_standard = frame.filename.startswith(sysconfig.get_path("stdlib"))

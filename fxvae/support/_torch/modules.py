@@ -12,6 +12,13 @@ from torch.nn.modules import module as every_module
 CALL_OVERRIDE = "_compiled_call_impl"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+#: The dicts in which a module keeps its tensors, and those for the code that it calls.
+TENSOR_TABLES = ("_parameters", "_buffers")
+CODE_TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+#: What else torch keeps on every module, and what hooks that move weights add. It changes no value.
+BOOKKEEPING = {*vars(nn.Module()), CALL_OVERRIDE, "_hf_hook", "_diffusers_hook"} - {
+    "training", *TENSOR_TABLES, *CODE_TABLES
+}  # fmt: skip
 
 
 def hook_counts(modules: Sequence[nn.Module]) -> Hashable:
@@ -23,6 +30,10 @@ def hook_counts(modules: Sequence[nn.Module]) -> Hashable:
         if (hooks := vars(module)[kind])
     )
     return *counts, *(len(getattr(every_module, f"_global{kind}")) for kind in _HOOKS)
+
+
+def has_hooks(modules: Sequence[nn.Module]) -> bool:
+    return hook_counts(modules) != (0,) * len(_HOOKS)
 
 
 def has_own_weights(module: nn.Module) -> bool:

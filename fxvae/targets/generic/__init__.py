@@ -18,6 +18,7 @@ from fxvae.targets.generic.executor import Executor
 from fxvae.targets.generic.kernel_cache import kernels_for
 from fxvae.targets.generic.reuse import live_bytes
 from fxvae.targets.generic.schedule import schedule
+from fxvae.targets.generic.steps import Schedule
 
 
 def compile_generic(
@@ -28,7 +29,12 @@ def compile_generic(
     return Executor(scheduled, kernels_for(scheduled.launches, settings))
 
 
+def predicted_schedule(module: fx.GraphModule) -> Schedule:
+    """The calls that ``compile_generic(module, ...)`` would make. The graph is changed."""
+    inputs = [type_of(x).on("meta").empty() for x in module.graph.find_nodes(op="placeholder")]
+    return schedule(module.graph, inputs)
+
+
 def peak_bytes(module: fx.GraphModule) -> int:
     """The most memory that ``compile_generic(module, ...)`` would allocate at once."""
-    inputs = [type_of(x).on("meta").empty() for x in module.graph.find_nodes(op="placeholder")]
-    return max(live_bytes(schedule(module.graph, inputs).lifetimes()))
+    return max(live_bytes(predicted_schedule(module).lifetimes()))

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxvae.capture.strides import without_broadcast
 from fxvae.support._torch.symbolic import restrided
 from fxvae.support.trees import map_leaves
+from fxvae.targets.donation import taken
 from fxvae.targets.generic.kernel import ALIGNMENT, Launch
 from fxvae.targets.generic.kernel_cache import Compiled
 from fxvae.targets.generic.reuse import share_memory
@@ -49,7 +50,10 @@ class Executor:
         ends: dict[Storage, int] = {}
         for storage, life in schedule.lifetimes().items():
             first = self._instructions[life.start]
-            if storage not in self._hosts and storage not in first.step.returned:
+            if storage not in self._hosts and storage not in (
+                *first.step.returned,
+                *schedule.donated,
+            ):
                 first.allocate.append(storage)
             ends[self._hosts.get(storage, storage)] = life[-1]
         for storage, end in ends.items():
@@ -58,7 +62,7 @@ class Executor:
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         memory: _Memory = dict(self._constants)
-        _store(memory, self.schedule.inputs, inputs)
+        _store(memory, self.schedule.inputs, map(taken, inputs))
         tensor = partial(_tensor, memory, self._hosts)
         for allocate, call, step, free in self._instructions:
             for new in allocate:

@@ -26,6 +26,7 @@ from fxvae.support.trees import map_leaves
 from fxvae.targets.generic.copies import batch_copies
 from fxvae.targets.generic.decompose import decompose
 from fxvae.targets.generic.fusion import CASTS, Fusion, fuse, is_broadcast
+from fxvae.targets.generic.kernel import Kernel
 from fxvae.targets.generic.loops import LoopNest
 from fxvae.targets.generic.placement import Placement
 from fxvae.targets.generic.steps import Schedule, Step
@@ -68,7 +69,10 @@ def schedule(graph: fx.Graph, inputs: Sequence[Tensor]) -> Schedule:
         else:
             _HANDLERS.get(call.target, _Scheduler.call)(scheduler, call)
     outputs = list(map(scheduler.output, outputs_of(graph)))
-    return batch_copies(Schedule(given, scheduler.constants, scheduler.steps, outputs))
+    pairs = zip(placeholders, given, strict=True)
+    donated = [view.storage for node, view in pairs if info_of(node).is_donated]
+    steps, kernels = scheduler.steps, scheduler.kernels
+    return batch_copies(Schedule(given, scheduler.constants, steps, outputs, donated, kernels))
 
 
 class _Scheduler:
@@ -76,6 +80,7 @@ class _Scheduler:
         self.time = 0
         self.steps: list[Step] = []
         self.constants: dict[Storage, Tensor] = {}
+        self.kernels: dict[str, Kernel] = {}
         self._placement = placement
         #: Mostly views. A call with several results has a tuple, and a subgraph stands for itself.
         self._values: dict[fx.Node, Any] = {}
@@ -121,6 +126,7 @@ class _Scheduler:
         read = {x: readable[view] for x, view in operands.items()}
         self.steps.append(Step(*nest.launch(read, results, self._number)))
         for node in fusion.nodes:
+            self.kernels[node.name] = self.steps[-1].action.kernel
             if node in results:
                 self._bind(node, results[node])
             elif is_broadcast(node) and node.args[0] in self._values:

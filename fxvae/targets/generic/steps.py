@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fxvae.support.trees import leaves
-from fxvae.targets.generic.kernel import Launch
+from fxvae.targets.generic.kernel import Kernel, Launch
 from fxvae.targets.generic.views import Storage, View
 
 
@@ -43,6 +43,10 @@ class Schedule:
     constants: Mapping[Storage, Tensor]
     steps: Sequence[Step]
     outputs: Sequence[View]
+    #: The storages of inputs that are freed after their last use, as if they were the call's own.
+    donated: Sequence[Storage] = ()
+    #: The kernel of each node that is fused, by the node's name. Only reports read this.
+    kernels: Mapping[str, Kernel] = field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:
@@ -53,9 +57,9 @@ class Schedule:
 
         Those of the outputs reach one past the last step.
         """
-        given = {*(view.storage for view in self.inputs), *self.constants}
+        given = {*(view.storage for view in self.inputs), *self.constants} - {*self.donated}
         used = [[*step.arguments, *step.returned] for step in self.steps]
-        lives: dict[Storage, range] = {}
+        lives = dict.fromkeys(self.donated, range(1))
         for time, storages in enumerate([*used, _storages(list(self.outputs))]):
             for storage in storages:
                 if storage not in given:

@@ -77,7 +77,7 @@ def test_unread_elements_change_no_result_but_their_own_copies(function, count):
             return list(torch.fx.GraphModule(program.constants, program.graph)(*inputs))
 
         outputs = run(unread.blanked(room))
-        unread.copy_into(outputs, room)
+        unread.copy_into(outputs, room, sharded=())
         torch.testing.assert_close(outputs, run(room), rtol=0, atol=0)
 
 

@@ -1,0 +1,165 @@
+"""Captures a function by running it once under the recorder, without Dynamo.
+
+Logging, context variables and progress bars simply run, so there are no graph breaks. But there are
+no guards either: the caller must know when the Python state that the function reads has changed.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxvae.capture.inputs import fake_like
+from fxvae.capture.recorder import Recorder
+from fxvae.capture.results import Results, Sharing, find_bases
+from fxvae.capture.subclasses import is_wrapper
+from fxvae.capture.trace import restoring_modes
+from fxvae.errors import CaptureError
+from fxvae.ir.metadata import Source
+from fxvae.ir.program import Program
+from fxvae.support._torch.dispatch import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    tree_map,
+    untracked_views,
+)
+from fxvae.support._torch.dynamo import as_if_compiling
+from fxvae.support._torch.frames import user_place
+from fxvae.support.trees import map_leaves, tensors_in
+
+_is_pretending: ContextVar[bool] = ContextVar("running on tensors with no values", default=False)
+_PLUMBING = (f"{torch.__path__[0]}/", f"{PurePath(__file__).parents[1]}/")
+
+
+@dataclass(frozen=True)
+class Recording:
+    program: Program
+    results: Results
+    #: The program's inputs: the tensors among the arguments, and then all others that it reads.
+    inputs: list[Tensor]
+    #: What the function returned. The fake tensors in it are the ``outputs``.
+    result: Any
+    outputs: list[Tensor]
+
+
+@contextmanager
+def pretending() -> Iterator[None]:
+    """Run the model's code on tensors that have no values. Composite ops then arrive whole."""
+    token = _is_pretending.set(True)
+    try:
+        with as_if_compiling(), restoring_modes(), torch.inference_mode(), untracked_views():
+            yield
+    finally:
+        _is_pretending.reset(token)
+
+
+def is_pretending() -> bool:
+    return _is_pretending.get()
+
+
+def record(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    has_rule: Callable[[OpOverload], bool],
+    models: Sequence[nn.Module],
+) -> Recording:
+    """Capture one call, which computes nothing. The ``models`` name its weights and layers.
+
+    The function may store fake tensors. It is for the caller to undo that.
+    """
+    recorder = _Recorder(has_rule, models)
+    try:
+        with pretending(), FakeTensorMode(allow_non_fake_inputs=True):
+            args, kwargs = tree_map(recorder.stand_in, (args, kwargs))
+            arguments = len(recorder.inputs)
+            with recorder:
+                result = fn(*args, **kwargs)
+            outputs: list[Tensor] = [x for x in tensors_in(result) if isinstance(x, FakeTensor)]
+            inputs = [recorder.alias(fake) for _, fake in recorder.inputs.values()]
+            mutated = tuple(i for i, each in enumerate(inputs) if each.node.op != "placeholder")
+            returned = [(recorder.alias(x), False) for x in outputs]
+            bases, tensors = find_bases(returned, inputs, Sharing.NONE, exact_strides=False)
+            aliases = [*(inputs[place] for place in mutated), *bases]
+            recorder.graph.output(tuple(map(recorder.read, aliases)))
+    except DATA_DEPENDENT_ERRORS as error:
+        place = user_place(traceback.extract_tb(error.__traceback__))
+        raise CaptureError(
+            f"the code at {place} needs the values of a tensor, to branch on or as a number"
+        ) from None
+    recorder.graph.eliminate_dead_code()
+    program = Program(
+        recorder.graph,
+        recorder.constants,
+        activations=tuple(place < arguments for place in range(len(inputs))),
+        mutated=mutated,
+        dim_orders=tuple(alias.memory.dim_order for alias in aliases),
+    )
+    results = Results(mutated, tuple(bases.values()), tuple(tensors), (next,) * len(outputs), False)
+    return Recording(program, results, [x for x, _ in recorder.inputs.values()], result, outputs)
+
+
+class _Recorder(Recorder):
+    """Makes an input of each real tensor that it meets, and reads ops' sources off the stack."""
+
+    def __init__(self, has_rule: Callable[[OpOverload], bool], models: Sequence[nn.Module]) -> None:
+        super().__init__(has_rule)
+        #: Each real tensor and its fake, by the real one's id.
+        self.inputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self._paths = {id(m): path for model in models for path, m in model.named_modules()}
+        self._names = {
+            id(x): name.replace(".", "_")
+            for model in models
+            for name, x in (*model.named_parameters(), *model.named_buffers())
+        }
+        self._last_input: fx.Node | None = None
+        self._is_nested = False
+
+    def stand_in(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or isinstance(x, FakeTensor) or is_wrapper(x):
+            return x
+        if id(x) not in self.inputs:
+            self.inputs[id(x)] = x, (fake := fake_like(x, keep_offset=False))
+            last, graph = self._last_input, self.graph
+            with graph.inserting_after(last) if last else graph.inserting_before():
+                self.add_input(self._names.get(id(x), f"input_{len(self.inputs)}"), fake)
+            self._last_input = self.alias(fake).node
+        return self.inputs[id(x)][1]
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if op is torch.ops.prim.device.default:
+            return op(*args)
+        if op is not torch.ops.aten.lift_fresh.default:  # Its argument is a constant.
+            args, kwargs = map_leaves(self.stand_in, (args, kwargs))
+        was_nested, self._is_nested = self._is_nested, True
+        try:
+            if not was_nested:
+                self.source = self._source()
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        finally:
+            self._is_nested = was_nested
+
+    def _source(self) -> Source:
+        """Return the innermost line of the model's code, and the innermost module."""
+        frame, line, path = inspect.currentframe(), None, None
+        while frame and frame.f_code is not record.__code__ and None in (line, path):
+            code = frame.f_code
+            if line is None and not code.co_filename.startswith(_PLUMBING):
+                line = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}'
+            if path is None and code.co_name == "forward" and code.co_argcount:
+                path = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
+            frame = frame.f_back
+        return Source({path: (f"L['self'].{path}", nn.Module)} if path else None, line)

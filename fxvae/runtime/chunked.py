@@ -1,0 +1,244 @@
+"""Plans and runs the chunks of a clip in turn. Their state stays sharded in between."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from fxvae.capture.results import Results
+from fxvae.cost.memory import ClipMemory
+from fxvae.geometry.layout import Holding
+from fxvae.ir.digest import digest
+from fxvae.ir.metadata import type_of
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
+from fxvae.options import Options
+from fxvae.partitioned import PartitionedProgram, Role
+from fxvae.pipeline import plan_program
+from fxvae.runtime.audit import note_graph
+from fxvae.runtime.compiled_function import Planned, build_executable
+from fxvae.runtime.dispatch import Dispatcher
+from fxvae.runtime.executable import Executable
+from fxvae.runtime.observation import record
+from fxvae.runtime.sync.groups import find_group
+from fxvae.streaming.chunks import Chunk
+from fxvae.support.group_info import GroupInfo
+from fxvae.targets.donation import Donated
+from fxvae.targets.weight_cache import checking_weights_once
+
+#: How the ranks hold each tensor of the state. None for one that each has in full.
+Holdings = tuple[Holding | None, ...]
+#: Makes the tensors that the pieces of the results are written into, given their types.
+Allocate = Callable[[Sequence[TensorType]], Sequence[Tensor]]
+
+
+@dataclass
+class Cursor:
+    """How far a clip has come, and this rank's share of the state there."""
+
+    chunks: int = 0
+    state: list[Tensor] = field(default_factory=list)
+    holdings: Holdings = ()
+    #: Names the state, alike on all ranks. None while it is half updated.
+    identity: str | None = "the start of a clip"
+    #: Given only for a whole clip, whose state is not needed afterwards.
+    allocate: Allocate | None = None
+
+    def advance(self, chunk: Chunk, run: Callable[..., Sequence[Tensor]]) -> list[Donated]:
+        """Give the state away to a chunk, take its new state, and return its pieces of results."""
+        donated = [Donated(self.state[i]) for i in chunk.reads]
+        self.state = [self.state[i] for i in chunk.carries]
+        outputs = run(*donated)
+        self.state += outputs[len(chunk.dims) : len(chunk.program.outputs)]
+        return list(map(Donated, outputs[: len(chunk.dims)]))
+
+
+class Clip(NamedTuple):
+    """Which input has the frames, and along which dim."""
+
+    place: int
+    dim: int
+
+
+#: Plans a program, given its key, how its donated inputs are held, and its role.
+_Planner = Callable[[Program, Hashable, Holdings, Role], PartitionedProgram]
+
+
+def plan_chunks(
+    chunks: Sequence[Chunk], world_size: int, options: Options
+) -> list[PartitionedProgram]:
+    """Plan a whole clip, for a report."""
+    plans: dict[Hashable, PartitionedProgram] = {}
+
+    def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
+        if (key, held) not in plans:
+            plans[key, held] = _plan(program, held, role, world_size, options, is_report=True)
+        return plans[key, held]
+
+    return _in_turn(chunks, (), plan)[0]
+
+
+def _plan(
+    program: Program,
+    held: Holdings,
+    role: Role,
+    world_size: int,
+    options: Options,
+    *,
+    is_report: bool = False,
+) -> PartitionedProgram:
+    pairs = zip(sorted(program.donated), held, strict=True)
+    program = replace(program, held={place: holding for place, holding in pairs if holding})
+    results = Results(mutated=(), layouts=(), tensors=(), wrappers=(), trains=False)
+    planned = plan_program(program, results, world_size, options, is_report=is_report)
+    return replace(planned, role=role)
+
+
+def _in_turn(
+    chunks: Sequence[Chunk], holdings: Holdings, plan: _Planner
+) -> tuple[list[PartitionedProgram], Holdings]:
+    """Return the plans of each chunk and of its delivery, and how the state is held in the end."""
+    plans: list[PartitionedProgram] = []
+    for chunk in chunks:
+        planned = plan(chunk.program, chunk.key, tuple(holdings[i] for i in chunk.reads), "chunk")
+        made = tuple(map(planned.plan.holdings.get, sorted(chunk.program.kept)))
+        count, delivery = len(chunk.dims), chunk.delivery
+        key = *map(type_of, delivery.inputs), delivery.dim_orders
+        plans += planned, plan(delivery, key, made[:count], "delivery")
+        holdings = *(holdings[i] for i in chunk.carries), *made[count:]
+    return plans, holdings
+
+
+@dataclass(frozen=True)
+class _Sequence(Executable):
+    #: Each chunk, and then its delivery.
+    parts: Sequence[Planned]
+    holdings: Holdings
+
+
+#: Programs that some sequence still runs. Recordings of one model at one size share them.
+_compiled: WeakValueDictionary[Hashable, Planned] = WeakValueDictionary()
+
+
+class ChunkedFunction:
+    """Runs any number of chunks as one call of the ranks. ``weights`` names those inputs."""
+
+    def __init__(self, options: Options, clip: Clip, weights: Mapping[int, str]) -> None:
+        self._options, self._clip = options, clip
+        self._dispatcher = Dispatcher[_Sequence](options, weights)
+
+    def __call__(
+        self, chunks: Sequence[Chunk], inputs: Sequence[Tensor], cursor: Cursor
+    ) -> Sequence[Tensor]:
+        """Return the results for the frames in ``inputs``, and move ``cursor`` past them."""
+        assert cursor.identity
+        group = find_group(self._options.group)
+        key = *(chunk.key for chunk in chunks), cursor.holdings
+        build = partial(self._build, chunks, cursor.holdings, group)
+        state = {len(inputs): cursor.identity}
+        built, outputs, call = self._dispatcher(group, key, [*inputs, cursor], build, state=state)
+        cursor.chunks, cursor.holdings = cursor.chunks + len(chunks), built.holdings
+        cursor.identity = f"the state after {cursor.chunks} frames, of call {call}"
+        for part in built.parts:
+            record(part.partition)
+        note_graph(built.parts[-2].audited)
+        return outputs
+
+    def _build(
+        self, chunks: Sequence[Chunk], holdings: Holdings, group: GroupInfo, inputs: Sequence[Any]
+    ) -> _Sequence:
+        parts: list[Planned] = []
+
+        def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
+            given = self._with_frames(inputs[:-1], program, 0) if role == "chunk" else []
+            key = key, held, group, repr(self._options), *(x.stride() for x in given)
+            if (part := _compiled.get(key)) is None:
+                planned = _plan(program, held, role, group.size, self._options)
+                examples = [*given, *_blank_state(planned, group.rank)]
+                part = _compiled[key] = build_executable(planned, group, examples)
+            parts.append(part)
+            return part.partition
+
+        plans, after = _in_turn(chunks, holdings, plan)
+        steps = list(range(len(parts)))
+        if ClipMemory.of([each.plan for each in plans], 0).is_late:
+            steps = steps[::2] + steps[1::2]
+        return _Sequence(
+            run=partial(self._run, chunks, parts, steps, group.rank),
+            device=parts[0].device,
+            facts={name: digest(part.facts[name] for part in parts) for name in parts[0].facts},
+            schedule=[exchange for step in steps for exchange in parts[step].schedule],
+            generators=None,
+            parts=parts,
+            holdings=after,
+        )
+
+    def _run(
+        self,
+        chunks: Sequence[Chunk],
+        parts: Sequence[Planned],
+        steps: Sequence[int],
+        rank: int,
+        *inputs: Any,
+    ) -> Sequence[Tensor]:
+        """Run the ``parts`` in the order of ``steps``."""
+        *given, cursor = inputs
+        dims, deliveries = chunks[0].dims, [part.partition.plan for part in parts[1::2]]
+        types = [
+            _joined([p.outputs[i].on(rank) for p in deliveries], d) for i, d in enumerate(dims)
+        ]
+        pieces: deque[list[Donated]] = deque()
+        results: Sequence[Tensor] = ()
+        start, written = 0, [0] * len(dims)
+        cursor.identity = None
+        with checking_weights_once():
+            for step in steps:
+                chunk, run = chunks[step // 2], parts[step].run
+                if step % 2 == 0:
+                    own = self._with_frames(given, chunk.program, start)
+                    start += own[self._clip.place].shape[self._clip.dim]
+                    pieces.append(cursor.advance(chunk, partial(run, *own)))
+                    if cursor.allocate and step == len(parts) - 2:
+                        cursor.state.clear()
+                elif len(chunks) == 1:
+                    return run(*pieces.popleft())[: len(dims)]
+                else:
+                    results = results or (cursor.allocate or partial(dense, chunk))(types)
+                    for i, piece in enumerate(run(*pieces.popleft())[: len(dims)]):
+                        results[i].narrow(dims[i], written[i], piece.shape[dims[i]]).copy_(piece)
+                        written[i] += piece.shape[dims[i]]
+        return results
+
+    def _with_frames(self, inputs: Sequence[Tensor], program: Program, start: int) -> list[Tensor]:
+        """Return the inputs with only the frames of one chunk."""
+        place, dim = self._clip
+        type_ = type_of(program.inputs[place])
+        frames = type_.empty().copy_(inputs[place].narrow(dim, start, type_.shape[dim]))
+        return [frames if i == place else x for i, x in enumerate(inputs)]
+
+
+def _blank_state(planned: PartitionedProgram, rank: int) -> list[Tensor]:
+    plan = planned.plan
+    inputs = plan.program.inputs
+    types = (plan.given[inputs[place]].on(rank) for place in sorted(plan.program.donated))
+    return [type_.empty(planned.state_format(type_.ndim)) for type_ in types]
+
+
+def _joined(pieces: Sequence[TensorType], dim: int) -> TensorType:
+    shape, length = pieces[0].shape, sum(piece.shape[dim] for piece in pieces)
+    return replace(pieces[0], shape=(*shape[:dim], length, *shape[dim + 1 :]))
+
+
+def dense(chunk: Chunk, types: Sequence[TensorType]) -> list[Tensor]:
+    """Allocate results, each by itself."""
+    return [
+        torch.empty_permuted(type_.shape, order, dtype=type_.dtype, device=type_.device)
+        for type_, order in zip(types, chunk.program.dim_orders, strict=False)
+    ]

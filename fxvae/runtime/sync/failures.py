@@ -1,0 +1,60 @@
+"""Tells one rank of another's error, in plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
+
+import torch
+
+from fxvae.errors import MemoryLimitError, RankFailedError
+from fxvae.support.messages import listed
+
+_LONGEST = 2000
+
+
+class RankOutOfMemoryError(RankFailedError, torch.OutOfMemoryError):
+    """Another rank ran out of memory. Code that catches that, to retry, does so on all ranks."""
+
+
+class RankMemoryLimitError(RankFailedError, MemoryLimitError):
+    """Another rank cannot meet ``memory_limit``. All ranks can retry with ``smallest``."""
+
+
+class Failure(TypedDict):
+    #: The error's class and message.
+    failure: str
+    is_out_of_memory: bool
+    #: That of a ``MemoryLimitError``.
+    smallest: int | None
+
+
+def failure_of(error: BaseException) -> Failure:
+    return Failure(
+        failure=f"{type(error).__name__}: {error}"[:_LONGEST],
+        is_out_of_memory=isinstance(error, torch.OutOfMemoryError),
+        smallest=error.smallest if isinstance(error, MemoryLimitError) else None,
+    )
+
+
+def rank_failure(failures: Collection[Any], message: str) -> RankFailedError:
+    """Return the error for the other ranks. It can be retried if all ``failures`` can."""
+    if failures and all(each["is_out_of_memory"] for each in failures):
+        return RankOutOfMemoryError(message)
+    if failures and all(each["smallest"] is not None for each in failures):
+        return RankMemoryLimitError(message, max(each["smallest"] for each in failures))
+    return RankFailedError(message)
+
+
+def who_failed(causes: Mapping[int, str]) -> str:
+    """Give each cause one line, with the ranks that it happened on."""
+    lines = (f"{ranks.capitalize()} failed: {cause}" for cause, ranks in grouped(causes))
+    return "\n".join(lines)
+
+
+def grouped(values: Mapping[int, str]) -> list[tuple[str, str]]:
+    """Return each distinct value, and name the ranks that have it."""
+    return [
+        (value, listed("rank", [rank for rank in values if values[rank] == value]))
+        for value in dict.fromkeys(values.values())
+    ]

@@ -1,0 +1,8 @@
+"""Cuts the program of a short clip into one program for each chunk of frames.
+
+``timeline`` says which chunk completes each index of a tensor. ``flows`` carries that through each
+op, and ``cut`` writes the ops out chunk by chunk. What one chunk leaves for a later one is state.
+``chunks`` finds the program that repeats, which then serves a clip of any length.
+
+It knows ops, never models, and nothing of ranks. May import ``partition`` and the layers below it.
+"""

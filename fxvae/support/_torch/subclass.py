@@ -1,0 +1,52 @@
+"""A tensor subclass that has no memory, and that Dynamo takes for a plain tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+class Hollow(Tensor):
+    """Reports the shape and strides of a meta tensor, and leaves all ops to its subclass.
+
+    Dynamo refuses a subclass unless it can take it apart, and rebuild it of fake tensors. This one
+    gives up an empty tensor, and comes back as a plain one. So the model's code is traced as usual,
+    and only the backend sees the real object.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    nothing: Tensor
+
+    @classmethod
+    def like(cls, meta: Tensor, device: torch.device) -> Self:
+        made: Self = Tensor._make_wrapper_subclass(
+            cls,
+            meta.shape,
+            meta.stride(),
+            meta.storage_offset(),
+            dtype=meta.dtype,
+            device=device,
+            storage_size=meta.untyped_storage().nbytes(),
+        )
+        made.nothing = torch.empty(0, dtype=meta.dtype, device=device)
+        return made
+
+    def reshape_in_place(self, meta: Tensor) -> None:
+        with torch._C._DisableTorchDispatch():
+            self.as_strided_(meta.shape, meta.stride(), meta.storage_offset())
+
+    def _is_view(self) -> bool:
+        """Dynamo would take a view again of its base, and expect the subclass to come of that."""
+        return False
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["nothing"], None
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: Mapping[str, Tensor], _: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
+        return inner["nothing"].new_empty_strided(shape, strides)
