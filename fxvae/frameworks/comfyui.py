@@ -1,0 +1,93 @@
+"""A ComfyUI node that takes a VAE and devices, and gives a VAE that is split across them.
+
+Workers import this module before ComfyUI's, which read its arguments as they are imported.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fxvae.errors import OptionError
+from fxvae.frameworks.environment import options_from_environment
+from fxvae.integrations.parallelize import parallelize
+from fxvae.serving.devices import chosen_devices
+
+__all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
+
+
+class SplitVae:
+    CATEGORY = "latent"
+    DESCRIPTION = "Splits a VAE's decode and encode across devices. The result equals one device's."
+    FUNCTION = "split"
+    RETURN_TYPES = ("VAE",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        devices = {"default": "all", "tooltip": 'Either "all", or a list such as cuda:0, cuda:1'}
+        return {"required": {"vae": ("VAE",), "devices": ("STRING", devices)}}
+
+    def split(self, vae: Any, devices: str) -> tuple[Any]:
+        """The VAE that was given stays as it is. Both have the same weights and model patcher."""
+        vae.throw_exception_if_invalid()
+        ranks = _devices(devices, vae.device)
+        methods = _Methods(vae.patcher.model)
+        parallelize(methods, devices=ranks, **options_from_environment())
+        split = copy.copy(vae)
+        split.first_stage_model = model = copy.copy(methods.model)
+        model.decode, model.encode = methods.decode, methods.encode
+        split.disable_offload = True  # ComfyUI may unload the weights, but not some of them.
+        whole = vars(split).setdefault("fxvae_unsplit", vae)
+        split.memory_used_decode = _share(whole.memory_used_decode, len(ranks))
+        split.memory_used_encode = _share(whole.memory_used_encode, len(ranks))
+        return (split,)
+
+
+NODE_CLASS_MAPPINGS = {"FxvaeSplitVae": SplitVae}
+NODE_DISPLAY_NAME_MAPPINGS = {"FxvaeSplitVae": "Split VAE (fxvae)"}
+
+
+class _Methods:
+    """What the workers get a copy of: ComfyUI's arguments first, and then the model."""
+
+    def __init__(self, model: Any) -> None:
+        self.arguments = _Arguments()
+        self.model = model
+
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.decode(*args, **kwargs)
+
+    def encode(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.encode(*args, **kwargs)
+
+
+class _Arguments:
+    """Where this is unpickled, ComfyUI gets the command line that it has here."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from comfy.cli_args import args
+
+        return _use_arguments, (vars(args),)
+
+
+def _use_arguments(values: Mapping[str, Any]) -> _Arguments:
+    from comfy.cli_args import args
+
+    vars(args).update(values)
+    return _Arguments()
+
+
+def _devices(text: str, own: torch.device) -> list[torch.device]:
+    names = text.replace(",", " ").split()
+    devices = chosen_devices("all" if names == ["all"] else names, own)
+    if devices[0] != own:
+        raise OptionError(f"ComfyUI runs this VAE on {own}, so add that to the devices: {text}")
+    return devices
+
+
+def _share(estimate: Callable[..., float], ranks: int) -> Callable[..., float]:
+    """ComfyUI unloads other models until its estimate is free, and sizes batches by it."""
+    return lambda *args: estimate(*args) / ranks

@@ -1,0 +1,31 @@
+import os
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+
+import fxvae
+
+
+def repository(name):
+    path = Path(os.environ["UPSTREAM"], name).resolve()
+    assert path.is_dir(), f"Clone {name} into UPSTREAM, as docs/frameworks.md says."
+    return path
+
+
+def as_under_torchrun():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    return rank, size
+
+
+@contextmanager
+def split_over(ranks):
+    """Check that the block's work is shared by this many ranks, and none of it gathered."""
+    with fxvae.observe() as seen, warnings.catch_warnings():
+        warnings.simplefilter("error", fxvae.FxvaeWarning)
+        yield
+    assert seen.was_split
+    assert seen.explanation.world_size == ranks
+    assert seen.explanation.work_share < 1.3
