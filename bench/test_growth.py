@@ -17,7 +17,6 @@ from tests.small_models import Recording
 from tests.zoo import ZOO
 
 MOST_NODES = 1.2
-LONGEST_PLAN = 90
 #: A small latent, and one with ten times the pixels, or that decodes to ten times the frames.
 SIZES = {
     "sd": ((1, 4, 16, 16), (1, 4, 40, 64)),
@@ -38,13 +37,24 @@ def test_nodes_given_to_the_compiler(report):
     assert nodes[16] <= MOST_NODES * nodes[4]
 
 
-def test_planning_a_full_clip(report):
-    flags = "--model wan2.1 --size 1280x720 --frames 81 --ranks 8"
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "fxvae", "plan", *flags.split()]
-    subprocess.run(command, check=True, capture_output=True, timeout=1800)
-    report(f"fxvae plan {flags}: {(seconds := time.perf_counter() - start):.0f} s")
-    assert seconds < LONGEST_PLAN
+def test_planning_a_full_clip(baseline, rounds, report):
+    def seconds(frames, source=None):
+        flags = f"--model wan2.1 --size 1280x720 --frames {frames} --ranks 8"
+        command, start = (
+            [sys.executable, "-m", "fxvae", "plan", *flags.split()],
+            time.perf_counter(),
+        )
+        subprocess.run(command, check=True, capture_output=True, timeout=1800, cwd=source)
+        return time.perf_counter() - start
+
+    runs = [(seconds(81), seconds(161), seconds(81, baseline)) for _ in range(rounds)]
+    short, long, before = map(statistics.median, zip(*runs, strict=True))
+    report(
+        f"fxvae plan of Wan at 720p on 8 ranks: {short:.1f} s for 81 frames, {short / before:.2f} "
+        f"of the baseline's; {long / short:.2f}× that for 161"
+    )
+    assert short < before / 2
+    assert long <= 1.2 * short
 
 
 class Decoder:
