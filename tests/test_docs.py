@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fxvae.api.offline import skip, visit_graphs
-from fxvae.options import Options
+from fxvae.options import OPTIONS, Options
 from fxvae.pipeline import partition
 from tests.listing import graph_text, module_text, plan_text
 
@@ -42,3 +42,17 @@ def test_the_guides_to_the_source_name_only_paths_that_exist():
     assert named
     missing = [n for n in named if not any(p.endswith(f"/{n.rstrip('/')}") for p in paths)]
     assert not missing
+
+
+def test_every_link_between_pages_leads_to_a_heading():
+    def anchors(text):
+        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles)}
+
+    for name, text in PAGES.items():
+        for page, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md|(?=#))#?([\w-]*)\)", text):
+            assert anchor in anchors(PAGES[page or name]), (name, page, anchor)
+
+
+def test_every_option_is_in_the_manual():
+    assert not [name for name in OPTIONS if f"\n| `{name}` |" not in PAGES["usage.md"]]
