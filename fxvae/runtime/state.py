@@ -120,7 +120,8 @@ class State:
         is_plannable = op.namespace == "aten" and _NEEDS_VALUES.isdisjoint(op.tags)
         if not is_plannable or set(returns) != {"Tensor"} or not frames.compiled_function():
             return NotImplemented
-        if op.overloadpacket is torch.ops.aten._to_copy and kwargs.get("device"):
+        is_cast = op.overloadpacket is torch.ops.aten._to_copy
+        if is_cast and kwargs.get("device") not in (None, args[0].device):
             return NotImplemented  # The group may have no backend there.
         options = replace(self._options, state="sharded", output="all")
         return self._run(op, args, kwargs, options)

@@ -208,6 +208,18 @@ def test_a_resize_between_two_graphs_is_split(how):
     assert [node["rewrite"] for node in nodes if "upsample" in node["op"]] == ["slice-and-trim"]
 
 
+def test_a_cast_between_two_graphs_that_names_the_same_device_gathers_nothing():
+    def cast(x):
+        return x.to(x.device, torch.float64)
+
+    def received(cast):
+        x = torch.randn(1, 8, 16, 12)
+        plan = fxvae.explain(lambda x: cast(x.sin()).sum(1), x, world_size=2, state="sharded")
+        return plan.bytes_received
+
+    assert received(torch.compiler.disable(cast)) == received(cast)
+
+
 def only_one_rank():
     x, rank = torch.ones(1, 2, 8, 6), dist.get_rank()
     box = []
