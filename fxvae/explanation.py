@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -183,12 +183,7 @@ class Explanation:
                 most = max(node["bytes_received"])
                 shape = "×".join(map(str, layout.shape)) if layout else ""
                 cells = node["name"], node["module"], shape, str(layout or ""), node["rewrite"]
-                form = node["winograd"] and f"it runs as Winograd {node['winograd']}"
-                prepared = node["prepared_weights"]
-                weights = prepared and f"{in_bytes(prepared)} of prepared weights"
-                kept = node["stays_sharded"] and "it stays sharded"
-                why = "; ".join(filter(None, (step.reason, form, *node["kernels"], weights, kept)))
-                rows.append((*cells, in_bytes(most) if most else "", why))
+                rows.append((*cells, in_bytes(most) if most else "", "; ".join(_remarks(node))))
         return "\n".join(columns(rows))
 
     def __str__(self) -> str:
@@ -237,18 +232,20 @@ class Explanation:
         count = self._tally(lambda step: op_name(step.node)).get("aten.convolution", 0)
         direct = count - sum(self.winograd.values())
         kinds = [f"{number} as Winograd {form}" for form, number in self.winograd.items()]
-        kinds += [f"{direct} direct"] * bool(direct)
+        if direct:
+            kinds.append(f"{direct} direct")
         note = " Work and time count them as direct." if self._forms else ""
         return f"Convolutions: {', '.join(kinds)}.{note}" if count else ""
 
     @property
     def _code(self) -> str:
-        first, kernels = self._partitions[0], self.kernels
+        first = self._partitions[0]
         if first.compiler == "eager":
-            is_open = first.options.compiler == "auto" and first.device.type == "meta"
-            how = ' compiler="inductor" or hardware="cpu" plans for Inductor.' * is_open
-            return f"Compiler: none, so ops run one by one.{how}"
-        name = getattr(first.compiler, "__name__", first.compiler)
+            line = "Compiler: none, so ops run one by one."
+            if first.options.compiler == "auto" and first.device.type == "meta":
+                line += ' compiler="inductor" or hardware="cpu" plans for Inductor.'
+            return line
+        name, kernels = getattr(first.compiler, "__name__", first.compiler), self.kernels
         if not kernels:
             return f"Compiler: {name}, with no code that runs twice."
         most = ", ".join(f"{kernel} ×{count}" for kernel, count in list(kernels.items())[:3])
@@ -347,6 +344,19 @@ def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
 def output_traffic(plan: Plan) -> tuple[int, ...]:
     """Return the bytes that each rank receives when the plan's results are gathered."""
     return tuple(traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
+
+
+def _remarks(node: Mapping[str, Any]) -> Iterator[str]:
+    """Say why a node of ``to_dict`` is split as it is, and what the compiler makes of it."""
+    if node["reason"]:
+        yield node["reason"]
+    if node["winograd"]:
+        yield f"it runs as Winograd {node['winograd']}"
+    yield from node["kernels"]
+    if node["prepared_weights"]:
+        yield f"{in_bytes(node['prepared_weights'])} of prepared weights"
+    if node["stays_sharded"]:
+        yield "it stays sharded"
 
 
 def _title(step: Step) -> str:

@@ -138,7 +138,7 @@ def diff(
             with outputs.staged([path]) as (temporary,):
                 temporary.write_text(form, "utf-8")
 
-    click.echo(text + "\n" * bool(paths), color=color)
+    click.echo(f"{text}\n" if paths else text, color=color)
     for path in paths:
         console.report("wrote", path)
     if numeric and (found := report.divergence):
