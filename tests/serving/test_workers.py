@@ -83,9 +83,13 @@ def test_a_notebook_decodes_with_a_class_of_its_own():
     assert_end(workers)
 
 
-def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(monkeypatch):
+def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(monkeypatch, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     vae, z = Vae(), latent()
     handle = fxvae.parallelize(vae, devices=["cpu"] * 2, methods=METHODS, compiler="eager")
+    request.addfinalizer(handle.remove)
     monkeypatch.setenv("TEST_RANK", "0")  # The workers are started, and take themselves for 1.
     assert_decodes(vae, z)
     assert handle.was_split
