@@ -1,5 +1,6 @@
 """The lowest workable ``memory_limit``, what it costs in time, and how well memory is predicted."""
 
+import copy
 import statistics
 
 import pytest
@@ -30,7 +31,8 @@ class Decoders:
 
         def compiled(limit):
             options = {"compiler": compiler, "memory_limit": limit}
-            return torch.compile(self.vae.decode, backend="vae_pp", options=options)
+            # Each has a model of its own, as a call under a tight limit frees the prepared weights.
+            return torch.compile(copy.deepcopy(self.vae).decode, backend="vae_pp", options=options)
 
         with pytest.raises(fxvae.MemoryLimitError) as refusal:
             compiled(1)(self.latent)
