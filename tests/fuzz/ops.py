@@ -66,6 +66,10 @@ def padding(d, x):
     mode = d.choice(["constant", "constant", "reflect", "replicate", "circular"])
     count = d.randint(1, x.ndim) if mode == "constant" else x.ndim - 2
     amounts = [d.choice([0, 1, 1, 2, 4, -1]) for _ in range(2 * count)]
+    if mode == "circular":  # Eager reads uninitialised memory if it wraps more than a crop leaves.
+        for size, *ends in zip(x.shape[::-1], amounts[::2], amounts[1::2], strict=False):
+            if min(ends) < 0 and max(ends) > size + min(ends):
+                raise ValueError
     value = d.choice([None, 1.5]) if mode == "constant" else None
     return f"F.pad({x}, {amounts}, {mode!r}, {value})"
 
