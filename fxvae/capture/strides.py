@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,18 @@ class Strided:
             if stride <= reach:
                 return self.numel > 0
             reach += (size - 1) * stride
+        return False
+
+    @property
+    def repeats(self) -> bool:
+        """Whether two of its elements are one in memory. This may list all their offsets."""
+        if not self.may_repeat:
+            return False
+        offsets = np.zeros(1, np.int64)
+        for stride, size in self._steps:
+            offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+            if len(np.unique(offsets)) < len(offsets):
+                return True
         return False
 
     @property

@@ -228,6 +228,38 @@ def test_an_op_with_nothing_to_do_copies_only_if_eager_does(take):
     assert_as_eager(on_one_rank(fn), fn, lambda: [ramp(2, 2, 6, 8)])
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.mul_(3),
+        lambda x: F.silu(x, inplace=True),
+        lambda x: x.masked_fill_(x.cumsum(-1) > 1, 0),
+    ],
+)
+def test_an_update_of_overlapping_windows_is_refused(update):
+    x = ramp(2, 2, 6, 8)
+    before = x.clone()
+    with pytest.raises(fxvae.CaptureError, match="repeated in memory"):
+        on_one_rank(lambda x: update(x.unfold(2, 3, 1)))(x)
+    assert x.equal(before)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.unfold(2, 3, 2).fill_(2),
+        lambda x: x.unfold(2, 3, 2).clamp_(-0.5, 0.5),
+        lambda x: x.unfold(2, 3, 2).relu_(),
+        lambda x: x.as_strided((3, 2), (2, 3)).mul_(3),  # Interleaved, and no element is repeated.
+    ],
+)
+def test_a_write_to_windows_works_where_its_result_is_defined(write):
+    def fn(x):
+        return write(x) * 2, x.cos()
+
+    assert_as_eager(on_one_rank(fn), fn, lambda: [ramp(2, 2, 6, 8)])
+
+
 def test_gradients_flow_through_results_and_arguments_that_share():
     w = weight(2, 2, 3, 3).requires_grad_()
 
