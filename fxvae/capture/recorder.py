@@ -18,6 +18,7 @@ from fxvae.capture.canonicalize import canonicalize
 from fxvae.capture.decompositions import decomposition
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
+from fxvae.capture.repeats import needs_settling, settled
 from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
 from fxvae.ir.builder import add_node
@@ -38,11 +39,6 @@ aten = torch.ops.aten
 #: Random ops that read nothing of their first argument but its shape and strides.
 _DRAWS_LIKE = frozenset(
     (aten.rand_like, aten.randn_like, aten.randint_like, aten.normal_functional, aten.uniform)
-)
-#: In-place ops that leave an element the same however often they reach it.
-_IDEMPOTENT = frozenset(
-    {aten.fill_, aten.zero_, aten.copy_, aten.abs_, aten.relu_, aten.hardtanh_}
-    | {aten.clamp_, aten.clamp_min_, aten.clamp_max_}
 )
 
 
@@ -188,7 +184,11 @@ class Recorder(TorchDispatchMode):
                 view = pure(*args, **kwargs)
             self._bind(args[0], self.alias(view))
             return op(*args, **kwargs)
-        _refuse_repeated_updates(op, args, kwargs)
+        if needs_settling(op, args, kwargs):
+            with self:
+                new = settled(args[0], op(args[0].clone(), *args[1:], **kwargs))
+            self._write(args[0], self.read(new))
+            return args[0]
         if pure and "out" in kwargs:
             operands = {name: value for name, value in kwargs.items() if name != "out"}
             result = pure(*args, **operands)
@@ -238,18 +238,6 @@ class Recorder(TorchDispatchMode):
         how = list(view.shape), list(view.stride()), memory.start // view.element_size()
         node = self._append(aten.as_strided.default, (copy, *how), {}, _types(view))
         return Alias(node, Strided.of(view), Alias(copy, flat.memory, flat))
-
-
-def _refuse_repeated_updates(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Eager updates such an element once for each repeat, in an order that torch leaves open."""
-    if op.overloadpacket in _IDEMPOTENT:
-        return
-    for x in OnCopies(op).written(args, kwargs):
-        if any(x is operand for operand in args) and Strided.of(x).repeats:
-            raise CaptureError(
-                f"{op} updates a tensor whose elements are repeated in memory, as by expand or "
-                "unfold, so its result is undefined. Call .clone() on it first."
-            )
 
 
 def _as_promised(op: OpOverload, args: tuple[Any, ...], expanded: Any) -> Any:

@@ -233,7 +233,8 @@ def test_an_op_with_nothing_to_do_copies_only_if_eager_does(take):
     [
         lambda x: x.mul_(3),
         lambda x: F.silu(x, inplace=True),
-        lambda x: x.masked_fill_(x.cumsum(-1) > 1, 0),
+        lambda x: torch._foreach_mul_([x], 3),
+        lambda x: x.put_(torch.arange(9), x.new_ones(9), accumulate=True),
     ],
 )
 def test_an_update_of_overlapping_windows_is_refused(update):
@@ -250,6 +251,11 @@ def test_an_update_of_overlapping_windows_is_refused(update):
         lambda x: x.unfold(2, 3, 2).fill_(2),
         lambda x: x.unfold(2, 3, 2).clamp_(-0.5, 0.5),
         lambda x: x.unfold(2, 3, 2).relu_(),
+        lambda x: x.unfold(2, 3, 2).round_(),
+        lambda x: x.unfold(2, 3, 2).fmod_(0.3),
+        lambda x: x.unfold(2, 3, 2).tril_(),
+        lambda x: x.unfold(2, 3, 2).normal_(),
+        lambda x: torch._foreach_abs_([x.unfold(2, 3, 2)])[0],
         lambda x: x.as_strided((3, 2), (2, 3)).mul_(3),  # Interleaved, and no element is repeated.
     ],
 )
@@ -258,6 +264,32 @@ def test_a_write_to_windows_works_where_its_result_is_defined(write):
         return write(x) * 2, x.cos()
 
     assert_as_eager(on_one_rank(fn), fn, lambda: [ramp(2, 2, 6, 8)])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, place: x.masked_fill_(torch.arange(3) == place, 7),
+        lambda x, place: x.index_fill_(-1, place, 7),
+        lambda x, place: x.__setitem__((..., place), 7),
+    ],
+)
+@pytest.mark.parametrize(
+    "repeat", [lambda x: x.unfold(2, 3, 1), lambda x: x[..., None].expand(-1, -1, -1, -1, 3)]
+)
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors is deprecated")
+def test_a_write_to_one_repeat_of_an_element_reaches_all(write, repeat):
+    def fn(x):
+        write(repeat(x[:1]), torch.tensor([0]))
+        write(repeat(x[1:]), torch.tensor([2]))
+        return [x.cos()]
+
+    def make_arguments():
+        x = ramp(2, 2, 6, 8)
+        x[0, 0, 2] = x[1, 0, 3] = torch.nan  # Only some of its repeats are overwritten.
+        return [x]
+
+    check(fn, make_arguments, on_unsupported="gather")
 
 
 def test_gradients_flow_through_results_and_arguments_that_share():
