@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves, tree_map
+from fxvae.support._torch.dispatch import OpOverload, by_name, schema_of, tree_leaves, tree_map
 
 aten = torch.ops.aten
 
@@ -51,7 +51,7 @@ class OnCopies:
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         is_written = self._is_written()
-        named = dict(zip(is_written, args, strict=False)) | kwargs
+        named = by_name(self.op, args, kwargs)
         leaves = tree_leaves([value for name, value in named.items() if is_written[name]])
         return [leaf for leaf in leaves if leaf is not None]
 

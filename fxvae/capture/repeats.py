@@ -14,7 +14,7 @@ from torch import Tensor
 from fxvae.capture.mutation import OnCopies
 from fxvae.capture.strides import Strided
 from fxvae.errors import CaptureError
-from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves
+from fxvae.support._torch.dispatch import OpOverload, by_name, tree_leaves
 
 #: These give every element a value that does not depend on its old one.
 _FILLS = {
@@ -46,7 +46,7 @@ def needs_settling(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     read = {id(x) for x in tree_leaves(args)}
     if not any(id(x) in read and Strided.of(x).repeats for x in OnCopies(op).written(args, kwargs)):
         return False
-    named = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
+    named = by_name(op, args, kwargs)
     if name in _PARTIAL_FILLS and not (named.get("accumulate") or named.get("reduce")):
         return True
     raise CaptureError(
@@ -57,7 +57,8 @@ def needs_settling(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def settled(view: Tensor, new: Tensor) -> Tensor:
     """``new``, the values for ``view``, with a change to one repeat given to all the others."""
-    span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    place = Strided.of(view)
+    span = (place.stop - place.start) // view.element_size()
     cells = torch.arange(span, device=view.device).as_strided(view.shape, view.stride())
     unchanged = (new == view) | (new.isnan() & view.isnan())
     # Repeats that did not change are written to a spare cell, which nothing reads.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from fxvae.support._torch.dispatch import OpOverload, schema_of
+from fxvae.support._torch.dispatch import OpOverload, by_name, schema_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,8 +38,8 @@ def is_aliasing(op: Any) -> bool:
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call to an op by name, with defaults filled in."""
     declared = schema_of(node.target).arguments
-    named = {argument.name: argument.default_value for argument in declared}
-    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | by_name(node.target, node.args, node.kwargs)
 
 
 def is_random(node: fx.Node) -> bool:

@@ -129,3 +129,9 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     """Return the declared arguments and results of an op."""
     schema: torch.FunctionSchema = op._schema
     return schema
+
+
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that a call gives to an op, under their declared names."""
+    names = (argument.name for argument in schema_of(op).arguments)
+    return dict(zip(names, args, strict=False)) | kwargs

@@ -21,6 +21,7 @@ from fxvae.support._torch.dispatch import (
     FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
+    by_name,
     decomposition_of,
     schema_of,
     unset_fake_temporarily,
@@ -121,8 +122,7 @@ class _Replay(fx.Interpreter):
                 if n.target not in dialect.rewrites:
                     raise NotImplementedError('it is not a plain operator. Pass compiler="eager"')
                 return dialect.rewrites[n.target](*args, **kwargs)
-            names = (argument.name for argument in schema_of(n.target).arguments)
-            if fault := dialect.fault(n, dict(zip(names, args, strict=False), **kwargs)):
+            if fault := dialect.fault(n, by_name(n.target, args, kwargs)):
                 raise NotImplementedError(fault)
             return n.target(*args, **kwargs)
         except (RuntimeError, ValueError, TypeError) as error:
