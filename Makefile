@@ -12,7 +12,7 @@ CORE_TESTS := tests/test_*.py $(addprefix tests/,support geometry cost capture s
 # Each stage of the compiler on simulated ranks, generated programs, and both compatibility promises.
 QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/rules \
 	partition/test_verify.py partition/test_fallback.py partition/test_search.py cost/test_time.py \
-	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_released_interface.py \
+	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_interface.py \
 	test_passes.py test_options.py test_docs.py)
 
 .PHONY: setup demo check test-quick test test-slow test-all models test-torch test-core lint bench \

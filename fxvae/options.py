@@ -143,5 +143,3 @@ class Options:
 
 
 OPTIONS: Mapping[str, Declaration] = {f.name: f.metadata["declaration"] for f in fields(Options)}
-#: The values of each enumerated option, the default first.
-CHOICES = {name: each.parser.choices for name, each in OPTIONS.items() if each.parser.choices}

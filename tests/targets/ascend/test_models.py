@@ -7,7 +7,6 @@ import torch
 
 from fxvae.models import conventions
 from fxvae.models.loading import locate
-from fxvae.options import CHOICES
 from tests.small_models import Causal
 from tests.targets.ascend.lowering import as_rank, ge_graphs
 from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
@@ -28,7 +27,8 @@ ON_EVERY_RANK = {
 @pytest.mark.parametrize("direction", ["decode", "encode"])
 @pytest.mark.parametrize(("names", "frames"), ON_EVERY_RANK.items())
 def test_every_rank_lowers(names, frames, direction):
-    variants = [{"grid": (2, 2), "strided_conv": way, **STRICT} for way in CHOICES["strided_conv"]]
+    ways = "channel_split", "halo"
+    variants = [{"grid": (2, 2), "strided_conv": way, **STRICT} for way in ways]
     calls = (zoo_call(name, direction, (7, 8), to_npu, frames) for name in names.split())
     planned = [each for call in calls for each in partitions(*call, 4, *variants)]
     graphs = lower_ranks(planned, range(4))
