@@ -1,0 +1,69 @@
+"""Changes many generated models between calls, and prints each fault as a small program."""
+
+import gc
+import multiprocessing
+import time
+from collections import Counter
+from functools import partial
+
+import click
+import torch
+
+from tests.fuzz.changes.compare import compare, summary
+from tests.fuzz.changes.generate import generate
+from tests.fuzz.changes.shrink import shrink
+from tests.targets.generic.interpreter import interpreted
+
+
+def examine(compiler, shrinks, seed):
+    """Return the program as text, its verdict, and the CPU seconds that it took to compare."""
+    if compiler == "schedule":
+        with interpreted():
+            return examine("inductor", shrinks, seed)
+    program, start = generate(seed, compiler), time.process_time()
+    verdict = compare(program)
+    seconds = time.process_time() - start
+    if verdict.is_fault and shrinks:
+        program, smallest = shrink(program, verdict)
+        verdict = verdict._replace(detail=smallest.detail)
+    return str(program), verdict, seconds
+
+
+@click.command(help=__doc__)
+@click.option("--first", default=0, help="The first seed.")
+@click.option("--count", default=2000)
+@click.option(
+    "--compiler",
+    type=click.Choice(["schedule", "inductor", "eager"]),
+    default="schedule",
+    help="A schedule is Inductor's, with its kernels interpreted.",
+)
+@click.option("--jobs", default=2)
+@click.option("--shrink/--no-shrink", "shrinks", default=True)
+@click.option("--refusals", is_flag=True, help="Also print the message of each refusal.")
+def main(first, count, compiler, jobs, shrinks, refusals):
+    torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # As in conftest.py.
+    kinds, counts, faults, total = Counter(), Counter(), [], 0
+    seeds = range(first, first + count)
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=200) as pool:
+        found = pool.imap(partial(examine, compiler, shrinks), seeds)
+        for seed in seeds:
+            program, verdict, seconds = found.next(timeout=1800)
+            kinds[verdict.kind] += 1
+            counts += verdict.counts
+            total += seconds
+            if verdict.is_fault:
+                faults.append(seed)
+                print(f"== seed {seed}: {verdict.kind}\n{program}{verdict.detail}\n", flush=True)
+            elif refusals and verdict.detail:
+                print(f"seed {seed}: {verdict.detail}", flush=True)
+    print(", ".join(f"{number} {kind}" for kind, number in kinds.most_common()))
+    print(summary(counts))
+    print(f"A program took {total / count:.2f} s of CPU time, apart from compiling C++.")
+    if faults:
+        raise SystemExit(f"Faults at seeds {', '.join(map(str, faults))}.")
+
+
+if __name__ == "__main__":
+    main()
