@@ -14,6 +14,15 @@ from fxvae.geometry.grid import Grid
 from fxvae.support.messages import choices_hint
 from fxvae.support.units import parse_bytes
 
+#: Settings of Inductor and of Ascend's compilers that tie a compiled graph to the first weights
+#: that it gets, or to their addresses.
+_FREEZING = (
+    "freezing",
+    "freezing_discard_parameters",
+    "frozen_parameter",
+    "unsafe_skip_npugraph_capture_validation",
+)
+
 
 @dataclass(frozen=True)
 class Parser:
@@ -77,6 +86,31 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _settings(value: Any) -> dict[str, Any]:
+    for name, setting in (settings := _mapping(value)).items():
+        if isinstance(setting, Mapping):
+            _settings(setting)
+        elif _is_freezing(name) and setting:
+            raise OptionError(
+                f"compiler_options cannot turn on {name!r}. Equal layers and frames share one "
+                "compiled graph, so all would get the weights of the first. Leave it out."
+            )
+    return settings
+
+
+def _is_freezing(name: object) -> bool:
+    return str(name).replace("-", "_").rpartition(".")[2] in _FREEZING
+
+
+def without_freezing(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the settings that ``compiler_options`` refuses, in nested sections too."""
+    return {
+        name: without_freezing(setting) if isinstance(setting, Mapping) else setting
+        for name, setting in settings.items()
+        if not _is_freezing(name)
+    }
+
+
 def _switch(value: Any) -> bool:
     _require(isinstance(value, bool))
     return bool(value)
@@ -118,7 +152,7 @@ def _hardware(value: Any) -> str | dict[str, float]:
 
 GRID = Parser(_grid, '"auto", or two positive integers (rows, cols)')
 GROUP = Parser(_group, "a ProcessGroup or a DeviceMesh")
-SETTINGS = Parser(_mapping, "a dict")
+SETTINGS = Parser(_settings, "a dict")
 SWITCH = Parser(_switch, "True or False")
 AUTO_SWITCH = Parser(lambda x: None if x in ("auto", None) else _switch(x), '"auto", True or False')
 DIMS = Parser(_dims, "one dim or two different ones, such as (1, 2)")

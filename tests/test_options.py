@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
+from fxvae.options import Options
 from tests.splitting import GRIDS, check_split, ramp, run_split, weight
 
 
@@ -25,11 +26,20 @@ def smooth(x):
         ({"split_dims": (1, 1)}, "two different"),
         ({"group": [0]}, "ProcessGroup"),
         ({"compiler": "inductor", "compiler_options": {"max_autotun": 1}}, "'max_autotune'"),
+        ({"compiler_options": {"freezing": True}}, "weights of the first"),
+        ({"compiler_options": {"frozen_parameter": True}}, "weights of the first"),
+        ({"compiler_options": {"experimental_config.frozen_parameter": 1}}, "weights of the first"),
+        ({"compiler_options": {"experimental_config": {"frozen_parameter": True}}}, "'frozen_par"),
     ],
 )
 def test_a_bad_option_reaches_the_caller_as_itself(options, message):
     with pytest.raises(fxvae.OptionError, match=message):
         torch.compile(smooth, backend="vae_pp", options=options)(ramp(1, 1, 4, 4))
+
+
+def test_freezing_may_be_turned_off():
+    settings = {"freezing": False, "experimental_config": {"frozen_parameter": False}}
+    assert Options.parse({"compiler_options": settings}).compiler_options == settings
 
 
 def test_a_bad_option_raises_before_anything_is_traced():

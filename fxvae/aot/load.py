@@ -21,6 +21,7 @@ from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
 from fxvae.ir.types import TensorType
+from fxvae.option_parsers import without_freezing
 from fxvae.options import OPTIONS, Options
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
@@ -95,7 +96,8 @@ def load(
 
 def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Options:
     """Return the options of the export, overridden by those in ``names`` that load may change."""
-    stored = Options.parse({name: x for name, x in manifest.options.items() if name in OPTIONS})
+    known = {name: x for name, x in manifest.options.items() if name in OPTIONS}
+    stored = Options.parse(without_freezing(known))  # An older release let an export have that.
     for name in sorted(names.keys() - _OPEN_OPTIONS):
         if getattr(given, name) != getattr(stored, name):
             raise OptionError(

@@ -125,6 +125,13 @@ def test_a_manifest_names_only_known_classes_and_own_files(copy, change, message
         fxvae.load(copy)
 
 
+def test_a_stored_setting_that_would_freeze_weights_is_left_out(copy):
+    manifest = Manifest.read(copy)
+    options = {**manifest.options, "compiler_options": {"frozen_parameter": True}}
+    dataclasses.replace(manifest, options=options).write(copy)
+    assert_exact(fxvae.load(copy)(Z).sample, Small().decode(Z).sample)
+
+
 def test_loading_unpickles_and_traces_nothing(exported):
     refuse = mock.Mock(side_effect=AssertionError)
     with (

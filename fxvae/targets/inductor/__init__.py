@@ -15,6 +15,8 @@ from fxvae.targets.inductor.workarounds import apply_workarounds
 _SETTINGS: Mapping[str, Any] = {
     # Draw the numbers that one eager device would.
     "fallback_random": True,
+    # Equal layers share a graph. It must not take in weights, even under TORCHINDUCTOR_FREEZING.
+    "freezing": False,
     # Inductor's passes over collectives assume that all ranks run the same graph.
     "reorder_for_compute_comm_overlap": False,
     # The graph is in the order that frees memory early and waits late. These would allocate the
