@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fxvae.errors import FxvaeWarning
@@ -17,7 +16,7 @@ from fxvae.serving.follower import Follower
 from fxvae.serving.group import LONGEST_START, Seat
 from fxvae.serving.link import Link, Message
 from fxvae.serving.shipping import unpackaged
-from fxvae.support.loopback import LOOPBACK
+from fxvae.support.loopback import store_in
 from fxvae.targets import require_device
 
 
@@ -39,7 +38,7 @@ class _Worker(Follower):
 
 def work(
     link: int,
-    port: int,
+    folder: str,
     backends: str,
     ranks: Sequence[int],
     rank: int,
@@ -47,7 +46,10 @@ def work(
     threads: int,
     timeout: float,
 ) -> None:
-    """Serve the parent, through the socket whose file descriptor is ``link``."""
+    """Serve the parent, through the socket whose file descriptor is ``link``.
+
+    ``folder`` holds the store.
+    """
     own, patience = torch.device(device), max(timeout, LONGEST_START)
     torch.set_num_threads(threads)
     if own.type != "cpu":
@@ -57,5 +59,5 @@ def work(
         warnings.simplefilter("ignore", FxvaeWarning)
     connection = socket.socket(fileno=link)
     connection.set_inheritable(False)
-    store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(seconds=patience))
+    store = store_in(folder, timedelta(seconds=patience))
     _Worker(Link(connection, patience), Seat(store, backends, ranks, rank, timeout), own).serve()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -12,16 +13,24 @@ import time
 
 def main() -> None:
     settings = json.loads(sys.argv.pop())
-    threading.Thread(target=_end_with, args=[settings.pop("parent")], daemon=True).start()
+    parent, folder = settings.pop("parent"), settings["folder"]
+    threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
     from fxvae.serving.worker import work
 
     work(**settings)
+    _end(folder)
 
 
-def _end_with(parent: int) -> None:
-    """End this process, and the compilers that it has started, however its parent dies."""
+def _end_with(parent: int, folder: str) -> None:
+    """End this process however its parent dies."""
     while os.getppid() == parent:
         time.sleep(0.2)
+    _end(folder)
+
+
+def _end(folder: str) -> None:
+    """Remove the folder that a dead parent has left, and end with any compiler that is running."""
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

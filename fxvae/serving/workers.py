@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -17,11 +19,11 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import MissingRankError
-from fxvae.serving.group import LONGEST_START, Seat
+from fxvae.serving.group import LONGEST_START, Seat, leave
 from fxvae.serving.link import Link
 from fxvae.serving.shipping import packaged
 from fxvae.serving.team import Team
-from fxvae.support.loopback import loopback_interface, loopback_store
+from fxvae.support.loopback import loopback_interface, store_in
 from fxvae.support.messages import listed
 
 #: A launcher has set these for this process, and a worker is none of its ranks.
@@ -42,14 +44,19 @@ class Workers(Team):
         self.has_reported_end = False
         self._have_ended = False
         kind, patience = devices[0].type, max(timeout, LONGEST_START)
-        store = loopback_store(timedelta(seconds=patience))
+        store: dist.Store = dist.HashStore()
+        #: Holds the store. If this process is killed, the workers remove it.
+        self._folder = None
+        if len(devices) > 1:
+            self._folder = tempfile.mkdtemp(prefix="fxvae-")
+            store = store_in(self._folder, timedelta(seconds=patience))
         ranks = list(range(0 if leader_computes else 1, len(devices)))
         backends = f"{kind}:{dist.get_default_backend_for_device(kind)}"
         #: Each rank's share of the threads that this process would use alone.
         self.threads = torch.get_num_threads()
         if "OMP_NUM_THREADS" not in os.environ:
             self.threads = max(1, self.threads // len(devices))
-        common = {"port": store.port, "backends": backends, "ranks": ranks, "timeout": timeout}
+        common = {"folder": self._folder, "backends": backends, "ranks": ranks, "timeout": timeout}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         links = {}
         for rank, device in list(enumerate(devices))[1:]:
@@ -73,6 +80,12 @@ class Workers(Team):
         super().close()
         for process in self._processes.values():
             process.wait(_EXIT)
+        if self.group:
+            leave(self.group)
+        if self._folder:
+            # A late reader would wait for the store's file to come back.
+            self.seat.store.set_timeout(timedelta(milliseconds=1))
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _end_all(self) -> None:
         if self._have_ended:

@@ -1,9 +1,10 @@
-"""Keeps the ranks that fxvae starts on one machine off its network."""
+"""Keeps the ranks that fxvae starts on one machine off its network, and from its other users."""
 
 from __future__ import annotations
 
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -15,15 +16,8 @@ def loopback_interface() -> str:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
 
 
-def loopback_store(timeout: timedelta) -> dist.TCPStore:
-    """Serve a store. Left to itself, torch's would listen on every interface."""
-    listener = socket.create_server((LOOPBACK, 0))
-    return dist.TCPStore(
-        LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+def store_in(folder: str | Path, timeout: timedelta) -> dist.Store:
+    """Open the store that ranks share in a private folder. One on a port would answer anybody."""
+    store = dist.FileStore(str(Path(folder, "store")), -1)
+    store.set_timeout(timeout)
+    return store

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 
 import psutil
@@ -59,18 +60,24 @@ def test_a_plain_script_decodes_and_its_workers_do_not_outlive_it(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("".join(CELLS) + "print('ready', flush=True)\ninput()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, script], text=True, **pipes) as parent:
+    (temporary := tmp_path / "tmp").mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen([sys.executable, script], text=True, env=environment, **pipes) as parent:
         try:
             assert parent.stdout.readline() == "ready\n"
             workers = workers_of(parent.pid)
             sockets = [
                 c for p in (psutil.Process(parent.pid), *workers) for c in p.net_connections()
             ]
-            assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+            # Gloo has one port for each rank, and the store has none.
+            assert [c.laddr.ip for c in sockets if c.status == "LISTEN"] == ["127.0.0.1"] * 3
+            (store,) = temporary.glob("fxvae-*/store")
+            assert store.parent.stat().st_mode & 0o777 == 0o700
         finally:
             parent.kill()
     assert len(workers) == 2
     assert_end(workers)
+    assert not store.parent.exists()
 
 
 @pytest.mark.slow
@@ -83,7 +90,10 @@ def test_a_notebook_decodes_with_a_class_of_its_own():
     assert_end(workers)
 
 
-def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(monkeypatch, request):
+def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(
+    monkeypatch, request, tmp_path, capfd
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     # A shell starts a background job with Ctrl-C ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
@@ -119,8 +129,11 @@ def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(monkeypat
     worker.kill()
     with pytest.raises(fxvae.MissingRankError, match="was ended by SIGKILL"):
         vae.decode(z)
+    assert len(list(tmp_path.glob("fxvae-*/store"))) == 1
     handle.remove()
     assert not workers_of()
+    assert not list(tmp_path.glob("fxvae-*"))
+    assert "No backend" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""Starting ranks on this machine, through the launcher that torchrun uses.
+"""Starting ranks on this machine, as torchrun starts its processes.
 
-The job, its outcome and the first failure travel as files in a private folder: tensors passed as
-arguments would need shared memory, of which a container has little.
+The job, its outcome, the first failure and the ranks' store are files in a private folder: tensors
+passed as arguments would need shared memory, of which a container has little.
 """
 
 from __future__ import annotations
@@ -19,15 +19,18 @@ from pathlib import Path
 import click
 import torch
 from accelerate.utils import patch_environment
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.elastic.multiprocessing import (
+    DefaultLogsSpecs,
+    SignalException,
+    start_processes,
+)
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from fxvae.cli import console
 from fxvae.cli.launch import devices
 from fxvae.cli.launch.job import Job, Outcome
 from fxvae.errors import GroupError
-from fxvae.support.loopback import LOOPBACK, loopback_interface, loopback_store
+from fxvae.support.loopback import loopback_interface, store_in
 
 
 def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcome:
@@ -38,27 +41,28 @@ def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcom
     with tempfile.TemporaryDirectory(prefix="fxvae-") as name, _contained():
         folder = Path(name)
         torch.save(job, folder / "job")
-        store = loopback_store(timeout)  # The launcher shares it.
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=ranks,
-            run_id=folder.name,
-            rdzv_backend="static",
-            rdzv_endpoint=f"{LOOPBACK}:{store.port}",
-            rdzv_configs={"rank": 0},
-            local_addr=LOOPBACK,
-            max_restarts=0,
+        processes = start_processes(
+            "fxvae",
+            _rank_main,
+            args=dict.fromkeys(range(ranks), (folder, device_type, threads, timeout)),
+            envs={rank: _environment(rank, ranks) for rank in range(ranks)},
             logs_specs=DefaultLogsSpecs(log_dir=name),
         )
         try:
-            elastic_launch(config, _rank_main)(folder, device_type, threads, timeout)
-        except ChildFailedError as error:
-            raise GroupError(_cause(error, folder)) from None
+            result = processes.wait(period=0.1)
         except SignalException:
             raise click.Abort from None
+        finally:
+            processes.close()
+        if result and result.failures:
+            raise GroupError(_cause(next(iter(result.failures.values())), folder))
         outcome: Outcome = torch.load(folder / "outcome", weights_only=False)
     return outcome
+
+
+def _environment(rank: int, ranks: int) -> dict[str, str]:
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    return {name: str(number) for name, number in numbers.items()}
 
 
 def _rank_main(folder: Path, device_type: str, threads: int, timeout: timedelta) -> None:
@@ -67,7 +71,8 @@ def _rank_main(folder: Path, device_type: str, threads: int, timeout: timedelta)
     torch.set_num_threads(threads)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
     try:
-        with console.plain_warnings(), devices.joined(device_type, timeout) as device:
+        store = store_in(folder, timeout)
+        with console.plain_warnings(), devices.joined(device_type, timeout, store) as device:
             job: Job = torch.load(folder / "job", weights_only=False)
             if outcome := job.run(device):
                 torch.save(outcome, folder / "outcome")
@@ -81,8 +86,8 @@ def _rank_main(folder: Path, device_type: str, threads: int, timeout: timedelta)
         os._exit(1)  # A normal exit would tear down the group, which can wait for other ranks.
 
 
-def _cause(error: ChildFailedError, folder: Path) -> str:
-    rank, failure = error.get_first_failure()
+def _cause(failure: ProcessFailure, folder: Path) -> str:
+    rank = failure.local_rank
     if failure.exitcode < 0:
         hint = " The system may be out of memory." if failure.exitcode == -signal.SIGKILL else ""
         return f"Rank {rank} was ended by {failure.signal_name()}.{hint}"
