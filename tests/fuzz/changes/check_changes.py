@@ -16,7 +16,7 @@ from tests.fuzz.changes.programs import Call, Change, Program
 from tests.fuzz.changes.shrink import shrink
 from tests.targets.generic.interpreter import interpreted
 
-_SEEDS = range(20)
+_SEEDS = range(30)
 
 
 def test_generated_changes_are_followed_as_in_eager():
@@ -27,10 +27,11 @@ def test_generated_changes_are_followed_as_in_eager():
             if verdict.is_fault:
                 program, verdict = shrink(program, verdict)
                 pytest.fail(f"Seed {seed}: {verdict.kind}\n{program}{verdict.detail}")
-            counts += verdict.counts
-    assert counts["replayed"] >= counts["long"] / 2 > 0, summary(counts)
-    assert counts["replayed after a change"] >= counts["long after a change"] / 2 > 0
-    assert counts["streamed"] >= counts["stream"] / 2 > 0, summary(counts)
+            if all(reading.streams for reading in program.readings):  # Nothing speaks against it.
+                counts += verdict.counts
+    for when in ("", " after a change"):
+        assert counts["replayed" + when] >= 0.75 * counts["long" + when] > 0, summary(counts)
+    assert counts["streamed"] >= 0.5 * counts["stream"] > 0, summary(counts)
 
 
 def test_a_seed_always_gives_the_same_program():

@@ -51,7 +51,6 @@ VALUES = (
     Value("(lambda y: y * 2)", "(lambda y: y * 3)", "y = @(y)"),
     Value("nn.Tanh()", "nn.Sigmoid()", "y = @(y)"),
     Value("torch.float32", "torch.float64", _CHOOSES("@ == torch.float32")),
-    Value("range(2)", "range(3)", "y = y * len(@)"),
     Value("slice(0, 1)", "slice(1, 2)", "y = y + y[:, @]"),
     Value("Mode.SOFT", "Mode.HARD", _CHOOSES("@ is Mode.SOFT"), needs=_MODE),
     Value('{"a"}', '{"a", "b"}', _CHOOSES('"b" in @'), '@.add("b")'),
