@@ -3,11 +3,16 @@
 Each transformed dim is spread into the channels. One grouped convolution of the library then makes
 all products, and they are combined back into that dim. The transforms are elementwise, so a
 compiler fuses them with their neighbours. Large tensors go through strip by strip.
+
+The transforms mix all inputs of a tile, and a graph cannot branch on values. So pixels that are not
+finite are set to zero first, and the outputs whose own window holds one are set to NaN afterwards.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -25,6 +30,8 @@ _STRIP_BYTES, _MOST_STRIPS = 2**22, 6
 #: For float16, inputs are scaled to at most 2⁵, which spreading raises to less than 2⁸. The weights
 #: of each product are scaled to sum to at most 2⁷. So no product can reach the largest float16.
 _INPUT_BITS, _WEIGHT_BITS = 5, 7
+#: For wider dtypes, inputs are scaled only if they pass 2⁶⁴, lest a transform overflow.
+_WIDE_INPUT_BITS = 64
 
 
 def product_dtype(x: TensorType) -> torch.dtype:
@@ -71,10 +78,15 @@ def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
         amounts += before - padding[0], after - padding[0]
     if any(amounts):
         x = aten.constant_pad_nd.default(x, amounts)
-    if scales is not None:
-        by_pixel = aten.reshape.default(aten.amax.default(aten.abs.default(x), [-1], True), [-1])
-        own = _scale_for(aten.amax.default(by_pixel, [0], True), _INPUT_BITS)
-        x, scales = aten.div.Tensor(x, own), aten.mul.Tensor(own, scales)
+    largest = aten.amax.default(aten.abs.default(x), [-1], True)
+    is_bad = aten.logical_not.default(aten.le.Scalar(largest, torch.finfo(_wide(dtype)).max))
+    largest = aten.masked_fill.Scalar(largest, is_bad, 0)
+    peak = aten.amax.default(aten.reshape.default(largest, [-1]), [0], True)
+    if scales is None:
+        own = _scale_for(aten.clamp_min.default(peak, 2.0**_WIDE_INPUT_BITS), _WIDE_INPUT_BITS)
+    else:
+        own = _scale_for(peak, _INPUT_BITS)
+    x = aten.div.Tensor(aten.masked_fill.Scalar(x, is_bad, 0), own)
     for dim, axis in enumerate(axes, 1):
         x = _spread(x, dim, axis)
     groups = _type(x).shape[-1] // _type(weight).shape[1]
@@ -84,6 +96,17 @@ def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
     x = x if scales is None else aten.mul.Tensor(x, scales)
     for dim, axis in reversed(list(enumerate(axes, 1))):
         x = _combine(x, dim, axis)
+    is_spoilt = aten.gt.Scalar(_window_sums(_as(is_bad, _wide(dtype)), axes, padding), 0)
+    return aten.masked_fill.Scalar(aten.mul.Tensor(x, own), is_spoilt, math.nan)
+
+
+def _window_sums(x: Any, axes: Sequence[Axis], padding: Sequence[int]) -> Any:
+    """For each output, the sum of ``x`` over the pixels that it reads."""
+    if any(padding):
+        x = aten.constant_pad_nd.default(x, [0, 0, *(n for p in reversed(padding) for n in (p, p))])
+    for dim, axis in enumerate(axes, 1):
+        taps = (aten.slice.Tensor(x, dim, i, i + axis.outputs) for i in range(axis.taps))
+        x = reduce(aten.add.Tensor, taps)
     return x
 
 

@@ -75,6 +75,34 @@ def test_the_formula_is_exact_in_strips_on_any_shard(name, grid, hide, monkeypat
     assert outcome.plan.winograd == {form: 1}
 
 
+@pytest.mark.parametrize("name", ["wide padding", "columns", "time and rows"])
+def test_the_formula_is_finite_just_where_a_direct_convolution_is(name, monkeypatch):
+    monkeypatch.setattr(winograd_formula, "_STRIP_BYTES", 256)
+    shape, taps, padding, _ = LAYERS[name]
+    kernel = weight(4, 3, *taps, dtype=torch.float32).div_(8)
+    conv = F.conv2d if len(taps) == 2 else F.conv3d
+    x = ramp(*shape, dtype=torch.float32)
+    x[0, 0, ..., 0, 0], x[0, 1, -1, ..., -1], x[0, 2, *[3] * len(taps)] = torch.nan, torch.inf, 3e38
+    options = {"grid": (2, 1), "convolution": "winograd"}
+    outcome = run_split(lambda x: conv(x, kernel, None, 1, padding), x, **options)
+    expected = conv(x.double(), kernel.double(), None, 1, padding)
+    assert outcome.plan.winograd
+    assert torch.equal(outcome.result.isfinite(), is_finite := expected.isfinite())
+    assert relative_error(outcome.result[is_finite], expected[is_finite]) < 1e-5
+
+
+@measured_cpu
+@torch.no_grad()
+def test_by_default_a_nan_stays_out_of_earlier_frames_and_an_infinity_keeps_its_sign():
+    conv, z = nn.Conv3d(64, 64, 3, padding=(0, 1, 1)), torch.randn(1, 64, 8, 12, 8)
+    z[0, 0, 6, 6, 6], z[0, 5, 2, 5, 1] = torch.nan, torch.inf
+
+    def causal(z):
+        return conv(F.pad(z, (0, 0, 0, 0, 2, 0)))
+
+    assert check_split(causal, z, grid=(2, 1), tolerance=1e-4, compiler="auto").plan.winograd
+
+
 @pytest.mark.parametrize("taps", [(3,), (1, 3), (3, 1), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize("is_prepared", [True, False])
 def test_the_kernel_on_other_dims_and_on_weights_that_vary(taps, is_prepared):

@@ -98,3 +98,21 @@ def test_growing_cats_are_one():
         return clip
 
     assert len(check_split(fn, ramp(1, 2, 4, 4), grid=1).nodes("cat")) == 1
+
+
+FLAT, DEEP = weight(2, 2, 3, 3), weight(2, 2, 3, 3, 3)
+REWRITTEN = {
+    "upsampling": lambda x: F.conv2d(F.interpolate(x[:, :, 0], None, 2), FLAT, padding=1),
+    "idle taps": lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0]), DEEP),
+    "replicated taps": lambda x: F.conv3d(F.pad(x, [1, 1, 1, 1, 2, 0], "replicate"), DEEP),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewrite_is_finite_just_where_the_original_is(name):
+    x = ramp(1, 2, 1, 9, 8)
+    x[0, 0, 0, 4, 2], x[0, 1, 0, 8, 7] = torch.nan, torch.inf
+    outcome, expected = run_split(REWRITTEN[name], x, grid=(2, 1)), REWRITTEN[name](x)
+    assert sum(outcome.plan.work) < unsplit_work(outcome.partitions[0].captured)
+    actual, expected = (y.nan_to_num(1e9, 1e9, 1e9) for y in (outcome.result, expected))
+    torch.testing.assert_close(actual, expected)

@@ -23,11 +23,14 @@ LAYERS = {
 }
 
 
-def example(name):
+def example(name, extreme=None):
     shape, channels, taps, padding, transposed = LAYERS[name]
     stride = [2 if count == 4 else 1 for count in taps]
     x, bias, ones = torch.randn(shape), torch.randn(channels), [1] * len(taps)
     weight = torch.randn(*(shape[1], channels)[:: 1 if transposed else -1], *taps)
+    if extreme:  # Amid the first image and in its corner. The weights keep the results in range.
+        x[0, 0, *(size // 2 for size in shape[2:])] = x[0, 0, *[-1] * len(taps)] = extreme
+        weight /= 8
     settings = stride, padding, ones, transposed, [0] * len(taps), 1
     expected = torch.convolution(x.double(), weight.double(), bias.double(), *settings)
     direct = Layer.of(TensorType.of(x), (channels, taps, stride, padding, transposed, ones))
@@ -73,3 +76,25 @@ def test_it_touches_nothing_around_its_windows(name):
         convolve(layer, window, packed, bias, None, out, workspace)
         assert relative_error(out, expected) < 1e-5
         assert (frame == 7).sum() == frame.numel() - out.numel()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 3e38])
+def test_an_extreme_input_reaches_only_the_outputs_that_read_it(name, value):
+    x, bias, expected, forms = example(name, value)
+    addend = torch.randn(expected.shape)
+    expected = (expected + addend).float()
+    for layer, packed in forms:
+        actual = CONVOLUTION(x, packed, bias, addend, 7, *layer.settings)
+        rounding = 1e-5 * expected.nan_to_num(0, 0, 0).abs().max()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=rounding, equal_nan=True)
+
+
+def test_a_weight_that_is_nan_spoils_only_its_own_channel():
+    x, weight = torch.randn(1, 5, 41, 42), torch.randn(20, 5, 3, 3)
+    weight[17, 2, 1, 1] = torch.nan
+    layer = Layer.of(TensorType.of(x), (20, (3, 3), (1, 1), (1, 1), False, (4, 4)))
+    packed = WEIGHTS(weight, layer.stride, False, layer.form)
+    actual = CONVOLUTION(x, packed, None, None, 24, *layer.settings)
+    expected = torch.conv2d(x, weight, padding=1)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4, equal_nan=True)

@@ -20,9 +20,17 @@ from torch import Tensor
 from fxvae.geometry.winograd import Axis
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, LIBRARY, WEIGHTS, Form, Layer, empty_output, layer_for
+from fxvae.targets.winograd.spoilt import add_directly
 from fxvae.targets.winograd.sums import transforms
 
-_PARAMETERS = ["const int64_t*", "const uint8_t*", *["const float*"] * 4, "float*", "float*"]
+_PARAMETERS = [
+    "const int64_t*",
+    "const uint8_t*",
+    *["const float*"] * 4,
+    "float*",
+    "float*",
+    "uint8_t*",
+]
 _AXES = 4
 
 
@@ -69,7 +77,10 @@ def convolve(
     strip = workspace.numel() // layer.floats_per_tile
     numbers = torch.tensor([*describe(layer, x, out, addend), strip, *counts], device="cpu")
     bias = out if bias is None else bias.contiguous()
-    load_kernel()([numbers, sums, x, weights, bias, addend, out, workspace])
+    spoilt = torch.zeros(layer.tiles, dtype=torch.uint8, device="cpu")
+    load_kernel()([numbers, sums, x, weights, bias, addend, out, workspace, spoilt])
+    if spoilt.any():
+        add_directly(layer, spoilt, x, weights, out)
 
 
 def describe(layer: Layer, *tensors: Tensor) -> list[int]:

@@ -2,13 +2,19 @@
 //
 // The tiles go through three phases, a strip at a time: spread, multiply, combine. Each output is
 // summed in one order, whatever the strip and the number of threads.
+//
+// The transforms mix all inputs of a tile, so one NaN, infinity or overflow would reach all of its
+// outputs. Such a tile is marked as spoilt, and gets only its bias and addend.
+// spoilt.py adds the rest.
 
 #include <torch/csrc/inductor/cpp_prefix.h>
 
 #include <ATen/cpu/vec/vec.h>
 #include <Python.h>
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 #include <vector>
 
@@ -104,6 +110,7 @@ void multiply_block(const Layer& layer, const float* operands, const float* weig
   Vector totals[Tiles * Vectors];
 #pragma GCC unroll 24
   for (int i = 0; i < Tiles * Vectors; ++i) totals[i] = Vector(0.f);
+#pragma GCC unroll 4
   for (int64_t term = 0; term < depth; ++term, weights += width, ahead += pace) {
     __builtin_prefetch(ahead, 0, 2);
     Vector row[Vectors];
@@ -147,9 +154,27 @@ void multiply_panel(const Layer& layer, int64_t tiles, const float* operands, co
   }
 }
 
+// Whether the squares of a tile's products have a finite sum. Then each is below 2^64, and combining
+// them cannot overflow either. An operand that is not finite leaves no product of its row finite.
+bool are_tame(float* const* products, int64_t count, int64_t channels) {
+  Vector total(0.f);
+  for (int64_t p = 0; p < count; ++p) {
+    Vector squares(0.f);  // One for each row, so that the rows need not wait for each other.
+    for (int64_t at = 0; at < channels; at += LANES) {
+      const Vector product = Vector::loadu(products[p] + at);
+      squares = at::vec::fmadd(product, product, squares);
+    }
+    total = total + squares;
+  }
+  float lanes[LANES];
+  total.store(lanes);
+  return std::all_of(lanes, lanes + LANES, [](float lane) { return std::isfinite(lane); });
+}
+
 // What each thread runs.
 void convolve(const Layer& layer, const Sum* sums, const float* input, const float* weights,
-              const float* bias, const float* addend, float* output, float* workspace) {
+              const float* bias, const float* addend, float* output, float* workspace,
+              uint8_t* spoilt) {
   const int64_t depth = layer.depth, channels = layer.panels * layer.panel_width;
   float* operands = workspace;
   float* products = workspace + layer.products * layer.strip * depth;
@@ -186,6 +211,10 @@ void convolve(const Layer& layer, const Sum* sums, const float* input, const flo
     for (int64_t t = 0; t < count; ++t) {
       float** row = &table[layer.rows];
       for (int64_t p = 0; p < layer.products; ++p) *row++ = products + (p * count + t) * channels;
+      if (!are_tame(row - layer.products, layer.products, channels)) {
+        spoilt[start + t] = 1;
+        std::fill(row - layer.products, row, zeros);
+      }
       row = point_at_tile<true>(layer, start + t, &Axis::output_stride, output, sink, row);
       *row++ = const_cast<float*>(bias);
       point_at_tile<true>(layer, start + t, &Axis::addend_stride, addend, zeros, row);
@@ -198,10 +227,10 @@ void convolve(const Layer& layer, const Sum* sums, const float* input, const flo
 
 extern "C" void kernel(const int64_t* layer, const uint8_t* sums, const float* input,
                        const float* weights, const float* bias, const float* addend, float* output,
-                       float* workspace) {
+                       float* workspace, uint8_t* spoilt) {
   Py_BEGIN_ALLOW_THREADS
 #pragma omp parallel
   convolve(*reinterpret_cast<const Layer*>(layer), reinterpret_cast<const Sum*>(sums), input,
-           weights, bias, addend, output, workspace);
+           weights, bias, addend, output, workspace, spoilt);
   Py_END_ALLOW_THREADS
 }
