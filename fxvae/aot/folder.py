@@ -6,12 +6,12 @@ import contextlib
 import ctypes
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from fxvae.aot.manifest import MANIFEST, Manifest, read_raw
 from fxvae.errors import ArtifactError
+from fxvae.support.scratch import scratch_folder, signals_held
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -42,17 +42,19 @@ def staged(path: Path) -> Iterator[Path]:
     check_replaceable(path)
     target = path.resolve()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
         # A rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(prefix=".fxvae-", dir=target.parent) as scratch:
-            new = Path(scratch, "new")
+        nearest = next(parent for parent in target.parents if parent.exists())
+        with scratch_folder(".fxvae-", nearest) as scratch:
+            new = scratch / "new"
             new.mkdir()
             yield new
             for name in _files_in(new):
                 with (new / name).open("r+b") as file:
                     os.fsync(file.fileno())
             check_replaceable(path)  # An export takes long enough for that to have changed.
-            _move(new, target)
+            with signals_held():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _move(new, target)
     except OSError as error:
         raise ArtifactError(f"Cannot write {path}: {error.strerror or error}.") from error
 

@@ -1,14 +1,16 @@
-"""Output files: checked before the work starts, and in place only once they are whole."""
+"""Output files: checked before the work starts, and in place only once all are whole."""
 
 from __future__ import annotations
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fxvae.errors import InputError
+from fxvae.support.scratch import scratch_folder, signals_held
+
+_PREFIX = ".fxvae-"
 
 
 def check_suffix(path: Path, known: Collection[str]) -> None:
@@ -17,14 +19,19 @@ def check_suffix(path: Path, known: Collection[str]) -> None:
 
 
 def check_writable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    check_replaceable(path, inputs)
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
+    with _writing(path), scratch_folder(_PREFIX, folder):
+        pass
+
+
+def check_replaceable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     if path.is_file() and any(x and x.exists() and x.samefile(path) for x in inputs):
         raise InputError(f"Cannot write {path}: this command reads it. Name another file.")
     if path.exists() and not path.is_file():
         raise InputError(f"Cannot write {path}: it exists, and is not a file.")
-    if not path.resolve().parent.is_dir():
-        raise InputError(f"Cannot write {path}: there is no folder {path.parent}.")
-    with _scratch_beside(path):
-        pass
 
 
 def numbered(path: Path, count: int) -> list[Path]:
@@ -36,28 +43,43 @@ def numbered(path: Path, count: int) -> list[Path]:
 
 @contextlib.contextmanager
 def staged(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """Yield a temporary name for each of the paths, and rename them all if nothing fails."""
-    with staging(paths[0]) as temporary:
-        yield [temporary.with_name(path.name) for path in paths]
+    """Yield a temporary name for each path. If the block succeeds, rename all of them or none."""
+    with _writing(*paths), contextlib.ExitStack() as stack:
+        # A rename works only within one file system, so each is made beside its own target.
+        folders = [path.resolve().parent for path in paths]
+        scratch = {at: stack.enter_context(scratch_folder(_PREFIX, at)) for at in set(folders)}
+        temporaries = [
+            scratch[folder] / f"{index}{path.suffix}"
+            for index, (path, folder) in enumerate(zip(paths, folders, strict=True))
+        ]
+        yield temporaries
+        with signals_held():
+            _commit(temporaries, paths)
+
+
+def _commit(temporaries: Sequence[Path], paths: Sequence[Path]) -> None:
+    """Rename each file to its path. If one rename fails, undo those before it."""
+    with contextlib.ExitStack() as undo:
+        for new, path in zip(temporaries, paths, strict=True):
+            with _writing(path):
+                check_replaceable(path)
+                target = path.resolve()
+                if not target.exists():
+                    new.rename(target)
+                    undo.callback(target.unlink)
+                    continue
+                shutil.copymode(target, new)
+                if new != temporaries[-1]:  # Nothing fails after the last, so that stays atomic.
+                    old = target.rename(new.with_name(f"old-{new.name}"))
+                    undo.callback(old.replace, target)
+                new.replace(target)
+        undo.pop_all()
 
 
 @contextlib.contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """Yield a temporary name in an empty folder. If nothing fails, its files go beside ``path``."""
-    with _scratch_beside(path) as scratch:
-        yield scratch / path.name
-        for file in sorted(scratch.iterdir()):
-            target = path.with_name(file.name).resolve()
-            if target.exists():
-                shutil.copymode(target, file)
-            file.replace(target)
-
-
-@contextlib.contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    """Make a temporary folder beside ``path``, as a rename is atomic only on one file system."""
+def _writing(*paths: Path) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix=".fxvae-", dir=path.resolve().parent) as scratch:
-            yield Path(scratch)
+        yield
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+        names = f"{paths[0]} and the other outputs" if len(paths) > 1 else paths[0]
+        raise InputError(f"Cannot write {names}: {error.strerror or error}.") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +13,11 @@ from fxvae.cli import console, flags, outputs
 from fxvae.cli.flags import ModelFlags, RunFlags, SizeFlags, SplitFlags
 from fxvae.cli.io import artifacts
 from fxvae.cli.launch.ranks import Ranks
+
+if TYPE_CHECKING:
+    from fxvae.cli.io.latents import Record
+    from fxvae.cli.launch.job import Job
+    from fxvae.models.shapes import Shapes
 
 #: A clip of more latent frames than this is written as it is decoded, if the model can stream.
 _MOST_AT_ONCE = 4
@@ -56,12 +62,11 @@ def decode(
     size.check_allocation()
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
     ranks = Ranks(split)
-    with ranks.preparing(output, [path, *model.files]), console.progress() as stage:
+    inputs = [path, *model.files]
+    with ranks.preparing(output, inputs), console.progress() as stage:
         source = model.locate()
 
         stage("reading the input")
-        import torch
-
         from fxvae.cli.io import latents, media_out, workload
         from fxvae.cli.launch import job
         from fxvae.models.shapes import Shapes
@@ -75,30 +80,51 @@ def decode(
         else:
             tensor, record = latents.read(path, shapes, size, key)
         scaled = record.scaled if scaled is None else scaled
+        if console.is_first_rank():
+            frames = shapes.estimated_frames(tensor.shape[2]) if shapes.has_frames else None
+            frames = frames and min(frames, record.frames or frames)
+            for each in media_out.paths_for(output, len(tensor), frames):
+                outputs.check_replaceable(each, inputs)
 
     origin = path or f"made up from seed {run.seed}"
     scaling = "scaled as in a pipeline (see --unscaled)" if scaled else "unscaled"
     console.report("model", source)
     console.report("latents", f"{origin}, {list(tensor.shape)}, taken as {scaling}")
     work = job.Job("decode", source, model.dtype, tensor, scaled, split.options, run)
-    fps, extent = fps or record.fps or 24, None
+    fps = fps or record.fps or 24
     is_long = tensor.ndim == 5 and len(tensor) == 1 and tensor.shape[2] > _MOST_AT_ONCE
     is_exported = isinstance(source, artifacts.Exported)
     if is_long and media_out.takes_frames(output) and not (run.check or is_exported):
-        extent = record.crop(torch.empty(shapes.decoded_shape(tensor.shape), device="meta")).shape
+        _decode_clip(ranks, work, device, output, fps, record, shapes)
+    elif outcome := ranks.run(work, device):
+        outcome.report()
+        assert outcome.result is not None
+        with console.progress() as stage:
+            stage("writing")
+            written = media_out.write(output, record.crop(outcome.result), fps)
+        console.report("wrote", written)
 
+
+def _decode_clip(
+    ranks: Ranks, work: Job, device: str, output: Path, fps: float, record: Record, shapes: Shapes
+) -> None:
+    """Decode one long clip. If the model can stream, the first rank writes frames as they come."""
+    import torch
+
+    from fxvae.cli.io import media_out
+    from fxvae.cli.launch.job import Video
+
+    whole = torch.empty(shapes.decoded_shape(work.tensor.shape), device="meta")
+    frames, height, width = record.crop(whole).shape[2:]
+    paths = media_out.paths_for(output, 1, frames)
     # This process owns the temporary folder, so a rank that is killed leaves nothing behind.
-    with outputs.staging(output) if console.is_first_rank() else nullcontext(output) as temporary:
-        video = job.Video(temporary, fps, *extent[2:]) if extent else None
+    with outputs.staged(paths) if console.is_first_rank() else nullcontext(paths) as temporaries:
+        video = Video(temporaries, fps, frames, height, width)
         if not (outcome := ranks.run(replace(work, video=video), device)):
             return
         outcome.report()
         if outcome.result is not None:
             with console.progress() as stage:
                 stage("writing")
-                written = media_out.write(output, record.crop(outcome.result), fps)
-        else:
-            assert extent
-            paths = [output.with_name(file.name) for file in sorted(temporary.parent.iterdir())]
-            written = media_out.summary(paths, extent[2] // len(paths), extent[3:])
-    console.report("wrote", written)
+                media_out.write_frames(temporaries, record.crop(outcome.result)[0].unbind(1), fps)
+    console.report("wrote", media_out.summary(paths, frames // len(paths), (height, width)))

@@ -132,10 +132,10 @@ def diff(
             findings = api.investigate(title, function, [argument], variants, numeric, tolerance)
         report = Diff(findings).select(**selection)
         text = report.to_text(color=True)
-        for path in paths:
-            stage(f"writing {path}")
-            form = report.to_html() if path == html_path else report.to_json()
-            with outputs.staged([path]) as (temporary,):
+        with outputs.staged(paths) as temporaries:
+            for path, temporary in zip(paths, temporaries, strict=True):
+                stage(f"writing {path}")
+                form = report.to_html() if path == html_path else report.to_json()
                 temporary.write_text(form, "utf-8")
 
     click.echo(f"{text}\n" if paths else text, color=color)

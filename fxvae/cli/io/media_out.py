@@ -34,7 +34,7 @@ def write(path: Path, picture: Tensor, fps: float) -> str:
     clips = picture.transpose(1, 2) if picture.ndim == 5 else picture[None]
     if suffix in _STILLS:
         clips = clips.flatten(0, 1)[:, None]
-    paths = outputs.numbered(path, len(clips))
+    paths = paths_for(path, len(picture), picture.shape[2] if picture.ndim == 5 else None)
     with outputs.staged(paths) as temporaries:
         for temporary, clip in zip(temporaries, clips, strict=True):
             if suffix in _CODECS:
@@ -44,18 +44,27 @@ def write(path: Path, picture: Tensor, fps: float) -> str:
     return summary(paths, clips.shape[1], clips.shape[-2:])
 
 
+def paths_for(path: Path, batch: int, frames: int | None) -> list[Path]:
+    """Return the files that a batch of clips goes to, or of stills if ``frames`` is None."""
+    suffix = path.suffix.lower()
+    if suffix in _STILLS:
+        return outputs.numbered(path, batch * (frames or 1))
+    is_one = frames is None or suffix in tensor_files.SUFFIXES
+    return outputs.numbered(path, 1 if is_one else batch)
+
+
 def takes_frames(path: Path) -> bool:
     """Whether :func:`write_frames` can write this kind of file."""
     return path.suffix.lower() in (*_STILLS, *_CODECS)
 
 
-def write_frames(path: Path, frames: Iterator[Tensor], count: int, fps: float) -> None:
-    """Write ``count`` frames of [C, H, W] as they come, and hold none. Nothing is staged."""
-    if codec := _CODECS.get(path.suffix.lower()):
-        _write_video(path, frames, codec, fps)
+def write_frames(paths: Sequence[Path], frames: Iterable[Tensor], fps: float) -> None:
+    """Write one clip's frames of [C, H, W] as they come, and hold none. Nothing is staged."""
+    if codec := _CODECS.get(paths[0].suffix.lower()):
+        _write_video(paths[0], frames, codec, fps)
         return
-    for own, frame in zip(outputs.numbered(path, count), frames, strict=True):
-        _write_image(own, [frame], fps)
+    for path, frame in zip(paths, frames, strict=True):
+        _write_image(path, [frame], fps)
 
 
 def summary(paths: Sequence[Path], frames: int, area: Sequence[int]) -> str:

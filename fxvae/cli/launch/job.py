@@ -54,7 +54,8 @@ class Outcome:
 class Video:
     """Where to write a clip as it is decoded, and how much of it."""
 
-    path: Path
+    #: One video file, or one image file for each frame.
+    paths: list[Path]
     fps: float
     frames: int
     height: int
@@ -137,7 +138,7 @@ class Job:
     @staticmethod
     def _write(video: Video, frames: Iterator[Tensor]) -> None:
         if console.is_first_rank():
-            media_out.write_frames(video.path, frames, video.frames, video.fps)
+            media_out.write_frames(video.paths, frames, video.fps)
         deque(frames, maxlen=0)
 
     def _split(self, vae: Any, device: torch.device) -> Function:

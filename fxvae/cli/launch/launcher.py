@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -31,6 +31,9 @@ from fxvae.cli.launch import devices
 from fxvae.cli.launch.job import Job, Outcome
 from fxvae.errors import GroupError
 from fxvae.support.loopback import loopback_interface, store_in
+from fxvae.support.scratch import scratch_folder, signals_held
+
+_EXIT_SECONDS = 10
 
 
 def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcome:
@@ -38,20 +41,17 @@ def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcom
     click.echo(f"starting {ranks} ranks ...", err=True)
     cores = torch.get_num_threads()
     threads = cores if "OMP_NUM_THREADS" in os.environ else max(1, cores // ranks)
-    with tempfile.TemporaryDirectory(prefix="fxvae-") as name, _contained():
-        folder = Path(name)
+    with scratch_folder("fxvae-") as folder, _contained():
         torch.save(job, folder / "job")
         processes = start_processes(
             "fxvae",
             _rank_main,
             args=dict.fromkeys(range(ranks), (folder, device_type, threads, timeout)),
             envs={rank: _environment(rank, ranks) for rank in range(ranks)},
-            logs_specs=DefaultLogsSpecs(log_dir=name),
+            logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
         )
         try:
             result = processes.wait(period=0.1)
-        except SignalException:
-            raise click.Abort from None
         finally:
             processes.close()
         if result and result.failures:
@@ -98,16 +98,28 @@ def _cause(failure: ProcessFailure, folder: Path) -> str:
 
 @contextlib.contextmanager
 def _contained() -> Iterator[None]:
-    """Silence the launcher's logs, and undo its signal handlers afterwards."""
+    """Silence the launcher's logs, and leave none of its ranks or signal handlers behind."""
     numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
     handlers = {number: signal.getsignal(number) for number in numbers}
     # Multiprocessing frees the locks of a rank that was killed, and then warns that it did.
     filters = os.environ.get("PYTHONWARNINGS", "") + ",ignore:resource_tracker"
+    others = set(multiprocessing.active_children())
     logging.disable(logging.CRITICAL)
+    caught = None
     try:
         with patch_environment(PYTHONWARNINGS=filters.lstrip(",")):
             yield
+    except SignalException as error:
+        caught = error.sigval
     finally:
+        # The launcher loses track of ranks if a signal comes while it starts or stops them.
+        with signals_held():
+            for rank in set(multiprocessing.active_children()) - others:
+                rank.kill()
+                rank.join(_EXIT_SECONDS)
         logging.disable(logging.NOTSET)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    if caught is not None:
+        signal.raise_signal(caught)  # Now it has the effect that it has with one rank.
+        raise click.Abort
