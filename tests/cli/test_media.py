@@ -1,5 +1,8 @@
 """Reading and writing images and videos."""
 
+import struct
+from contextlib import nullcontext
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -10,7 +13,7 @@ from PIL import Image, ImageCms
 
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
-from fxvae.errors import InputError
+from fxvae.errors import FxvaeWarning, InputError
 
 COLOURS = torch.tensor([[0.9, 0.1, 0.1], [0.1, 0.8, 0.2], [0.2, 0.2, 0.9]])
 
@@ -76,33 +79,167 @@ def test_phone_photo_is_upright_and_one_frame():
     assert_near(frames[..., :15, :], 1.0, 3)
 
 
+def linear_profile(space):
+    """An ICC profile with sRGB's primaries and no gamma, in which 51 is as bright as sRGB's 124."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    curve = profile.index(b"para")
+    profile[curve + 8 : curve + 16] = struct.pack(">HHi", 0, 0, 1 << 16)
+    profile[16:20] = space
+    return bytes(profile.replace(b"rTRC", b"kTRC") if space == b"GRAY" else profile)
+
+
 @pytest.mark.parametrize(
-    ("matrix", "levels", "yuv"),
-    [(1, 1, (63, 102, 240)), (1, 2, (54, 99, 255)), (5, 2, (76, 85, 255)), (2, 0, (81, 90, 240))],
-    ids=["BT.709", "BT.709 at full range", "BT.601 at full range", "untagged"],
+    ("mode", "value", "space"),
+    [
+        ("RGB", (51, 51, 51), b"RGB "),
+        ("P", (51, 51, 51), b"RGB "),
+        ("L", 51, b"RGB "),
+        ("L", 51, b"GRAY"),
+        ("LA", (51, 255), b"GRAY"),
+        ("I;16", 13107, b"GRAY"),
+    ],
 )
-def test_red_is_read_by_the_videos_own_matrix_and_range(matrix, levels, yuv):
-    planes = np.array(yuv, np.uint8)[:, None, None].repeat(16, 1).repeat(16, 2)
+def test_a_profile_applies_in_every_mode_and_keeps_transparency(mode, value, space):
+    image, clear = Image.new(mode, (2, 1), value), {"RGB": (1, 1, 1), "LA": (1, 0)}.get(mode, 1)
+    image.putpixel((1, 0), (1, 1, 1) if mode == "P" else clear)
+    keyed = {} if mode == "LA" else {"transparency": clear}
+    image.save("a.png", icc_profile=linear_profile(space), **keyed)
+    assert_near(read("a.png").frames[0, :, 0], [124 / 255, 1.0], 1)
+
+
+def test_the_still_that_an_animated_png_begins_with_is_no_frame():
+    still, *frames = (Image.new("L", (2, 2), level) for level in (0, 51, 102))
+    still.save("a.png", save_all=True, append_images=frames, default_image=True, duration=50)
+    assert_near((clip := read("a.png")).frames[:, 0, 0, 0], [0.2, 0.4], 0.01)
+    assert clip.fps == 20
+
+
+def write_yuv(yuv, size=(16, 16), **tags):
+    planes = np.array(yuv, np.uint8)[:, None, None].repeat(size[1], 1).repeat(size[0], 2)
     with av.open("a.mkv", "w") as container:
-        stream = container.add_stream("ffv1", 30, width=16, height=16, pix_fmt="yuv444p")
+        stream = container.add_stream("ffv1", 30, width=size[0], height=size[1], pix_fmt="yuv444p")
         frame = av.VideoFrame.from_ndarray(planes, "yuv444p")
-        for tagged in (stream.codec_context, frame):
-            tagged.colorspace, tagged.color_range = matrix, levels
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+            if name in ("colorspace", "color_range"):
+                setattr(frame, name, value)
         container.mux(stream.encode(frame) + stream.encode())
+
+
+@pytest.mark.parametrize(
+    ("matrix", "levels", "size", "yuv"),
+    [
+        pytest.param(1, 1, (16, 16), (63, 102, 240), id="BT.709"),
+        pytest.param(1, 2, (16, 16), (54, 99, 255), id="BT.709 at full range"),
+        pytest.param(5, 2, (16, 16), (76, 85, 255), id="BT.601 at full range"),
+        pytest.param(5, 1, (1280, 720), (81, 90, 240), id="BT.601 in HD"),
+        pytest.param(9, 1, (16, 16), (74, 97, 240), id="BT.2020"),
+        pytest.param(2, 0, (720, 576), (81, 90, 240), id="untagged"),
+        pytest.param(2, 0, (960, 720), (63, 102, 240), id="untagged HD"),
+        pytest.param(2, 0, (1280, 544), (63, 102, 240), id="untagged wide HD"),
+    ],
+)
+def test_red_is_read_by_the_videos_own_matrix_and_range(matrix, levels, size, yuv):
+    write_yuv(yuv, size, colorspace=matrix, color_range=levels)
     assert_near(read("a.mkv").frames[0, :, 8, 8], torch.tensor([1.0, 0.0, 0.0]), 3)
 
 
-@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="an older PyAV")
-def test_phone_clip_is_upright():
-    sideways = np.zeros((16, 32, 3), np.uint8)
-    sideways[:, :16] = 255
-    with av.open("a.mov", "w") as container:
-        stream = container.add_stream("libx264", 30, width=32, height=16)
-        stream.set_display_rotation(-90)
-        container.mux(stream.encode(av.VideoFrame.from_ndarray(sideways)) + stream.encode())
+@pytest.mark.slow
+def test_hdr_is_tone_mapped():
+    """PQ holds 1 cd/m² at 0.15 of its range. On an SDR display that is darker than 0.15."""
+    write_yuv((49, 128, 128), colorspace=9, color_range=1, color_primaries=9, color_trc=16)
+    frames = read("a.mkv").frames
+    assert 0.05 < frames.min() <= frames.max() < 0.1
+
+
+#: [H, W] in [0, 1]: flat patches with no symmetry.
+CARD = torch.linspace(0.1, 0.9, 6).view(2, 3).repeat_interleave(8, 0).repeat_interleave(8, 1)
+
+
+def write_card(name, codec, pixels, alpha=1.0, aspect=None, **options):
+    rgba = torch.stack([CARD, CARD, CARD, torch.ones_like(CARD) * alpha], -1)
+    frame = av.VideoFrame.from_ndarray((rgba * 255).round().byte().numpy(), "rgba")
+    with av.open(name, "w") as container:
+        stream = container.add_stream(codec, 30, options, width=24, height=16, pix_fmt=pixels)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        container.mux(stream.encode(frame) + stream.encode())
+
+
+def set_display_matrix(name, a, b, c, d):
+    data = bytearray(Path(name).read_bytes())
+    numbers = (round(x * 65536) for x in (a, b, 0, c, d, 0, 0, 0, 16384))
+    struct.pack_into(">9i", data, data.rindex(b"tkhd") + 44, *numbers)
+    Path(name).write_bytes(data)
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv420p10le"])
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), CARD.rot90(-1)),
+        ((0, -1, 1, 0), CARD.rot90(1)),
+        ((-1, 0, 0, -1), CARD.rot90(2)),
+        ((-1, 0, 0, 1), CARD.flip(1)),
+        ((1, 0, 0, -1), CARD.flip(0)),
+        ((0, 1, 1, 0), CARD.T),
+        ((0, -1, -1, 0), CARD.rot90(2).T),
+    ],
+)
+def test_a_clip_is_turned_and_mirrored_by_its_display_matrix(matrix, shown, pixels):
+    write_card("a.mov", "libx264", pixels, qp="0")
+    set_display_matrix("a.mov", *matrix)
+    assert_near(read("a.mov").frames, shown, 2)
+
+
+def test_a_clip_is_turned_by_any_angle():
+    write_card("a.mov", "libx264", "yuv420p", qp="0")
+    set_display_matrix("a.mov", 0.707, 0.707, -0.707, 0.707)
+    # The upper right patch comes to lie right of the centre.
+    assert_near(read("a.mov").frames[0, :, 8, 20], CARD[2, 18], 2)
+
+
+@pytest.mark.parametrize(("aspect", "width"), [(Fraction(4, 3), 32), (Fraction(1, 2), 12)])
+def test_pixels_are_made_square_before_the_clip_is_turned(aspect, width):
+    write_card("a.mov", "libx264", "yuv420p", aspect=aspect, qp="0")
+    assert read("a.mov").frames.shape == (1, 3, 16, width)
+    set_display_matrix("a.mov", 0, 1, -1, 0)
     frames = read("a.mov").frames
-    assert frames.shape == (1, 3, 32, 16)
-    assert_near(frames[..., :15, :], 1.0, 5)
+    assert frames.shape == (1, 3, width, 16)
+    assert_near(frames[..., :: width - 1, ::15], CARD.rot90(-1)[::23, ::15], 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels", "options"),
+    [
+        ("a.webm", "libvpx-vp9", "yuva420p", {"lossless": "1"}),
+        ("a.webm", "libvpx", "yuva420p", {"auto-alt-ref": "0", "crf": "4", "b": "1M"}),
+        ("a.mov", "prores_ks", "yuva444p10le", {"profile": "4444"}),
+        ("a.mov", "qtrle", "argb", {}),
+    ],
+)
+def test_a_transparent_clip_is_laid_over_white(name, codec, pixels, options):
+    alpha = (torch.arange(24) < 8).float()
+    write_card(name, codec, pixels, alpha, **options)
+    assert_near(read(name).frames, CARD * alpha + 1 - alpha, 3)
+
+
+@pytest.mark.parametrize("size", [(16, 32), (15, 33)])
+def test_webm_keeps_the_alpha_that_a_model_gives(size):
+    picture = torch.cat([video(*size), torch.full((1, 1, 3, *size), 0.2)], 1)
+    media_out.write(Path("a.webm"), picture, fps=10)
+    assert_near(read("a.webm", channels=4).frames, picture[0].transpose(0, 1), 4)
+
+
+@pytest.mark.parametrize(("fps", "kept"), [(24, 120), (30, 120), (50, 120), (60, 120), (120, 100)])
+def test_a_gif_lasts_as_long_as_its_clip(fps, kept):
+    fades = torch.linspace(0, 1, 120).view(1, 1, -1, 1, 1).expand(1, 3, -1, 2, 2)
+    with pytest.warns(FxvaeWarning, match="--fps 50") if fps > 50 else nullcontext():
+        media_out.write(Path("a.gif"), fades, fps)
+    with av.open("a.gif") as container:
+        delays = [packet.duration for packet in container.demux() if packet.size]
+    assert (len(delays), sum(delays)) == (kept, 120 * 100 / fps)
+    assert max(delays) - min(delays) <= 1
 
 
 @pytest.mark.parametrize(

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import io
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import av
-import numpy as np
 import torch
 import torch.nn.functional as F
-from av.container import InputContainer
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
-from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from fxvae.cli import limits
 from fxvae.cli.flags import SizeFlags
+from fxvae.cli.io import images, videos
 from fxvae.errors import InputError
 from fxvae.models.shapes import Shapes
 
-# Other formats use further frames for previews, depth maps, pages or layers.
-_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
-#: Resizing leaves floats a little outside of their range.
-_OVERSHOOT = 0.25
 _LUMA = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
 
 
@@ -82,18 +74,18 @@ def read(path: Path, size: SizeFlags, channels: int) -> Clip:
 
 
 def _read_image(image: Image.Image, size: SizeFlags, channels: int) -> Clip:
-    length = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1
-    milliseconds = []
-    _check_limits(size, *image.size, length)
+    indices, milliseconds = images.shown_frames(image), []
+    _check_limits(size, *image.size, len(indices))
 
     def frames() -> Iterator[Tensor]:
-        for index in range(length):
+        for index in indices:
             image.seek(index)
-            yield _rgba(ImageOps.exif_transpose(image), _white(image))
-            milliseconds.append(image.info.get("duration", 0))
+            yield images.rgba(image)
+            # A GIF that states no delay is played at ten frames a second.
+            milliseconds.append(image.info.get("duration") or (100 if image.format == "GIF" else 0))
 
     stacked = _stack(frames(), size, channels)
-    timed = length > 1 and sum(milliseconds) > 0
+    timed = len(indices) > 1 and sum(milliseconds) > 0
     return Clip(stacked, 1000 * len(milliseconds) / sum(milliseconds) if timed else None)
 
 
@@ -101,115 +93,15 @@ def _check_limits(size: SizeFlags, width: int, height: int, frames: int) -> None
     limits.check_size("its size", *(size.area or (width, height)), size.frames or frames)
 
 
-def _white(image: Image.Image) -> float:
-    """Return the value that stands for white, if the image is deep grey."""
-    if image.mode == "F":
-        low, high = np.min(values := np.array(image)), np.max(values)
-        if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
-            raise InputError(
-                f"its values run from {low:g} to {high:g}, where floats must run from 0 to 1"
-            )
-        return 1
-    if not isinstance(image, TiffImageFile):
-        return 65535
-    if image.mode == "I":
-        low, high = image.getextrema()
-        raise InputError(
-            f"its signed or 32-bit values run from {low} to {high}, and it does not say which is "
-            "white; save it in 8 or 16 unsigned bits"
-        )
-    bits: int = image.tag_v2.get(BITSPERSAMPLE, [1])[0]
-    return (1 << bits) - 1
-
-
-def _rgba(image: Image.Image, white: float) -> Tensor:
-    """Return [4, H, W] in [0, 1], in sRGB."""
-    if image.mode.startswith(("I", "F")):  # Deep grey, which `convert` would clip at 255.
-        grey = torch.from_numpy(np.array(image, dtype=np.float32))
-        grey = (grey / white).clamp(0, 1)
-        return torch.stack([grey, grey, grey, torch.ones_like(grey)])
-    return torch.from_numpy(np.array(_in_srgb(image).convert("RGBA"))).permute(2, 0, 1) / 255
-
-
-def _in_srgb(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if not profile or image.mode not in ("RGB", "RGBA", "CMYK"):
-        return image
-    source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-    mode = "RGBA" if image.mode == "RGBA" else "RGB"
-    try:
-        return ImageCms.profileToProfile(image, source, target, outputMode=mode) or image
-    except ImageCms.PyCMSError as error:
-        warnings.warn(f"Taking the colours as sRGB, as the profile is bad: {error}", stacklevel=1)
-        return image
-
-
 def _read_video(path: Path, size: SizeFlags, channels: int) -> Clip:
     # An open file, since FFmpeg takes a name with a colon in it for a URL.
     with path.open("rb") as file, av.open(file, "r") as container:
-        if not container.streams.video:
-            raise InputError("it has no video stream")
-        if "mp4" in container.format.name and (missing := _missing_bytes(path)):
-            raise InputError(f"it is truncated by {missing} bytes")
-        stream = container.streams.video[0]
+        stream = videos.main_stream(path, container)
         rate = stream.average_rate or stream.guessed_rate
         stated = stream.frames or int((container.duration or 0) / av.time_base * (rate or 0))
-        _check_limits(size, stream.width, stream.height, stated)
-        stacked = _stack(map(_upright_rgba, _decode(container, stream)), size, channels)
+        _check_limits(size, videos.shown_width(stream, stream.width), stream.height, stated)
+        stacked = _stack(videos.rgba_frames(container, stream), size, channels)
     return Clip(stacked, float(rate) if rate else None)
-
-
-def _missing_bytes(path: Path) -> int:
-    """Return how far the samples of an MP4 or a MOV file reach past its end.
-
-    Counting frames would not tell, as a clip that was trimmed states more than it plays.
-    """
-    start, end = 0, path.stat().st_size
-    with path.open("rb") as file:
-        while start < end:
-            # A box begins with its size and its kind. A size of 1 says that 64 bits follow.
-            file.seek(start)
-            size, kind = int.from_bytes(file.read(4)), file.read(4)
-            if size == 1:
-                size = int.from_bytes(file.read(8))
-            if size < 8:  # The last box need not state its size.
-                break
-            start += size
-            if kind == b"mdat" and start > end:
-                return start - end
-    return 0
-
-
-def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-    """Yield the frames. FFmpeg takes a cut between two packets for the end, so look for one."""
-    packets, seconds = 0, 0.0
-    for packet in container.demux():
-        if packet.pts is not None and packet.time_base:
-            seconds = max(seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index == stream.index:
-            if packet.is_corrupt:
-                raise InputError("it is truncated or damaged")
-            packets += packet.size > 0
-            yield from stream.decode(packet)
-    # Other containers only estimate their length.
-    stated = (container.duration or 0) / av.time_base
-    slack = max(0.1, 1.5 * seconds / max(packets, 1))  # The last frame may state no duration.
-    if "matroska" in container.format.name and seconds + slack < stated:
-        raise InputError(f"it is truncated after {seconds:.1f} of {stated:.1f} seconds")
-
-
-def _upright_rgba(frame: av.VideoFrame) -> Tensor:
-    deep = frame.format.components[0].bits > 8
-    array = frame.to_ndarray(
-        format="rgba64le" if deep else "rgba",
-        src_color_range=frame.color_range,
-        dst_color_range="JPEG",
-        # RGB has no matrix. But PyAV 16 heeds the frame's own only if this one differs from it.
-        dst_colorspace="FCC",
-    ).astype(np.float32)
-    rgba = torch.from_numpy(array).permute(2, 0, 1) / (65535 if deep else 255)
-    # Phones store portrait clips sideways, with the turn that sets them upright.
-    return rgba.rot90(round(frame.rotation / 90), (1, 2))
 
 
 def _stack(frames: Iterable[Tensor], size: SizeFlags, channels: int) -> Tensor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, compress, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from fxvae.cli import console, outputs
+from fxvae.errors import FxvaeWarning
 from fxvae.support import tensor_files
 
 _STILLS = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
@@ -84,20 +87,39 @@ def _write_image(path: Path, clip: Iterable[Tensor], fps: float) -> None:
     suffix = path.suffix.lower()
     first, *rest = _images(clip, alpha=suffix in (".png", ".webp", ".tif", ".tiff"))
     if rest:
-        first.save(path, save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+        _write_gif(path, [first, *rest], fps)
     elif suffix in (".jpg", ".jpeg", ".webp"):
         first.save(path, quality=95)
     else:
         first.save(path)
 
 
+def _write_gif(path: Path, images: Sequence[Image.Image], fps: float) -> None:
+    if fps > 50:
+        warnings.warn(
+            f"Browsers slow down a GIF of over 50 frames a second, and none holds over 100. This "
+            f"one has {fps:g}: pass --fps 50, or write an .mp4.",
+            FxvaeWarning,
+            stacklevel=1,
+        )
+    # Delays are in hundredths of a second. Rounding each frame's time, and not its delay, keeps
+    # the errors from adding up.
+    times = [math.ceil(round(100 * index / fps, 6)) for index in range(len(images) + 1)]
+    delays = [10 * (stop - start) for start, stop in pairwise(times)]
+    first, *rest = compress(images, delays)
+    first.save(path, save_all=True, append_images=rest, duration=[*filter(None, delays)], loop=0)
+
+
 def _write_video(path: Path, clip: Iterable[Tensor], codec: str, fps: float) -> None:
     import av
 
-    images = _images(clip, alpha=False)
+    images = _images(clip, alpha=codec == _CODECS[".webm"])
     width, height = (first := next(images)).size
     # Every player takes 4:2:0, but it has no room for an odd row or column.
     pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    mode = "RGB"
+    if first.mode == "RGBA":
+        mode, pixel_format = "RGBA", "yuva420p"
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), {"crf": "17"})
         assert isinstance(stream, av.VideoStream)
@@ -106,7 +128,8 @@ def _write_video(path: Path, clip: Iterable[Tensor], codec: str, fps: float) -> 
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
         for image in chain([first], images):
-            frame = av.VideoFrame.from_ndarray(np.array(image.convert("RGB")))
+            levels = np.array(image.convert(mode))
+            frame = av.VideoFrame.from_ndarray(levels, "rgba" if mode == "RGBA" else "rgb24")
             frame = frame.reformat(
                 format=pixel_format, dst_colorspace="ITU709", dst_color_range="MPEG"
             )
