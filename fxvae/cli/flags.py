@@ -54,7 +54,7 @@ class ModelFlags:
     def files(self) -> list[Path]:
         """The model's own files on this machine, which no output may replace."""
         named = [Path(name).expanduser() for name in (self.name, self.config) if name]
-        patterns = "config.json", "model_index.json", "diffusion_pytorch_model*", MANIFEST, WEIGHTS
+        patterns = "config.json", "model_index.json", "*pytorch_model*", MANIFEST, WEIGHTS
         folders = [folder for path in named for folder in (path, path / "vae")]
         return named + [file for each in folders for name in patterns for file in each.glob(name)]
 

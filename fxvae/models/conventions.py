@@ -19,6 +19,8 @@ _PIXEL_RANGES = {
     "AutoencoderKLPH3Image": _IMAGENET,
     "AutoencoderRAE": ((0.0,), (1.0,)),
 }
+#: Cosmos's pipelines also scale latents by their scheduler's sigma_data.
+_SCHEDULER_FACTORS = {"AutoencoderKLCosmos": 0.5}
 
 
 def decode_keywords(vae: Any) -> Callable[[Tensor], dict[str, Any]]:
@@ -71,6 +73,17 @@ def unscale_latents(vae: Any, latents: Tensor) -> Tensor:
     return latents.float() * spread + offset
 
 
+def scheduler_factor(vae: Any) -> float:
+    """Return the part of the scaling that is not in the autoencoder's config."""
+    return _SCHEDULER_FACTORS.get(type(vae).__name__, 1.0)
+
+
+def latent_patch(vae: Any) -> int:
+    """Return the side of the patches that the model's pipeline folds into channels, or 1."""
+    has_patches = isinstance(getattr(vae, "bn", None), nn.BatchNorm2d)
+    return int(vae.config["patch_size"][0]) if has_patches else 1
+
+
 def to_pixels(vae: Any, picture: Tensor) -> Tensor:
     """Take a picture from [0, 1] to the range that the autoencoder works in."""
     mean, std = _pixel_range(vae, picture)
@@ -105,6 +118,7 @@ def _latent_range(vae: Any, latents: Tensor) -> tuple[Tensor | float, Tensor | f
         return default if values is None else _per_channel(values, latents, latents.shape[1])
 
     shift, factor = vae.config.get("shift_factor") or 0.0, vae.config.get("scaling_factor") or 1.0
+    factor *= scheduler_factor(vae)
     return statistic("latents_mean", 0.0) + shift, statistic("latents_std", 1.0) / factor
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
+_SCALING_KEYS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
 _SUBFOLDERS = ("vae", "vqvae", "movq", "")
 
 
@@ -42,6 +43,9 @@ class ModelSource(ABC):
     def require_encoder(self) -> None:
         if not hasattr(self.architecture.model_class, "encode"):
             raise InputError(f"{self} has no encoder.")
+
+    def require_scaling(self) -> None:  # noqa: B027
+        """Raise unless it is known how a pipeline scales this model's latents."""
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """Return the model on the meta device."""
@@ -81,6 +85,8 @@ class _Pretrained(ModelSource):
     variant: str | None = None
 
     def _read(self, dtype: torch.dtype) -> Any:
+        from fxvae.models.checkpoints import weights_among
+
         try:
             model, report = self.architecture.model_class.from_pretrained(
                 self.root,
@@ -96,12 +102,20 @@ class _Pretrained(ModelSource):
                 f"{self.name} lacks {len(missing)} of the weights that its config calls for, "
                 f"such as {missing[0]}. Save or download it again."
             )
+        if unused := sorted(weights_among(report["unexpected_keys"])):
+            raise InputError(
+                f"No layer takes {len(unused)} of the weights in {self.name}, such as "
+                f"{unused[0]}. Its config.json is another model's, or for a newer diffusers."
+            )
         return model
 
 
 @dataclass(frozen=True)
 class _Checkpoint(ModelSource):
-    """One file of weights. ``lookalikes`` are the presets that it fits, the one in use first."""
+    """One file of weights.
+
+    ``lookalikes`` has a preset that it fits for each way to scale latents, the one in use first.
+    """
 
     path: Path
     lookalikes: tuple[str, ...] = ()
@@ -112,6 +126,14 @@ class _Checkpoint(ModelSource):
             return ""
         used, *others = self.lookalikes
         return f"latents scaled as for {used}; pass --config if it is {' or '.join(others)}"
+
+    def require_scaling(self) -> None:
+        if len(self.lookalikes) > 1:
+            choices = " or ".join(f"--config {name}" for name in self.lookalikes)
+            raise InputError(
+                f"{self.name} fits {' and '.join(self.lookalikes)}, which scale their latents "
+                f"differently, and it does not say which it is. Pass {choices}."
+            )
 
     def _read(self, dtype: torch.dtype) -> Any:
         from fxvae.models import checkpoints
@@ -142,6 +164,8 @@ def locate(name: str, config: str | None = None) -> ModelSource:
 def _locate_folder(name: str, root: Path) -> ModelSource:
     for subfolder in _SUBFOLDERS:
         if (config := root / subfolder / "config.json").is_file():
+            if (original := config.with_name("pytorch_model.pt")).is_file():  # As Tencent's is.
+                return _locate_checkpoint(name, original, str(config))
             return _Pretrained(
                 name, _read_config(config), str(root), subfolder, _only_variant(config.parent)
             )
@@ -190,7 +214,11 @@ def _locate_checkpoint(name: str, path: Path, config: str | None) -> ModelSource
     elif path.name.startswith("diffusion_pytorch_model") and path.with_name("config.json").exists():
         candidates = {"config.json": _read_config(path.with_name("config.json"))}
     fitting = checkpoints.identify(path, candidates)
-    return _Checkpoint(name, candidates[fitting[0]], path, fitting)
+    by_scaling: dict[str, str] = {}
+    for each in fitting:
+        settings = candidates[each].empty().config
+        by_scaling.setdefault(json.dumps([settings.get(key) for key in _SCALING_KEYS]), each)
+    return _Checkpoint(name, candidates[fitting[0]], path, tuple(by_scaling.values()))
 
 
 def _read_config(path: Path) -> Architecture:
@@ -200,10 +228,23 @@ def _read_config(path: Path) -> Architecture:
         raise InputError(f"Cannot read {path}: {error}") from error
     if not isinstance(config, dict) or not isinstance(config.get("_class_name"), str):
         raise InputError(f"{path} is not the config of a diffusers model: it has no _class_name.")
+    if config["_class_name"] == "AutoencoderKLCausal3D":
+        config = _from_tencent(config)
     architecture = Architecture(config["_class_name"], config)
     if not hasattr(architecture.model_class, "decode"):
         raise InputError(f"{path} describes a {architecture.class_name}, which is no autoencoder.")
     return architecture
+
+
+def _from_tencent(config: dict[str, Any]) -> dict[str, Any]:
+    """Translate the config that HunyuanVideo's authors publish to that of diffusers' class."""
+    levels = len(config.get("block_out_channels", ()))
+    return config | {
+        "_class_name": "AutoencoderKLHunyuanVideo",
+        "down_block_types": ["HunyuanVideoDownBlock3D"] * levels,
+        "up_block_types": ["HunyuanVideoUpBlock3D"] * levels,
+        "temporal_compression_ratio": config.get("time_compression_ratio", 4),
+    }
 
 
 def _ready(model: Any) -> Any:

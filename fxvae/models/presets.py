@@ -99,6 +99,7 @@ PRESETS: Mapping[str, Architecture] = {
     "qwen-image": Architecture("AutoencoderKLQwenImage"),
     "hunyuan-video": Architecture("AutoencoderKLHunyuanVideo"),
     "cogvideox": Architecture("AutoencoderKLCogVideoX"),
+    "cogvideox-5b": Architecture("AutoencoderKLCogVideoX", {"scaling_factor": 0.7}),
     "ltx": Architecture("AutoencoderKLLTXVideo"),
 }
 

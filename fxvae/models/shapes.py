@@ -35,7 +35,8 @@ class Shapes:
         if key is None:
             raise InputError(f"{type(model).__name__} is no autoencoder of images or videos.")
         self.latent_channels: int = model.config[key]
-        self._model = model
+        #: The model that is measured. It may have no weights.
+        self.model = model
         self._decoded: dict[tuple[int, ...], torch.Size | Exception] = {}
 
         side = 16 if model.device.type == "meta" else 8
@@ -165,7 +166,7 @@ class Shapes:
 
     def _run(self, function_of: Callable[[Any], Any], shape: Sequence[int]) -> torch.Size:
         """Return the shape of the result for one sample."""
-        model, function = self._model, function_of(self._model)
+        model, function = self.model, function_of(self.model)
         x = torch.zeros(1, *shape, dtype=model.dtype, device=model.device)
         with torch.no_grad(), unchanged(model.modules()):
             result: Tensor = rehearse(function, [x], {}).result if x.is_meta else function(x)

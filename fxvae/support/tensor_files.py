@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -25,8 +27,23 @@ class Contents:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_tensors(path: Path) -> Contents:
-    """Read a file by what it holds, whatever its name ends in."""
+class _Skipped:
+    """Takes the place of each class and function that a pickle names, and does nothing."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        # With no arguments it may be a kind of dict, and torch sets items only on plain ones.
+        return super().__new__(cls) if arguments else OrderedDict()
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def read_tensors(path: Path, *, skip_objects: bool = False) -> Contents:
+    """Read a file by what it holds, whatever its name ends in.
+
+    Pickled objects are refused. ``skip_objects`` passes over those that lie beside tensors, such as
+    the callbacks and settings in a trainer's checkpoint.
+    """
     try:
         with path.open("rb") as file:
             head = file.read(16)
@@ -35,7 +52,7 @@ def read_tensors(path: Path) -> Contents:
     if head.startswith(b"version https"):
         raise InputError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     try:
-        contents = _parse(path, head)
+        contents = _parse(path, head, skip_objects)
     except Exception as error:  # Each parser has errors of its own for damaged files.
         if _is_refusal(error):
             raise InputError(
@@ -63,7 +80,7 @@ def write_tensor(path: Path, name: str, tensor: Tensor, metadata: dict[str, str]
                 torch.save(tensor, file)
 
 
-def _parse(path: Path, head: bytes) -> Contents | None:
+def _parse(path: Path, head: bytes, skip_objects: bool) -> Contents | None:
     if head.startswith(b"\x93NUMPY"):
         return Contents({"": _tensor(np.load(path, allow_pickle=False))})
     if head.startswith(b"PK"):  # Torch's files are archives too.
@@ -76,9 +93,15 @@ def _parse(path: Path, head: bytes) -> Contents | None:
             names = file.keys()
             return Contents({name: file.get_tensor(name) for name in names}, file.metadata() or {})
     if head.startswith((b"PK", b"\x80")):
-        with path.open("rb") as stream:  # Given a path, torch would go by the suffix.
-            saved = torch.load(stream, map_location="cpu", weights_only=True)
-        return Contents(dict(_flatten(saved)))
+        skipped = []
+        if skip_objects and head.startswith(b"PK"):
+            skipped = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins = torch.serialization.safe_globals([(_Skipped, name) for name in skipped])
+        with stand_ins, path.open("rb") as stream:  # Given a path, torch would go by the suffix.
+            tensors = dict(_flatten(torch.load(stream, map_location="cpu", weights_only=True)))
+        if skipped and not tensors:
+            raise pickle.UnpicklingError(f"GLOBAL {skipped[0]}")
+        return Contents(tensors)
     return None
 
 
@@ -88,7 +111,7 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 def _is_refusal(error: Exception) -> bool:
     if isinstance(error, pickle.UnpicklingError):
-        return "GLOBAL" in str(error)
+        return any(word in str(error) for word in ("GLOBAL", "Can only", "Trying to call"))
     return "allow_pickle" in str(error)
 
 

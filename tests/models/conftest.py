@@ -1,1 +1,1 @@
-from tests.cli.conftest import _in_scratch_folder, saved, shapes  # noqa: F401
+from tests.cli.conftest import _in_scratch_folder, fxvae, refused, saved, shapes  # noqa: F401

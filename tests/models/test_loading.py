@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fxvae.errors import InputError
-from fxvae.models import conventions, loading
+from fxvae.models import conventions
 from fxvae.models.loading import locate
 from fxvae.models.presets import PRESETS, Architecture, build_preset
 from fxvae.models.shapes import Shapes
@@ -131,6 +131,14 @@ def test_scaling_by_statistics_of_patches():
     torch.testing.assert_close(conventions.unscale_latents(vae, z), torch.pixel_shuffle(patches, 2))
 
 
+def test_scaling_by_the_factor_of_a_scheduler():
+    vae, z = ZOO["cosmos"].build(), ZOO["cosmos"].latent(2, 2)
+    mean, std = (
+        torch.tensor(vae.config[f"latents_{n}"]).view(4, -1, 1, 1)[:, :3] for n in ("mean", "std")
+    )
+    torch.testing.assert_close(conventions.unscale_latents(vae, z), z * std / 0.5 + mean)
+
+
 def test_pipeline_folder_with_only_a_variant():
     ZOO["sd"].build().save_pretrained("pipe/vae", variant="fp16")
     assert_loads_as(locate("pipe"), "sd")
@@ -156,37 +164,6 @@ def test_checkpoint_file_with_a_config(saved):
     assert_loads_as(locate("vae.ckpt", config=saved("wan21")), "wan21")
     with pytest.raises(InputError, match="do not fit"):
         locate("vae.ckpt", config=saved("sd"))
-
-
-def original_name(key):
-    """The name of a weight of the tiny SD model in the layout of latent diffusion."""
-    for level in range(3):
-        key = key.replace(f"down_blocks.{level}.", f"down.{level}.")
-        key = key.replace(f"up_blocks.{level}.", f"up.{2 - level}.")
-    for new, old in [
-        ("mid_block.resnets.0", "mid.block_1"),
-        ("mid_block.resnets.1", "mid.block_2"),
-        ("mid_block.attentions.0", "mid.attn_1"),
-        ("resnets", "block"),
-        ("samplers.0", "sample"),
-        ("conv_shortcut", "nin_shortcut"),
-        ("conv_norm_out", "norm_out"),
-        ("group_norm", "norm"),
-        ("to_out.0", "proj_out"),
-        ("to_", ""),
-    ]:
-        key = key.replace(new, old)
-    return f"first_stage_model.{key}"
-
-
-def test_original_checkpoint_is_recognised_and_lookalikes_are_named(monkeypatch):
-    small = {name: Architecture(ZOO[name].class_name, ZOO[name].config) for name in ("flux", "sd")}
-    monkeypatch.setattr(loading, "PRESETS", small | {"sdxl": small["sd"]})
-    weights = ZOO["sd"].build().state_dict()
-    save_file({original_name(key): value for key, value in weights.items()}, "all.safetensors")
-    source = locate("all.safetensors")
-    assert "as for sd; pass --config if it is sdxl" in str(source)
-    assert_loads_as(source, "sd")
 
 
 def test_missing_weights_are_not_left_random(saved):

@@ -80,6 +80,8 @@ def decode(
         else:
             tensor, record = latents.read(path, shapes, size, key)
         scaled = record.scaled if scaled is None else scaled
+        if scaled and path is not None:
+            source.require_scaling()
         if console.is_first_rank():
             frames = shapes.estimated_frames(tensor.shape[2]) if shapes.has_frames else None
             frames = frames and min(frames, record.frames or frames)

@@ -53,6 +53,8 @@ def encode(
 
         outputs.check_suffix(output, tensor_files.SUFFIXES)
         source.require_encoder()
+        if scaled and path is not None:
+            source.require_scaling()
         device = ranks.device_type(run.device)
         shapes = Shapes.of(source)
         if path is None:

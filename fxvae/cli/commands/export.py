@@ -60,6 +60,7 @@ def export(
     source = model.locate()
     if isinstance(source, artifacts.Exported):
         raise InputError(f"{source.name} is an artifact already. Export from the model itself.")
+    source.require_scaling()  # The artifact keeps it.
     sizes = [SizeFlags(*pair) for pair in itertools.product(areas or [None], lengths or [None])]
     for each in sizes:
         each.check_allocation()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from fxvae.cli import limits, outputs
 from fxvae.cli.flags import SizeFlags
 from fxvae.errors import InputError
+from fxvae.models import comfyui, conventions
 from fxvae.models.shapes import Shapes
 from fxvae.support.messages import counted
 from fxvae.support.tensor_files import Contents, read_tensors, write_tensor
@@ -24,7 +25,7 @@ _COUNT = "a whole number above 0", lambda x: x is None or (type(x) is int and x 
 #: What each field of a :class:`Record` may hold.
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "scaled": ("true or false", lambda x: type(x) is bool),
-    **dict.fromkeys(("width", "height", "frames"), _COUNT),
+    **dict.fromkeys(("width", "height", "frames", "version"), _COUNT),
     "fps": ("a number above 0", lambda x: x is None or (type(x) in (int, float) and 0 < x < inf)),
 }
 
@@ -38,6 +39,8 @@ class Record:
     height: int | None = None
     frames: int | None = None
     fps: float | None = None
+    #: In version 1, scaled latents lack the scheduler's factor.
+    version: int = 2
 
     def crop(self, picture: Tensor) -> Tensor:
         """Take off the padding that ``encode`` added."""
@@ -65,9 +68,17 @@ def read(path: Path, shapes: Shapes, size: SizeFlags, key: str | None) -> tuple[
             f"{path} holds {counted(bad, 'NaN or infinite value')}. "
             "Whatever made it may have overflowed in float16."
         )
-    latents = _arrange(path, stored, shapes, size).contiguous()
+    is_comfyui = comfyui.MARK in contents.tensors
+    if is_comfyui and stored.ndim == 4 and shapes.has_frames:  # Its first axis is always the batch.
+        stored = stored[:, :, None]
+    latents = _arrange(path, stored, shapes, size)
+    if is_comfyui:
+        latents, scaled = comfyui.interpret(path, shapes.model, latents)
+        record = replace(record, scaled=scaled)
+    elif record.version == 1 and record.scaled:
+        latents = latents * conventions.scheduler_factor(shapes.model)
     _check_size(path, latents, record, shapes, size)
-    return latents, record
+    return latents.contiguous(), record
 
 
 def _pick(path: Path, tensors: dict[str, Tensor], key: str | None) -> Tensor:
@@ -86,10 +97,10 @@ def _pick(path: Path, tensors: dict[str, Tensor], key: str | None) -> Tensor:
 
 
 def _record(path: Path, contents: Contents) -> Record:
-    if "latent_format_version_0" in contents.tensors:  # ComfyUI saves what its VAE takes.
-        return Record(scaled=False)
+    if "fxvae" not in contents.metadata:
+        return Record()
     try:
-        noted = json.loads(contents.metadata.get("fxvae", "{}"))
+        noted = json.loads(contents.metadata["fxvae"])
         fields = {name: value for name, value in {**noted}.items() if name in _FIELDS}
     except (ValueError, TypeError) as error:
         raise InputError(f"The metadata of {path} is damaged: {error}") from error
@@ -100,14 +111,17 @@ def _record(path: Path, contents: Contents) -> Record:
                 f"The metadata of {path} is damaged: its {name} is {json.dumps(value)}, and must "
                 f"be {wanted}."
             )
-    return Record(**fields)
+    return Record(**{"version": 1, **fields})
 
 
 def _arrange(path: Path, stored: Tensor, shapes: Shapes, size: SizeFlags) -> Tensor:
     """Find the channel axis, and add or drop the axes of length 1 around it."""
     channels, video = shapes.latent_channels, shapes.has_frames
     where = f"{path} has shape {list(stored.shape)}"
+    patch = conventions.latent_patch(shapes.model)
     match stored.shape:
+        case (c, _, _) | (_, c, _, _) if patch > 1 and c == channels * patch**2:
+            return torch.pixel_shuffle(stored if stored.ndim == 4 else stored[None], patch)
         case (c, _, _) if c == channels:
             return stored[None, :, None] if video else stored[None]
         case (_, _, features) if features in (channels, 4 * channels) and (
