@@ -23,6 +23,7 @@ from fxvae.pipeline import partition
 from fxvae.runtime.audit import warn_of_gathers
 from fxvae.runtime.autograd import attach, training_graphs
 from fxvae.runtime.chunked import plan_chunks
+from fxvae.runtime.dispatch import refuse_tangents
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.state import State
@@ -109,6 +110,7 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
     def step(graph: DynamoGraph, values: Sequence[Any], own: Options, state: State) -> list[Any]:
         planned = partition(graph, values, world_size, own)
         inputs = graph.tensors(values)
+        refuse_tangents(inputs)
         warn_of_gathers(planned, graph, warned)
         if not graph.trains:
             return finish_simulated(planned, inputs, run_simulated(planned, inputs), state)
@@ -162,7 +164,8 @@ def _simulate_backward(
     state: tuple[Tensor, ...],
     inputs: Sequence[Tensor],
     seeds: Sequence[Tensor],
-) -> Sequence[Tensor]:
+    seeded: list[int],
+) -> tuple[Sequence[Tensor], list[int]]:
     """Run forward again and then backward. Saving nothing costs less if backward never comes."""
     plan, size = planned.plan, planned.plan.grid.size
     adjoints = [
@@ -172,5 +175,5 @@ def _simulate_backward(
         set_random_state(plan.program.device, state)
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)
-    given = [[*own[first_saved:], *(seed.contiguous() for seed in seeds)] for own in returned]
-    return _run(planned, [each.backward for each in adjoints], given)[0]
+    given = [[*own[first_saved:], *seeds] for own in returned]
+    return _run(planned, [each.backward for each in adjoints], given)[0], seeded

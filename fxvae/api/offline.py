@@ -16,7 +16,7 @@ from fxvae.options import Options
 from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.state import State, shards_of
 from fxvae.support._torch import explaining_missing_names
-from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support._torch.dynamo import spare_a_recompile
 
 #: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
@@ -44,12 +44,15 @@ def visit_graphs(
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         spare_a_recompile()
-        dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
+        dynamo_graph = DynamoGraph(
+            module, example_inputs, resizable=is_overlap, may_read_scalars=not fullgraph
+        )
 
         def run(*values: Any) -> list[Any]:
             nonlocal visits
             visits += 1
-            return visit(dynamo_graph, values)
+            with with_torch_function():
+                return visit(dynamo_graph, list(map(as_plain_tensor, values)))
 
         return run
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxvae.support._torch.dispatch import OpOverload, decompositions
+from fxvae.support._torch.dispatch import OpOverload, decompositions, eager_definition
 
 aten = torch.ops.aten
 
@@ -37,12 +37,6 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _batch_norm(*args: Any) -> Tensor:
     # The composite picks a vendor's kernel, which would make the graph depend on the device.
     result: Tensor = aten.native_batch_norm.default(*args[:8])[0]
-    return result
-
-
-def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """An inactive dropout returns ``x`` itself, as in eager. Torch's decomposition copies it."""
-    result: Tensor = aten.dropout.default.decompose(x, p, train) if train and p else x
     return result
 
 
@@ -98,7 +92,8 @@ _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.unbind.int: _unbind,
     aten.stack.default: _stack,
     aten.batch_norm.default: _batch_norm,
-    aten.dropout.default: _dropout,
+    # Torch's definition in Python draws other noise than eager, and copies an idle dropout.
+    aten.dropout.default: eager_definition(aten.dropout.default),
     aten.index_put_.default: _masked_assignment,
     aten._native_multi_head_attention.default: _multi_head_attention,
     **decompositions(

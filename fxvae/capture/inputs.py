@@ -94,11 +94,17 @@ def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[boo
     contains the others, and else a new buffer into which all are copied.
     """
     needs_gradient = any(wants_gradient[index] for index in group)
+
+    def taken(index: int, view: Tensor) -> Tensor:
+        return view.detach() if needs_gradient and not wants_gradient[index] else view
+
     for index, outer in group.items():
         contains_all = outer.is_dense and all(map(outer.spans, group.values()))
         if contains_all and wants_gradient[index] == needs_gradient:
             for other in group.keys() - {index}:
-                fakes[other] = group[other].counted_from(outer.start).view_of(fakes[index])
+                fakes[other] = taken(
+                    other, group[other].counted_from(outer.start).view_of(fakes[index])
+                )
             return [index]
 
     dtypes = {member.dtype for member in group.values()}
@@ -110,7 +116,7 @@ def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[boo
     for index in sorted(group, key=wants_gradient.__getitem__):
         view = group[index].view_of(buffer)
         write_back(view, fakes[index])
-        fakes[index] = view
+        fakes[index] = taken(index, view)
     return list(group)
 
 

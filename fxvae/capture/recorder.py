@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from fxvae.capture.canonicalize import canonicalize
 from fxvae.capture.decompositions import decomposition
+from fxvae.capture.draws import depends_on_strides, draw, ignores_first_argument
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
 from fxvae.capture.repeats import needs_settling, settled
@@ -33,13 +34,9 @@ from fxvae.support._torch.dispatch import (
     tree_leaves,
     tree_map,
 )
+from fxvae.support.trees import leaves, map_leaves
 
 aten = torch.ops.aten
-
-#: Random ops that read nothing of their first argument but its shape and strides.
-_DRAWS_LIKE = frozenset(
-    (aten.rand_like, aten.randn_like, aten.randint_like, aten.normal_functional, aten.uniform)
-)
 
 
 class Recorder(TorchDispatchMode):
@@ -73,23 +70,6 @@ class Recorder(TorchDispatchMode):
             return self.alias(value).read(self._append)
         is_object = isinstance(value, torch.nn.Module | torch.Generator)
         return self._constant(value) if is_object else value
-
-    def detached(self, tensor: Tensor) -> Tensor:
-        """A view of ``tensor`` through which no gradient flows."""
-        node = self._append(aten.detach.default, (self.read(tensor),), {}, _types(tensor))
-        view = tensor.view(tensor.shape)
-        self._define(view, node, self.alias(tensor))
-        return view
-
-    def keep_opaque(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call a higher-order op, and record that call in place of the ops inside it."""
-        read, named = tree_map(self.read, (args, kwargs))
-        out = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, op(*args, **kwargs))
-        for x in tree_leaves(out):
-            if isinstance(x, Tensor):  # From now on it comes of that call, and not of the copy.
-                del self._roots[x.untyped_storage()]
-        self._bind_results(out, self._append(op, read, named, _types(out)))
-        return out
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -128,7 +108,9 @@ class Recorder(TorchDispatchMode):
         return out.untyped_storage() is args[0].untyped_storage()
 
     def _constant(self, value: Any) -> fx.Node:
-        node = annotate(self.graph.get_attr(f"constant_{len(self.constants)}"), type=_types(value))
+        node = annotate(
+            self.graph.get_attr(f"constant_{len(self.constants)}"), type=types_of(value)
+        )
         self.constants[str(node.target)] = value
         return node
 
@@ -165,18 +147,29 @@ class Recorder(TorchDispatchMode):
         return add_node(self.graph, "call_function", target, args, kwargs, info)
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> fx.Node:
+        if depends_on_strides(op):
+            return self._record_draw(op, args, kwargs, out)
         target, args, kwargs = canonicalize(op, args, kwargs, out)
-        if getattr(op, "overloadpacket", None) in _DRAWS_LIKE:
-            like = args[0]
-            where = {"dtype": like.dtype, "device": like.device}
-            layout = list(like.shape), list(like.stride())
-            args = self._append(aten.empty_strided.default, layout, where, _types(like)), *args[1:]
         read, named = tree_map(self.read, (args, kwargs))
-        node = self._append(target, read, named, _types(out))
+        node = self._append(target, read, named, types_of(out))
         return annotate(node, reads_channels_last=bool(args) and _is_channels_last(args[0]))
 
+    def _record_draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> fx.Node:
+        strides = [list(x.stride()) for x in leaves((args, kwargs), Tensor)]
+
+        def blank(x: Tensor) -> fx.Node:
+            where = {"dtype": x.dtype, "device": x.device}
+            return self._append(aten.full.default, (list(x.shape), 0), where, types_of(x))
+
+        if ignores_first_argument(op):
+            args = blank(args[0]), *args[1:]
+        if "out" in kwargs:
+            kwargs = kwargs | {"out": blank(kwargs["out"])}
+        args, kwargs = map_leaves(self.read, (args, kwargs))
+        return self._append(draw, (op, strides, *args), kwargs, types_of(out))
+
     def _mutate(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        pure = pure_twin(op)
+        pure = None if depends_on_strides(op) else pure_twin(op)
         if torch.Tag.inplace_view in op.tags:
             if pure is None or not pure.is_view:
                 raise CaptureError(f"{op} changes a tensor's size in place. Make a new tensor.")
@@ -192,7 +185,7 @@ class Recorder(TorchDispatchMode):
         if pure and "out" in kwargs:
             operands = {name: value for name, value in kwargs.items() if name != "out"}
             result = pure(*args, **operands)
-            if _types(result) == _types(kwargs["out"]):  # Or else `out` decides how to compute.
+            if types_of(result) == types_of(kwargs["out"]):  # Or else `out` decides how to compute.
                 self._write(kwargs["out"], self._record(pure, args, operands, result))
                 return kwargs["out"]
         elif pure:
@@ -201,7 +194,9 @@ class Recorder(TorchDispatchMode):
         call = OnCopies(op)
         out, written = op(*args, **kwargs), call.written(args, kwargs)
         fresh = [x for x in call.results(out) if not any(x is other for other in written)]
-        node = self._record(call, args, kwargs, (*fresh, *written))
+        node = self._record(
+            op if depends_on_strides(op) else call, args, kwargs, (*fresh, *written)
+        )
         for index, tensor in enumerate(fresh):
             self._bind_results(tensor, self._item(node, index))
         for index, tensor in enumerate(written, len(fresh)):
@@ -209,10 +204,14 @@ class Recorder(TorchDispatchMode):
         return out
 
     def _write(self, tensor: Tensor, node: fx.Node) -> None:
-        if type_of(node).dtype != tensor.dtype:  # `half += float` stays half.
-            type_ = replace(type_of(node), dtype=tensor.dtype)
-            node = self._append(aten._to_copy.default, (node,), {"dtype": tensor.dtype}, type_)
-        self.alias(tensor).write(self._append, node)
+        self.alias(tensor).write(self._append, self._as_written(tensor, node))
+
+    def _as_written(self, tensor: Tensor, node: fx.Node) -> fx.Node:
+        """The new value of ``tensor`` once ``node`` is written to it."""
+        if type_of(node).dtype == tensor.dtype:
+            return node
+        type_ = replace(type_of(node), dtype=tensor.dtype)  # `half += float` stays half.
+        return self._append(aten._to_copy.default, (node,), {"dtype": tensor.dtype}, type_)
 
     def _view_by_strides(self, view: Tensor, root: Alias) -> Alias:
         """Record ops that take ``view`` of ``root``, whatever strides ``root`` has on a rank."""
@@ -236,7 +235,7 @@ class Recorder(TorchDispatchMode):
         # The copy starts a storage on every rank, from which as_strided counts.
         copy = self._append(aten.clone.default, (self.read(flat),), {}, type_of(flat.node))
         how = list(view.shape), list(view.stride()), memory.start // view.element_size()
-        node = self._append(aten.as_strided.default, (copy, *how), {}, _types(view))
+        node = self._append(aten.as_strided.default, (copy, *how), {}, types_of(view))
         return Alias(node, Strided.of(view), Alias(copy, flat.memory, flat))
 
 
@@ -254,7 +253,8 @@ def _is_channels_last(x: Any) -> bool:
     return x.is_contiguous(memory_format=body_format(x.ndim, channels_last=True))
 
 
-def _types(out: Any) -> Any:
+def types_of(out: Any) -> Any:
+    """The type of a node whose result is ``out``."""
     if isinstance(out, tuple | list):
-        return tuple(map(_types, out))
+        return tuple(map(types_of, out))
     return TensorType.of(out) if isinstance(out, Tensor) else None

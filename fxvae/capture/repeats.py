@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae.capture.draws import RANDOM_FILLS
 from fxvae.capture.mutation import OnCopies
 from fxvae.capture.strides import Strided
 from fxvae.errors import CaptureError
 from fxvae.support._torch.dispatch import OpOverload, by_name, tree_leaves
 
 #: These give every element a value that does not depend on its old one.
-_FILLS = {
-    *("fill_", "zero_", "copy_", "random_", "uniform_", "normal_", "log_normal_", "bernoulli_"),
-    *("cauchy_", "exponential_", "geometric_"),
-}
+_FILLS = {"fill_", "zero_", "copy_", *RANDOM_FILLS}
 #: These leave an element the same however often they reach it.
 _IDEMPOTENT = {
     *("abs_", "sign_", "sgn_", "copysign_", "nan_to_num_", "relu_", "threshold_", "hardtanh_"),

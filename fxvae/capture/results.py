@@ -56,6 +56,8 @@ class Results:
     wrappers: tuple[Wrapper, ...]
     #: Whether the call records gradients.
     trains: bool
+    #: If it does: for each output of the program, the inputs that its gradient reaches.
+    reaches: tuple[frozenset[int], ...] = ()
 
     def differentiable_outputs(self, wants_gradient: Sequence[bool]) -> list[bool]:
         """Whether each output has a history, given which inputs have one."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -13,24 +13,24 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.capture.inputs import Group, fake_like, group_key, overlapping, share_memory
+from fxvae.capture.interpreter import NeedsValue, Tracer
 from fxvae.capture.recorder import Recorder
 from fxvae.capture.results import Results, Sharing, find_bases
 from fxvae.capture.sharded import ShardedTensor, first_views, sharded_among
 from fxvae.capture.sizes import SymbolicSizes
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import is_wrapper, unwrapped, wrapper_like
+from fxvae.capture.training import TrainingRecorder, check_hooks
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.metadata import info_of
+from fxvae.ir.gradients import trace_gradients
 from fxvae.ir.ops import outputs_of
 from fxvae.ir.program import Program
-from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
-    DATA_DEPENDENT_ERRORS,
     FakeTensorMode,
     OpOverload,
+    constant_fake,
     tree_leaves,
-    tree_map,
 )
 from fxvae.support._torch.dynamo import graph_break_reason, is_weight
 from fxvae.support._torch.returned import returned_nodes
@@ -46,10 +46,12 @@ class DynamoGraph:
         resizable: bool = False,
         *,
         is_eager: bool = False,
+        may_read_scalars: bool = True,
     ) -> None:
         """If ``resizable``, this may send Dynamo back to trace with symbolic sizes.
 
-        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called.
+        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called. Unless
+        it ``may_read_scalars``, no program may be specific to the value of an input.
         """
         self.module, self.is_eager = module, is_eager
         #: Why this graph is only part of the compiled function, if it is.
@@ -77,6 +79,12 @@ class DynamoGraph:
         self._differentiable = list(map(_needs_grad, outputs_of(module.graph)))
         written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
         self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
+        self._is_grad_enabled = torch.is_grad_enabled()
+        # Dynamo lets a size be computed from an integer scalar, as Encodec computes its padding.
+        plain = enumerate(self.tensors(example_inputs)) if may_read_scalars else ()
+        self._scalars = [i for i, x in plain if _is_integer_scalar(x)]
+        #: Whether the graph does that, once it is known. Each value then gets a program.
+        self._reads_scalars = None if self._scalars else False
         # No other op can tell where in its storage an input starts.
         self._reads_offsets = any("as_strided" in str(node.target) for node in module.graph.nodes)
         #: The kinds of call whose inputs may overlap in any way, as frames of one clip do.
@@ -116,6 +124,9 @@ class DynamoGraph:
 
     def signature(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         """A key that is equal for two calls if they may share a program."""
+        if self._reads_scalars is None:
+            with suppress(CaptureError):  # The capture for the plan will raise it again.
+                self.capture(args, lambda _: False)
         key, groups = self._kind(args), overlapping(self.tensors(args))
         return key if not groups or key in self._read_only else (*key, *map(group_key, groups))
 
@@ -125,6 +136,7 @@ class DynamoGraph:
         return (
             *((x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()) for x in inputs),
             *(x.storage_offset() for x in inputs if self._reads_offsets),
+            *(inputs[i].item() for i in self._scalars if self._reads_scalars),
             *first_views(inputs).items(),
             *((x.place, x.shards.memory, x.shards.holding) for x in sharded_among(inputs).values()),
             *(x.item() if is_number else x for x, is_input, is_number in others if not is_input),
@@ -149,7 +161,14 @@ class DynamoGraph:
                     f"Cannot record the gradients of {type(x).__name__}, a tensor subclass. Call "
                     "under torch.no_grad(), or freeze it with requires_grad_(False)."
                 )
-        program, results = self._record(args, has_rule, sharing, keeps_state, [])
+        try:
+            program, results = self._record(args, has_rule, sharing, keeps_state, [])
+        except NeedsValue:
+            if self._reads_scalars or not self._scalars:
+                raise
+            self._reads_scalars = True
+            return self.capture(args, has_rule, sharing, keeps_state)
+        self._reads_scalars = bool(self._reads_scalars)
         # Memory that inputs share matters only if it is written, which the first run has shown.
         groups = overlapping(self.tensors(args))
         if groups and not program.mutated:
@@ -166,16 +185,20 @@ class DynamoGraph:
         keeps_state: bool,
         groups: Sequence[Group],
     ) -> tuple[Program, Results]:
-        recorder, real = Recorder(has_rule), self.tensors(args)
+        recorder = (TrainingRecorder if self.trains else Recorder)(has_rule)
+        real, fake_mode = self.tensors(args), FakeTensorMode(allow_non_fake_inputs=True)
         values = [a.item() if n else a for a, n in zip(args, self._numbers, strict=True)]
         sharded, firsts = sharded_among(real), first_views(real)
-        with restoring_modes(), torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
+        with restoring_modes(), torch.inference_mode(), fake_mode:
+            torch.set_grad_enabled(self.trains)
             fakes = [
                 x.shards.allocated(x.device)
                 if isinstance(x, ShardedTensor)
                 else fake_like(x, self._reads_offsets)
                 for x in real
             ]
+            for place in self._scalars if self._reads_scalars else ():
+                fakes[place] = constant_fake(fake_mode, real[place])
             for name, x in zip(self._names, fakes, strict=True):
                 recorder.add_input(name, x)
             # Of sharded inputs in one storage, the first stands for the base of all.
@@ -189,8 +212,8 @@ class DynamoGraph:
             inputs = list(map(recorder.alias, fakes))
             before = [alias.root.node for alias in inputs]
             values = self.with_tensors(values, fakes)
-            with recorder:
-                returned = list(_Tracer(self.module, recorder, self.trains).run(*values))
+            with recorder, torch.set_grad_enabled(self.trains and self._is_grad_enabled):
+                returned = list(Tracer(self.module, recorder).run(*values))
 
             mutated = tuple(i for i in sorted(held) if inputs[i].root.node is not before[i])
             parts = [
@@ -204,6 +227,14 @@ class DynamoGraph:
             written = (recorder.alias(given[i]) if i in sharded else inputs[i] for i in mutated)
             outputs = [*written, *bases]
             recorder.graph.output(tuple(map(recorder.read, outputs)))
+        wrappers = tuple(map(wrapper_like, returned))
+        results = Results(mutated, tuple(bases.values()), tuple(tensors), wrappers, self.trains)
+        if isinstance(recorder, TrainingRecorder):
+            hooks, wanted_gradients = recorder.insert_hooks(), self.wanted_gradients
+            seeded = results.differentiable_outputs(wanted_gradients)
+            reaches = trace_gradients(recorder.graph, wanted_gradients, seeded, recorder.untracked)
+            check_hooks(hooks)
+            results = replace(results, reaches=tuple(reaches))
         recorder.graph.eliminate_dead_code()
         kept = {index for index, place in enumerate(mutated) if place in sharded}
         if keeps_state:
@@ -225,87 +256,21 @@ class DynamoGraph:
             held={place: x.shards.holding for place, x in sharded.items()},
             kept=frozenset(kept),
         )
-        wrappers = tuple(map(wrapper_like, returned))
-        layouts = tuple(bases.values())
-        return program, Results(mutated, layouts, tuple(tensors), wrappers, self.trains)
-
-
-class _Tracer(fx.Interpreter):
-    """Runs Dynamo's graph node by node, and tells the recorder where each op comes from.
-
-    The graph's generated Python is not used, because FX prints ``(-1) ** x`` as ``-1 ** x``.
-    """
-
-    def __init__(
-        self, module: fx.GraphModule, recorder: Recorder, trains: bool, region: str | None = None
-    ) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._recorder = recorder
-        self._trains = trains
-        self._region = region
-
-    def run_node(self, n: fx.Node) -> Any:
-        source = info_of(n).source
-        self._recorder.source = source._replace(checkpoint=self._region or source.checkpoint)
-        try:
-            result = super().run_node(n)
-        except DATA_DEPENDENT_ERRORS:
-            raise CaptureError(
-                f"Cannot plan {describe(n)}: a size or a Python number depends on a tensor's "
-                "values. Without fullgraph=True, torch.compile breaks the graph there instead."
-            ) from None
-        # Dynamo has run the graph under autograd, so its tensors tell where gradients stop.
-        has_no_history = self._trains and n.op.startswith("call_") and not _needs_grad(n)
-        if has_no_history and any(map(_needs_grad, n.all_input_nodes)):
-            return tree_map(self._detached, result)
-        return result
-
-    def _detached(self, x: Any) -> Any:
-        is_continuous = isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-        return self._recorder.detached(x) if is_continuous else x
-
-    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if target == "item" and not isinstance(args[0], Tensor):
-            return args[0]
-        return super().call_method(target, args, kwargs)
-
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = target.name() if getattr(target, "namespace", "") == "higher_order" else None
-        if name in ("wrap", "tag_activation_checkpoint"):  # These only mark a subgraph.
-            region = None if name == "wrap" else str(len(self._recorder.graph.nodes))
-            return _Tracer(args[0], self._recorder, self._trains, region).run(*args[1:])
-        if name == "autograd_function_apply" and self._trains:
-            return self._recorder.keep_opaque(target, args, kwargs)
-        if target is operator.getitem and isinstance(args[0], Tensor):
-            args = _without_scalar_tensors(*args)
-        return super().call_function(target, args, kwargs)
+        return program, results
 
 
 def _can_stay_sharded(memory: Strided) -> bool:
     return bool(memory.numel) and not (memory.is_conj or memory.is_neg or memory.may_repeat)
 
 
+def _is_integer_scalar(x: Tensor) -> bool:
+    is_integer = not (x.is_floating_point() or x.is_complex())
+    return is_integer and x.ndim == 0 and not x.is_meta and not isinstance(x, ShardedTensor)
+
+
 def _needs_grad(node: Any) -> bool:
     example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(example))
-
-
-def _without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
-    """Replace each scalar tensor in an index with an ``index_select``.
-
-    ``x[key]`` would read such a tensor's value, which a fake tensor does not have.
-    """
-    if not isinstance(key, tuple | Tensor):
-        return x, key
-    items = list(key) if isinstance(key, tuple) else [key]
-    for place, item in enumerate(items):
-        if isinstance(item, Tensor) and item.ndim == 0 and item.dtype != torch.bool:
-            from_end = any(other is ... for other in items[:place])
-            passed = items[place:] if from_end else items[:place]
-            dim = sum(other is not None for other in passed) * (-1 if from_end else 1)
-            x, items[place] = x.index_select(dim, item.view(1) % x.shape[dim]), 0
-    return x, tuple(items)
 
 
 def _blank(like: Tensor, shape: Shape) -> Tensor:

@@ -44,6 +44,8 @@ class NodeInfo(NamedTuple):
     source: Source = Source()
     #: Whether the first operand was channels-last on one device. Some kernels are chosen by this.
     reads_channels_last: bool = False
+    #: Whether a gradient passes through it in backward.
+    is_differentiated: bool = False
 
     # Simplify. Only reports read these.
     #: The name of the captured node that this one stands for.

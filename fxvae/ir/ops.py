@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from fxvae.support._torch.dispatch import OpOverload, by_name, schema_of
+from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload, by_name, schema_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,6 +16,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: those, so the decorators below enter them here.
 _ALIASING: set[Any] = set()
 _ELEMENTWISE: set[Any] = {torch.ops.aten._to_copy.default}
+_OPAQUE: set[Any] = set()
+_DRAWING: set[Any] = set()
 
 
 def aliasing(function: F) -> F:
@@ -28,6 +30,24 @@ def elementwise(function: F) -> F:
     """Declare that a function maps each element by itself."""
     _ELEMENTWISE.add(function)
     return function
+
+
+def opaque(function: F) -> F:
+    """Declare that a function stays one node in a rank's graph, like an op."""
+    _OPAQUE.add(function)
+    return function
+
+
+def drawing(function: F) -> F:
+    """Declare that a function runs the random op that is its first argument, as one node."""
+    _DRAWING.add(function)
+    fx.has_side_effect(function)  # Later draws depend on it, even if nothing reads its result.
+    return opaque(function)
+
+
+def is_opaque(op: Any) -> bool:
+    """Whether a call is one node of a rank's graph. Other functions are traced into it."""
+    return isinstance(op, OpOverload | HigherOrderOperator) or op in _OPAQUE
 
 
 def is_aliasing(op: Any) -> bool:
@@ -44,6 +64,8 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 def is_random(node: fx.Node) -> bool:
     """Whether a node draws from the random number generator."""
+    if node.target in _DRAWING:
+        return True
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return bool(arguments(node).get("dropout_p", True))
@@ -63,8 +85,8 @@ def is_collective(node: fx.Node) -> bool:
 
 def op_name(node: fx.Node) -> str:
     """The name of a node's op without its overload, such as ``aten.sort``."""
-    packet = getattr(node.target, "overloadpacket", None)
-    return str(packet or getattr(node.target, "__name__", node.target))
+    op = node.args[0] if node.target in _DRAWING else node.target
+    return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
 
 
 def outputs_of(graph: fx.Graph) -> list[fx.Node]:

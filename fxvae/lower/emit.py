@@ -14,10 +14,10 @@ from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, Fetch, OutputBuffer
 from fxvae.ir.metadata import NodeInfo, annotate, info_of, updates_output_buffer
+from fxvae.ir.ops import is_opaque
 from fxvae.ir.plan import Plan, Step
 from fxvae.ir.program import Program
 from fxvae.lower.collectives import Exchanger
-from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
 
@@ -102,7 +102,7 @@ class Scope:
         if not call.runs_on(self._rank):
             return
         args, kwargs = map_leaves(self._passed_on, call.arguments(self._rank, self.lookup))
-        if isinstance(call.function, OpOverload | HigherOrderOperator):
+        if is_opaque(call.function):
             types = map_leaves(lambda buffer: buffer and buffer.on(self._rank), call.returns)
             self.bind(call.returns, self._builder.call_as(types, call.function, args, kwargs))
         else:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from fxvae.cost.memory import may_alias, size_of
@@ -68,6 +69,10 @@ def _is_recomputed(node: fx.Node, forward: set[fx.Node], needed: set[fx.Node]) -
         return False
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     if is_collective(maker) or is_random(maker) or not isinstance(maker.target, OpOverload):
+        return False
+    # The derivative of amax looks for its result, which another kernel may round past.
+    is_searched = any(x.target is torch.ops.aten.eq.Tensor for x in node.users if x not in forward)
+    if is_searched and not may_alias(node):
         return False
     extra = sum(size_of(x) for x in node.all_input_nodes if x not in needed)
     if is_elementwise(node.target) and extra < size_of(node) / 2:

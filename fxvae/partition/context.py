@@ -73,6 +73,11 @@ class RuleContext:
         """The global shape of the first result."""
         return self.type.shape
 
+    @property
+    def is_differentiated(self) -> bool:
+        """Whether a gradient passes through the op, which then must be that of one device too."""
+        return info_of(self.node).is_differentiated
+
     def uses_result(self, index: int) -> bool:
         """Whether the program reads result ``index`` of an op that has several."""
         return any(user.args[1] == index for user in self.node.users)

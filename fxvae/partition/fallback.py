@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+
 from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
+from fxvae.ir.gradients import has_custom_backward
+from fxvae.ir.instructions import Buffer
 from fxvae.ir.plan import Rewrite
 from fxvae.ir.provenance import describe
 from fxvae.partition.context import RuleContext
-from fxvae.partition.value import RuleResult, Value
+from fxvae.partition.value import RuleResult, Value, map_values
 from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
+
+aten = torch.ops.aten
 
 
 def gather_and_run(op: RuleContext, why: str) -> RuleResult:
@@ -22,11 +32,34 @@ def gather_and_run(op: RuleContext, why: str) -> RuleResult:
             f'{problem} Pass on_unsupported="gather", or add a rule with fxvae.register_rule.'
         )
     op.note(Rewrite.FALLBACK, problem)
-    results = op.run()
+    results = run_replicated(op)
     for result in leaves(results, Value):
         layouts = (_like(value.layout, result) for value in sharded)
         result.layout = min(layouts, key=lambda layout: layout.largest_shard, default=result.layout)
     return results
+
+
+def run_replicated(op: RuleContext) -> RuleResult:
+    """Run the op on replicated operands, so that every rank has all of its results.
+
+    In backward each rank has only a part of their gradient. ATen's derivatives are linear in it,
+    but a custom backward may clip or normalise it. So then all ranks take the first one's results.
+    The reverse of that exchange adds up the parts there, and no other rank runs that backward.
+    """
+    results = op.run()
+    if not has_custom_backward(op.node) or op.builder.grid.size == 1:
+        return results
+    return cast(RuleResult, map_values(partial(_from_first_rank, op), results))
+
+
+def _from_first_rank(op: RuleContext, x: Value) -> Value:
+    stacked = Layout((1, *x.shape), x.layout.grid)  # A scalar has no dim to be empty along.
+    have, own = stacked.only_on(0), op.fetch(x)
+    sent = op.builder.call(aten.unsqueeze.default, own, 0, returns=Buffer.holding(have, own))
+    (received,) = op.builder.move([sent], have, stacked.shards)
+    return Value.of(
+        x.layout, op.builder.call(aten.select.int, received, 0, 0, returns=replace(own))
+    )
 
 
 def _like(layout: Layout, result: Value) -> Layout:

@@ -9,13 +9,14 @@ from torch import fx
 
 from fxvae.geometry.indices import RankRegions
 from fxvae.geometry.layout import Holding, Layout
+from fxvae.ir.gradients import with_backward
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.context import RuleContext, Unsplittable
-from fxvae.partition.fallback import gather_and_run
+from fxvae.partition.fallback import gather_and_run, run_replicated
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.kept import holding_for
 from fxvae.partition.plan_builder import OverlapPolicy, PlanBuilder
@@ -23,6 +24,8 @@ from fxvae.partition.registry import find_rule
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, RuleResult, Squeezed, Value
 from fxvae.support.trees import leaves
+
+_CUSTOM_BACKWARD = "a custom backward or a hook gets the gradient of the entire tensor"
 
 
 def propagate(
@@ -99,11 +102,12 @@ def _apply_rule(op: RuleContext) -> RuleResult:
         return op.run()
     rule = find_rule(op.target)
     if all(value.layout.is_replicated for value in op.operands) and not (rule and rule.always):
-        return op.run()
+        return run_replicated(op)
     if op.operands and not any(value.type.numel for value in op.operands):
         return op.run()  # All operands are empty, so there is nothing to shard or to reduce.
     if rule is None:
-        return gather_and_run(op, "it has no rule")
+        is_custom = op.target is with_backward
+        return gather_and_run(op, _CUSTOM_BACKWARD if is_custom else "it has no rule")
     try:
         return rule.split(op)
     except Unsplittable as reason:

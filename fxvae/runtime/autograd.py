@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress, count
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import once_differentiable
 
 from fxvae.capture.trace import DynamoGraph
-from fxvae.errors import CompilerError, PlanError
+from fxvae.errors import CompilerError, InputError, PlanError
 from fxvae.ir.digest import plan_digest
+from fxvae.ir.types import TensorType
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
 from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of
-from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support._torch.autograd import has_tangent, is_transformed
+from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner, choose_compiler
 
-#: From what forward saved, and a gradient for each differentiable output, to the wanted ones.
-Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+#: Takes what forward saved, a gradient for each differentiable output, and the outputs that this
+#: rank's loss uses. Returns the wanted gradients, and the outputs that any rank's loss uses.
+Backward = Callable[
+    [Sequence[Tensor], Sequence[Tensor], list[int]], tuple[Sequence[Tensor], Collection[int]]
+]
 
 _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
@@ -45,8 +49,9 @@ def training_graphs(
         if each.dtype.is_floating_point or each.dtype.is_complex
     ]
     expected = list(map(_reversed, reversed(forward)))
-    found, count = exchanges_in(graphs.backward.graph), len(expected)
-    if found[:count] != expected or any(each.kind != "all_reduce" for each in found[count:]):
+    found = exchanges_in(graphs.backward.graph)
+    mirrored, sums = found[: len(expected)], found[len(expected) :]
+    if mirrored != expected or any(each.kind != "all_reduce" for each in sums):
         raise PlanError(f"The backward graph of rank {group.rank} does not mirror its collectives.")
     return graphs
 
@@ -101,17 +106,20 @@ class _SplitBackward:
         }
         self._run: Runner | None = None
 
-    def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = *saved, *(seed.contiguous() for seed in seeds)
+    def __call__(
+        self, saved: Sequence[Tensor], seeds: Sequence[Tensor], seeded: list[int]
+    ) -> tuple[Sequence[Tensor], Collection[int]]:
+        inputs = *saved, *seeds
         with sync_call(self._group, self._planned.options.timeout) as sync:
-            if any(sync.agree(self._facts, _SAME_GRADIENTS, extra=self._run is None)):
+            ranks = sync.agree(self._facts, _SAME_GRADIENTS, extra=[self._run is None, seeded])
+            if any(is_new for is_new, _ in ranks):
                 with heartbeat.compiling():
                     self._run = self._run or self._planned.compile(self._module, inputs)
                     sync.share(None)
             assert self._run
             device = self._planned.plan.program.device
             with sync.collectives(device, self._schedule), without_autocast():
-                return self._run(*inputs)
+                return self._run(*inputs), {place for _, places in ranks for place in places}
 
 
 def attach(
@@ -129,31 +137,82 @@ def attach(
         x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
         for x in saved
     ]
-    wanted = compress(inputs, dynamo_graph.wanted_gradients)
-    differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
+    wanted = dynamo_graph.wanted_gradients
+    call = _Call(
+        backward, planned.results.differentiable_outputs(wanted), planned.results.reaches, wanted
+    )
     with torch.enable_grad():
-        results = _Split.apply(backward, saved, results, differentiable, *wanted)  # type: ignore[no-untyped-call]
+        *results, _ = _Split.apply(call, saved, results, *compress(inputs, wanted))  # type: ignore[no-untyped-call]
     return planned.finish(inputs, results)
 
 
+class _Call(NamedTuple):
+    backward: Backward
+    #: For each output: whether it has a history, and the inputs that its gradient reaches.
+    differentiable: Sequence[bool]
+    reaches: Sequence[frozenset[int]]
+    #: For each input, whether it needs a gradient.
+    wanted: Sequence[bool]
+
+
 class _Split(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        backward: Backward,
-        saved: Sequence[Tensor],
-        results: Sequence[Tensor],
-        differentiable: Sequence[bool],
-        *inputs: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.run, ctx.differentiable = backward, differentiable
-        ctx.save_for_backward(*(x.detach() for x in saved))
-        outputs = tuple(x.detach() for x in results)  # Autograd forbids writing to a view.
-        ctx.mark_non_differentiable(*compress(outputs, (not each for each in differentiable)))
-        return outputs
+    """Returns the results, and last an empty tensor that stands for their history in backward."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        seeds = list(compress(gradients, ctx.differentiable))
-        return None, None, None, None, *ctx.run(ctx.saved_tensors, seeds)
+    def forward(
+        ctx: Any, call: _Call, saved: Sequence[Tensor], results: Sequence[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call, ctx.types = call, list(map(TensorType.of, results))
+        history = torch.empty(0, device="cpu")
+        ctx.save_for_backward(history, *(x.detach() for x in saved))
+        outputs = tuple(x.detach() for x in results)  # Autograd forbids writing to a view.
+        ctx.mark_non_differentiable(*compress(outputs, (not each for each in call.differentiable)))
+        ctx.set_materialize_grads(False)  # An output that the loss does not use reaches no input.
+        return *outputs, history
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: _Call = ctx.call
+        history, *saved = ctx.saved_tensors
+        given = {place: x for place, x in enumerate(gradients[:-1]) if x is not None}
+        if has_tangent(given.values()) or any(map(is_transformed, given.values())):
+            raise InputError(
+                "The backward of a split call takes plain gradients, not batched or dual ones. "
+                "Leave out is_grads_batched and vectorize, or call the model unsplit."
+            )
+        with torch.no_grad(), with_torch_function():
+            seeds = [
+                as_plain_tensor(given[place]).contiguous()
+                if place in given
+                else type_.empty().zero_()
+                for place, type_ in compress(enumerate(ctx.types), call.differentiable)
+            ]
+            found, seeded = call.backward(list(map(as_plain_tensor, saved)), seeds, list(given))
+        if torch.is_grad_enabled():  # Under create_graph=True.
+            found = _FirstDerivatives.apply(found, history, *given.values())  # type: ignore[no-untyped-call]
+        reached = frozenset[int]().union(*(call.reaches[place] for place in seeded))
+        places = compress(count(), call.wanted)
+        return (
+            None,
+            None,
+            None,
+            *(x if i in reached else None for i, x in zip(places, found, strict=True)),
+        )
+
+
+class _FirstDerivatives(torch.autograd.Function):
+    """Ties gradients to all that they depend on, so that differentiating them raises an error.
+
+    Without a history they would count as constants, and a gradient penalty would add nothing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.detach() for x in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise CompilerError(
+            "A split call has no second derivative, which a gradient penalty or a Hessian needs. "
+            "Compute that term with the model unsplit."
+        )

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fxvae.errors import InputError
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.runtime.executable import Executable, with_receive_buffers
@@ -23,7 +24,8 @@ from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group
 from fxvae.runtime.sync.unread import Unread, find_unread
 from fxvae.runtime.sync.values import Values
-from fxvae.support._torch.dispatch import without_autocast
+from fxvae.support._torch.autograd import has_tangent
+from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support.group_info import GroupInfo
 
 #: Between graph breaks, a graph counts as a whole plan in the cache from this many nodes on. A
@@ -101,12 +103,15 @@ class Dispatcher(Generic[E]):
         """
         key = group, key
         if group.process_group is None or group.size == 1:
-            executable = (self._cache.get(key) or self._add(key, build(inputs), {})).executable
+            refuse_tangents(inputs)
+            known = self._cache.get(key) or self._add(key, _built(build, inputs), {})
+            executable = known.executable
             with torch.no_grad(), without_autocast():
                 return Outcome(executable, executable.run(*inputs), 0)
 
         tracker, checks = CallTracker.of(group.process_group), self._checks
         with tracker.calling(), sync_call(group, self._options.timeout) as sync:
+            refuse_tangents(inputs)
             entry = self._cache.get(key)
             unread, model = (entry.unread, entry.executable.facts) if entry else ({}, None)
             values = Values(sync, inputs, self._unread_elements(trace, unread), state)
@@ -116,7 +121,7 @@ class Dispatcher(Generic[E]):
                 connect(sync, group, device_of(inputs))
                 with heartbeat.compiling():
                     if entry is None:
-                        executable = build(with_receive_buffers(inputs, broadcast))
+                        executable = _built(build, with_receive_buffers(inputs, broadcast))
                         entry = self._add(key, executable, unread)
                     checks.check_model(values, entry.executable.facts)
 
@@ -150,6 +155,20 @@ class Dispatcher(Generic[E]):
             return None if found and found.copies and self._options.output != "all" else found
 
         return unread
+
+
+def _built(build: Callable[[Sequence[Tensor]], E], inputs: Sequence[Tensor]) -> E:
+    with with_torch_function():
+        return build(list(map(as_plain_tensor, inputs)))
+
+
+def refuse_tangents(inputs: Sequence[Any]) -> None:
+    """Raise if an input is a dual tensor of forward mode, whose tangent a graph would drop."""
+    if has_tangent(inputs):
+        raise InputError(
+            "A split call has no forward-mode derivative, and one of its inputs or weights has a "
+            "tangent. Use backward, or call the model unsplit."
+        )
 
 
 def device_of(args: Sequence[object]) -> torch.device:

@@ -61,3 +61,33 @@ def test_a_gradient_for_a_wrapped_weight_is_refused():
     w = kernel(requires_grad=True)
     with pytest.raises(fxvae.CaptureError, match=r"gradients of Int8.*no_grad"):
         fxvae.simulate(lambda x: F.conv2d(x, w), ramp(1, 2, 8, 6), world_size=2)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Doubling(torch.Tensor):
+    """Changes what Python's calls do, and wraps nothing."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result + result if func is F.conv2d else result
+
+
+@pytest.mark.parametrize("subclass", [Tagged, Doubling])
+def test_a_weight_of_a_plain_subclass_runs_and_gets_its_gradient(subclass):
+    w, x = torch.nn.Parameter(ramp(2, 2, 3, 3).as_subclass(subclass)), ramp(1, 2, 8, 6)
+
+    def fn(x):
+        return F.conv2d(x, w, padding=1)
+
+    def outcome(function):
+        with torch.no_grad():
+            inferred = function(x)
+        return inferred, torch.autograd.grad(function(x).square().sum(), w)[0]
+
+    compiled = torch.compile(fn, backend="vae_pp", options={"compiler": "eager"})
+    for function in (compiled, lambda x: fxvae.simulate(fn, x, world_size=2)):
+        torch.testing.assert_close(outcome(function), outcome(fn))

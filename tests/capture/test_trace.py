@@ -133,3 +133,15 @@ def test_a_size_that_depends_on_data_is_a_clear_error():
     compiled = torch.compile(lambda x: x[x > 0].sin(), backend="vae_pp", fullgraph=True)
     with pytest.raises(fxvae.CaptureError, match="depends on a tensor's values"):
         compiled(ramp(1, 1, 4, 4))
+
+
+def test_a_size_that_is_read_from_a_scalar_follows_its_value():
+    w, x = weight(2, 2, 3, 3), ramp(1, 2, 8, 4)
+
+    def fn(x, amount):
+        return F.conv2d(F.pad(x, (amount, 0, 1, amount), "reflect").roll(amount, 2), w)
+
+    compiled = torch.compile(fn, backend="vae_pp", options={"compiler": "eager"})
+    for amount in map(torch.tensor, (2, 3, 2)):
+        torch.testing.assert_close(compiled(x, amount), fn(x, amount))
+    assert check_split(fn, x, torch.tensor(2), grid=2).stays_sharded

@@ -11,7 +11,7 @@ AWKWARD = {
     "unfold": lambda x: F.fold(F.unfold(x, 3, padding=1), x.shape[-2:], 3, padding=1),
     "reshape": lambda x: x.reshape(1, 2, 9, 12).sin().reshape(1, 2, 4, 27).repeat(1, 1, 3, 1),
     "as_strided": lambda x: x.mT.as_strided(x.shape, (0, 100, 1, 12)),
-    "dropout": lambda x: F.dropout(x, 0.5),
+    "bernoulli": lambda x: torch.bernoulli(x.sigmoid()),
 }
 
 

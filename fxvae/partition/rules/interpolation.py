@@ -68,6 +68,9 @@ def interpolate(op: RuleContext) -> RuleResult:
         if set(spatial) & set(x.layout.sharded_dims):
             raise Unsplittable("it weighs integers in fixed point, at a precision that may vary")
         tapped = []
+    if is_maximum and tapped:
+        # The gradient goes to the first maximum in row-major order, so rows are searched first.
+        tapped = (resized if op.is_differentiated else tapped)[::-1]
     if x.layout.is_replicated and not tapped:
         return op.run()
     taps = {dim: taps_along(_unsharded_call(op), dim - spatial.start) for dim in tapped}

@@ -13,12 +13,18 @@ import torch
 from torch import Tensor
 
 from fxvae.ir.instructions import Buffer
-from fxvae.partition.context import RuleContext, Unsplittable
+from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import shard_shapes
 from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
 from fxvae.partition.strategies.formulas import accumulation_dtype
-from fxvae.partition.strategies.partial_reduce import Reduce, exponential_sum, moments, reduce_over
+from fxvae.partition.strategies.partial_reduce import (
+    Reduce,
+    exponential_sum,
+    moments,
+    reduce_over,
+    shared_extremum,
+)
 from fxvae.partition.value import RuleResult, Value
 from fxvae.support._torch.dispatch import OpOverloadPacket
 
@@ -95,6 +101,13 @@ _ASSOCIATIVE: dict[OpOverloadPacket, Reduce] = {
 }
 
 
+#: By the op, or by the order of a norm.
+_EXTREMA: dict[object, Reduce] = {
+    **dict.fromkeys((aten.amax, aten.max, math.inf), aten.amax.default),
+    **dict.fromkeys((aten.amin, aten.min, -math.inf), aten.amin.default),
+}
+
+
 @rule(aten.argmax, aten.argmin, aten.median.dim, aten.kthvalue, aten.mode)
 def local_reduction(op: RuleContext) -> RuleResult:
     return keep_shards(op, lambda *_: _surviving(op), "searches")
@@ -108,12 +121,30 @@ def associative(op: RuleContext) -> RuleResult:
     if _is_local(op) or (has_indices and op.uses_result(1)):
         return local_reduction(op)
     _require_real(op)
+    dims, order = _reduced_dims(op), op.args.get("ord")
+    extremum = _EXTREMA.get(packet) or _EXTREMA.get(order)
+    if extremum and op.is_differentiated:  # The gradient must not depend on where ties lie.
+        if has_indices:
+            return _first_extremum(op), None
+        return _finish(op, shared_extremum(op, dims, extremum, of_magnitude=order is not None))
     # The norm of the shards' norms is the full norm, except at order 0, where the counts add up.
     local = _ASSOCIATIVE.get(packet) or partial(_norm, order=op["ord"])
-    merge = aten.sum.dim_IntList if op.args.get("ord") == 0 else local
-    merged = reduce_over(op, _reduced_dims(op), local, merge, accumulation_dtype(op.type.dtype))
+    merge = aten.sum.dim_IntList if order == 0 else local
+    merged = reduce_over(op, dims, local, merge, accumulation_dtype(op.type.dtype))
     result = _finish(op, merged, _count(op) if packet is aten.mean else 1)
     return (result, None) if has_indices else result
+
+
+def _first_extremum(op: RuleContext) -> Value:
+    """Plan ``max`` or ``min`` along a dim, whose gradient goes to the first of equal extremes."""
+    dims = _reduced_dims(op)
+    if not op.input.layout.is_plain(dims[0]):  # Otherwise the first shard with one need not win.
+        raise sharded_dim_error(op.input, dims[0], "searches")
+
+    def first(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+        return op.target(x, dims[0], keepdim)[0]
+
+    return _finish(op, reduce_over(op, dims, first, first, op.type.dtype))
 
 
 @rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, RankRegions, volume
 from fxvae.geometry.layout import Layout
+from fxvae.ir.gradients import with_history
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext
@@ -141,6 +143,36 @@ def _merge_exponentials(peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     peak = aten.amax.default(peaks, [0])
     rescaled = aten.mul.Tensor(sums, aten.exp.default(aten.sub.Tensor(peaks, peak)))
     return peak, aten.sum.dim_IntList(rescaled, [0])
+
+
+def shared_extremum(
+    op: RuleContext, dims: Sequence[int], extremum: Reduce, of_magnitude: bool
+) -> Buffer:
+    """Return the input's ``amax`` or ``amin``, whose gradient all equal extremes share evenly."""
+    parts, dtype = PartialReduction.of(op.input.layout, dims), accumulation_dtype(op.type.dtype)
+    local = partial(_local_extremum, extremum=extremum, of_magnitude=of_magnitude)
+    return parts.reduce_pairs(op, dtype, local, _merge_extrema, extremum)[0]
+
+
+def _local_extremum(
+    x: Tensor, dims: list[int], dtype: torch.dtype, extremum: Reduce, of_magnitude: bool
+) -> tuple[Tensor, Tensor]:
+    x = aten.to.dtype(aten.abs.default(x) if of_magnitude else x, dtype)
+    peak = extremum(x, dims, True)
+    return peak, aten.sum.dim_IntList(aten.to.dtype(aten.eq.Tensor(x, peak), dtype), dims, True)
+
+
+def _merge_extrema(peaks: Tensor, counts: Tensor, extremum: Reduce) -> tuple[Tensor, Tensor]:
+    # A shard with c of the n extremes must get c / n of the gradient, as it would of their mean.
+    peak = extremum(aten.detach.default(peaks), [0], False)
+    is_beaten = aten.ne.Tensor(peaks, peak)
+    counts = aten.masked_fill.Scalar(aten.detach.default(counts), is_beaten, 0)
+    total = aten.sum.dim_IntList(counts, [0])
+    terms = aten.mul.Tensor(
+        aten.masked_fill.Scalar(peaks, is_beaten, 0), aten.div.Tensor(counts, total)
+    )
+    # That mean is rounded, so it lends only its gradient.
+    return with_history(peak, aten.sum.dim_IntList(terms, [0])), total
 
 
 def reduce_over(

@@ -132,7 +132,14 @@ def apply_taps(
     """Resize ``dim`` of a shard. If ``is_max``, an output is the largest of its taps."""
     picked = [aten.index_select.default(x, dim, row) for row in taps.indices]
     if is_max or bool((taps.weights == 1).all() and len(picked) == 1):
-        return reduce(aten.maximum.default, picked)
+        return reduce(_first_maximum, picked)
     shape = [-1 if own == dim else 1 for own in range(ndim)]
     terms = (aten.mul.Tensor(p, w.view(shape)) for p, w in zip(picked, taps.weights, strict=True))
     return aten.to.dtype(reduce(aten.add.Tensor, terms), dtype)
+
+
+def _first_maximum(a: Tensor, b: Tensor) -> Tensor:
+    """Like ``maximum``, which would share the gradient of a tie between the two."""
+    return aten.where.self(
+        aten.logical_or.default(aten.gt.Tensor(b, a), aten.ne.Tensor(b, b)), b, a
+    )

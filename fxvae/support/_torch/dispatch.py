@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,6 +73,11 @@ def decompositions(*ops: Any) -> dict[Any, Callable[..., Any]]:
     return get_decompositions(ops)
 
 
+def eager_definition(op: OpOverload) -> Callable[..., Any]:
+    """Return the C++ definition of a composite op, which eager runs."""
+    return partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Return whether an op has no kernel of its own, and is defined by other ops."""
     return bool(op._can_decompose())
@@ -108,6 +114,31 @@ def custom_op_overload(op: Any) -> Any:
 def without_autocast() -> Any:
     """Return a context in which autocast is off on every device."""
     return torch._C._DisableAutocast()
+
+
+def with_torch_function() -> Any:
+    """Return a context in which ``__torch_function__`` works, as FX's proxies need it to.
+
+    It is off while a graph runs that Dynamo has traced through a subclass, and in its backward.
+    """
+    return torch._C._EnableTorchFunction()
+
+
+def as_plain_tensor(x: Any) -> Any:
+    """Return an alias of a tensor without its subclass, if that only overrides Python's calls."""
+    if not isinstance(x, torch.Tensor) or type(x) is torch.Tensor:
+        return x
+    if x.__torch_function__ is torch._C._disabled_torch_function_impl:
+        return x
+    with torch._C.DisableTorchFunctionSubclass():
+        return x if is_wrapper_subclass(x) else x.as_subclass(torch.Tensor)
+
+
+def constant_fake(mode: FakeTensorMode, x: torch.Tensor) -> torch.Tensor:
+    """Return a fake tensor that knows the value of ``x``, as do the scalars computed from it."""
+    with unset_fake_temporarily():
+        copy = x.detach().clone()
+    return mode.fake_tensor_converter.from_real_tensor(mode, copy, make_constant=True)
 
 
 def version_of(tensor: torch.Tensor) -> int:

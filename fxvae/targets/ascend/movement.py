@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae.capture.draws import draw
+from fxvae.capture.mutation import pure_twin
+from fxvae.support._torch.dispatch import OpOverload, schema_of
 from fxvae.targets.ascend.legalize import Ints, Rewrites
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -109,6 +112,16 @@ def _arange(*bounds: float, dtype: torch.dtype | None = None, **where: Any) -> A
 @REWRITES.of(aten.empty_strided.default)
 def _empty_strided(shape: Ints, strides: Ints, **kwargs: Any) -> Tensor:
     return torch.empty(shape, **kwargs)
+
+
+@REWRITES.of(draw)
+def _draw(op: OpOverload, strides: Sequence[Ints], *args: Any, **kwargs: Any) -> Any:
+    if not schema_of(op).is_mutable:
+        return op(*args, **kwargs)
+    if (pure := pure_twin(op)) is None:
+        raise NotImplementedError(f"it needs {op}, which works in place")
+    defaults = {each.name: each.default_value for each in schema_of(op).arguments[len(args) :]}
+    return (pure(*args, **defaults | kwargs),)
 
 
 def _like(make: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

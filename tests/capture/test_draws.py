@@ -1,0 +1,73 @@
+"""With the same seed, a split call draws the numbers that eager draws."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.splitting import check_split, ramp, weight
+from tests.targets.generic.interpreter import interpreted
+
+
+def into_views(x):
+    x[..., ::2].normal_()
+    x[:, :1].mT.uniform_()
+    x[:, 1].exponential_()
+    x[..., 1:3, :].bernoulli_(0.3)
+    return x
+
+
+def unread(x):
+    torch.rand_like(x)
+    x.clone().normal_()
+    return x + torch.randn(x.shape, dtype=x.dtype)
+
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x, 0.4) + F.dropout2d(x) + F.alpha_dropout(x, training=True),
+    "dropout in place": lambda x: F.dropout(x, 0.4, inplace=True),
+    "stochastic depth": lambda x: x * x.new_empty(2, 1, 1, 1).bernoulli_(0.5),
+    "like": lambda x: torch.randn_like(x) + torch.rand_like(x.mT).mT + torch.randint_like(x, 9),
+    "into views": into_views,
+    "unread": unread,
+}
+DRAWS_FROM_VALUES = {
+    "bernoulli": lambda x: torch.bernoulli(x.sigmoid()) + x.clone().bernoulli_(x.sigmoid()),
+    "normal": lambda x: torch.normal(x, x.abs()) + torch.poisson(x.abs().round()),
+    "rrelu": lambda x: F.rrelu(x, training=True),
+}
+
+
+def check(middle, is_channels_last, grid, **options):
+    w, x = weight(3, 3, 3, 3), ramp(2, 3, 7, 6)
+    x = x.contiguous(memory_format=torch.channels_last) if is_channels_last else x
+
+    def fn(x):
+        return F.conv2d(middle(F.conv2d(x, w, padding=1)), w, padding=1)
+
+    with interpreted():
+        return check_split(fn, x, grid=grid, compiler="inductor", **options)
+
+
+@pytest.mark.parametrize(("is_channels_last", "grid"), [(False, 1), (True, (2, 1))])
+@pytest.mark.parametrize("name", DRAWS)
+def test_noise_is_eagers_and_gathers_nothing(name, is_channels_last, grid):
+    check(DRAWS[name], is_channels_last, grid)
+
+
+@pytest.mark.parametrize("is_channels_last", [False, True])
+@pytest.mark.parametrize("name", DRAWS_FROM_VALUES)
+def test_noise_that_depends_on_values_is_eagers(name, is_channels_last):
+    check(DRAWS_FROM_VALUES[name], is_channels_last, (1, 2), on_unsupported="gather")
+
+
+def test_dropout_after_a_convolution_under_the_default_compiler():
+    w, x = torch.ones(4, 4, 3, 3), torch.randn(1, 4, 8, 8)
+
+    def fn(x):
+        return F.dropout(F.conv2d(x, w, padding=1), 0.5)
+
+    def seeded(function):
+        torch.manual_seed(1)
+        return function(x), torch.rand(1)
+
+    torch.testing.assert_close(seeded(torch.compile(fn, backend="vae_pp")), seeded(fn))
