@@ -30,7 +30,7 @@ class CaptureError(FxvaeError):
 
 
 class UnsupportedOpError(FxvaeError):
-    """An op cannot be split, and ``on_unsupported="error"`` forbids gathering for it."""
+    """An op cannot be split, and must be: for ``on_unsupported="error"``, or for 2³¹ elements."""
 
 
 class PlanError(FxvaeError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,7 +15,7 @@ from fxvae.cost.time import seconds
 from fxvae.cost.work import traffic, unsplit_work, work
 from fxvae.handover import Handover
 from fxvae.ir.ops import op_name
-from fxvae.ir.plan import SAFE_ELEMENTS, Plan, Rewrite, Step
+from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.provenance import module_path, source_line
 from fxvae.partitioned import PartitionedProgram
 from fxvae.support.messages import columns, counted
@@ -156,7 +155,7 @@ class Explanation:
 
     @property
     def warnings(self) -> list[str]:
-        """Ops that are gathered for, graph breaks, and tensors too large for some kernels."""
+        """Ops that are gathered for, and graph breaks."""
         found = list(plan_warnings(self._plans).values())
         if self.graphs > 1 and self._partitions[0].options.state == "whole":
             by_rank = zip(*(output_traffic(p.plan) for p in self._partitions[:-1]), strict=False)
@@ -320,24 +319,12 @@ class Explanation:
 
 
 def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
-    """Return warnings by subject: ops that fall back to a gather, and too large a tensor."""
+    """Return a warning for each op that falls back to a gather, by the op's name."""
     steps = [step for plan in plans for step in plan.steps]
     found: dict[str, str] = {}
     for step in steps:
         if step.rewrite is Rewrite.FALLBACK:
             found.setdefault(op_name(step.node), step.reason)
-    sizes = (
-        (max(map(math.prod, result.shapes)), step)
-        for step in steps
-        for instruction in step.instructions
-        for result in instruction.results
-    )
-    elements, largest = max(sizes, key=lambda pair: pair[0], default=(0, None))
-    if largest and elements >= SAFE_ELEMENTS:
-        found["too many elements"] = (
-            f"{_title(largest)} holds {elements:,} elements on one rank. Past 2³¹ some kernels "
-            "go silently wrong: use more ranks."
-        )
     return found
 
 

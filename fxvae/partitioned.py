@@ -22,6 +22,7 @@ from fxvae.ir.winograd import WEIGHTS, Layer
 from fxvae.lower.bands import room_left
 from fxvae.lower.emit import emit
 from fxvae.lower.outline import outline
+from fxvae.lower.oversize import may_be_oversize
 from fxvae.lower.prologue import Prologue, Recipe
 from fxvae.lower.winograd import Winograd
 from fxvae.options import Options
@@ -81,7 +82,7 @@ class PartitionedProgram:
     def lower(
         self, rank: int, group_name: str, device: torch.device | None = None
     ) -> fx.GraphModule:
-        """Return the graph that the rank runs: within the memory limit, and with bodies marked."""
+        """Return the graph that the rank runs: in bands where needed, and with bodies marked."""
         try:
             return self._lower(self.emit(rank, group_name, device))
         except MemoryLimitError:
@@ -204,7 +205,7 @@ class PartitionedProgram:
 
     def _predict_memory(self, rank: int) -> _Memory:
         is_fused = self.compiler == "inductor"
-        if not is_fused and not self.options.memory_limit and not self.winograd_layers:
+        if not is_fused and not self.may_have_bands and not self.winograd_layers:
             return _Memory(max(memory_over_time(self.plan, rank)), self._prepared)
         module, recipes = self.for_compiler(rank)
         prepared = _sizes(recipes)
@@ -213,6 +214,10 @@ class PartitionedProgram:
 
             return _Memory(peak_bytes(module), prepared)
         return _Memory(max(memory_at_nodes(module.graph, is_fused)), prepared)
+
+    @cached_property
+    def may_have_bands(self) -> bool:
+        return bool(self.options.memory_limit) or may_be_oversize(self.plan)
 
     @property
     def compiler(self) -> object:

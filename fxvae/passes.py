@@ -99,7 +99,7 @@ def build_passes(
         fit_in_memory, options=options, optimize=in_bands, finish=winograd, reserved=reserved
     )
     # Loops first: bands are made within one iteration, so that equal iterations stay equal.
-    lower = _chain(mark_iterations, fit if options.memory_limit else winograd)
+    lower = _chain(mark_iterations, fit)
     return Passes(simplify if options.optimize else _chain(), optimize, finish, lower)
 
 

@@ -46,12 +46,6 @@ def test_full_size_sd_is_even_on_eight_ranks():
     assert all(len(node["collectives"]) <= (node["op"] in allowed) for node in nodes)
 
 
-def test_tensors_past_32_bits_are_flagged():
-    z = torch.empty(1, 16, 512, 512, device="meta")
-    plan = fxvae.explain(PRESETS["flux"].empty().decode, z, world_size=2)
-    assert any("2³¹" in warning for warning in plan.warnings)
-
-
 def test_a_function_with_no_graph_is_an_error():
     with pytest.raises(fxvae.CaptureError, match="no graph"):
         fxvae.explain(lambda x: x, torch.ones(1), world_size=2)

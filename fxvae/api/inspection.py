@@ -74,7 +74,7 @@ def _explain(
     def step(graph: DynamoGraph, values: Sequence[Any], own: Options, state: State) -> list[Any]:
         planned = partition(graph, values, world_size, own, is_report=True)
         partitions.append(planned)
-        if parsed.memory_limit:  # Any rank may refuse it.
+        if planned.may_have_bands:  # Any rank may find none that do.
             for rank in range(world_size):
                 planned.peak_memory(rank)
         return skip_with_state(planned, graph, values, state)

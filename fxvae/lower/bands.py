@@ -1,13 +1,15 @@
-"""Meets a memory limit by running the fullest stretches of a rank's graph in bands.
+"""Runs stretches of a rank's graph in bands, to meet a memory limit or to divide oversize tensors.
 
-A band is a strip of a rank's rows. The rank computes its bands one after another, to lower peak
-memory. A stretch goes through the partitioner once more, with bands in place of ranks, so whatever
-can be sharded can be banded, by the same rules.
+A band is a strip of a rank's rows, and the rank computes its bands one after another. A stretch
+goes through the partitioner once more, with bands in place of ranks, so whatever can be sharded can
+be banded, by the same rules.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse, groupby
 
@@ -24,6 +26,7 @@ from fxvae.ir.ops import is_collective, outputs_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.ir.types import TensorType
 from fxvae.lower.band_schedule import interleave
+from fxvae.lower.oversize import oversize, refusal, unsafe_calls
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.propagate import propagate
@@ -36,6 +39,8 @@ from fxvae.support.units import in_bytes
 
 #: What to try, cheapest first: a number of bands, wherever memory exceeds a share of the limit.
 _ATTEMPTS = ((4, 1.0), (12, 1.0), (32, 1.0), (32, 0.5), (32, 0.0))
+#: Where the usual bands leave a tensor oversize, these dims are cut in turn.
+_OTHER_DIMS = ((-1,), (0,), (-2,))
 #: The fewest rows of a band. In thinner ones the halos take what the bands save.
 _THINNEST = 8
 #: For the allocator's own rounding and bookkeeping.
@@ -51,27 +56,64 @@ def fit_in_memory(
     finish: Callable[[fx.GraphModule], fx.GraphModule] | None = None,
     reserved: int = 0,
 ) -> fx.GraphModule:
-    """A graph that computes what ``module`` does, and is predicted to meet ``memory_limit``.
+    """A graph that computes what ``module`` does, and is predicted to meet any ``memory_limit``.
 
-    ``optimize`` runs on the plan of each stretch, and ``finish`` on each graph before its peak is
-    predicted. ``reserved`` bytes of the limit stay free.
+    None of its calls gives a library's kernel an oversize tensor. ``optimize`` runs on the plan of
+    each stretch, and ``finish`` on each graph before it is judged. ``reserved`` bytes of the limit
+    stay free.
     """
-    assert options.memory_limit
-    announce("fitting into the memory limit")
-    curve, room = memory_at_nodes(module.graph), options.memory_limit / _HEADROOM - reserved
+    if options.memory_limit or unsafe_calls(module.graph):
+        return _fit(module, options, optimize, finish, reserved)
+    whole = finish(module) if finish else module
+    if finish and (unsafe := unsafe_calls(whole.graph)):
+        raise refusal(unsafe[0], 'Its Winograd form is to blame, so pass convolution="direct".')
+    return whole
+
+
+def _fit(
+    module: fx.GraphModule,
+    options: Options,
+    optimize: Optimize,
+    finish: Callable[[fx.GraphModule], fx.GraphModule] | None,
+    reserved: int,
+) -> fx.GraphModule:
+    limit = options.memory_limit or math.inf
+    announce("fitting into the memory limit" if options.memory_limit else "dividing large tensors")
+    curve, room = memory_at_nodes(module.graph), limit / _HEADROOM - reserved
     whole = finish(_copied(module)) if finish else module
-    if (unbanded := max(memory_at_nodes(whole.graph))) <= room:
+    unbanded, unsafe = max(memory_at_nodes(whole.graph)), unsafe_calls(whole.graph)
+    if unbanded <= room and not unsafe:
         return whole
-    most = max(_rows(module.graph, options.split_dims[0]) // _THINNEST, 2)
     left = max(room - (unbanded - max(curve)), 0)
-    for bands, share in dict.fromkeys((min(bands, most), share) for bands, share in _ATTEMPTS):
-        in_bands = partial(_in_bands, bands=bands, dims=options.split_dims, optimize=optimize)
-        banded = _splice(module, _stretches(module.graph, curve, share * left), in_bands)
-        banded = finish(banded) if finish else banded
-        if (peak := max(memory_at_nodes(banded.graph))) <= room:
-            return banded
-    smallest = _rounded_up(int((min(peak, unbanded) + reserved) * _HEADROOM))
-    raise MemoryLimitError(f"This rank needs {in_bytes(smallest)}.", smallest)
+    for dims in dict.fromkeys((options.split_dims, *_OTHER_DIMS)):
+        peaks = []
+        for bands, share in _attempts(module.graph, options):
+            in_bands = partial(_in_bands, bands=bands, dims=dims, optimize=optimize)
+            banded = _splice(module, _stretches(module.graph, curve, share * left), in_bands)
+            banded = finish(banded) if finish else banded
+            if not unsafe_calls(banded.graph):
+                peaks.append(max(memory_at_nodes(banded.graph)))
+                if peaks[-1] <= room:
+                    return banded
+        if reached := peaks[-1:] if unsafe else [*peaks[-1:], unbanded]:
+            smallest = _rounded_up(int((min(reached) + reserved) * _HEADROOM))
+            raise MemoryLimitError(f"This rank needs {in_bytes(smallest)}.", smallest)
+    stuck = {node.target for node in unsafe_calls(banded.graph)}
+    raise refusal(
+        next((node for node in unsafe if node.target in stuck), unsafe[0]),
+        "Bands cannot divide it. Use a smaller input or the model's own tiling, or let the op be "
+        "split with fxvae.register_rule.",
+    )
+
+
+def _attempts(graph: fx.Graph, options: Options) -> list[tuple[int, float]]:
+    """Each number of bands to try, and the share of the limit above which memory gets them."""
+    # Half as many again as an even division would take, for halos and uneven cuts.
+    fewest = math.ceil(1.5 * max(map(oversize, unsafe_calls(graph)), default=0))
+    if not options.memory_limit:
+        return [(fewest, 1.0), (4 * fewest, 1.0)]
+    most = max(_rows(graph, options.split_dims[0]) // _THINNEST, 2)
+    return list(dict.fromkeys((max(min(n, most), fewest), share) for n, share in _ATTEMPTS))
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
@@ -104,11 +146,11 @@ def _rounded_up(size: int) -> int:
 
 
 def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[list[fx.Node]]:
-    """For each iteration that goes over ``limit``, the run of nodes to put in bands.
+    """For each iteration that goes over ``limit`` or has an unsafe call, the nodes to put in bands.
 
-    It reaches from the first to the last use of the large tensors that are live at those times.
+    They reach from the first to the last use of the large tensors that are live at those times.
     """
-    nodes, storage = list(graph.nodes), storages(graph)
+    nodes, storage, unsafe = list(graph.nodes), storages(graph), set(unsafe_calls(graph))
     place = {node: index for index, node in enumerate(nodes)}
     last_use = {storage[x]: place[node] for node in nodes for x in node.all_input_nodes}
     inner = (n for n in nodes if n.op == "call_function" and info_of(n).origin != "output")
@@ -116,7 +158,10 @@ def _stretches(graph: fx.Graph, curve: Sequence[int], limit: float) -> Iterator[
         filterfalse(updates_output_buffer, inner), key=lambda node: info_of(node).iteration
     ):
         iteration = list(group)
-        if not (over := [place[node] for node in iteration if curve[place[node]] > limit]):
+        over = [place[node] for node in iteration if curve[place[node]] > limit]
+        if not unsafe.isdisjoint(iteration):
+            over = sorted(over + [place[node] for node in iteration if oversize(node)])
+        if not over:
             continue
         lives = [(place[n], last_use.get(n, 0)) for n in iteration if size_of(n) > _LARGE * limit]
         ends = [end for life in lives if life[0] <= over[-1] and life[1] >= over[0] for end in life]
@@ -187,5 +232,7 @@ def _in_bands(
         if is_flat or is_collective(node):  # Such as what is packed for other ranks.
             annotate(node, replicated=True)
     input_sharding, *_ = input_shardings(program, bands, options)
+    cut = frozenset(x for x in input_sharding.activations if not info_of(x).replicated)
+    input_sharding = replace(input_sharding, activations=cut)
     with torch.no_grad():
         return interleave(optimize(propagate(program, input_sharding, options, lambda *_: False)))

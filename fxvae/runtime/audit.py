@@ -192,7 +192,7 @@ def note_graph(graph: GraphFacts, warned: set[str] = WARNED) -> None:
 
 
 def warn_of_plan(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:
-    """Warn once of each op that makes all ranks repeat work, and of too large a tensor."""
+    """Warn once of each op that makes all ranks repeat work."""
     for subject, message in plan_warnings([planned.plan]).items():
         warn_once(subject, message, warned)
 

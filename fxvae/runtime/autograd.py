@@ -14,6 +14,7 @@ from fxvae.errors import CompilerError, InputError, PlanError
 from fxvae.ir.digest import plan_digest
 from fxvae.ir.types import TensorType
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
+from fxvae.lower.oversize import refusal, unsafe_calls
 from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -40,6 +41,8 @@ def training_graphs(
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
     module = planned.emit(group.rank, group.name)
+    if unsafe := unsafe_calls(module.graph):
+        raise refusal(unsafe[0], "Bands would divide it, but have no backward. Use more ranks.")
     with without_autocast():
         graphs = differentiate(module, dynamo_graph.wanted_gradients, shares, group)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.

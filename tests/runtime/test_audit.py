@@ -179,14 +179,3 @@ def _all():
 @pytest.mark.slow
 def test_each_call_is_split_or_gets_one_warning():
     on_ranks(2, _all, seconds=400)
-
-
-@torch.no_grad()
-def test_a_real_call_warns_of_a_tensor_too_large_for_some_kernels():
-    WARNED.clear()
-    grow = split(lambda x: F.interpolate(x, scale_factor=2))
-    with our_warnings() as said:
-        grow(torch.empty(1, 1, 2**14, 2**15 - 1, device="meta"))
-    assert not said
-    with pytest.warns(fxvae.FxvaeWarning, match="2,147,483,648 elements on one rank"):
-        grow(torch.empty(1, 1, 2**14, 2**15, device="meta"))
