@@ -25,6 +25,7 @@ from fxvae.support._torch.export import cpu_features
 from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner
+from fxvae.targets.cache_folder import cache_folders, compiling_in
 from fxvae.targets.inductor import are_on_cpu, inductor_settings
 from fxvae.targets.inductor.workarounds import apply_workarounds
 
@@ -45,7 +46,12 @@ def write_package(
     rank, size = group.rank, group.size
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)
     try:
-        with stand_in_group(GROUP_ALIAS, rank, size), torch.no_grad(), without_autocast():
+        with (
+            compiling_in(cache_folders()[-1]),
+            stand_in_group(GROUP_ALIAS, rank, size),
+            torch.no_grad(),
+            without_autocast(),
+        ):
             aoti_compile(module, examples, config, str(path))
     except Exception as error:
         raise CompilerError(

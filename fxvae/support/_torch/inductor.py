@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -39,6 +42,35 @@ def inductor_compile(
     with as_compiler_of(mode), cast(Any, autograd_config).patch(without):
         compiled: Any = compile_fx(module, inputs, config_patches=config)
     return cast(Callable[..., Any], compiled)
+
+
+def cache_folder() -> Path:
+    """Where Inductor keeps what it has compiled."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def header_folder() -> Path:
+    """Where Inductor keeps its precompiled headers, whatever its cache folder is."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return Path(default_cache_dir())
+
+
+@contextmanager
+def caching_in(folder: Path, may_keep_headers: bool) -> Iterator[None]:
+    """Make ``folder`` Inductor's cache folder for a while."""
+    from torch._inductor import config
+
+    headers = "cpp_cache_precompile_headers", "aot_inductor.precompile_headers"
+    before = cache_folder()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    try:
+        with config.patch({} if may_keep_headers else dict.fromkeys(headers, False)):
+            yield
+    finally:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(before)
 
 
 def inductor_options() -> list[str]:

@@ -132,13 +132,6 @@ def describe_target(device: torch.device) -> object:
     return versions, target, sorted(settings.save_config_portable().items())
 
 
-def cache_folder() -> Path:
-    """Where Inductor keeps what it has compiled."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
-
-
 def load_guards(guards: str) -> Callable[[Sequence[int]], bool]:
     code, functions = compile(guards, "<guards>", "eval"), dict(symbolic_shapes.SYMPY_INTERP)
 

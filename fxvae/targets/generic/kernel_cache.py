@@ -1,7 +1,7 @@
 """Compiles each kernel once on a machine, and keeps it in the process and on disk.
 
 A kernel has one *variant* for typical sizes. A launch that its guards refuse gets another variant,
-which is written for that launch. Each variant is a folder in Inductor's cache directory.
+which is written for that launch. Each variant is a folder in one of the cache folders.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from fxvae.errors import CompilerError
 from fxvae.ir.digest import digest
 from fxvae.support._torch import symbolic
 from fxvae.support.progress import announce
+from fxvae.targets.cache_folder import KERNELS, cache_folders, compiling_in, is_private, lock
 from fxvae.targets.generic import codegen
 from fxvae.targets.generic.kernel import Launch
 from fxvae.targets.inductor import inductor_settings
@@ -44,13 +44,11 @@ class _Variant:
 
 
 _loaded: dict[Path, _Variant] = {}
-#: Inductor's settings and its cache directory are global, so threads compile one at a time.
-_lock = threading.Lock()
 
 
 def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list[Compiled]:
     """Return code for each launch, whose guards accept that launch."""
-    with _compiling(settings):
+    with _compiling(settings) as caches:
         contexts = {device: _context(device) for device in {k.device for k, _ in launches}}
         keys = [f"{kernel!r}\n{contexts[kernel.device]}" for kernel, _ in launches]
         first = dict(zip(reversed(keys), reversed(launches), strict=True))
@@ -59,23 +57,24 @@ def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list
         for number, (key, launch) in enumerate(first.items(), 1):
             announce(f"compiling kernel {number} of {len(first)}")
             with suppress(filelock.Timeout):
-                _find(key, launch, patience=0)
-        return [_find(*each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+                _find(caches, key, launch, patience=0)
+        return [_find(caches, *each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
 
 
 def handwritten_kernel(parameters: Sequence[str], source: str) -> Compiled:
     """Return the function ``kernel`` of some C++, given the types of its parameters."""
-    with _compiling({}):
+    with _compiling({}) as caches:
         key = f"{digest([source])}\n{_context(torch.device('cpu'))}"
         write = partial(symbolic.around_cpp, parameters, source)
-        return _open(_folder(key, 0), key, write, _LOCK_SECONDS).run
+        return _open(caches, _entry(key, 0), key, write, _LOCK_SECONDS).run
 
 
 @contextmanager
-def _compiling(settings: Mapping[str, Any]) -> Iterator[None]:
-    with _lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
+def _compiling(settings: Mapping[str, Any]) -> Iterator[list[Path]]:
+    """Apply the settings, and yield the cache folders."""
+    with lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
         try:
-            yield
+            yield cache_folders()
         except filelock.Timeout as timeout:
             raise CompilerError(
                 f"Another process has held {timeout.lock_file} for {_LOCK_SECONDS} s. End that "
@@ -93,41 +92,60 @@ def _generator() -> str:
     return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, symbolic))
 
 
-def _folder(key: str, variant: int) -> Path:
-    return symbolic.cache_folder() / "fxvae" / f"{digest([key])}.{variant}"
+def _entry(key: str, variant: int) -> Path:
+    """Where a variant lies within a cache folder."""
+    return Path(KERNELS, f"{digest([key])}.{variant}")
 
 
-def _find(key: str, launch: Launch, patience: float) -> Compiled:
+def _find(caches: Sequence[Path], key: str, launch: Launch, patience: float) -> Compiled:
     for number in count():
-        if (folder := _folder(key, number)) not in _loaded:
+        entry = _entry(key, number)
+        if (name := caches[0] / entry) not in _loaded:
             hints = launch.numbers if number else codegen.typical_numbers(launch.kernel)
             write = partial(codegen.generate, launch.kernel, list(hints))
-            _loaded[folder] = _open(folder, key, write, patience)
-        if _loaded[folder].accepts(launch.numbers):
+            _loaded[name] = _open(caches, entry, key, write, patience)
+        if _loaded[name].accepts(launch.numbers):
             break
-    return _loaded[folder].run
+    return _loaded[name].run
 
 
 def _open(
-    folder: Path, key: str, write: Callable[[], symbolic.GeneratedCode], patience: float
+    caches: Sequence[Path],
+    entry: Path,
+    key: str,
+    write: Callable[[], symbolic.GeneratedCode],
+    patience: float,
 ) -> _Variant:
-    """Load a variant. Unless the folder holds exactly what was written for it, write it anew."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock", timeout=patience):
-        if not _is_intact(folder, key):
-            code = write()
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
-            (folder / _GUARDS).write_text(code.guards, "utf-8")
-            (folder / _MANIFEST).write_bytes(_describe(folder, key))
-    accepts = symbolic.load_guards((folder / _GUARDS).read_text("utf-8"))
-    return _Variant(accepts, symbolic.load_code(folder / _SOURCE))
+    """Load a variant. Unless a cache holds exactly what was written for it, write it anew."""
+    folder = next((each / entry for each in caches if _is_intact(each / entry, key)), None)
+    with compiling_in(caches[-1]):
+        if folder is None:
+            (folder := caches[-1] / entry).parent.mkdir(0o755, exist_ok=True)
+            with filelock.FileLock(f"{folder}.lock", timeout=patience):
+                if not _is_intact(folder, key):
+                    _store(folder, key, write())
+        accepts = symbolic.load_guards((folder / _GUARDS).read_text("utf-8"))
+        return _Variant(accepts, symbolic.load_code(folder / _SOURCE))
+
+
+def _store(folder: Path, key: str, code: symbolic.GeneratedCode) -> None:
+    """The manifest comes last, so a reader needs no lock, and no right to write."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o755)
+    (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
+    (folder / _GUARDS).write_text(code.guards, "utf-8")
+    (folder / _MANIFEST).touch()
+    for path in folder.iterdir():
+        path.chmod(path.stat().st_mode & 0o755)
+    (folder / _MANIFEST).write_bytes(_describe(folder, key))
 
 
 def _is_intact(folder: Path, key: str) -> bool:
-    manifest = folder / _MANIFEST
-    return manifest.is_file() and manifest.read_bytes() == _describe(folder, key)
+    try:
+        is_ours = all(map(is_private, (folder, *folder.iterdir())))
+        return is_ours and (folder / _MANIFEST).read_bytes() == _describe(folder, key)
+    except OSError:  # It is missing, or another process is writing it.
+        return False
 
 
 def _describe(folder: Path, key: str) -> bytes:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from fxvae.errors import OptionError
 from fxvae.support._torch.inductor import inductor_compile, inductor_options, with_gcc_flag
 from fxvae.support.messages import spelling_hint
+from fxvae.targets.cache_folder import cache_folders, compiling_in
 from fxvae.targets.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
@@ -59,4 +60,6 @@ def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Callable[..., Sequence[Tensor]]:
     apply_workarounds(module)
-    return inductor_compile(module, list(inputs), inductor_settings(settings, are_on_cpu(inputs)))
+    config = inductor_settings(settings, are_on_cpu(inputs))
+    with compiling_in(cache_folders()[-1]):
+        return inductor_compile(module, list(inputs), config)
