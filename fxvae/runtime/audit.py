@@ -18,6 +18,7 @@ from fxvae.cost.work import unsplit_work
 from fxvae.explanation import output_traffic, plan_warnings
 from fxvae.ir.metadata import type_of
 from fxvae.ir.plan import Plan
+from fxvae.partition.input_layouts import input_shardings
 from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
 from fxvae.support._torch import frames
@@ -39,6 +40,8 @@ class GraphFacts:
     #: Whether the options ask several ranks to share it, and whether they do.
     should_split: bool
     is_split: bool
+    #: Whether ``split_dims`` names a dim that one of its inputs has.
+    has_cut_input: bool
     work: int
     #: What each rank receives of its results, in bytes.
     gathered: tuple[int, ...]
@@ -49,10 +52,12 @@ class GraphFacts:
         plan, options = planned.plan, planned.options
         inputs = zip(plan.program.inputs, plan.program.activations, strict=True)
         types = [type_of(node) for node, is_data in inputs if is_data]
+        cuts, *_ = input_shardings(plan.program, plan.grid.size, options)
         return GraphFacts(
             graph_break,
             options.working_ranks(plan.grid.size) > 1 and options.max_ranks != "auto",
             is_split(plan),
+            any(not cuts.layout(type_of(x)).is_replicated for x in cuts.activations),
             unsplit_work(plan.program),
             # What is kept moves only to be cut again, and what is returned is due anyway.
             output_traffic(plan) if options.state == "whole" or _writes_whole(plan) else (),
@@ -122,7 +127,7 @@ class Audit:
         return None
 
     def _uncut(self) -> tuple[str, str] | None:
-        whole = [graph for graph in self.graphs if graph.should_split and not graph.is_split]
+        whole = [g for g in self.graphs if g.should_split and not (g.is_split or g.has_cut_input)]
         if not whole or is_mostly_split([(g.is_split, g.work) for g in self.graphs]):
             return None
         if not self.expects_graph and not any(graph.work for graph in whole):

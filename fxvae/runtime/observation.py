@@ -95,8 +95,9 @@ def record_unsplit() -> None:
 
 def is_split(plan: Plan) -> bool:
     """Return whether several ranks share the work on some tensor."""
+    # Ranks share a reduction or a tile even though each ends up with all of the result.
     return any(
-        step.rewrite is Rewrite.TILE_PARALLEL
+        step.rewrite in (Rewrite.STATISTICS, Rewrite.TILE_PARALLEL)
         or not all(layout.is_replicated for layout in step.layouts)
         for step in plan.steps
     )

@@ -3,18 +3,25 @@
 import contextvars
 import inspect
 import re
+import traceback
 
 import pytest
 import torch
 import torch.nn.functional as F
 import tqdm
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.utils import deprecate
+from diffusers.utils.torch_utils import randn_tensor
 from torch import nn
 
 import fxvae
+from fxvae.runtime.audit import GraphFacts, note_graph
+from fxvae.support._torch.frames import user_place
 from fxvae.support.once import WARNED
 from fxvae.support.units import in_bytes
 from tests.ranks import on_ranks
 from tests.runtime.toys import assert_exact, latent, our_warnings, split
+from tests.splitting import run_split
 
 STATE = contextvars.ContextVar("state", default=0)
 #: The multiply-adds of one convolution below.
@@ -179,3 +186,41 @@ def _all():
 @pytest.mark.slow
 def test_each_call_is_split_or_gets_one_warning():
     on_ranks(2, _all, seconds=400)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_split"),
+    [
+        (lambda x: x.amax((2, 3)), True),
+        (lambda x: x.sum(), True),
+        (lambda x: x[:, :, 0, 0] * 2, False),
+    ],
+    ids=["amax", "sum", "one pixel"],
+)
+def test_a_picture_is_never_said_to_have_nothing_to_cut(function, is_split):
+    (planned,) = run_split(function, latent(), grid=2).partitions
+    facts = GraphFacts.of(planned, None)
+    with our_warnings() as said:
+        note_graph(facts, set())
+    assert not said
+    assert facts.is_split or not is_split
+
+
+class Deprecating(Model):
+    def decode(self, z):
+        z = self.layers[0](z)
+        deprecate("this", "99.0.0", "It warns, which breaks the graph.")
+        return z + randn_tensor(z.shape, [torch.default_generator] * len(z))
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore")
+def test_a_break_inside_a_library_is_blamed_on_the_models_line():
+    plan = fxvae.explain(Deprecating().decode, torch.zeros(2, 4, 9, 7), world_size=2)
+    places = {re.findall(r"\w+\.py:\d+", each["cause"])[0] for each in plan.graph_breaks}
+    assert places == {line_of(Deprecating.decode, 2), line_of(Deprecating.decode, 3)}
+
+
+def test_an_installed_model_is_no_library():
+    files = __file__, inspect.getfile(ResnetBlock2D), inspect.getfile(deprecate), torch.__file__
+    assert user_place([traceback.FrameSummary(file, 7, "f") for file in files]) == "resnet.py:7"

@@ -63,25 +63,33 @@ def raise_recompile_limits() -> None:
 def describe_break(reason: str, stack: Sequence[traceback.FrameSummary] | None) -> str:
     """Shorten Dynamo's account of a graph break, as to ``Dynamo cannot trace print (a.py:8)``."""
     explained = re.search(r"Explanation: (?!Dynamo does not support this\.)(.+)", reason)
-    sentence = (explained[1] if explained else reason.strip().partition("\n")[0]).split(". ")[0]
+    text = explained[1] if explained else reason.strip().partition("\n")[0]
+    sentence = text.replace(".` ", "`. ").split(". ")[0]
     sentence = re.sub(r" at 0x\w+| in file `.*?`", "", sentence).rstrip(". ")
-    place = user_place(stack or ())
+    # After a break Dynamo compiles a library's function by itself, and knows none of its callers.
+    lines = ((frame, frame.f_lineno) for frame in reversed(_callers()))
+    place = user_place([*traceback.StackSummary.extract(lines, lookup_lines=False), *(stack or ())])
     return f"{sentence} ({place})" if place else sentence
 
 
-def cause_around() -> str | None:
-    """Return why the frame that Dynamo is compiling is called from outside a graph, if it is."""
+def _callers() -> list[FrameType]:
+    """Return the frames between ``torch.compile`` and what Dynamo is compiling, innermost first."""
     callers: list[FrameType] = []
     for frame in _stack():
         package = frame.f_globals.get("__name__", "")
         if _is_compiled_call(frame):
-            break
+            return callers
         if package == convert_frame.__name__:
             callers.clear()  # All so far was Dynamo calling the backend.
         elif not package.startswith("torch."):
             callers.append(frame)
-    else:
-        return None
+    return []
+
+
+def cause_around() -> str | None:
+    """Return why the frame that Dynamo is compiling is called from outside a graph, if it is."""
+    callers = _callers()
+    callers = [frame for frame in callers if _is_models(frame.f_code.co_filename)] or callers
     for code in (frame.f_code for frame in callers):
         if code.co_flags & inspect.CO_GENERATOR:
             return f"{code.co_name}() is a generator ({_start_of(code)})"
@@ -209,17 +217,39 @@ def _is_compiled_call(frame: FrameType) -> bool:
 
 
 def _skipped(code: CodeType, cause: str) -> str:
+    if not _is_models(code.co_filename):
+        return cause
     return f"{cause}, for which Dynamo skips {_name(code)}() from {_start_of(code)} on"
 
 
 def user_place(stack: Sequence[traceback.FrameSummary]) -> str:
-    """Return the innermost line that is in neither torch, fxvae nor the standard library."""
-    for frame in reversed(stack):
-        is_standard = frame.filename.startswith(sysconfig.get_path("stdlib"))
-        is_installed = "-packages" in frame.filename
-        if not frame.filename.startswith(_PLUMBING) and (is_installed or not is_standard):
-            return f"{PurePath(frame.filename).name}:{frame.lineno}"
-    return ""
+    """Return the innermost line of the model's code, or else of a library other than torch."""
+    outside = [frame for frame in reversed(stack) if not _is_plumbing(frame.filename)]
+    if not outside:
+        return ""
+    frame = next((frame for frame in outside if _is_models(frame.filename)), outside[0])
+    return f"{PurePath(frame.filename).name}:{frame.lineno}"
+
+
+def _is_plumbing(file: str) -> bool:
+    """Whether a file belongs to torch, fxvae or the standard library."""
+    is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return file.startswith(_PLUMBING) or (is_standard and "-packages" not in file)
+
+
+def _is_models(file: str) -> bool:
+    """Whether a file is the user's own, or else defines layers, as a model in diffusers does."""
+    if _is_plumbing(file):
+        return False
+    if "-packages" not in file:
+        return True
+    pending: list[type] = [torch.nn.Module]
+    while pending:
+        kind = pending.pop()
+        if getattr(sys.modules.get(kind.__module__), "__file__", None) == file:
+            return True
+        pending += type.__subclasses__(kind)
+    return False
 
 
 def _name(code: CodeType) -> str:
