@@ -9,16 +9,23 @@ from typing import Any
 
 from torch import Tensor
 
+_BRANCHES = (list, tuple, dict)
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply ``function`` inside plain lists, tuples and dicts; named tuples are leaves."""
     if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
+        return _mapped(function, tree)
     if type(tree) is tuple:
-        return tuple(map_leaves(function, item) for item in tree)
+        return tuple(_mapped(function, tree))
     if isinstance(tree, dict):
         return {key: map_leaves(function, item) for key, item in tree.items()}
     return function(tree)
+
+
+def _mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Most items are leaves, and every node of every graph comes here: those skip a call."""
+    return [map_leaves(function, x) if isinstance(x, _BRANCHES) else function(x) for x in items]
 
 
 def leaves(tree: Any, kind: type[Any]) -> list[Any]:

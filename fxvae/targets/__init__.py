@@ -18,6 +18,7 @@ from fxvae.errors import CompilerError, FxvaeError, OptionError
 from fxvae.ir.winograd import CONVOLUTION
 from fxvae.options import Options
 from fxvae.support._torch.dispatch import trace_npu_tensors_as_contiguous
+from fxvae.support._torch.graph_module import with_code
 from fxvae.support._torch.inductor import has_cpp_compiler
 from fxvae.targets.eager import in_place
 from fxvae.targets.onednn import transpose_for_onednn
@@ -109,7 +110,7 @@ def _compile(
     settings: dict[str, object],
 ) -> Runner:
     if callable(compiler):
-        return compiler(module, inputs, **settings)
+        return compiler(with_code(module), inputs, **settings)
     if compiler == "eager":
         if settings:
             raise OptionError(f'compiler="eager" takes no compiler_options, but got {settings}.')

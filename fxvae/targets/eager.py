@@ -13,6 +13,7 @@ from fxvae.cost.memory import storages
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
 from fxvae.support._torch.distributed import functional_collectives
+from fxvae.support._torch.graph_module import with_code
 from fxvae.targets.donation import take_donations
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def in_place(module: fx.GraphModule) -> fx.GraphModule:
     _scatter_in_place(module.graph)
     take_donations(module.graph)
     module.recompile()
-    return module
+    return with_code(module)
 
 
 def _flatten_cats(graph: fx.Graph) -> None:
