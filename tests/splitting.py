@@ -1,17 +1,22 @@
 """Checks a function on simulated ranks against the same function unsplit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from fxvae.api.inspection import finish_simulated, run_simulated
 from fxvae.api.offline import visit_graphs, with_state
+from fxvae.capture.direct import record
 from fxvae.capture.sharded import plain_tensor
 from fxvae.explanation import Explanation
+from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
-from fxvae.pipeline import partition
+from fxvae.partition.registry import has_rule
+from fxvae.pipeline import partition, plan_program
 from fxvae.support.trees import map_tensors
+from tests.targets.generic.interpreter import interpreted
 
 GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 
@@ -34,26 +39,35 @@ class Outcome:
     returned: list
     partitions: list
 
+    @cached_property
+    def _nodes(self):
+        return self.plan.to_dict()["nodes"]
+
     def nodes(self, op):
-        return [node for node in self.plan.to_dict()["nodes"] if op in node["op"]]
+        return [node for node in self._nodes if op in node["op"]]
 
     @property
     def exchanges(self):
         """The collectives before the one that gathers the result."""
-        nodes = self.plan.to_dict()["nodes"]
-        return sum(len(node["collectives"]) for node in nodes if node["rewrite"] != "output")
+        steps = (step for each in self.partitions for step in each.plan.steps)
+        return sum(len(step.collectives) for step in steps if step.rewrite is not Rewrite.OUTPUT)
 
     @property
     def stays_sharded(self):
         """Whether the ranks still hold different shards when the graph ends."""
-        return "whole" not in self.plan.to_dict()["nodes"][-1]["layouts"]
+        return "whole" not in map(str, self.partitions[-1].plan.steps[-1].layouts)
+
+
+def _parsed(grid, options):
+    """The number of ranks, and their options. Nothing may fall back unless those say so."""
+    ranks = grid if isinstance(grid, int) else grid[0] * grid[1]
+    options = {"on_unsupported": "error", **options}
+    return ranks, Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
 
 
 def run_split(fn, *args, grid, **options):
-    """Simulate and explain in one trace. Nothing may fall back unless the options say so."""
-    ranks = grid if isinstance(grid, int) else grid[0] * grid[1]
-    options = {"compiler": "eager", "on_unsupported": "error", **options}
-    parsed = Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
+    """Simulate and explain in one trace of Dynamo's, by default with the eager compiler."""
+    ranks, parsed = _parsed(grid, {"compiler": "eager", **options})
     plans, returned = [], []
 
     def step(dynamo_graph, values, options, state):
@@ -71,13 +85,42 @@ def run_split(fn, *args, grid, **options):
     return Outcome(result, Explanation(plans), returned, plans)
 
 
+@torch.no_grad()
+def run_scheduled(fn, *args, grid, **options):
+    """Like ``run_split``, for a function that is one graph, but on the default compiler's path.
+
+    The function is recorded without Dynamo, and the kernels of its schedule are interpreted.
+    """
+    ranks, parsed = _parsed(grid, {"compiler": "inductor", **options})
+    recording = record(fn, args, {}, has_rule, [])
+    inputs = recording.inputs
+    # As under Dynamo, parameters are the weights, whether or not they are arguments.
+    activations = tuple(not isinstance(x, torch.nn.Parameter) for x in inputs)
+    program = replace(recording.program, activations=activations)
+    planned = plan_program(program, recording.results, ranks, parsed)
+    with interpreted():
+        outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
+    real = dict(zip(map(id, recording.outputs), planned.finish(inputs, outputs[0]), strict=True))
+    result = map_tensors(lambda x: real.get(id(x), x), recording.result)
+    return Outcome(result, Explanation([planned]), [outputs], [planned])
+
+
 def check_split(fn, *args, grid, tolerance=1e-11, **options):
-    """Every rank gets what one device does."""
+    """Every rank gets what one device does, by ``run_split``."""
+    return _check(run_split, fn, args, tolerance, grid=grid, **options)
+
+
+def check_rule(fn, *args, grid, tolerance=1e-11, **options):
+    """Every rank gets what one device does, by ``run_scheduled``."""
+    return _check(run_scheduled, fn, args, tolerance, grid=grid, **options)
+
+
+def _check(run, fn, args, tolerance, **options):
     state = torch.get_rng_state()
     with torch.no_grad():
         expected = fn(*(x.clone() if type(x) is torch.Tensor else x for x in args))
     torch.set_rng_state(state)
-    outcome = run_split(fn, *args, grid=grid, **options)
+    outcome = run(fn, *args, **options)
     for actual, wanted in zip(tree_leaves(outcome.result), tree_leaves(expected), strict=True):
         torch.testing.assert_close(actual, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
     for first, *others in outcome.returned:

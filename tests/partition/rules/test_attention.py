@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def heads(x, layout):
@@ -26,7 +26,7 @@ def test_queries_stay_and_one_collective_brings_keys_and_values(rng, grid, maski
         q, k, v = (heads(each, layout) for each in (x.sin(), x.cos(), x.tanh()))
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=masking == "causal")
 
-    outcome = check_split(attend, x, grid=grid)
+    outcome = check_rule(attend, x, grid=grid)
     assert outcome.exchanges == 1
     assert sum(outcome.plan.work) == 2 * x.numel() * tokens
 
@@ -36,7 +36,7 @@ def test_attention_within_each_pixel_needs_no_exchange(grid):
         over_time = x.sin().permute(0, 3, 4, 2, 1).flatten(0, 2)[:, None]
         return F.scaled_dot_product_attention(over_time, over_time, over_time, is_causal=True)
 
-    outcome = check_split(attend, ramp(2, 4, 3, 7, 5), grid=grid)
+    outcome = check_rule(attend, ramp(2, 4, 3, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
@@ -49,7 +49,7 @@ def test_torchs_own_attention_module(batch_first, need_weights):
         tokens = x.sin().flatten(2).permute((0, 2, 1) if batch_first else (2, 0, 1))
         return module(tokens, tokens, tokens, need_weights=need_weights)[0]
 
-    outcome = check_split(attend, ramp(2, 4, 7, 5), grid=(2, 2))
+    outcome = check_rule(attend, ramp(2, 4, 7, 5), grid=(2, 2))
     assert outcome.stays_sharded
     assert outcome.exchanges <= 2
 
@@ -62,5 +62,5 @@ def test_extra_tokens_before_and_after_the_pixels(rng, grid):
         mixed = F.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0]
         return mixed[:, before.shape[1] : -after.shape[1]].mT.unflatten(2, (7, 5))
 
-    outcome = check_split(attend, ramp(1, 4, 7, 5), grid=grid)
+    outcome = check_rule(attend, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (1, True)

@@ -1,6 +1,6 @@
 import torch
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def test_cat_along_any_dim(rng, grid):
@@ -11,7 +11,7 @@ def test_cat_along_any_dim(rng, grid):
         parts = [x.narrow(dim, 0, 1), x, torch.ones_like(x).narrow(dim, 0, 2), x.cos().float()]
         return torch.cat(parts, dim), torch.stack([x, x.cos()], dim)
 
-    outcome = check_split(fn, ramp(2, 3, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 3, 7, 5), grid=grid)
     assert outcome.stays_sharded
 
 
@@ -22,7 +22,7 @@ def test_chunks_of_a_merged_dim_rejoin_in_place(rng, grid):
         rows = x.sin().permute(0, 2, 3, 1).flatten(0, 2)
         return torch.cat([chunk @ w for chunk in rows.split(size)]).view(2, 7, 5, 3)
 
-    outcome = check_split(fn, ramp(2, 3, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 3, 7, 5), grid=grid)
     assert outcome.stays_sharded
     assert outcome.exchanges <= 2 * (70 % size == 1)
 
@@ -36,7 +36,7 @@ def test_assignment_along_any_dim(rng, grid):
         out.select(dim, index).fill_(3)
         return out
 
-    check_split(fn, ramp(3, 4, 7, 5), grid=grid)
+    check_rule(fn, ramp(3, 4, 7, 5), grid=grid)
 
 
 def test_a_result_filled_frame_by_frame_is_never_whole_on_a_rank():
@@ -47,7 +47,7 @@ def test_a_result_filled_frame_by_frame_is_never_whole_on_a_rank():
         return out.sum((3, 4))
 
     x = ramp(1, 2, 4, 36, 36)
-    outcome = check_split(fn, x, grid=(3, 3))
+    outcome = check_rule(fn, x, grid=(3, 3))
     assert max(outcome.plan.peak_memory) < x.nbytes / 3
 
 
@@ -61,7 +61,7 @@ def test_a_strided_write_stays_on_its_ranks(rng, grid):
         out[..., rows, :] = 3
         return out
 
-    outcome = check_split(fn, ramp(2, 3, 11, 13), grid=grid)
+    outcome = check_rule(fn, ramp(2, 3, 11, 13), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
@@ -76,7 +76,7 @@ def test_a_strided_write_among_flattened_pixels(rng, grid):
         spread[..., step - 1 :: step] = out
         return out, spread, out[..., where]
 
-    outcome = check_split(fn, ramp(2, 3, 7, 6), grid=grid)
+    outcome = check_rule(fn, ramp(2, 3, 7, 6), grid=grid)
     assert outcome.stays_sharded
     assert outcome.exchanges == 0 or 6 % step
 
@@ -90,6 +90,6 @@ def test_a_picture_that_is_woven_from_strided_writes_is_never_whole_on_a_rank():
         return out.square().sum((2, 3))
 
     x = ramp(1, 2, 36, 36)
-    outcome = check_split(fn, x, grid=(3, 3))
+    outcome = check_rule(fn, x, grid=(3, 3))
     assert outcome.exchanges == 1
     assert max(outcome.plan.peak_memory) < 4 * x.nbytes / 2

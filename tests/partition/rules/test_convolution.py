@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def draw(rng, count):
@@ -20,7 +20,7 @@ def test_any_convolution_is_exact(rng, grid, count, strided_conv):
     kernel, stride, padding, dilation, size, groups = draw(rng, count)
     conv = getattr(F, f"conv{count}d")
     bias = weight(8) if rng.random() < 0.7 else None
-    outcome = check_split(
+    outcome = check_rule(
         lambda x, w, b: conv(x.sin(), w, b, stride, padding, dilation, groups),
         *(ramp(rng.randint(1, 2), 4, *size), weight(8, 4 // groups, *kernel), bias),
         grid=grid,
@@ -36,7 +36,7 @@ def test_any_transposed_convolution(rng, grid, count):
     size = [n + 2 * p for n, p in zip(size, padding, strict=True)]
     extra = [rng.randrange(max(s, d)) for s, d in zip(stride, dilation, strict=True)]
     conv = getattr(F, f"conv_transpose{count}d")
-    outcome = check_split(
+    outcome = check_rule(
         lambda x, w, b: conv(x.sin(), w, b, stride, padding, extra, groups, dilation),
         *(ramp(1, 4, *size), weight(4, 8 // groups, *kernel), weight(8)),
         grid=grid,
@@ -48,14 +48,14 @@ def test_any_transposed_convolution(rng, grid, count):
 def test_padding_modes_cost_one_exchange(rng, grid, mode):
     kernel = rng.randint(2, 5), rng.randint(2, 5)
     conv = torch.nn.Conv2d(3, 4, kernel, padding="same", padding_mode=mode).double()
-    outcome = check_split(lambda x: conv(x.sin()), ramp(1, 3, 13, 11), grid=grid)
+    outcome = check_rule(lambda x: conv(x.sin()), ramp(1, 3, 13, 11), grid=grid)
     assert outcome.exchanges == 1
     assert outcome.plan.work_share < 1.5
 
 
 def test_a_halo_is_only_the_rows_beside_the_cut():
     x, w = ramp(1, 4, 30, 10), weight(4, 4, 3, 3)
-    outcome = check_split(lambda x: F.conv2d(x.sin(), w, padding=1), x, grid=(3, 1))
+    outcome = check_rule(lambda x: F.conv2d(x.sin(), w, padding=1), x, grid=(3, 1))
     (conv,) = outcome.nodes("convolution")
     row = 4 * 10 * x.element_size()
     assert conv["bytes_received"] == [row, 2 * row, row]
@@ -65,7 +65,7 @@ def test_a_halo_is_only_the_rows_beside_the_cut():
 def test_a_channel_split_shares_the_work_and_says_what_a_halo_would_save():
     x, w = ramp(1, 4, 24, 24), weight(8, 4, 3, 3)
     split, halo = (
-        check_split(lambda x: F.conv2d(x.sin(), w, None, 2, 1), x, grid=(2, 2), strided_conv=how)
+        check_rule(lambda x: F.conv2d(x.sin(), w, None, 2, 1), x, grid=(2, 2), strided_conv=how)
         for how in ("channel_split", "halo")
     )
     (by_channel,), (by_halo,) = split.nodes("convolution"), halo.nodes("convolution")
@@ -88,14 +88,14 @@ def test_an_input_past_32_bits_is_not_gathered(rows, rewrite):
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_convolution_over_flattened_pixels(grid, kernel):
     w = weight(4, 3, kernel)
-    outcome = check_split(lambda x: F.conv1d(x.sin().flatten(2), w), ramp(1, 3, 7, 5), grid=grid)
+    outcome = check_rule(lambda x: F.conv1d(x.sin().flatten(2), w), ramp(1, 3, 7, 5), grid=grid)
     assert outcome.stays_sharded
     assert outcome.exchanges == (kernel > 1)
 
 
 def test_a_crop_that_leaves_one_rank_all_rows_is_resharded():
     w = weight(3, 3, 3, 3)
-    outcome = check_split(
+    outcome = check_rule(
         lambda x: F.conv2d(x.sin()[:, :, :12], w, padding=1), ramp(1, 3, 36, 5), grid=(3, 1)
     )
     assert (outcome.plan.work_share, outcome.exchanges) == (1, 1)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def custom(name, schema, function):
@@ -29,7 +29,7 @@ fxvae.register_rule(torch.ops.fxvae_tests.norm)(lambda x: F.group_norm(x, 2))
 
 def test_registered_ops_are_split(rng, grid):
     radius, w = rng.randint(1, 3), weight(4)
-    outcome = check_split(
+    outcome = check_rule(
         lambda x: norm(scale(blur(x.sin(), radius), w)), ramp(1, 4, 7, 4), grid=grid
     )
     assert (outcome.exchanges, outcome.stays_sharded) == (2, True)

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def test_lookups_follow_their_indices(grid):
@@ -14,5 +14,5 @@ def test_lookups_follow_their_indices(grid):
         by_channel = x[:, order], x.index_select(1, order), x.gather(1, best), x.scatter(1, best, 0)
         return F.embedding(codes, book), book[codes], book.T[:, codes], *by_channel
 
-    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def test_products_over_channels_keep_their_shards(grid):
@@ -18,7 +18,7 @@ def test_products_over_channels_keep_their_shards(grid):
             torch.einsum("bchw,oc->bohw", x.cos(), w),
         )
 
-    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
@@ -29,7 +29,7 @@ def test_attention_by_hand_keeps_the_queries(grid, transposed):
         scores = torch.bmm(q.mT, k).softmax(-1)
         return torch.bmm(v, scores.mT) if transposed else scores @ v.mT
 
-    outcome = check_split(attend, ramp(2, 4, 7, 5), grid=grid)
+    outcome = check_rule(attend, ramp(2, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (2, True)
     assert sum(outcome.plan.work) == 2 * (2 * 4 * 35 * 35)
 
@@ -41,19 +41,17 @@ def test_a_sum_over_the_sharded_dim_exchanges_only_partial_products(grid):
         x = x.sin().flatten(2)
         return (x @ x.cos().mT) @ x, F.linear(x, w, b)
 
-    outcome = check_split(fn, ramp(2, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 4, 7, 5), grid=grid)
     assert outcome.exchanges == outcome.plan.rewrites["statistics"] == 2
 
 
 def test_a_tensor_times_itself(grid):
-    check_split(lambda x: (y := x.sin()) @ y, ramp(1, 2, 7, 7), grid=grid)
+    check_rule(lambda x: (y := x.sin()) @ y, ramp(1, 2, 7, 7), grid=grid)
 
 
 def test_a_product_along_rows_or_columns(grid):
     rows, cols = weight(4, 7), weight(5, 6)
-    check_split(
-        lambda x: (rows @ x.sin() @ cols, x.sin() @ x.cos().mT), ramp(1, 2, 7, 5), grid=grid
-    )
+    check_rule(lambda x: (rows @ x.sin() @ cols, x.sin() @ x.cos().mT), ramp(1, 2, 7, 5), grid=grid)
 
 
 def test_quantised_products_keep_their_rows():
@@ -68,5 +66,5 @@ def test_quantised_products_keep_their_rows():
             torch._scaled_mm(rows.to(fp8).contiguous(), w.to(fp8).T, one, one, None, None, x.dtype),
         )
 
-    outcome = check_split(fn, ramp(1, 32, 7, 5, dtype=torch.float32), grid=(2, 2), tolerance=1e-5)
+    outcome = check_rule(fn, ramp(1, 32, 7, 5, dtype=torch.float32), grid=(2, 2), tolerance=1e-5)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

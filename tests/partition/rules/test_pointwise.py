@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def test_pointwise_ops_keep_their_shards(grid):
@@ -15,12 +15,12 @@ def test_pointwise_ops_keep_their_shards(grid):
         x = F.glu(F.prelu(x, slope), 1).cumsum(1).sort(1).values
         return x.unfold(1, 2, 1) + 1, x.float() // 2, (-1) ** x.long()
 
-    outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_operands_that_are_sharded_differently_take_one_exchange(grid):
-    outcome = check_split(lambda x: x.sin() + x.cos().mT, ramp(1, 2, 7, 7), grid=grid)
+    outcome = check_rule(lambda x: x.sin() + x.cos().mT, ramp(1, 2, 7, 7), grid=grid)
     assert outcome.exchanges == 1
 
 
@@ -29,5 +29,5 @@ def test_noise_is_drawn_as_one_device_would(grid):
         x = x.sin().contiguous(memory_format=torch.channels_last)
         return x + torch.randn_like(x) * torch.rand(7, 5) + torch.empty_like(x).normal_()
 
-    outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.splitting import check_split, ramp
+from tests.splitting import check_rule, ramp
 
 OVER_DIMS = {
     "sums": (torch.sum, torch.mean, torch.logsumexp, torch.amax, torch.amin),
@@ -26,7 +26,7 @@ def test_over_any_dims(rng, grid, family):
     x = ramp(2, 3, *rng.choice([(7, 5), (2, 2)]))
     dims, keep = rng.sample(range(-4, 0), rng.randint(1, 4)), rng.random() < 0.5
     ops = OVER_DIMS[family]
-    outcome = check_split(lambda x: [op(x * 2, dims, keepdim=keep) for op in ops], x, grid=grid)
+    outcome = check_rule(lambda x: [op(x * 2, dims, keepdim=keep) for op in ops], x, grid=grid)
     assert outcome.exchanges <= len(ops)
 
 
@@ -38,11 +38,11 @@ def test_over_one_dim_or_all(rng, grid):
         along = x.softmax(dim), x.log_softmax(dim), x.prod(dim), x.max(dim).values, x.argmin(1)
         return *along, x.mean(), x.min(), x.std(), x.norm()
 
-    outcome = check_split(fn, ramp(2, 3, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(2, 3, 7, 5), grid=grid)
     traffic = [node for node in outcome.plan.to_dict()["nodes"] if node["collectives"]]
     assert {node["rewrite"] for node in traffic} <= {"statistics", "output"}
 
 
 def test_variance_survives_a_large_mean():
     x = torch.randn(1, 2, 37, 16) + 1000
-    check_split(lambda x: (x + 0).var((2, 3)), x, grid=(3, 1), tolerance=1e-4)
+    check_rule(lambda x: (x + 0).var((2, 3)), x, grid=(3, 1), tolerance=1e-4)

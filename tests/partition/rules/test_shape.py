@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_split, ramp, weight
+from tests.splitting import check_rule, ramp, weight
 
 
 def test_any_chain_of_merges_and_permutes_keeps_the_shards(rng, grid):
@@ -14,14 +14,14 @@ def test_any_chain_of_merges_and_permutes_keeps_the_shards(rng, grid):
         flat = turned.flatten(*merged).cos().unsqueeze(1)
         return flat, flat.view(turned.shape).permute([order.index(dim) for dim in range(5)]) + x
 
-    outcome = check_split(fn, x, grid=grid)
+    outcome = check_rule(fn, x, grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 def test_patches_are_resharded_at_most_once(rng, grid):
     size = rng.choice([2, 3])
     x = ramp(1, 2, 7 * size, 5 * size)
-    outcome = check_split(
+    outcome = check_rule(
         lambda x: (x.sin().view(1, 2, 7, size, 5, size).mean((3, 5)), x.sum()), x, grid=grid
     )
     assert outcome.nodes("mean")[0]["layouts"] != ["whole"]
@@ -34,7 +34,7 @@ def test_pixel_shuffle_both_ways(rng, grid):
     def fn(x):
         return F.pixel_shuffle(F.pixel_unshuffle(x.sin(), size).cos(), size)
 
-    outcome = check_split(fn, ramp(1, 2, 7 * size, 5 * size), grid=grid)
+    outcome = check_rule(fn, ramp(1, 2, 7 * size, 5 * size), grid=grid)
     assert outcome.exchanges <= 1
     assert outcome.stays_sharded
 
@@ -45,14 +45,14 @@ def test_repeats_keep_the_shards(grid):
         stretched = x.repeat_interleave(2, 2).repeat_interleave(3, -1)
         return stretched, x.repeat(2, 1, 2, 2, 3), x[:, :1].expand(3, -1, 4, -1, -1) + 1
 
-    outcome = check_split(fn, ramp(1, 2, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(1, 2, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
 @pytest.mark.parametrize("rows", [2, 7])
 def test_a_shard_of_one_row_is_not_broadcast_or_squeezed(grid, rows):
     column = weight(rows, 1)
-    outcome = check_split(lambda x: (x.sin() * column).squeeze(), ramp(1, 1, rows, 3), grid=grid)
+    outcome = check_rule(lambda x: (x.sin() * column).squeeze(), ramp(1, 1, rows, 3), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
@@ -63,7 +63,7 @@ def test_rotary_embedding_by_complex_numbers(grid):
         pairs = torch.view_as_complex(x.sin().flatten(2).mT.contiguous().view(1, 35, 2, 2))
         return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles))
 
-    outcome = check_split(fn, ramp(1, 4, 7, 5), grid=grid)
+    outcome = check_rule(fn, ramp(1, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
 
 
@@ -74,4 +74,4 @@ def test_bytes_are_regrouped_however_a_shard_lies_in_memory(grid):
         pairs = F.pad(x.sin(), [-1, 0]).clone()
         return torch.view_as_complex(pairs) * 2, pairs.view(torch.complex128) * 2
 
-    check_split(fn, ramp(1, 1, 4, 3), grid=grid)
+    check_rule(fn, ramp(1, 1, 4, 3), grid=grid)
