@@ -3,9 +3,17 @@
 import ctypes
 import gc
 import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from unittest import mock
 
+import psutil
 import pytest
 import torch
+
+from fxvae.support._torch.distributed import functional_collectives
 
 
 class _Heap(ctypes.Structure):
@@ -46,3 +54,36 @@ def peak_bytes(call, device="cpu"):
     finally:
         sys.setprofile(None)
     return peak - before, result
+
+
+@contextmanager
+def blocking_collectives():
+    """Make each collective one kernel, as far as ``peak_bytes`` can see.
+
+    Gloo's threads hold a workspace until the other ranks have come, and the buffers a moment
+    longer. Whether a peak includes those would depend on how the threads are scheduled.
+    """
+    with ExitStack() as patches:
+        for name in ("all_gather_into_tensor", "all_to_all_single"):
+            op = getattr(functional_collectives, name).default
+            patches.enter_context(mock.patch.object(op, "_op", partial(_blocking, op._op)))
+        yield
+
+
+def _blocking(collective, *args):
+    sample = sys.getprofile()
+    sys.setprofile(None)
+    result = functional_collectives.wait_tensor(collective(*args))
+    deadline = time.monotonic() + 60
+    while _another_thread_runs():
+        assert time.monotonic() < deadline, "gloo's threads keep running"
+    sys.setprofile(sample)
+    return result
+
+
+def _another_thread_runs():
+    time.sleep(0.001)  # To free a tensor, it may need the GIL.
+    others = {thread.id for thread in psutil.Process().threads()} - {threading.get_native_id()}
+    with suppress(psutil.NoSuchProcess):
+        return any(psutil.Process(each).status() != psutil.STATUS_SLEEPING for each in others)
+    return True

@@ -10,7 +10,7 @@ from torch import nn
 import fxvae
 from fxvae.cost.work import is_heavy, node_work
 from fxvae.options import Options
-from tests.measuring import peak_bytes
+from tests.measuring import blocking_collectives, peak_bytes
 from tests.ranks import on_ranks
 from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error, run_split
@@ -82,17 +82,19 @@ def test_memory_is_flat_over_frames(lengths):
         assert longer <= 1.05 * shorter
 
 
+@blocking_collectives()
 def _clip_peaks():
-    model, beside = Causal(2), []
+    model, planned, beside = Causal(2), [], []
     model.first = nn.Identity()  # It would make activations for all frames at once.
     for frames in (10, 16):
         z = torch.randn(1, 2, frames, 256, 256)
         peak, clip, predicted = measured(lambda z: model.decode(z).tanh(), z)
         assert peak == pytest.approx(predicted, rel=0.15)
-        beside.append(predicted - clip.nbytes)
-    # Gloo's own thread may hold the buffers of one part a moment longer, so only the plan is flat.
-    assert beside[1] == beside[0]
-    assert peak - clip.nbytes < clip.nbytes / 2
+        planned.append(predicted - clip.nbytes)
+        beside.append(peak - clip.nbytes)
+    assert planned[1] == planned[0]
+    assert beside[1] <= 1.05 * beside[0], beside
+    assert beside[1] < clip.nbytes / 2
 
 
 def test_a_clip_that_outgrows_the_activations_is_held_once():
