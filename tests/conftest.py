@@ -4,10 +4,14 @@ import os
 import pytest
 import torch
 
+from tests import settings
+
 os.environ["FXVAE_VERIFY_PASSES"] = "1"
-torch.set_num_threads(1)
-# Tracing makes millions of objects, and at the usual rate the collector takes a fifth of its time.
-gc.set_threshold(100_000)
+settings.apply()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk the imported libraries again.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,10 @@
-"""Runs a function on real gloo ranks over loopback, with a timeout."""
+"""Runs a function on real gloo ranks over loopback, with a timeout.
 
+The first trace in a process costs seconds, so the processes are kept for the next test. Each call
+still gets a new process group, and none of the traces, warnings or random state of the last.
+"""
+
+import contextlib
 import datetime
 import gc
 import multiprocessing
@@ -8,58 +13,128 @@ import pickle
 import tempfile
 import time
 import traceback
+import warnings
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-# Importing these takes longer than most tests, so ranks fork from a server that has them.
+from fxvae.support.once import WARNED
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "diffusers.models.autoencoders", "fxvae.backend", "pytest", "tests.zoo"]
-)
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
-def on_ranks(ranks, function, *args, seconds=300, may_die=()):
+class _Process:
+    """Runs one job after another, until it is ended or the test run is."""
+
+    def __init__(self):
+        self.pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
+        with contextlib.chdir(Path(__file__).parents[1]):  # The server imports from there.
+            self._process.start()
+        theirs.close()
+
+    def end(self):
+        self._process.kill()
+        self._process.join(10)
+        self.pipe.close()
+
+
+_pool = []
+
+
+def on_ranks(ranks, function, *args, seconds=300, may_die=(), fresh=False):
     """Return what ``function(*args)`` returns on each rank, under ``no_grad``.
 
     ``function`` must be defined at the top level of a module. Ranks in ``may_die`` give None if
-    they end without an answer.
+    they end without an answer. With those, or with ``fresh``, the processes serve this call alone.
+    That is for a function that needs an unused process, or leaves it changed or stalled.
     """
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        job = ranks, folder, dict(os.environ), seconds, function, args
-        processes = [_CONTEXT.Process(target=_main, args=(rank, *job)) for rank in range(ranks)]
+    fresh = fresh or bool(may_die)
+    processes, is_reusable = [], False
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            for process in processes:
-                process.start()
-            deadline = time.monotonic() + seconds
-            while any(p.is_alive() for p in processes) and not any(folder.glob("*.error")):
-                assert time.monotonic() < deadline, f"no answer in {seconds} s"
-                time.sleep(0.05)
+            while len(processes) < ranks:
+                processes.append(_pool.pop(0) if _pool and not fresh else _Process())
+            call = pickle.dumps((function, args))
+            for rank, process in enumerate(processes):
+                place = rank, ranks, folder, seconds
+                process.pipe.send((place, dict(os.environ), Path.cwd(), call, fresh))
+            answers = _answers([each.pipe for each in processes], seconds, may_die)
+            if not fresh:
+                # Only now, so that no rank closes the group while another still uses it.
+                for process in processes:
+                    process.pipe.send("leave")
+                _answers([each.pipe for each in processes], seconds)
+                is_reusable = True
+            return answers
         finally:
-            for process in filter(lambda p: p.pid, processes):
-                process.kill()
-                process.join(10)
-        errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, f"rank {errors[0].stem} failed:\n{errors[0].read_text()}"
-        answers = [folder / f"{rank}.answer" for rank in range(ranks)]
-        dead = {rank for rank, answer in enumerate(answers) if not answer.exists()}
-        assert dead <= set(may_die), f"ranks {sorted(dead)} died"
-        return [pickle.loads(path.read_bytes()) if path.exists() else None for path in answers]
+            if is_reusable:
+                _pool[:0] = processes
+            else:
+                for process in processes:
+                    process.end()
 
 
-def _main(rank, ranks, folder, environment, seconds, function, args):
-    os.environ.clear()
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    gc.set_threshold(100_000)  # As in conftest.py.
+def _answers(pipes, seconds, may_die=()):
+    """Wait for each rank's answer, and fail at the first error."""
+    answers, waiting, deadline = [None] * len(pipes), set(pipes), time.monotonic() + seconds
+    while waiting:
+        ready = wait(waiting, max(deadline - time.monotonic(), 0))
+        assert ready, f"no answer in {seconds} s"
+        for pipe in ready:
+            waiting.remove(pipe)
+            rank = pipes.index(pipe)
+            try:
+                answers[rank], error = pickle.loads(pipe.recv_bytes())
+            except (EOFError, ConnectionResetError):
+                assert rank in may_die, f"rank {rank} died"
+            else:
+                assert not error, f"rank {rank} failed:\n{error}"
+    return answers
+
+
+def _serve(pipe):
+    while True:
+        try:
+            place, environment, folder, call, is_last = pipe.recv()
+        except EOFError:
+            return
+        os.environ.clear()
+        os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+        os.chdir(folder)
+        _reply(pipe, _run, place, call)
+        if is_last:
+            return
+        pipe.recv()
+        _reply(pipe, _forget)
+
+
+def _reply(pipe, function, *args):
+    """Plain pickle copies a tensor, where the pipe's own would share it with this process."""
     try:
-        timeout = datetime.timedelta(seconds=seconds)
-        dist.init_process_group("gloo", f"file://{folder}/store", timeout, ranks, rank)
-        with torch.no_grad():
-            answer = function(*args)
-        (folder / f"{rank}.answer").write_bytes(pickle.dumps(answer))
+        reply = pickle.dumps((function(*args), None))
     except BaseException:
-        (folder / f"{rank}.tmp").write_text(traceback.format_exc())
-        (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")
+        reply = pickle.dumps((None, traceback.format_exc()))
+    pipe.send_bytes(reply)
+
+
+def _run(place, call):
+    rank, ranks, folder, seconds = place
+    function, args = pickle.loads(call)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    timeout = datetime.timedelta(seconds=seconds)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, ranks, rank)
+    with torch.no_grad(), warnings.catch_warnings():
+        return function(*args)
+
+
+def _forget():
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    torch.compiler.reset()
+    WARNED.clear()
+    gc.collect()  # Compiled code and prepared weights last until nothing refers to them.

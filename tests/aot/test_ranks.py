@@ -50,7 +50,7 @@ def test_packages_run_on_any_group_with_no_compiler(tmp_path):
     examples = [latent(*SIZES[0])]
     path = fxvae.export(Small().decode, examples, tmp_path, world_size=3, compiler="inductor")
     assert len(list(path.rglob("*.aoti.pt2"))) == 3
-    assert on_ranks(4, serve_on_two_groups, path, SIZES[:1]) == [1, 2, 2, 1]
+    assert on_ranks(4, serve_on_two_groups, path, SIZES[:1], fresh=True) == [1, 2, 2, 1]
     assert on_ranks(3, refuse_then_call_often, path, seconds=120) == [(True, True)] * 3
 
 

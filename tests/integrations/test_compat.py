@@ -200,7 +200,7 @@ def _all():
 
 
 def test_each_entry_point_splits_the_call_and_equals_one_device():
-    on_ranks(4, _all)
+    on_ranks(4, _all, fresh=True)
 
 
 @pytest.mark.parametrize(

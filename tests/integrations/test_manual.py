@@ -12,16 +12,12 @@ from torch import nn
 
 import fxvae
 from tests.ranks import on_ranks
+from tests.targets.generic.interpreter import interpreted
 from tests.zoo import ZOO
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _default_compiler_is_eager(monkeypatch):
-    monkeypatch.setenv("CXX", "no-compiler")
 
 
 def run(page, holding, **given):
@@ -87,9 +83,15 @@ def a_server():
     run("serving.md", "run_server", vae=vae, run_server=run_server)
 
 
+def count_schedules(fragments):
+    with interpreted() as schedules:
+        fragments()
+    return len(schedules)
+
+
 @pytest.mark.parametrize("fragments", [options_of_a_pipeline, training, a_server])
 def test_under_torchrun(fragments):
-    assert on_ranks(2, fragments) == [None, None]
+    assert all(on_ranks(2, count_schedules, fragments))
 
 
 def rules():
@@ -121,5 +123,5 @@ def rules():
 
 
 def test_rules_for_ops_of_ones_own():
-    (error,) = on_ranks(1, rules)  # A process of its own, as ops stay registered.
+    (error,) = on_ranks(1, rules, fresh=True)  # Ops stay registered.
     assert error < 1e-5

@@ -147,7 +147,7 @@ def _fail_in_each_way():
 
 
 def test_an_error_or_interrupt_on_one_rank_is_raised_on_all_and_frees_its_memory_and_the_group():
-    on_ranks(3, _fail_in_each_way, seconds=240)
+    on_ranks(3, _fail_in_each_way, seconds=240, fresh=True)
 
 
 def _kill(received=None):

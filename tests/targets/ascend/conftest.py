@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 
 import pytest
@@ -9,7 +8,3 @@ if importlib.util.find_spec("torch_npu") is None:
 from tests.targets.ascend import standin
 
 standin.install()
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Collections would walk the imported libraries again and again: a tenth of a run.

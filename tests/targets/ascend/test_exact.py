@@ -61,5 +61,5 @@ def _errors(name, direction, compilers):
     ],
 )
 def test_exact_on_gloo(name, direction, compilers):
-    for errors in on_ranks(2, _errors, name, direction, compilers):
+    for errors in on_ranks(2, _errors, name, direction, compilers, fresh=True):
         assert max(errors.values()) < 1e-12, errors

@@ -145,7 +145,8 @@ def builds_of_two_kernels():
 def filled_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder)):
-        assert sum(on_ranks(3, builds_of_two_kernels)) == 2, "one rank compiles each for all"
+        builds = on_ranks(3, builds_of_two_kernels, fresh=True)
+    assert sum(builds) == 2, "one rank compiles each for all"
     return folder
 
 
@@ -189,7 +190,7 @@ def test_only_a_damaged_or_foreign_entry_is_rebuilt(damage, filled_cache, tmp_pa
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
     if damage:
         damage(*sorted(filter(Path.is_dir, (folder / "fxvae").iterdir())))
-    assert on_ranks(1, builds_of_two_kernels) == [1 if damage else 0]
+    assert on_ranks(1, builds_of_two_kernels, fresh=True) == [1 if damage else 0]
 
 
 def test_the_wait_for_another_process_ends(filled_cache, tmp_path, monkeypatch):
@@ -198,7 +199,7 @@ def test_the_wait_for_another_process_ends(filled_cache, tmp_path, monkeypatch):
     entry = min(filter(Path.is_dir, (folder / "fxvae").iterdir()))
     shutil.rmtree(entry)
     with filelock.FileLock(f"{entry}.lock"):
-        (message,) = on_ranks(1, error_after_a_short_wait)
+        (message,) = on_ranks(1, error_after_a_short_wait, fresh=True)
     assert f"{entry}.lock" in message
 
 
