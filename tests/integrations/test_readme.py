@@ -14,14 +14,21 @@ from safetensors.torch import load, save
 from tests.zoo import ZOO
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+LOCAL = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 #: With no C++ compiler to be found, the default compiler is eager.
-ENVIRONMENT = {"CXX": "no-compiler", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+NO_COMPILER = LOCAL | {"CXX": "no-compiler"}
+#: What a call says when it takes long to compile.
+PROGRESS = r"fxvae is .*, \d+ s into this new shape"
 CHECK = """
 import fxvae
 with torch.no_grad(), fxvae.observe() as seen:
     vae.decode(z)
     torch.testing.assert_close(image, AutoencoderKL.decode(vae, z).sample, rtol=1e-4, atol=1e-4)
 assert seen.was_split
+"""
+CHECK_KERNELS = """
+from fxvae.targets.generic import kernel_cache
+assert seen.explanation.kernels and kernel_cache._loaded
 """
 
 
@@ -49,24 +56,34 @@ def test_the_example_puts_model_input_and_group_on_the_ranks_device(
     torch.randn().to.assert_called_once_with(kind)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "launcher"), [("README.md", []), ("docs/usage.md", [*TORCHRUN, "--nproc-per-node=2"])]
-)
-def test_the_example_runs(tmp_path, pytestconfig, page, launcher):
-    example = first_example(pytestconfig.rootpath / page)
+def run_example(page, folder, ending, environment, launcher=()):
+    example = first_example(page)
     (model,) = re.findall(r'from_pretrained\("(.+?)"\)', example)
-    ZOO["sd"].build().save_pretrained(tmp_path / model)  # A folder of that name comes first.
-    (tmp_path / "example.py").write_text(example + CHECK)
+    ZOO["sd"].build().save_pretrained(folder / model)  # A folder of that name comes first.
+    (folder / "example.py").write_text(example + ending)
     done = subprocess.run(
         [sys.executable, *launcher, "example.py"],
-        cwd=tmp_path,
-        env=os.environ | ENVIRONMENT,
+        cwd=folder,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=500,
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_first_example_runs_compiled_kernels_and_warns_of_nothing(tmp_path, pytestconfig):
+    page = pytestconfig.rootpath / "README.md"
+    said = run_example(page, tmp_path, CHECK + CHECK_KERNELS, LOCAL)
+    assert not [line for line in said.splitlines() if not re.match(PROGRESS, line)]
+
+
+@pytest.mark.slow
+def test_the_example_for_torchrun_runs_with_no_compiler(tmp_path, pytestconfig):
+    page, launcher = pytestconfig.rootpath / "docs/usage.md", [*TORCHRUN, "--nproc-per-node=2"]
+    run_example(page, tmp_path, CHECK, NO_COMPILER, launcher)
 
 
 @pytest.mark.slow
@@ -78,7 +95,7 @@ def test_the_streaming_server_runs(tmp_path, pytestconfig):
     vae.save_pretrained(tmp_path / model / "vae")
     script = example.replace("ThreadingHTTPServer((", "server = ThreadingHTTPServer((")
     script = script.replace("8000), Clips)", "0), Clips); print(server.server_port); server")
-    command, environment = [sys.executable, "-uc", script], os.environ | ENVIRONMENT
+    command, environment = [sys.executable, "-uc", script], os.environ | NO_COMPILER
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as server:
         try:
             port = int(server.stdout.readline())

@@ -5,15 +5,18 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import fxvae
+from fxvae.targets import generic
 from tests.ranks import on_ranks
 from tests.serving.models import METHODS, Look, Vae, assert_decodes, latent, plain
 from tests.small_models import Causal
+from tests.smallest import SMALLEST
 from tests.splitting import relative_error
 from tests.zoo import ZOO
 
@@ -186,6 +189,25 @@ def build_sd():
 def test_the_switches_and_the_results_of_diffusers_travel():
     options = {"leader_computes": False}
     assert on_ranks(2, led, tiling_a_real_model, build_sd, options) == [None, False]
+
+
+def with_default_options():
+    case = SMALLEST["sd"]
+    vae = case.build()
+    spy = mock.patch.object(generic, "kernels_for", wraps=generic.kernels_for)
+    with spy as compile_, fxvae.parallelize(vae, inputs="leader") as handle:
+        if dist.get_rank():
+            handle.serve()
+        else:
+            for z in (case.latent(8, 7), case.latent(8, 7).flip(-1)):
+                assert relative_error(vae.decode(z).sample, plain(vae)(z).sample) < 1e-5
+                vae.decoder.conv_in.weight.data.mul_(2)
+    return compile_.called, handle.was_split, handle.explanation.work_share < 1.15
+
+
+@pytest.mark.slow
+def test_with_default_options_each_rank_runs_compiled_kernels_on_its_share():
+    assert on_ranks(2, with_default_options) == [(True, True, True)] * 2
 
 
 def queueing(vae, handle):
