@@ -167,6 +167,12 @@ class PartitionedProgram:
                 return without_prepared(run, self._weights, made_by=WEIGHTS)
             return run
 
+    def compile_backward(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        """Compile a rank's backward graph, whose inputs are not the program's."""
+        with torch.no_grad(), without_autocast():
+            load_kernels_for(module)
+            return self._compile(module, inputs)
+
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         def compile_(body: fx.GraphModule, examples: Sequence[Tensor]) -> Runner:
             return compile_graph(body, examples, self.options, self.plan.program.device)

@@ -150,9 +150,11 @@ def _run(
     planned: PartitionedProgram,
     modules: Sequence[fx.GraphModule],
     inputs: Sequence[Sequence[Tensor]],
+    is_backward: bool = False,
 ) -> list[Sequence[Tensor]]:
+    compile_ = planned.compile_backward if is_backward else planned.compile
     ranks = [
-        partial(planned.compile(with_simulated_collectives(module), own), *own)
+        partial(compile_(with_simulated_collectives(module), own), *own)
         for module, own in zip(modules, inputs, strict=True)
     ]
     return run_in_lockstep(ranks, planned.plan.program.device, planned.options.timeout)
@@ -176,4 +178,4 @@ def _simulate_backward(
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)
     given = [[*own[first_saved:], *seeds] for own in returned]
-    return _run(planned, [each.backward for each in adjoints], given)[0], seeded
+    return _run(planned, [each.backward for each in adjoints], given, is_backward=True)[0], seeded

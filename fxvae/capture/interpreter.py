@@ -73,7 +73,16 @@ class Tracer(fx.Interpreter):
             return self._apply_function(recorder, *args, **kwargs)
         if target is operator.getitem and isinstance(args[0], Tensor):
             args = _without_scalar_tensors(*args)
-        return super().call_function(target, args, kwargs)
+        if not (isinstance(recorder, TrainingRecorder) and torch.is_grad_enabled()):
+            return super().call_function(target, args, kwargs)
+        recorder.ran_function = False
+        result = super().call_function(target, args, kwargs)
+        if recorder.ran_function:
+            recorder.obstacle = (
+                "It calls an autograd.Function whose backward torch.compile was told not to "
+                "trace. Leave out allow_in_graph, or use torch.compiler.disable in its place."
+            )
+        return result
 
     def _apply_function(
         self,

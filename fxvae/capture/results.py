@@ -58,6 +58,8 @@ class Results:
     trains: bool
     #: If it does: for each output of the program, the inputs that its gradient reaches.
     reaches: tuple[frozenset[int], ...] = ()
+    #: Why the call can have no backward, if capture has found a reason.
+    obstacle: str | None = None
 
     def differentiable_outputs(self, wants_gradient: Sequence[bool]) -> list[bool]:
         """Whether each output has a history, given which inputs have one."""

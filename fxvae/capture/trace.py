@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from itertools import compress
+from itertools import compress, takewhile
 from typing import Any
 
 import torch
@@ -20,12 +19,12 @@ from fxvae.capture.sharded import ShardedTensor, first_views, sharded_among
 from fxvae.capture.sizes import SymbolicSizes
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import is_wrapper, unwrapped, wrapper_like
-from fxvae.capture.training import TrainingRecorder, check_hooks
+from fxvae.capture.training import TrainingRecorder
 from fxvae.errors import CaptureError
 from fxvae.geometry.indices import Shape
-from fxvae.ir.gradients import trace_gradients
 from fxvae.ir.ops import outputs_of
 from fxvae.ir.program import Program
+from fxvae.support._torch.autograd import watching_functions
 from fxvae.support._torch.dispatch import (
     FakeTensorMode,
     OpOverload,
@@ -212,7 +211,8 @@ class DynamoGraph:
             inputs = list(map(recorder.alias, fakes))
             before = [alias.root.node for alias in inputs]
             values = self.with_tensors(values, fakes)
-            with recorder, torch.set_grad_enabled(self.trains and self._is_grad_enabled):
+            grad_mode = torch.set_grad_enabled(self.trains and self._is_grad_enabled)
+            with recorder, grad_mode, watching_functions():
                 returned = list(Tracer(self.module, recorder).run(*values))
 
             mutated = tuple(i for i in sorted(held) if inputs[i].root.node is not before[i])
@@ -223,6 +223,8 @@ class DynamoGraph:
                 for x in unwrapped([value])
             ]
             plain = [(alias, self._differentiable[place]) for alias, place in parts]
+            if isinstance(recorder, TrainingRecorder):
+                plain = [(x, grad and not recorder.is_detached(x)) for x, grad in plain]
             bases, tensors = find_bases(plain, inputs, sharing, bool(self.graph_break))
             written = (recorder.alias(given[i]) if i in sharded else inputs[i] for i in mutated)
             outputs = [*written, *bases]
@@ -230,11 +232,12 @@ class DynamoGraph:
         wrappers = tuple(map(wrapper_like, returned))
         results = Results(mutated, tuple(bases.values()), tuple(tensors), wrappers, self.trains)
         if isinstance(recorder, TrainingRecorder):
-            hooks, wanted_gradients = recorder.insert_hooks(), self.wanted_gradients
-            seeded = results.differentiable_outputs(wanted_gradients)
-            reaches = trace_gradients(recorder.graph, wanted_gradients, seeded, recorder.untracked)
-            check_hooks(hooks)
-            results = replace(results, reaches=tuple(reaches))
+            ends = {*inputs, *bases}
+            lineages = (alias.lineage() for alias, is_differentiable in plain if is_differentiable)
+            views = (x for each in lineages for x in takewhile(lambda x: x not in ends, each))
+            results = recorder.finish(
+                results, self.wanted_gradients, views if sharing is not Sharing.NONE else ()
+            )
         recorder.graph.eliminate_dead_code()
         kept = {index for index, place in enumerate(mutated) if place in sharded}
         if keeps_state:

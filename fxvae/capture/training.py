@@ -8,8 +8,8 @@ does not see, a custom backward, and a hook.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +17,12 @@ from torch import Tensor, fx
 
 from fxvae.capture.functionalize import Alias, Append
 from fxvae.capture.recorder import Recorder, types_of
-from fxvae.errors import CaptureError
-from fxvae.ir.gradients import gradients_of, with_backward, with_history
+from fxvae.capture.results import Results
+from fxvae.ir.gradients import gradients_of, trace_gradients, with_backward, with_history
 from fxvae.ir.metadata import Source, info_of, type_of
 from fxvae.ir.ops import is_random
 from fxvae.ir.types import TensorType
+from fxvae.support._torch.autograd import is_inside_function
 from fxvae.support._torch.dispatch import OpOverload, tree_map
 from fxvae.support.trees import leaves
 
@@ -43,11 +44,17 @@ class TrainingRecorder(Recorder):
         super().__init__(has_rule)
         #: The nodes that ran under ``no_grad``.
         self.untracked: set[fx.Node] = set()
+        #: Why the program's derivative would not be eager's, if so.
+        self.obstacle: str | None = None
+        #: Whether an op has run in the forward of an ``autograd.Function``, since this was reset.
+        self.ran_function = False
         self._hooks: list[_Hook] = []
+        self._hooked: set[Alias] = set()
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        self.ran_function |= is_inside_function()
         # To detach is to take a view under no_grad.
         with torch.set_grad_enabled(torch.is_grad_enabled() and op is not aten.detach.default):
             return super().__torch_dispatch__(op, types, args, kwargs)
@@ -71,7 +78,7 @@ class TrainingRecorder(Recorder):
             return _with_history(self._append, node, self.read(tensor))
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
         is_filled = maker.target is aten.full.default or is_random(maker)
-        if is_filled and self.alias(tensor).base is None:
+        if is_filled and tensor.numel() == self.alias(tensor).root.memory.numel:
             # What is overwritten gets a gradient of zeros, and not none.
             return self._append(aten.copy.default, (self.read(tensor), node), {}, type_of(node))
         return node
@@ -98,9 +105,36 @@ class TrainingRecorder(Recorder):
         """Note that ``body(gradient, *operands)`` replaces the gradient of ``tensor``."""
         if gradients_of(body) != [None]:
             read = tree_map(self.read, list(operands))
+            self._hooked.add(self.alias(tensor))
             self._hooks.append(_Hook(self.read(tensor), body, read, self.source))
 
-    def insert_hooks(self) -> list[fx.Node]:
+    def is_detached(self, result: Alias) -> bool:
+        """Whether a tensor has no history, like a view that was taken under ``no_grad``."""
+        nearest = next((each for each in result.lineage() if isinstance(each, _Detached)), None)
+        return nearest is not None and not nearest.was_written
+
+    def finish(self, results: Results, wanted: Sequence[bool], views: Iterable[Alias]) -> Results:
+        """Complete the graph for training, and add to ``results`` where their gradients go.
+
+        ``wanted`` marks the inputs that need gradients. ``views`` are those that the graph leaves
+        to be taken of its inputs and outputs.
+        """
+        hooks = self._insert_hooks()
+        seeded = results.differentiable_outputs(wanted)
+        reaches = trace_gradients(self.graph, wanted, seeded, self.untracked)
+        if any(map(_is_passed_by, hooks)):
+            self.obstacle = (
+                "A hook reads a value that was computed after its tensor was used. Compute that "
+                "value before any other use of the tensor."
+            )
+        if any(view in self._hooked or isinstance(view, _Detached) for view in views):
+            self.obstacle = (
+                "A result shares its memory with an argument or another result, but has a hook or "
+                "a history of its own. Call .clone() on it first."
+            )
+        return replace(results, reaches=tuple(reaches), obstacle=self.obstacle)
+
+    def _insert_hooks(self) -> list[fx.Node]:
         """Put each hook between its tensor and all that reads it. Returns the hooks' nodes.
 
         This waits until the graph is complete, as a hook also gets the gradient of earlier uses.
@@ -123,15 +157,10 @@ class TrainingRecorder(Recorder):
         return nodes
 
 
-def check_hooks(hooks: Sequence[fx.Node]) -> None:
-    """Refuse a hook that a part of its tensor's gradient would pass by."""
-    for hook in hooks:
-        (x,) = leaves(hook.args[1], fx.Node)
-        if any(info_of(user).is_differentiated for user in x.users if user < hook):
-            raise CaptureError(
-                "A hook on a tensor reads a value that was computed after that tensor was used. "
-                "Compute the value first, or register the hook before any use of the tensor."
-            )
+def _is_passed_by(hook: fx.Node) -> bool:
+    """Whether a part of the gradient of a hook's tensor would not go through it."""
+    (x,) = leaves(hook.args[1], fx.Node)
+    return any(info_of(user).is_differentiated for user in x.users if user < hook)
 
 
 @dataclass(eq=False)
@@ -140,6 +169,7 @@ class _Detached(Alias):
 
     #: The node that held the base's value when this one was last brought up to date.
     source: fx.Node | None = None
+    was_written: bool = False
 
     def read(self, append: Append) -> fx.Node:
         assert self.base
@@ -150,7 +180,7 @@ class _Detached(Alias):
     def write(self, append: Append, value: fx.Node) -> None:
         assert self.base
         self.base.write(append, _with_history(append, value, self.base.read(append)))
-        self.node, self.source = value, self.base.read(append)
+        self.node, self.source, self.was_written = value, self.base.read(append), True
 
     def _view(self, append: Append, source: fx.Node, type_: TensorType) -> fx.Node:
         return source

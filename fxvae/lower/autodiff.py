@@ -98,6 +98,11 @@ class _Forward(fx.Interpreter):
             self.first_token.append(result.requires_grad_())
         return result
 
+    def get_attr(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value = super().get_attr(target, args, kwargs)
+        # A constant that was captured in inference mode could not be saved for backward.
+        return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is c10d.all_to_all_single.default:
             return AllToAll.apply(*args)  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.capture.trace import DynamoGraph
-from fxvae.errors import CompilerError, InputError, PlanError
+from fxvae.errors import CaptureError, CompilerError, InputError, PlanError
 from fxvae.ir.digest import plan_digest
 from fxvae.ir.types import TensorType
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
@@ -37,6 +37,8 @@ def training_graphs(
     dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
 ) -> TrainingGraphs:
     """Return a rank's forward and backward graphs, after checking backward's collectives."""
+    if planned.results.obstacle:
+        raise CaptureError(planned.results.obstacle)
     differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
@@ -117,7 +119,7 @@ class _SplitBackward:
             ranks = sync.agree(self._facts, _SAME_GRADIENTS, extra=[self._run is None, seeded])
             if any(is_new for is_new, _ in ranks):
                 with heartbeat.compiling():
-                    self._run = self._run or self._planned.compile(self._module, inputs)
+                    self._run = self._run or self._planned.compile_backward(self._module, inputs)
                     sync.share(None)
             assert self._run
             device = self._planned.plan.program.device

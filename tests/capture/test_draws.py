@@ -22,6 +22,12 @@ def unread(x):
     return x + torch.randn(x.shape, dtype=x.dtype)
 
 
+def after_a_reshape(x):
+    """The stride of the batch, which is never stepped along, decides the format of the ``cat``."""
+    y = x[:1].flatten(2).mT.contiguous().mT.reshape(1, 3, 7, 6)
+    return F.dropout(torch.cat([y, y[:, :, :2]], 2))
+
+
 DRAWS = {
     "dropout": lambda x: F.dropout(x, 0.4) + F.dropout2d(x) + F.alpha_dropout(x, training=True),
     "dropout in place": lambda x: F.dropout(x, 0.4, inplace=True),
@@ -29,6 +35,7 @@ DRAWS = {
     "like": lambda x: torch.randn_like(x) + torch.rand_like(x.mT).mT + torch.randint_like(x, 9),
     "into views": into_views,
     "unread": unread,
+    "after a reshape": after_a_reshape,
 }
 DRAWS_FROM_VALUES = {
     "bernoulli": lambda x: torch.bernoulli(x.sigmoid()) + x.clone().bernoulli_(x.sigmoid()),

@@ -3,12 +3,15 @@
 import traceback
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import fxvae
-from tests.fuzz.programs import BOUNDS
+from fxvae.pipeline import partition
+from tests.fuzz.programs import BOUNDS, gradients_of
 from tests.splitting import run_split
 
 #: These name a cause and a remedy. Any other error is a fault.
@@ -28,16 +31,23 @@ class Verdict(NamedTuple):
 GOOD = ("equal and split", "equal", "refused")
 
 
-@torch.no_grad()
 def compare(program):
     function, make_arguments = program.load()
-    torch.manual_seed(0)
-    expected = [*(arguments := make_arguments()), *function(*arguments)]
-    torch.manual_seed(0)
-    arguments = make_arguments()
+
+    def outcome(run):
+        """The tensors of a call, all else that must be equal by name, and the plans."""
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(program.trains):
+            results, plans = run(arguments := make_arguments())
+        others = {"the next random number": torch.rand(())}
+        if program.trains:
+            others |= gradients_of(results[::2], function.__globals__["leaves"])
+        return [x.detach() for x in (*arguments, *results)], others, plans
+
+    expected, wanted, _ = outcome(lambda arguments: (function(*arguments), []))
     try:
         with warnings.catch_warnings(action="ignore", category=fxvae.FxvaeWarning):
-            results, plans = _run(program, function, arguments)
+            actual, others, plans = outcome(partial(_run, program, function))
     except fxvae.MemoryLimitError as error:
         if error.smallest <= program.options["memory_limit"]:
             return Verdict("wrong smallest limit", str(error))
@@ -47,10 +57,12 @@ def compare(program):
     except Exception as error:
         return Verdict(type(error).__name__, traceback.format_exc(-3))
 
-    actual, (_, tolerance) = [*arguments, *results], BOUNDS[program.dtype]
+    _, tolerance = BOUNDS[program.dtype]
     names = [f"the argument {each.defines}" for each in program.arguments] + list(program.returns)
     if difference := _difference(names, actual, expected, tolerance):
         return Verdict("wrong value", difference)
+    if difference := _difference(wanted, others.values(), wanted.values(), tolerance):
+        return Verdict("wrong gradient or random state", difference)
     if "output" not in program.options:  # With that option each result is a tensor of its own.
         for number, name in enumerate(names):
             _overwrite(actual[number], number)
@@ -65,6 +77,8 @@ def _run(program, function, arguments):
     if program.ranks == 1:
         return torch.compile(function, backend="vae_pp", options=program.options)(*arguments), []
     options = {"on_unsupported": "gather", **program.options}
+    if program.trains:
+        return _simulate(function, arguments, program.ranks, options)
     outcome = run_split(function, *arguments, grid=options.pop("grid", program.ranks), **options)
     if "output" not in options:
         # Inductor fuses each rank's graph in its own way, so their sums may round differently.
@@ -74,8 +88,22 @@ def _run(program, function, arguments):
     return outcome.result, [each.plan for each in outcome.partitions]
 
 
+def _simulate(function, arguments, ranks, options):
+    plans = []
+
+    def noting(*args):
+        planned = partition(*args)
+        plans.append(planned.plan)
+        return planned
+
+    with mock.patch("fxvae.api.inspection.partition", noting):
+        return fxvae.simulate(function, *arguments, world_size=ranks, **options), plans
+
+
 def _difference(names, actual, expected, tolerance):
     for name, own, wanted in zip(names, actual, expected, strict=True):
+        if (own is None) != (wanted is None):
+            return f"{name} is None {'when split' if own is None else 'in eager'} only"
         try:
             torch.testing.assert_close(own, wanted, rtol=tolerance, atol=tolerance)
         except AssertionError as error:

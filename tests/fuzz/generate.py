@@ -28,6 +28,7 @@ _RARE_OPTIONS = {
     "on_unsupported": ["error"],
     "output": ["first"],
 }
+_FOR_INFERENCE = ("memory_limit", "output")
 
 
 class Variable(str):
@@ -74,7 +75,7 @@ class Dice(random.Random):
 
 
 def generate(seed, compiler="eager", state="whole"):
-    """With sharded ``state``, it is the same program with a graph break after many statements."""
+    """With sharded ``state``, a graph break follows many statements, and no program trains."""
     d = Dice(seed)
     ranks = d.choice([1, 2, 2, 3, 3, 4, 4, 5, 6, 7])
     frames = [d.randint(1, 4)] if d.random() < 0.25 else []
@@ -84,7 +85,10 @@ def generate(seed, compiler="eager", state="whole"):
         code += ".movedim(1, -1).contiguous().movedim(-1, 1)"
     dtype = torch.float32 if d.random() < 0.2 else torch.float64
     options = {"compiler": compiler, **_options(d, ranks)}
-    program = Program(dtype, (Statement(code, "x0"),), (), (), (), ranks, options)
+    if trains := state == "whole" and d.random() < 0.35:
+        options = {name: options[name] for name in options if name not in _FOR_INFERENCE}
+    program = Program(dtype, (Statement(code, "x0"),), (), (), (), ranks, options, trains)
+    families = [name for name, family in FAMILIES.items() if trains or not family.needs_gradients]
 
     for _ in range(d.choice([0, 0, 1, 2])):
         program = _extended(d, program, "arguments", d.choices(["view", "unusual_view"], [4, 1]))
@@ -93,14 +97,15 @@ def generate(seed, compiler="eager", state="whole"):
         hidden = Statement(f"{first.code}; {views[0].code}", views[0].defines)
         program = replace(program, arguments=(hidden, *views[1:]))
     for _ in range(d.randint(3, 15)):
-        program = _extended(d, program, "body", list(FAMILIES))
+        program = _extended(d, program, "body", families)
     names = [each.defines for each in (*program.arguments, *program.body) if each.defines]
     if state == "sharded":
         program, options["state"] = _with_breaks(Dice(seed), program), state
     if any("graph_break" in each.code for each in program.body):
         options.pop("output", None)  # It would be refused.
     returns = {names[-1], *d.choices(names, k=d.randint(0, 3))}
-    return replace(program, returns=tuple(sorted(returns)), options=options)
+    program = replace(program, returns=tuple(sorted(returns, reverse=True)), options=options)
+    return replace(program, trains=trains and program.is_sound())
 
 
 def _with_breaks(d, program):

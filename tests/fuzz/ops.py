@@ -14,14 +14,16 @@ class Family(NamedTuple):
     frequency: float
     rounds: bool
     is_expression: bool
+    #: Whether it is drawn only for a program that trains.
+    needs_gradients: bool
 
 
 FAMILIES = {}
 
 
-def family(frequency, rounds=False, is_expression=True):
+def family(frequency, rounds=False, is_expression=True, needs_gradients=False):
     def register(draw):
-        FAMILIES[draw.__name__] = Family(draw, frequency, rounds, is_expression)
+        FAMILIES[draw.__name__] = Family(draw, frequency, rounds, is_expression, needs_gradients)
         return draw
 
     return register
@@ -153,7 +155,6 @@ def pointwise(d, x):
             f"{x} {d.choice('+-*')} {y}",
             f"torch.where({x} > 0.1, {x}, {y})",
             f"{x}.clamp(-1, 1) * {d.weight(*x.shape[-2:])}",
-            f"{x} + torch.randn({x}.shape, dtype={x}.dtype)",
             f"F.glu({x}, {d.dim(x)})",
         ]
     )
@@ -285,6 +286,59 @@ def write(d, x):
             f"F.silu({x}, inplace=True)",
             f"torch.add({source}, 1, out={x})",
         ]
+    )
+
+
+@family(2.5)
+def noise(d, x):
+    return d.choice(
+        [
+            f"{x} + torch.randn({x}.shape, dtype={x}.dtype)",
+            f"{x} + torch.{d.choice(['randn_like', 'rand_like'])}({x})",
+            f"F.{d.choice(['dropout', 'dropout', 'alpha_dropout'])}({x}, 0.4, True)",
+            f"F.dropout{x.ndim - 2}d({x}, 0.4)",
+            f"{x} * {x}.new_empty({[*x.shape[:2], *[1] * (x.ndim - 2)]}).bernoulli_(0.7)",
+            f"{x} * torch.bernoulli({x}.detach().sigmoid())",
+            f"torch.normal({x}.detach(), 0.5)",
+        ]
+    )
+
+
+@family(2, is_expression=False)
+def noise_in_place(d, x):
+    target = d.choice([x, d.sliced(x, d.dim(x)), f"{x}.mT"])
+    fill = d.choice(["normal_()", "normal_()", "uniform_()", "bernoulli_(0.5)", "exponential_()"])
+    return d.choice([f"{target}.{fill}"] * 3 + [f"F.dropout({target}, 0.4, inplace=True)"])
+
+
+@family(4, needs_gradients=True)
+def ties(d, x):
+    """Extremes of whole numbers, of which many are equal, and which pass a gradient on."""
+    whole, dims = f"({x} + ({x}.round() - {x}).detach())", sorted({d.dim(x), d.dim(x)})
+    count = x.ndim - 2
+    return d.choice(
+        [
+            f"{x} * {whole}.{d.choice(['amax', 'amin'])}({dims}, keepdim=True)",
+            f"{x} * {whole}.{d.choice(['max', 'min'])}()",
+            f"{whole}.{d.choice(['max', 'min'])}({dims[0]}, keepdim=True).values",
+            f"torch.linalg.vector_norm({whole}, torch.inf, {dims}, keepdim=True)",
+            f"F.max_pool{count}d({whole}, 3, {d.randint(1, 2)}, 1)",
+            f"F.adaptive_max_pool{count}d({whole}, {[d.randint(1, 5) for _ in range(count)]})",
+        ]
+    )
+
+
+@family(2, needs_gradients=True)
+def redefined_gradient(d, x):
+    return d.choice([f"Clipped.apply({x})", f"({x} * {d.weight(x.shape[-1])}).detach()"])
+
+
+@family(2, is_expression=False, needs_gradients=True)
+def unseen_write(d, x):
+    """Autograd takes the tensor for unchanged."""
+    part = d.choice([x, d.sliced(x, d.dim(x))])
+    return d.choice(
+        [f"with torch.no_grad(): {part}.mul_({d.weight(1)})", f"{part}.detach().add_(1).mul_(2)"]
     )
 
 

@@ -35,12 +35,14 @@ class Program:
     returns: tuple[str, ...]
     ranks: int
     options: dict
+    #: Whether its weights and arguments need gradients, of a loss on every second result.
+    trains: bool = False
 
     def __str__(self):
         names = "".join(f"{each.defines}, " for each in self.arguments)
         read = {name for each in self.body for name in each.reads}
         lines = [
-            f"# {self.dtype}, {self.ranks} ranks, {self.options}",
+            f"# {self.dtype}, {self.ranks} ranks, {self.options}, trains={self.trains}",
             *(each.code for each in self.weights if each.defines in read),
             "def arguments():",
             *(f"    {each.code}" for each in self.arguments),
@@ -60,7 +62,7 @@ class Program:
         return scope["function"], scope["arguments"]
 
     def variables(self, jitter=False):
-        """Run eagerly, and return every tensor by name."""
+        """Run eagerly, and return every tensor by name. Gradients are among them."""
         scope = self._scope()
         torch.manual_seed(0)
         for each in (*self.arguments, *self.weights, *self.body):
@@ -68,7 +70,12 @@ class Program:
                 exec(each.code, scope)
             if each.defines and not 0 < scope[each.defines].numel() <= _MOST_ELEMENTS:
                 raise ValueError("The tensor is empty or too large.")
-        return {name: x for name, x in scope.items() if isinstance(x, torch.Tensor)}
+        found = {name: x for name, x in scope.items() if isinstance(x, torch.Tensor)}
+        if self.trains:  # While it grows, a program may yet return anything.
+            results = [found[name] for name in self.returns]
+            gradients = gradients_of(results[::2] or found.values(), scope["leaves"])
+            found |= {name: x for name, x in gradients.items() if x is not None}
+        return found
 
     def is_sound(self):
         """Whether eager runs it, and rounding alone cannot change its values much.
@@ -76,7 +83,7 @@ class Program:
         Only then is a difference from eager a fault, and one fixed tolerance fits all programs.
         """
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(self.trains):
                 plain, jittered = self.variables(), self.variables(jitter=True)
         except Exception:
             return False
@@ -86,16 +93,46 @@ class Program:
         )
 
     def _scope(self):
-        def noise(seed, *shape):
+        leaves = {}
+
+        def sloped(seed, *shape):
             """On a slope, so that each rank's part has statistics of its own."""
             x = torch.randn(shape, dtype=self.dtype, generator=torch.Generator().manual_seed(seed))
             return x + torch.linspace(-1, 1, x.numel()).view(shape)
 
+        def noise(seed, *shape):
+            leaves["the argument"] = sloped(seed, *shape).requires_grad_(self.trains)
+            return leaves["the argument"].clone()  # A leaf may not be written to.
+
         def weight(seed, *shape):
             fan_in = max(torch.Size(shape[1:]).numel(), 1)
-            return torch.nn.Parameter(noise(seed, *shape) / fan_in**0.5, requires_grad=False)
+            w = torch.nn.Parameter(sloped(seed, *shape) / fan_in**0.5, self.trains)
+            return leaves.setdefault(f"w{seed - 1}", w)
 
-        return {"__name__": __name__, "torch": torch, "F": F, "noise": noise, "weight": weight}
+        names = {"noise": noise, "weight": weight, "leaves": leaves, "Clipped": Clipped}
+        return {"__name__": __name__, "torch": torch, "F": F, **names}
+
+
+def gradients_of(results, leaves):
+    """The gradient of each leaf by name, for a loss on ``results``. It may be None."""
+    used = [y for y in results if y.requires_grad]
+    seeds = [torch.arange(y.numel(), dtype=y.dtype).cos().view(y.shape) for y in used]
+    found = [None] * len(leaves)
+    if used:
+        found = torch.autograd.grad(used, list(leaves.values()), seeds, allow_unused=True)
+    return {f"the gradient of {name}": x for name, x in zip(leaves, found, strict=True)}
+
+
+class Clipped(torch.autograd.Function):
+    """Its backward is not linear."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.3, 0.3)
 
 
 class Jitter(TorchDispatchMode):

@@ -9,6 +9,7 @@ import fxvae
 from tests.splitting import ramp, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxvae.FxvaeWarning")
+needs_traced_hooks = pytest.mark.skipif(torch.__version__ < "2.13", reason="Hooks break the graph.")
 
 
 def gradients(fn, *inputs):
@@ -85,11 +86,12 @@ def only_compared(x, first, second):
     [
         lambda x, frozen, w: conv(teacher(x, frozen), w),
         lambda x, used, unused: (conv(x, used), conv(x, unused)),
-        lambda x, first, second: conv(x, first).zero_() + conv(x, second),
+        lambda x, first, second: conv(x, first).mT.zero_().mT + conv(x, second),
         added_to_a_frozen_result,
         added_to_a_detached_result,
         written_unseen,
         only_compared,
+        lambda x, used, unused: conv(x, used)[:, torch.tensor([1, 1])],
     ],
     ids=lambda fn: fn.__name__,
 )
@@ -132,10 +134,7 @@ def hooked(x, scale):
         Normalised.apply,
         lambda x, scale: x * Normalised.apply(scale.sum(), 2 * scale.sum()),
         lambda x, scale: clipped(x) * clipped(scale),
-        pytest.param(
-            hooked,
-            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo breaks at a hook"),
-        ),
+        pytest.param(hooked, marks=needs_traced_hooks),
     ],
     ids=["a function", "of a scalar", "an op", "hooks"],
 )
@@ -144,6 +143,30 @@ def test_a_custom_backward_gets_the_entire_gradient(middle):
         return conv(middle(conv(x, w), scale), w) + torch.rand(5)
 
     check(fn, ramp(1, 2, 7, 5), weight(2, 2, 3, 3), weight(1))
+
+
+@torch.compiler.allow_in_graph
+def hidden(x):
+    return Normalised.apply(x, 2).sin()
+
+
+def hooked_view(x):
+    view = (y := x.sin()).flatten()
+    view.register_hook(lambda gradient: gradient / 2)
+    return view, y
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: (hidden(x),), "allow_in_graph"),
+        pytest.param(hooked_view, "shares its memory", marks=needs_traced_hooks),
+    ],
+)
+def test_a_backward_that_cannot_be_followed_is_refused_when_it_is_called(fn, cause):
+    y, *_ = fxvae.simulate(fn, ramp(1, 2, 4, 4).requires_grad_(), world_size=2)
+    with pytest.raises(fxvae.CaptureError, match=cause):
+        y.sum().backward()
 
 
 @pytest.fixture

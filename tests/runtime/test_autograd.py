@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxvae
+from tests.fuzz.programs import Clipped
 from tests.measuring import peak_bytes
 from tests.ranks import on_ranks
 from tests.runtime.toys import split
@@ -80,6 +81,19 @@ def _other_outputs():
         loss = split(model.forward, output=output)(z).square().sum()
         torch.testing.assert_close(torch.autograd.grad(loss, model.parameters()), expected)
 
+    def two_heads(z):
+        return model(z), Clipped.apply(z * gain), z * unused
+
+    def gradients(function, heads):
+        loss = sum(function(z)[head].square().sum() for head in heads)
+        return torch.autograd.grad(loss, [gain, unused, *model.parameters()], allow_unused=True)
+
+    # Each rank's loss uses one head, and the gradients are those of the mean of the losses.
+    gain, unused = (nn.Parameter(torch.ones(5, dtype=torch.float64)) for _ in range(2))
+    halved = gradients(lambda z: [y * 0.5**0.5 for y in two_heads(z)], [0, 1])
+    with pytest.warns(fxvae.FxvaeWarning, match="custom backward"):
+        torch.testing.assert_close(gradients(split(two_heads), [dist.get_rank()]), halved)
+
     loss = split(model.forward, timeout=5)(z).sum()
     if dist.get_rank() == 0:
         with pytest.raises(fxvae.MissingRankError, match="Rank 1"):
@@ -87,7 +101,7 @@ def _other_outputs():
     dist.barrier()
 
 
-def test_losses_on_shards_add_up_and_a_lone_backward_names_the_others():
+def test_losses_on_shards_or_heads_add_up_and_a_lone_backward_names_the_others():
     on_ranks(2, _other_outputs)
 
 
@@ -97,3 +111,12 @@ def test_what_has_no_backward_says_so_only_there():
     torch.testing.assert_close(result, torch.igamma(x, x + 1))
     with pytest.raises(fxvae.CompilerError, match=r"no backward.*igamma"):
         result.sum().backward()
+
+
+def test_backward_runs_while_another_model_has_prepared_weights():
+    upsample = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(2, 2, 3, padding=1))
+    x, shifts = torch.randn(1, 2, 4, 4), nn.ParameterList(torch.randn(4) for _ in range(3))
+    with torch.no_grad():
+        split(upsample.forward)(x)
+    split(lambda x: x + shifts[0] + shifts[1] + shifts[2])(x).sum().backward()
+    assert [each.grad.tolist() for each in shifts] == [[8.0] * 4] * 3

@@ -29,6 +29,16 @@ def is_transformed(x: Tensor) -> bool:
     return bool(functorch.is_legacy_batchedtensor(x) or functorch.is_functorch_wrapped_tensor(x))
 
 
+def watching_functions() -> Any:
+    """Return a context in which :func:`is_inside_function` works in inference mode too."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def is_inside_function() -> bool:
+    """Return whether the forward of an ``autograd.Function`` runs, which turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def starts_differentiating(target: Any) -> bool:
     """Return whether a call in Dynamo's graph begins ``torch.func.grad``, ``jvp`` or their kin."""
     return getattr(target, "__name__", None) in _DIFFERENTIATING

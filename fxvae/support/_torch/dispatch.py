@@ -37,6 +37,7 @@ DATA_DEPENDENT_ERRORS = (
 
 #: The views that only mark a tensor as conjugated or negated. Each undoes itself.
 SIGN_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 
 def forget_traced_shapes() -> None:
@@ -58,8 +59,15 @@ def run_on_fakes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     A CPU's resize keeps its input's memory format, but the fake one drops it for a single channel.
     The next convolution inherits that, and it decides whether a ``reshape`` after it is a copy.
+    Likewise, a fake reshape gives other strides to dims of size 1, by which formats are told apart.
     """
     out = op(*args, **kwargs)
+    if op in _RESHAPES and 1 in out.shape and not (x := args[0]).is_contiguous():
+        with unset_fake_temporarily():
+            strides = (
+                torch.empty_strided(x.shape, x.stride(), device="meta").reshape(out.shape).stride()
+            )
+        return out if strides == out.stride() else out.as_strided(out.shape, strides)
     is_resize = getattr(op, "__name__", "").lstrip("_").startswith("upsample_")
     if is_resize and out.device.type == "cpu" and out.shape[1] == 1:
         return torch.empty_like(out, memory_format=suggest_memory_format(args[0]))
