@@ -22,7 +22,7 @@ QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/ru
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install -q "$(TORCH)" $(PINS) -e ".[dev]"
 	touch $@
 
