@@ -7,7 +7,8 @@ suits its compiler, so each such op is run on copies that have the strides of on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,9 +16,7 @@ from torch import Tensor
 
 from fxvae.capture.inputs import write_back
 from fxvae.capture.mutation import OnCopies
-from fxvae.ir.ops import drawing
-from fxvae.support._torch.dispatch import OpOverload, schema_of
-from fxvae.support.trees import map_leaves
+from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves
 
 #: These overwrite their first argument with noise, whatever it held.
 RANDOM_FILLS = frozenset(
@@ -28,28 +27,57 @@ RANDOM_FILLS = frozenset(
 )
 
 
-@drawing
-def draw(op: OpOverload, strides: Sequence[Sequence[int]], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a random op on tensors with the given strides, one entry for each tensor argument.
+#: These only say what tensor to make, which the tensor that is passed in their place says too.
+_TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format")
 
-    It writes to no argument. For an op that would, it returns what :class:`OnCopies` does.
-    """
-    remaining = iter(strides)
 
-    def laid_out(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        copy = torch.empty_strided(x.shape, next(remaining), dtype=x.dtype, device=x.device)
-        write_back(copy, x)
-        return copy
+def encode_arguments(named: Mapping[str, Any]) -> str:
+    """Return the strides of a call's tensors and its numbers, as :data:`draw` takes them."""
+    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    others = named.keys() - {*tensors, *_TENSOR_OPTIONS, "generator"}
+    strides = {name: x.stride() for name, x in tensors.items()}
+    return json.dumps([strides, {name: named[name] for name in sorted(others)}])
 
-    args, kwargs = map_leaves(laid_out, (args, kwargs))
-    out, pure = op(*args, **kwargs), OnCopies(op)
-    return (*pure.results(out), *pure.written(args, kwargs)) if schema_of(op).is_mutable else out
+
+def decode_call(
+    name: str, text: str, tensors: list[Tensor], generator: torch.Generator | None = None
+) -> tuple[OpOverload, dict[str, Any], dict[str, list[int]]]:
+    """Return the op of a call to :data:`draw`, its arguments, and its tensors' strides by name."""
+    _, packet, overload = name.split(".")
+    strides, named = json.loads(text)
+    named |= zip(strides, tensors, strict=True)
+    if generator is not None:
+        named["generator"] = generator
+    return getattr(getattr(torch.ops.aten, packet), overload), named, strides
+
+
+def run_draw(*call: Any) -> list[Tensor]:
+    """Run a call to :data:`draw` in ATen ops."""
+    op, named, strides = decode_call(*call)
+    for name, own in strides.items():
+        x = named[name]
+        named[name] = torch.empty_strided(x.shape, own, dtype=x.dtype, device=x.device)
+        write_back(named[name], x)
+    out, pure = op(**named), OnCopies(op)
+    results = [pure.results(out), pure.written((), named)]
+    return [x.contiguous() for x in tree_leaves(results)]
+
+
+# An op of its own, because a compiler would choose other strides for the ATen ops.
+torch.library.define(
+    "fxvae::draw",
+    "(str op, str arguments, Tensor[] tensors, Generator? generator=None) -> Tensor[]",
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+torch.library.impl("fxvae::draw", "default", run_draw)
+torch.library.register_fake("fxvae::draw", run_draw)
+
+#: Runs a random op on copies of its tensors. Returns its new results, and then what it has written.
+draw = torch.ops.fxvae.draw.default
 
 
 def depends_on_strides(op: Any) -> bool:
-    """Whether an op must be called through :func:`draw`.
+    """Whether an op must be called through :data:`draw`.
 
     Attention and recurrent layers draw for tensors of their own making, and so need not.
     """
@@ -60,7 +88,7 @@ def depends_on_strides(op: Any) -> bool:
     return has_tensors and not any(each.name.startswith("dropout") for each in arguments)
 
 
-def ignores_first_argument(op: OpOverload) -> bool:
-    """Whether a random op reads only the shape of its first argument, which needs no gather."""
+def unread_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The tensors of which a random op reads only the shape, so that they need no gather."""
     name = op.overloadpacket.__name__
-    return name in RANDOM_FILLS or name.endswith("_like")
+    return ("self", "out") if name in RANDOM_FILLS or name.endswith("_like") else ("out",)

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from fxvae.capture.canonicalize import canonicalize
 from fxvae.capture.decompositions import decomposition
-from fxvae.capture.draws import depends_on_strides, draw, ignores_first_argument
+from fxvae.capture.draws import depends_on_strides, draw, encode_arguments, unread_arguments
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
 from fxvae.capture.repeats import needs_settling, settled
@@ -28,13 +28,13 @@ from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.dispatch import (
     OpOverload,
     TorchDispatchMode,
+    by_name,
     is_composite,
     run_on_fakes,
     schema_of,
     tree_leaves,
     tree_map,
 )
-from fxvae.support.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -155,18 +155,22 @@ class Recorder(TorchDispatchMode):
         return annotate(node, reads_channels_last=bool(args) and _is_channels_last(args[0]))
 
     def _record_draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], out: Any) -> fx.Node:
-        strides = [list(x.stride()) for x in leaves((args, kwargs), Tensor)]
+        named = by_name(op, args, kwargs)
+        if op.overloadpacket.__name__.endswith("_like") and "out" not in named:
+            named["self"] = out  # Its options may ask for another dtype, device or format.
 
-        def blank(x: Tensor) -> fx.Node:
+        def read(name: str, x: Tensor) -> Any:
+            if name not in unread_arguments(op):
+                return self.read(x)
             where = {"dtype": x.dtype, "device": x.device}
             return self._append(aten.full.default, (list(x.shape), 0), where, types_of(x))
 
-        if ignores_first_argument(op):
-            args = blank(args[0]), *args[1:]
-        if "out" in kwargs:
-            kwargs = kwargs | {"out": blank(kwargs["out"])}
-        args, kwargs = map_leaves(self.read, (args, kwargs))
-        return self._append(draw, (op, strides, *args), kwargs, types_of(out))
+        tensors = [read(name, x) for name, x in named.items() if isinstance(x, Tensor)]
+        call = [str(op), encode_arguments(named), tensors]
+        if named.get("generator"):
+            call.append(self.read(named["generator"]))
+        node = self._append(draw, tuple(call), {}, types_of(tree_leaves(out)))
+        return self._item(node, 0) if isinstance(out, Tensor) else node
 
     def _mutate(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pure = None if depends_on_strides(op) else pure_twin(op)

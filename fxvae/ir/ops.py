@@ -17,7 +17,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ALIASING: set[Any] = set()
 _ELEMENTWISE: set[Any] = {torch.ops.aten._to_copy.default}
 _OPAQUE: set[Any] = set()
-_DRAWING: set[Any] = set()
 
 
 def aliasing(function: F) -> F:
@@ -36,13 +35,6 @@ def opaque(function: F) -> F:
     """Declare that a function stays one node in a rank's graph, like an op."""
     _OPAQUE.add(function)
     return function
-
-
-def drawing(function: F) -> F:
-    """Declare that a function runs the random op that is its first argument, as one node."""
-    _DRAWING.add(function)
-    fx.has_side_effect(function)  # Later draws depend on it, even if nothing reads its result.
-    return opaque(function)
 
 
 def is_opaque(op: Any) -> bool:
@@ -64,8 +56,6 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 def is_random(node: fx.Node) -> bool:
     """Whether a node draws from the random number generator."""
-    if node.target in _DRAWING:
-        return True
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return bool(arguments(node).get("dropout_p", True))
@@ -85,8 +75,10 @@ def is_collective(node: fx.Node) -> bool:
 
 def op_name(node: fx.Node) -> str:
     """The name of a node's op without its overload, such as ``aten.sort``."""
-    op = node.args[0] if node.target in _DRAWING else node.target
-    return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
+    packet = getattr(node.target, "overloadpacket", None)
+    if str(packet) == "fxvae.draw":  # It stands for the op that it names.
+        return str(node.args[0]).rpartition(".")[0]
+    return str(packet or getattr(node.target, "__name__", node.target))
 
 
 def outputs_of(graph: fx.Graph) -> list[fx.Node]:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxvae.capture.draws import draw, run_draw
 from fxvae.capture.recorder import Recorder
 from fxvae.ir.metadata import Source, info_of, type_of
 from fxvae.lower.collective_gradients import AllGather, AllToAll, dense, sum_across_ranks
@@ -110,6 +111,8 @@ class _Forward(fx.Interpreter):
             return AllGather.apply(*args, self._group.rank)  # type: ignore[no-untyped-call]
         if target is c10d.wait_tensor.default:
             return args[0]
+        if target is draw:  # The op inside has the derivative.
+            return run_draw(*args)
         if target is aten.copy.default:  # Only its twin that works in place has a derivative.
             return args[1].to(args[0]).expand_as(args[0])
         if target is aten.scaled_dot_product_attention.default:  # Its kernel goes by strides.

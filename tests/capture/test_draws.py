@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxvae
 from tests.splitting import check_split, ramp, weight
 from tests.targets.generic.interpreter import interpreted
 
@@ -67,14 +68,42 @@ def test_noise_that_depends_on_values_is_eagers(name, is_channels_last):
     check(DRAWS_FROM_VALUES[name], is_channels_last, (1, 2), on_unsupported="gather")
 
 
-def test_dropout_after_a_convolution_under_the_default_compiler():
+@pytest.mark.parametrize(
+    "how", ["default", "export", pytest.param("static", marks=pytest.mark.slow)]
+)
+def test_dropout_after_a_convolution_with_real_kernels(how, tmp_path):
     w, x = torch.ones(4, 4, 3, 3), torch.randn(1, 4, 8, 8)
 
     def fn(x):
-        return F.dropout(F.conv2d(x, w, padding=1), 0.5)
+        y = F.dropout(F.conv2d(x, w, padding=1), 0.5)
+        y[..., ::2].normal_()
+        return y
 
     def seeded(function):
         torch.manual_seed(1)
         return function(x), torch.rand(1)
 
-    torch.testing.assert_close(seeded(torch.compile(fn, backend="vae_pp")), seeded(fn))
+    if how == "export":
+        split = fxvae.load(fxvae.export(fn, [x], tmp_path / "artifact", world_size=1))
+    else:
+        split = torch.compile(
+            fn, backend="vae_pp", options={"shapes": how} if how == "static" else {}
+        )
+    torch.testing.assert_close(seeded(split), seeded(fn))
+
+
+def test_a_generator_of_the_callers_own_and_another_dtype():
+    generator = torch.Generator()
+
+    def fn(x):
+        return x.clone().mT.normal_(1, 2, generator=generator).mT + torch.rand_like(
+            x, dtype=torch.float32
+        )
+
+    def seeded(function):
+        torch.manual_seed(1)
+        generator.manual_seed(2)
+        return function(x)
+
+    x = ramp(1, 2, 6, 5)
+    torch.testing.assert_close(seeded(lambda x: fxvae.simulate(fn, x, world_size=1)), seeded(fn))
