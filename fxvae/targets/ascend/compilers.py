@@ -24,6 +24,7 @@ from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor
 from fxvae.targets.ascend.capturing import Pool, WeightWatch
 from fxvae.targets.ascend.legalize import Dialect, legalize
+from fxvae.targets.ascend.noise import take_out_noise
 
 #: With one of these, the user manages the memory of ACL graphs.
 _POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}
@@ -42,6 +43,7 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
     _configure(config, options)
     if any(x.device.type == "npu" for x in inputs):
         _refuse_cpu_groups(gm)
+    noise, inputs = take_out_noise(gm, inputs)
     compiled, run = _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
     if vendor.is_for_cann(compiled) and not any(isinstance(x, FakeTensor) for x in inputs):
         npus = list({x.device for x in inputs if x.device.type == "npu"})
@@ -51,7 +53,8 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
             vendor.compiling_only(compiled),
         ):
             run(*inputs)
-    return _vendor_errors("ascend_ge could not build or run the graph")(run)
+    run = _vendor_errors("ascend_ge could not build or run the graph")(run)
+    return lambda *args: run(*args, *noise())
 
 
 def _refuse_cpu_groups(gm: fx.GraphModule) -> None:

@@ -6,6 +6,7 @@ from torch import fx
 
 from fxvae.errors import CompilerError, OptionError
 from fxvae.targets.ascend import compile_aclgraph, compile_ge
+from tests.splitting import run_split
 from tests.targets.ascend.lowering import as_rank, lower, on_npu, trace
 from tests.targets.ascend.standin import NO_DEVICE
 
@@ -67,6 +68,27 @@ def test_indices_that_ge_would_get_wrong_are_refused():
 def test_an_op_with_no_converter_is_named():
     with pytest.raises(CompilerError, match=r"culprit.*decoder.conv_in.*ascend_aclgraph"):
         compile_ge(one_call(aten.median.default), npu(4), {})
+
+
+@torch.no_grad()
+def test_noise_is_drawn_outside_ge_as_eager_draws_it():
+    def noisy(x):
+        torch.rand(3)  # Later draws depend on it.
+        return x * torch.randn(x.shape[-2:]) + torch.rand_like(x.mT).mT + x.clone().normal_()
+
+    x = torch.ones(1, 2, 5, 4)
+    (planned,) = run_split(noisy, x, grid=1).partitions
+    assert not any("Random" in kind for kind in lower(planned.lower(0, ""), [x]).types)
+    run = compile_ge(planned.lower(0, ""), [x], {"debug.run_eagerly": True})
+    torch.manual_seed(1)
+    (actual,) = run(x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(actual, noisy(x))
+
+
+def test_a_draw_that_reads_an_activation_is_refused():
+    with pytest.raises(CompilerError, match=r"bernoulli in decoder.conv_in.*ascend_aclgraph"):
+        compile_ge(one_call(aten.bernoulli.default), npu(4), {})
 
 
 def test_options_reach_the_config():
