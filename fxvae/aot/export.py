@@ -101,6 +101,7 @@ def write_artifact(
             machine=packages.this_machine(device) if store.kind == "inductor" else None,
             model=model and {**model, "remark": remark},
             weights=weights.describe(),
+            unused_weights=weights.unused,
             programs=programs,
             files=folder.checksums(root),
         ).write(root)

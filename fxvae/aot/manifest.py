@@ -84,6 +84,8 @@ class Manifest:
     programs: list[ProgramEntry]
     #: The SHA-256 of every other file.
     files: dict[str, str]
+    #: The other names in the models' state dicts. None if an older release has not listed them.
+    unused_weights: list[str] | None = None
 
     @property
     def checksum(self) -> str:

@@ -31,16 +31,20 @@ class Weights:
         wanted = {id(x): x for x in tensors}
         self._names: dict[int, str] = {}
         self._in_state_dict: set[int] = set()
+        listed: list[str] = []
         owners = _owners(wanted, modules)
         for variable, module in owners.items():
             prefix = f"{variable}." if len(owners) > 1 else ""
             state = module.state_dict(keep_vars=True)
+            listed += (prefix + name for name in state)
             self._in_state_dict.update(map(id, state.values()))
             for name, x in (*state.items(), *_all_tensors(module)):
                 self._names.setdefault(id(x), prefix + name)
         for place, key in enumerate(key for key in wanted if key not in self._names):
             self._names[key] = f"#{place}"
         self._tensors = {self._names[key]: x for key, x in wanted.items()}
+        #: The other names in the state dicts.
+        self.unused = [name for name in listed if name not in self._tensors]
 
     def name(self, tensor: Tensor) -> str:
         return self._names[id(tensor)]
@@ -95,6 +99,14 @@ def _replacements(state: Mapping[str, Any], manifest: Manifest) -> dict[str, Ten
         raise InputError(
             f"The given weights lack {len(missing)} of the {len(needed)} that the artifact uses, "
             f"such as {missing[0]}. {advice}"
+        )
+    known = {*stored, *(state if manifest.unused_weights is None else manifest.unused_weights)}
+    if foreign := [
+        name for name, x in state.items() if name not in known and isinstance(x, Tensor)
+    ]:
+        raise InputError(
+            f"The given weights have {len(foreign)} that the exported model lacks, such as "
+            f"{foreign[0]}, and whose layers the artifact would not run. {advice}"
         )
     given = {name: state[name] for name in stored if name in state}
     for name, x in given.items():

@@ -12,6 +12,7 @@ import operator
 import torch
 from torch import fx
 
+from fxvae.capture.draws import draw
 from fxvae.errors import UnsupportedOpError
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import is_aliasing, is_collective, is_elementwise, op_name
@@ -29,7 +30,7 @@ _RIGHT_AT_ANY_SIZE = frozenset(
     for names in (
         "cat clone constant_pad_nd contiguous copy index_select reshape to",
         "select_scatter slice_scatter",
-        "empty full full_like new_empty rand rand_like randn randn_like zeros zeros_like",
+        "empty full full_like new_empty rand randn zeros zeros_like",
         "amax amin mean sum var_mean",
     )
     for name in names.split()
@@ -64,7 +65,12 @@ def _is_right_at_any_size(node: fx.Node) -> bool:
     if node.target is operator.getitem or is_aliasing(node.target) or is_elementwise(node.target):
         return True
     name = op_name(node)
-    return name in _RIGHT_AT_ANY_SIZE or name.startswith("fxvae.winograd") or is_collective(node)
+    return (
+        node.target is draw
+        or name in _RIGHT_AT_ANY_SIZE
+        or name.startswith("fxvae.winograd")
+        or is_collective(node)
+    )
 
 
 def refusal(call: fx.Node, why: str) -> UnsupportedOpError:

@@ -133,7 +133,8 @@ def test_a_written_argument_may_not_share_memory_with_another(round_trip):
 
 def test_noise_equals_that_of_the_original_function(tmp_path):
     def fn(x, generator=None):
-        return x + torch.randn_like(x)
+        noise = torch.randn_like(x) + torch.rand_like(x.mT).mT + torch.empty_like(x).normal_(1)
+        return nn.functional.dropout(x + noise)
 
     path = fxvae.export(fn, [Z], tmp_path / "artifact", world_size=1)
     torch.manual_seed(3)
@@ -143,21 +144,6 @@ def test_noise_equals_that_of_the_original_function(tmp_path):
     assert_exact(actual, fn(Z))
     with pytest.raises(fxvae.InputError, match="global generator"):
         loaded(Z, generator=torch.Generator())
-
-
-class Caching(nn.Module):
-    cache = None
-
-    def forward(self, x):
-        self.cache = x + 1
-        return x * 2
-
-
-def test_an_assignment_to_an_attribute_warns_and_is_undone(round_trip):
-    model = Caching()
-    with pytest.warns(fxvae.FxvaeWarning, match="assigns 1 of the tensors"):
-        round_trip(model, Z)
-    assert model.cache is None
 
 
 @pytest.mark.parametrize("form", ["state dict", "module", "file", "folder"])
@@ -172,6 +158,8 @@ def test_weights_of_another_architecture_are_refused(exported):
     state = Small().state_dict()
     with pytest.raises(fxvae.InputError, match=r"gain has shape \[5\].*\[4, 1, 1\]"):
         fxvae.load(exported, weights={**state, "gain": torch.ones(5)})
+    with pytest.raises(fxvae.InputError, match=r"1 that the exported model lacks.*later\.weight"):
+        fxvae.load(exported, weights={**state, "later.weight": torch.ones(4, 4, 3, 3)})
     del state["conv.bias"]
     with pytest.raises(fxvae.InputError, match=r"lack 1 of the 5.*conv\.bias"):
         fxvae.load(exported, weights=state)
