@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -16,8 +17,9 @@ from fxvae.ir.instructions import Buffer, Call, Fetch
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Plan, Rewrite, Step
 from fxvae.ir.provenance import describe
+from fxvae.ir.type_inference import result_type
 from fxvae.ir.types import TensorType
-from fxvae.support._torch.dispatch import FakeTensorMode, HigherOrderOperator
+from fxvae.support._torch.dispatch import FakeTensorMode, HigherOrderOperator, OpOverload
 from fxvae.support.trees import leaves, map_leaves
 
 
@@ -70,14 +72,14 @@ class Verifier:
             if key in self._checked:
                 continue
             self._checked.add(key)
+            if _holds_on_meta(call, arguments, expected):
+                continue
             args, kwargs = map_leaves(self._fake, arguments)
             try:
                 returned = call.function(*args, **kwargs)
             except Exception as error:
                 raise _Fault(f"rank {rank} would fail with: {error}") from error
-            pairs = zip(leaves(call.returns, object), leaves(returned, object), strict=False)
-            made = (x for buffer, x in pairs if isinstance(buffer, Buffer))
-            actual = [str(TensorType.of(x) if isinstance(x, Tensor) else x) for x in made]
+            actual = _result_types(call, returned)
             _require(actual == expected, f"rank {rank} would make {actual}, not {expected}")
 
     def _fake(self, argument: object) -> object:
@@ -92,6 +94,25 @@ class Verifier:
     @cached_property
     def _fake_mode(self) -> FakeTensorMode:
         return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def _holds_on_meta(call: Call, arguments: Any, expected: list[str]) -> bool:
+    """Whether an op gives the planned types on meta tensors, which are far quicker than fake ones.
+
+    Some ops run only on fake tensors, so only those can show that a call is wrong.
+    """
+    if not isinstance(call.function, OpOverload):
+        return False
+    try:
+        return _result_types(call, result_type(call.function, *arguments)) == expected
+    except Exception:
+        return False
+
+
+def _result_types(call: Call, returned: object) -> list[str]:
+    pairs = zip(leaves(call.returns, object), leaves(returned, object), strict=False)
+    made = (x for buffer, x in pairs if isinstance(buffer, Buffer))
+    return [str(TensorType.of(x) if isinstance(x, Tensor) else x) for x in made]
 
 
 def _require(holds: bool, otherwise: str) -> None:
