@@ -13,6 +13,7 @@ from tests import settings
 
 settings.apply()
 # Dynamo and Inductor import most of their modules, and fill their tables, on first use.
-str(fxvae.explain(lambda x: x.sin(), torch.empty(1, 1, 4, 4), world_size=2))
-torch.compiler.reset()
+if torch.accelerator.current_accelerator() is None:  # Dynamo would start it, and forks could not.
+    str(fxvae.explain(lambda x: x.sin(), torch.empty(1, 1, 4, 4), world_size=2))
+    torch.compiler.reset()
 gc.freeze()
