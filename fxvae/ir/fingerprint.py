@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import islice
 
@@ -11,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from fxvae.ir.digest import digest
+from fxvae.support.buffers import bytes_of
 
 #: Words that share one sum.
 _ROW = 2**16
@@ -18,17 +21,38 @@ _ROW = 2**16
 _ROWS = 64
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
+#: By the id of each weight: the weight, which keeps that id from being reused, and its fingerprint.
+_of_weights: ContextVar[dict[int, tuple[Tensor, str]] | None] = ContextVar("hashes", default=None)
+
 
 def fingerprints(tensors: Iterable[Tensor]) -> list[str]:
     """Return a digest of the bits of each tensor, in index order. It waits for each device once."""
     given = list(tensors)
     on_devices = iter(fingerprints_by_sums([x for x in given if not x.is_cpu]))
     return [
-        xxhash.xxh3_64_hexdigest(_flat(x).view(torch.uint8).numpy().data)
-        if x.is_cpu
-        else next(on_devices)
+        xxhash.xxh3_64_hexdigest(bytes_of(_flat(x))) if x.is_cpu else next(on_devices)
         for x in given
     ]
+
+
+@contextmanager
+def hashing_weights_once() -> Iterator[None]:
+    """Wrap one run of a graph, so that all who check its weights share their fingerprints."""
+    token = _of_weights.set({})
+    try:
+        yield
+    finally:
+        _of_weights.reset(token)
+
+
+def weight_fingerprints(weights: Sequence[Tensor]) -> list[str]:
+    """Return the fingerprint of each weight in the order of its memory, which needs no copy."""
+    known = _of_weights.get()
+    known = {} if known is None else known
+    new = {id(x): x for x in weights if id(x) not in known}
+    found = fingerprints(map(_in_memory_order, new.values()))
+    known |= {id(x): (x, own) for x, own in zip(new.values(), found, strict=True)}
+    return [known[id(x)][1] for x in weights]
 
 
 def fingerprints_by_sums(tensors: Sequence[Tensor]) -> list[str]:
@@ -48,7 +72,7 @@ def fingerprints_by_sums(tensors: Sequence[Tensor]) -> list[str]:
     ]
 
 
-def in_memory_order(x: Tensor) -> Tensor:
+def _in_memory_order(x: Tensor) -> Tensor:
     """Return a view that is contiguous if ``x`` is dense, and so is read without a copy."""
     return x if x.is_contiguous() else x.permute(x.dim_order())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxvae.errors import InputError
+from fxvae.ir.fingerprint import hashing_weights_once
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.runtime.executable import Executable, with_receive_buffers
@@ -86,6 +87,7 @@ class Dispatcher(Generic[E]):
         self._cache = PlanCache[_CacheEntry[E]]()
         self._nodes_of_a_plan = _NODES_OF_A_PLAN if has_graph_break else 1
 
+    @hashing_weights_once()
     def __call__(
         self,
         group: GroupInfo,
@@ -162,7 +164,7 @@ def _built(build: Callable[[Sequence[Tensor]], E], inputs: Sequence[Tensor]) -> 
         return build(list(map(as_plain_tensor, inputs)))
 
 
-def refuse_tangents(inputs: Sequence[Any]) -> None:
+def refuse_tangents(inputs: Iterable[Any]) -> None:
     """Raise if an input is a dual tensor of forward mode, whose tangent a graph would drop."""
     if has_tangent(inputs):
         raise InputError(

@@ -16,6 +16,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from fxvae.support.buffers import bytes_of
+
 _LENGTH = struct.Struct("!Q")
 
 
@@ -49,7 +51,8 @@ class Link:
 
     def send(self, header: Mapping[str, Any], tensors: Sequence[Tensor] = ()) -> None:
         """Send a message. If that fails the link ends, which both listeners then hear of."""
-        buffers = [_bytes_of(x.detach().cpu().resolve_conj().resolve_neg()) for x in tensors]
+        plain = (x.detach().cpu().resolve_conj().resolve_neg() for x in tensors)
+        buffers = [bytes_of(x.contiguous()) for x in plain]
         types = [(str(x.dtype).removeprefix("torch."), x.shape) for x in tensors]
         text = json.dumps([header, types]).encode()
         with self._sending:
@@ -76,7 +79,7 @@ class Link:
         header, types = json.loads(text)
         tensors = [torch.empty(shape, dtype=getattr(torch, t), device="cpu") for t, shape in types]
         for tensor in tensors:
-            self._fill(_bytes_of(tensor))
+            self._fill(bytes_of(tensor))
         return Message(header, tensors)
 
     def _fill(self, buffer: memoryview) -> None:
@@ -84,11 +87,6 @@ class Link:
             if not (count := self._connection.recv_into(buffer)):
                 raise ConnectionResetError
             buffer = buffer[count:]
-
-
-def _bytes_of(x: Tensor) -> memoryview:
-    flat = x.contiguous().as_strided([x.numel()], [1])
-    return flat.view(torch.uint8).numpy().data
 
 
 def _close_in_child() -> None:

@@ -23,7 +23,7 @@ from fxvae.errors import InputError
 from fxvae.integrations.holders import models_of
 from fxvae.integrations.methods import MethodWrapper
 from fxvae.integrations.offloading import hook_attributes
-from fxvae.ir.fingerprint import fingerprints, in_memory_order
+from fxvae.ir.fingerprint import weight_fingerprints
 from fxvae.serving import wire
 from fxvae.support._torch.dispatch import version_of
 from fxvae.support._torch.modules import BOOKKEEPING, CODE_TABLES, TENSOR_TABLES
@@ -290,7 +290,7 @@ def _tensors_of(leaf: Any) -> list[Tensor]:
 
 def _fingerprints(tensors: Sequence[Tensor]) -> list[str]:
     with torch.no_grad():
-        return fingerprints(map(in_memory_order, tensors))
+        return weight_fingerprints(tensors)
 
 
 def _refusal(path: Sequence[str], theirs: Any, ours: Sequence[Any]) -> InputError:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxvae.ir.fingerprint import fingerprints, in_memory_order
+from fxvae.ir.fingerprint import weight_fingerprints
 from fxvae.lower.prologue import Recipe
 from fxvae.support._torch.dispatch import version_of
 from fxvae.targets import Runner
@@ -65,9 +65,7 @@ class PreparedWeights:
 
     def _checked(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         sources = [inputs[place] for place in self._sources]
-        found = (
-            fingerprints(map(in_memory_order, sources)) if self._is_checked else [""] * len(sources)
-        )
+        found = weight_fingerprints(sources) if self._is_checked else [""] * len(sources)
         versions = zip(map(version_of, sources), found, strict=True)
         stamps = dict(zip(self._sources, versions, strict=True))
         places = dict(zip(self._sources, map(_place, sources), strict=True))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from torch import Tensor
+
 from fxvae.ir.digest import digest
+from fxvae.ir.fingerprint import weight_fingerprints
 from fxvae.ir.types import TensorType
 from fxvae.options import OPTIONS, Options
 from fxvae.runtime.rng import Generators
@@ -63,8 +66,8 @@ class CallChecks:
         self._facts = option_facts(options) | {"a graph break": str(has_graph_break)}
         self._weights = {place: f"the weights {name}" for place, name in weights.items()}
         self._checked_weights = {} if self._mode == "trust" else self._weights
-        #: The address and version of each weight, and the digest of their values at that time.
-        self._known_weights: tuple[Hashable, str] = None, ""
+        #: The stamps that the weights had when all ranks were last found to agree.
+        self._agreed: Hashable = None
         self._warned: set[str] = set()
 
     def broadcast_inputs(self, values: Values) -> list[int]:
@@ -84,9 +87,8 @@ class CallChecks:
         types = {i: f"{TensorType.of(inputs[i])} ({inputs[i].device.type})" for i in data}
         facts = self._facts | {f"the dtype and shape of {data[i]}": types[i] for i in data}
         facts |= {f"sharded input {n}": name for n, name in enumerate(values.state.values())}
-        versions, weights = self._known_weights
-        is_known = model is not None and versions == self._weight_versions(values)
-        own = digest([model, weights]) if is_known else None, self._data_digest(values), origin
+        is_known = model is not None and self._agreed == self._weight_stamps(values)
+        own = digest([model]) if is_known else None, self._data_digest(values), origin
         models, digests, origins = zip(*values.sync.agree(facts, self._advice, own), strict=True)
         if len(set(digests)) > 1:
             values.agree(self._data_values(values), self._advice)
@@ -95,13 +97,14 @@ class CallChecks:
     def check_model(self, values: Values, model: Facts) -> None:
         """Compare the plans and the weights, after any rank has compiled or changed a weight."""
         weights = {i: name for i, name in self._checked_weights.items() if i not in values.state}
-        own = digest(values.fingerprints(weights))
-        self._known_weights = self._weight_versions(values), own
-        programs, found = zip(*values.sync.share([digest([model]), own]), strict=True)
+        own = digest([model]), digest(weight_fingerprints([values.inputs[i] for i in weights]))
+        self._agreed = None
+        programs, found = zip(*values.sync.share(own), strict=True)
         if len(set(programs)) > 1:
             values.sync.agree({**model, **values.facts(weights)}, _SAME_MODEL)
-        if len(set(found)) > 1:
+        if len(set(found)) > 1:  # They may only lie differently in memory.
             values.agree(weights, _SAME_MODEL)
+        self._agreed = self._weight_stamps(values)
 
     def check_request(self, values: Values, origin: CallOrigin) -> None:
         """Look for ranks that hold different requests, if threads call and values go unchecked.
@@ -144,6 +147,9 @@ class CallChecks:
             return digest(Generators(device).state() for device in devices)
         return ""
 
-    def _weight_versions(self, values: Values) -> Hashable:
-        weights = (values.inputs[i] for i in self._checked_weights if i not in values.state)
-        return tuple((x.data_ptr(), version_of(x)) for x in weights)
+    def _weight_stamps(self, values: Values) -> Hashable:
+        """Return what changes with any weight. Only its contents show a write through ``.data``."""
+        weights = [values.inputs[i] for i in self._checked_weights if i not in values.state]
+        if self._options.weight_cache == "frozen":
+            return tuple((x.data_ptr(), version_of(x)) for x in weights)
+        return tuple(zip(weight_fingerprints(weights), map(Tensor.stride, weights), strict=True))

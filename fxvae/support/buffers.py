@@ -1,0 +1,21 @@
+"""The memory of a tensor, as a Python buffer."""
+
+from __future__ import annotations
+
+import ctypes
+
+from torch import Tensor
+
+from fxvae.errors import InputError
+
+
+def bytes_of(x: Tensor) -> memoryview:
+    """Return the bytes of a contiguous tensor on the CPU, which the view keeps alive.
+
+    ``x.numpy()`` would mark its storage as fixed for good, and FSDP resizes that of its weights.
+    """
+    if x.untyped_storage().nbytes() < x.nbytes:
+        raise InputError("The memory of a tensor has been freed, as FSDP does between its calls.")
+    array = (ctypes.c_char * x.nbytes).from_address(x.data_ptr())
+    vars(array)["tensor"] = x
+    return memoryview(array).cast("B")
