@@ -28,8 +28,10 @@ class Explanation:
     Work and traffic are counted from the plan. Memory and time are predictions.
     """
 
-    def __init__(self, partitions: Sequence[PartitionedProgram]) -> None:
-        self._partitions = partitions
+    def __init__(
+        self, partitions: Sequence[PartitionedProgram], remarks: Sequence[str] = ()
+    ) -> None:
+        self._partitions, self._remarks = partitions, tuple(remarks)
         # The chunks of a long clip repeat, so each plan is looked at once, and counted.
         counts = Counter(map(id, partitions))
         self._distinct = list({id(each): each for each in partitions}.values())
@@ -138,7 +140,7 @@ class Explanation:
     @property
     def notes(self) -> list[str]:
         """Lines on algorithms, kernels, prepared weights, sharded tensors and graph breaks."""
-        lines = [self._convolutions, self._code]
+        lines = [self._convolutions, self._code, *self._remarks]
         if prepared := max(self.prepared_weights):
             lines.append(f"Prepared weights: {in_bytes(prepared)} a rank, kept between calls.")
         if most := max(len(plan.holdings) for plan in self._plans):

@@ -18,7 +18,7 @@ from fxvae.capture.direct import record
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.errors import CaptureError, FxvaeWarning, InputError
-from fxvae.integrations.holders import modules_of
+from fxvae.integrations.sandbox import Sandbox
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
@@ -27,9 +27,8 @@ from fxvae.partition.split_dims import with_dims_for
 from fxvae.partitioned import PartitionedProgram
 from fxvae.pipeline import partition, plan_program
 from fxvae.runtime.audit import warn_of_plan
-from fxvae.support._torch.dispatch import FakeTensor, tree_map
+from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
-from fxvae.support.snapshot import Snapshot, unchanged
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,7 @@ def trace(
     uncached = replace(options, weight_cache="off", state="whole")
     graph_break, failure = dynamo_errors()
     try:
-        with unchanged(modules_of(models)):
-            traced = _by_dynamo(fn, example, world_size, uncached)
+        traced = _by_dynamo(Sandbox(fn, models).copy(), example, world_size, uncached)
     except graph_break as error:
         if options.strategy == "overlap":
             raise CaptureError(
@@ -169,11 +167,12 @@ def _directly(
     models: Sequence[nn.Module],
 ) -> Traced:
     """Run the function's Python once, which passes what only breaks Dynamo's graphs."""
-    name, modules = owners.function_name(fn), modules_of(models)
+    name = owners.function_name(fn)
     try:
-        with unchanged(modules), torch.no_grad():
-            recording = record(fn, example.args, example.kwargs, has_rule, models)
-            stashed = sum(isinstance(x, FakeTensor) for x in Snapshot(modules).tensors.values())
+        with torch.no_grad():
+            recording, state = Sandbox(fn, models).run(
+                lambda copy: record(copy, example.args, example.kwargs, has_rule, models)
+            )
     except CaptureError as error:
         raise CaptureError(
             f"Cannot export {name}: {str(error).rstrip('.')}. That is a graph break which an "
@@ -184,7 +183,7 @@ def _directly(
         raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
     inputs, program = _with_values(recording.inputs), recording.program
     planned = plan_program(program, recording.results, world_size, with_dims_for(program, options))
-    return Traced(example, planned, inputs, recording.outputs, recording.result, stashed)
+    return Traced(example, planned, inputs, recording.outputs, recording.result, len(state))
 
 
 def _with_values(inputs: list[Tensor]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.explanation import Explanation
 from fxvae.integrations.clips import Clips
 from fxvae.integrations.methods import SplitMethod
-from fxvae.integrations.replay import find_replay
+from fxvae.integrations.replay import Traced, find_replay
 from fxvae.options import Options
 from fxvae.partitioned import PartitionedProgram
 from fxvae.pipeline import partition
@@ -60,14 +60,18 @@ def explain_method(
 ) -> Explanation:
     """Plan a call of ``owner``'s method as ``parallelize`` would make it."""
     with torch.no_grad():
-        found = find_replay(Clips(fn, owner, options), args, {})
-    if found is None:
-        return _explain(fn, args, world_size, options)
-    return Explanation(plan_chunks(found.chunks, world_size, options))
+        way = find_replay(Clips(fn, owner, options), args, {}, is_report=True)
+    if isinstance(way, Traced):
+        return _explain(fn, args, world_size, options, way.remarks)
+    return Explanation(plan_chunks(way.plan.chunks, world_size, options))
 
 
 def _explain(
-    fn: Callable[..., Any], args: Sequence[Any], world_size: int, parsed: Options
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    world_size: int,
+    parsed: Options,
+    remarks: Sequence[str] = (),
 ) -> Explanation:
     partitions = []
 
@@ -81,7 +85,7 @@ def _explain(
 
     visit = with_state(("planned", world_size), parsed, step)
     map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed))
-    return Explanation(tuple(partitions))
+    return Explanation(tuple(partitions), remarks)
 
 
 def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Any:

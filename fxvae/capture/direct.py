@@ -1,7 +1,7 @@
 """Captures a function by running it once under the recorder, without Dynamo.
 
 Logging, context variables and progress bars simply run, so there are no graph breaks. But there are
-no guards either: the caller must know when the Python state that the function reads has changed.
+no guards either: a dry run tells whether the function still does the same.
 """
 
 from __future__ import annotations
@@ -46,7 +46,6 @@ _PLUMBING = (f"{torch.__path__[0]}/", f"{PurePath(__file__).parents[1]}/")
 class Recording:
     program: Program
     results: Results
-    #: The program's inputs: the tensors among the arguments, and then all others that it reads.
     inputs: list[Tensor]
     #: What the function returned. The fake tensors in it are the ``outputs``.
     result: Any
@@ -56,10 +55,16 @@ class Recording:
 @contextmanager
 def pretending() -> Iterator[None]:
     """Run the model's code on tensors that have no values. Composite ops then arrive whole."""
-    token = _is_pretending.set(True)
+    token, records_gradients = _is_pretending.set(True), torch.is_grad_enabled()
     try:
         with as_if_compiling(), restoring_modes(), torch.inference_mode(), untracked_views():
+            torch.set_grad_enabled(records_gradients)  # No op heeds it here, but the model may ask.
             yield
+    except DATA_DEPENDENT_ERRORS as error:
+        place = user_place(traceback.extract_tb(error.__traceback__))
+        raise CaptureError(
+            f"the code at {place} needs the values of a tensor, to branch on or as a number"
+        ) from None
     finally:
         _is_pretending.reset(token)
 
@@ -74,34 +79,33 @@ def record(
     kwargs: Mapping[str, Any],
     has_rule: Callable[[OpOverload], bool],
     models: Sequence[nn.Module],
+    weights: Sequence[Tensor] = (),
 ) -> Recording:
     """Capture one call, which computes nothing. The ``models`` name its weights and layers.
 
-    The function may store fake tensors. It is for the caller to undo that.
+    The program's inputs are the tensors among the arguments, the ``weights``, and then any others
+    that it reads. The function may store fake tensors, so give it a sandbox.
     """
     recorder = _Recorder(has_rule, models)
-    try:
-        with pretending(), FakeTensorMode(allow_non_fake_inputs=True):
-            args, kwargs = tree_map(recorder.stand_in, (args, kwargs))
-            arguments = len(recorder.inputs)
-            with recorder:
-                result = fn(*args, **kwargs)
-            outputs: list[Tensor] = [x for x in tensors_in(result) if isinstance(x, FakeTensor)]
-            inputs = [recorder.alias(fake) for _, fake in recorder.inputs.values()]
-            mutated = tuple(i for i, each in enumerate(inputs) if each.node.op != "placeholder")
-            returned = [(recorder.alias(x), False) for x in outputs]
-            bases, tensors = find_bases(returned, inputs, Sharing.NONE, exact_strides=False)
-            aliases = [*(inputs[place] for place in mutated), *bases]
-            recorder.graph.output(tuple(map(recorder.read, aliases)))
-    except DATA_DEPENDENT_ERRORS as error:
-        place = user_place(traceback.extract_tb(error.__traceback__))
-        raise CaptureError(
-            f"the code at {place} needs the values of a tensor, to branch on or as a number"
-        ) from None
+    with pretending(), FakeTensorMode(allow_non_fake_inputs=True):
+        args, kwargs = tree_map(recorder.stand_in, (args, kwargs))
+        arguments = len(recorder.inputs)
+        for weight in weights:
+            recorder.stand_in(weight)
+        with recorder:
+            result = fn(*args, **kwargs)
+        outputs: list[Tensor] = [x for x in tensors_in(result) if isinstance(x, FakeTensor)]
+        inputs = [recorder.alias(fake) for _, fake in recorder.inputs.values()]
+        mutated = tuple(i for i, each in enumerate(inputs) if each.node.op != "placeholder")
+        returned = [(recorder.alias(x), False) for x in outputs]
+        bases, tensors = find_bases(returned, inputs, Sharing.NONE, exact_strides=False)
+        aliases = [*(inputs[place] for place in mutated), *bases]
+        recorder.graph.output(tuple(map(recorder.read, aliases)))
     recorder.graph.eliminate_dead_code()
     program = Program(
         recorder.graph,
-        recorder.constants,
+        # A constant may share its memory with an array that the user goes on to change.
+        {k: x.clone() if isinstance(x, Tensor) else x for k, x in recorder.constants.items()},
         activations=tuple(place < arguments for place in range(len(inputs))),
         mutated=mutated,
         dim_orders=tuple(alias.memory.dim_order for alias in aliases),

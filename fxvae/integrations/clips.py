@@ -2,192 +2,149 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fxvae.capture.direct import record
-from fxvae.capture.rehearsal import Rehearsal, rehearse
-from fxvae.capture.subclasses import unwrapped
-from fxvae.errors import CaptureError
-from fxvae.integrations.holders import models_of, modules_of
+from fxvae.capture.direct import Recording, record
+from fxvae.capture.dry_run import DryRun, Op
+from fxvae.integrations.clip_call import ClipCall
+from fxvae.integrations.guard import Guard
+from fxvae.integrations.holders import models_of
+from fxvae.integrations.memo import Memo
+from fxvae.integrations.sandbox import Outcome, Sandbox, Stateful, giving_reasons
 from fxvae.ir.metadata import type_of
-from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
-from fxvae.runtime import plan_cache
 from fxvae.runtime.chunked import ChunkedFunction, Clip
 from fxvae.runtime.modes import apply_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.streaming.chunks import Chunks, NotCausal, cut_into_chunks
-from fxvae.support._torch.dispatch import tree_flatten, tree_unflatten
+from fxvae.streaming.repetition import continues
 from fxvae.support.progress import announce
-from fxvae.support.snapshot import Path, Snapshot, unchanged
 from fxvae.support.trees import tensors_in
 
-T = TypeVar("T")
-
-#: The chunks of a short clip. Wan's fourth is the first that repeats, and its state lasts for two.
+#: The passes of a short clip. Wan's fourth is the first that repeats, and its state lasts for two.
 SHORT = 8
 
 
-@dataclass(frozen=True)
-class Call:
-    """The arguments of a call, the first tensor of which has frames along ``dim``."""
+class Passes(NamedTuple):
+    """How many frames a model's loop takes in its first pass, and in each later one."""
 
-    leaves: list[Any]
-    structure: Any
-    dim: int
+    first: int = 1
+    stride: int = 1
 
-    @staticmethod
-    def of(args: Sequence[Any], kwargs: Mapping[str, Any], *, dim: int = -3) -> Call | None:
-        leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
-        first = next((x for x in leaves if isinstance(x, Tensor)), None)
-        if first is None or first.ndim < 4 or not -first.ndim <= dim < first.ndim:
-            return None
-        return Call(leaves, structure, dim % first.ndim)
+    def frames(self, count: int) -> int:
+        return self.first + (count - 1) * self.stride
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [x for x in self.leaves if isinstance(x, Tensor)]
-
-    @property
-    def frames(self) -> int:
-        return self.tensors[0].shape[self.dim]
-
-    def with_frames(self, frames: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return arguments for another length. Their tensors are all distinct, and blank."""
-        blanks = iter([type_.empty() for type_ in self.types(frames)])
-        leaves = [next(blanks) if isinstance(x, Tensor) else x for x in self.leaves]
-        args, kwargs = tree_unflatten(leaves, self.structure)
-        return args, kwargs
-
-    def types(self, frames: int) -> list[TensorType]:
-        first, *others = map(TensorType.of, self.tensors)
-        shape = *first.shape[: self.dim], frames, *first.shape[self.dim + 1 :]
-        return [replace(first, shape=shape), *others]
-
-    @property
-    def kind(self) -> Hashable:
-        """Equal for calls that differ only in their values and their length."""
-        device = self.tensors[0].device.type
-        casts = device != "meta" and torch.is_autocast_enabled(device)
-        others = repr([x for x in self.leaves if not isinstance(x, Tensor)])
-        autocast = casts and torch.get_autocast_dtype(device)
-        return self.structure, self.dim, *self.types(0), others, autocast
+    def fewest(self) -> list[int]:
+        """The lengths of clip, the shortest first, one of which may show all the loop's code."""
+        return [self.frames(count) for count in range(1, SHORT // 2 + 1)]
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """A call on a short clip, as chunks."""
+    """A call on a short clip, as chunks. Their inputs are its tensors and its dry run's weights."""
 
     chunks: Chunks
     function: ChunkedFunction
-    #: What it returned, with a fake tensor in place of each result.
-    result: Any
-    #: Each weight, as its path in a snapshot and its number within that tensor, or else as itself.
-    sources: Sequence[tuple[Path, int] | Tensor]
-    weight_types: Sequence[TensorType]
 
-    def weights(self, snapshot: Snapshot) -> list[Tensor]:
-        """Return the weights as they are now. Offloading replaces them for each call."""
-        return [
-            x if isinstance(x, Tensor) else unwrapped([snapshot.tensor(x[0])])[x[1]]
-            for x in self.sources
-        ]
+
+class _Loop(NamedTuple):
+    """The ops of clips with one pass less than :data:`SHORT` and with that many, and the chunks."""
+
+    shorter: Sequence[Op]
+    short: Sequence[Op]
+    recorded: Recorded
 
 
 class Clips:
-    """The recordings of one method of ``owner``, as many as the process keeps plans."""
+    """The recordings of one method of ``owner``. All that it cannot record raises ``NotCausal``."""
 
     def __init__(
         self, method: Callable[..., Any], owner: Any, options: Options, mode: str = "default"
     ) -> None:
-        self.options, self._mode = options, mode
-        self._method, self.owner = method, owner
-        self._known: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
-
-    def snapshot(self) -> Snapshot:
-        with self._lock:  # Another thread may be recording.
-            return Snapshot(self._owners())
-
-    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Return what ``make`` gave for ``key``, which must hold the key of a snapshot."""
-        with self._lock:
-            if key in self._known:
-                found: T = self._known.pop(key)
-            else:
-                with heartbeat.compiling():
-                    found = make()
-            self._known[key] = found
-            # Each size has a short recording, and a verdict for each way that it is used.
-            for oldest in list(self._known)[: -2 * plan_cache.limit()]:
-                del self._known[oldest]
-            return found
+        self.owner, self.options, self._mode = owner, options, mode
+        self.sandbox = Sandbox(method, owner)
+        self.guard = Guard(method, self.sandbox)
+        #: What has been worked out from dry runs, by their keys.
+        self.memo = Memo()
 
     def clear(self) -> None:
-        with self._lock:
-            self._known.clear()
+        self.guard.clear()
+        self.memo.clear()
 
-    def rehearse(self, call: Call, frames: int) -> Rehearsal:
-        with self._lock, unchanged(self._owners()):
-            return rehearse(self._method, *call.with_frames(frames))
+    def dry_run(self, call: ClipCall, frames: int) -> Outcome:
+        with heartbeat.compiling():
+            return self.sandbox.dry_run(*call.with_frames(frames))
 
-    def record(self, call: Call, lengths: Sequence[int], settings: Hashable) -> Recorded:
-        """Return the chunks of a clip that comes in ``lengths``, or raise ``NotCausal``."""
-        key = "recording", settings, call.kind, *lengths
-        return self.remembered(key, lambda: self._record(call, lengths))
+    def repeating(
+        self, call: ClipCall, passes: Passes, whole: DryRun, count: int
+    ) -> Recorded | None:
+        """Return the chunks of a short clip, if the ``whole`` of ``count`` passes repeats them."""
+        key = "loop", call.kind, passes, *((x.stride(), x.device) for x in whole.weights)
+        # Ops that continue a known loop are that loop, whatever has been done to the model since.
+        known: _Loop | None = self.memo.get(key)
+        if known and continues(known.shorter, known.short, whole.ops, count - SHORT):
+            return known.recorded
 
-    def _record(self, call: Call, lengths: Sequence[int]) -> Recorded:
+        # The third run rules out a loop whose passes are longer, and costs less than a recording.
+        counts = SHORT - 1, SHORT, SHORT + 1
+        shorter, short, longer = (self.dry_run(call, passes.frames(n)).run for n in counts)
+        others = (longer, 1), (whole, count - SHORT)
+        if not all(continues(shorter.ops, short.ops, run.ops, more) for run, more in others):
+            return None
+        recorded = self.record(call, passes, SHORT, short)
+        if recorded.chunks.cycle is None:
+            return None
+        # A size may grow with the clip. Only the chunks show whether a frame's values depend on it.
+        if not recorded.chunks.extends(self.record(call, passes, SHORT - 1, shorter).chunks):
+            raise NotCausal("what it does with a frame depends on the length of the clip")
+        return self.memo.put(key, _Loop(shorter.ops, short.ops, recorded)).recorded
+
+    def record(self, call: ClipCall, passes: Passes, count: int, run: DryRun) -> Recorded:
+        """Return the chunks of a clip of ``count`` passes, of which ``run`` is the dry run."""
+        key = "recording", run.key, call.dim, passes, count
+        return self.memo.made(key, lambda: self._record(call, passes, count, run))
+
+    def check_causal(self, call: ClipCall) -> None:
+        """Raise unless a short clip can run frame by frame."""
+        try:
+            run = self.dry_run(call, SHORT).run
+        except Stateful as refusal:
+            run = refusal.run  # A layer that mixes frames is the better reason, so look for one.
+        self.record(call, Passes(), SHORT, run)
+
+    def _record(self, call: ClipCall, passes: Passes, count: int, run: DryRun) -> Recorded:
         announce("tracing")
-        args, kwargs = call.with_frames(sum(lengths))
-        with unchanged(self._owners()) as before:
-            try:
-                recording = record(self._method, args, kwargs, has_rule, models_of(self.owner))
-            except CaptureError as error:
-                raise NotCausal(str(error).rstrip(".")) from None
-            is_stateful = before.has_changed() or self._differs_next_time(call, lengths, before)
+        frames, models = passes.frames(count), models_of(self.owner)
+        args, kwargs = call.with_frames(frames)
+
+        def recorded(method: Callable[..., Any]) -> Recording:
+            with giving_reasons():
+                return record(method, args, kwargs, has_rule, models, run.weights)
+
+        with heartbeat.compiling():
+            recording, _ = self.sandbox.run(recorded)
         if not recording.outputs or len(tensors_in(recording.result)) != len(recording.outputs):
             raise NotCausal("it returns something other than frames")
-        program, count = recording.program, len(call.tensors)
+        program, given = recording.program, len(call.tensors)
+        if len(recording.inputs) != given + len(run.weights):
+            raise NotCausal("it reads other tensors each time that it runs")
         convolutions = program.graph.find_nodes(
             op="call_function", target=torch.ops.aten.convolution.default
         )
         for x, weight in (map(type_of, node.all_input_nodes[:2]) for node in convolutions):
             if x.dtype != weight.dtype:
                 raise NotCausal(f"it would convolve {x} with weights of {weight}")
-        paths = {
-            id(x): (path, number)
-            for path, tensor in before.tensors.items()
-            for number, x in enumerate(unwrapped([tensor]))
-        }
-        weights, names = recording.inputs[count:], [node.name for node in program.inputs]
-        chunks = cut_into_chunks(program, 0, call.dim, lengths)
-        if is_stateful:
-            raise NotCausal("it changes the model's own state, which a later call may read")
+        lengths: Sequence[int] = [passes.first, *[passes.stride] * (count - 1)]
+        with heartbeat.compiling():
+            chunks = cut_into_chunks(program, 0, call.dim, lengths)
+        if self.dry_run(call, frames).run.key != run.key:
+            raise NotCausal("it does something else each time that it runs")
         options = apply_mode(self.options, self._mode, program.device)
-        return Recorded(
-            chunks,
-            ChunkedFunction(options, Clip(0, call.dim), dict(list(enumerate(names))[count:])),
-            recording.result,
-            [paths.get(id(x), x) for x in weights],
-            list(map(TensorType.of, weights)),
-        )
-
-    def _differs_next_time(self, call: Call, lengths: Sequence[int], before: Snapshot) -> bool:
-        """Whether the attributes that a first call has added matter to a second."""
-        if (after := Snapshot(self._owners())).values == before.values:
-            return False
-        second = rehearse(self._method, *call.with_frames(sum(lengths[:2])))
-        has_changed = after.has_changed()
-        before.restore()
-        return has_changed or second.ops != self.rehearse(call, sum(lengths[:2])).ops
-
-    def _owners(self) -> list[Any]:
-        modules = modules_of(models_of(self.owner))
-        return modules if self.owner in modules else [self.owner, *modules]
+        names = {place: node.name for place, node in enumerate(program.inputs) if place >= given}
+        return Recorded(chunks, ChunkedFunction(options, Clip(0, call.dim), names))

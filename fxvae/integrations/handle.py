@@ -29,8 +29,6 @@ from fxvae.serving.roles import Role
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
 from fxvae.support.once import warn_once
 
-USUAL_METHODS = ("decode", "encode")
-
 
 class Handle:
     """Controls a parallelized VAE. As a context manager, it calls :meth:`remove` on exit."""
@@ -41,9 +39,9 @@ class Handle:
         options: Mapping[str, Any],
         in_pipeline: bool,
         *,
-        methods: Sequence[str] = USUAL_METHODS,
-        pipeline_type: type = object,
-        role: Role | None = None,
+        methods: Sequence[str],
+        pipeline_type: type,
+        role: Role | None,
     ) -> None:
         self._vae = vae
         self._in_pipeline = in_pipeline
@@ -53,7 +51,7 @@ class Handle:
         self._methods: dict[str, SplitMethod | LeaderMethod] = {}
         with ExitStack() as changes:
             changes.callback(use_python_scalars(vae))
-            for name in (name for name in methods if hasattr(vae, name)):
+            for name in methods:
                 self._methods[name] = method = self._wrapper(name, options)
                 replace(changes, vae, name, method)
                 changes.callback(method.remove)

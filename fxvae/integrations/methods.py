@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from fxvae.capture.direct import is_pretending
-from fxvae.errors import InputError
+from fxvae.errors import InputError, OptionError
 from fxvae.integrations.clips import Clips
 from fxvae.integrations.generators import resumed_by
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.integrations.layers import Layers
 from fxvae.integrations.offloading import like_weights, weights_in_place
-from fxvae.integrations.replay import find_replay
+from fxvae.integrations.replay import Replay, Traced, find_replay
 from fxvae.integrations.signatures import signature_of
 from fxvae.integrations.stream import LocalStream
 from fxvae.integrations.traces import Trace, Traces
@@ -28,11 +29,10 @@ from fxvae.runtime.audit import Audit, auditing
 from fxvae.runtime.compiled_function import real_state
 from fxvae.runtime.dispatch import whole_call
 from fxvae.runtime.modes import parse_with_mode
-from fxvae.runtime.observation import Observation, observing
+from fxvae.runtime.observation import Observation, observing, remark
 from fxvae.runtime.state import State
 from fxvae.runtime.sync.groups import find_group
 from fxvae.support._torch.dispatch import tree_map
-from fxvae.support._torch.modules import hook_counts
 
 _is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
 
@@ -42,10 +42,26 @@ class MethodWrapper:
 
     def __init__(self, owner: Any, name: str) -> None:
         present = getattr(owner, name)
-        #: The original method. ``explain``, ``simulate``, ``export`` and ``diff`` trace this one.
-        self.unsplit: Callable[..., Any] = getattr(present, "unsplit", present)
-        functools.update_wrapper(self, self.unsplit, updated=())  # type: ignore[arg-type]
         self.owner, self._name = owner, name
+        method: Callable[..., Any] = getattr(present, "unsplit", present)
+        function = inspect.getattr_static(type(owner), name, None)
+        is_inherited = isinstance(function, FunctionType) and method == MethodType(function, owner)
+        #: None for a method of the class, which is looked up again, as it may be patched later.
+        self.own_method = None if is_inherited else method
+        functools.update_wrapper(self, method, updated=())  # type: ignore[arg-type]
+
+    @property
+    def unsplit(self) -> Callable[..., Any]:
+        """The original method, which ``explain``, ``simulate``, ``export`` and ``diff`` trace."""
+        if self.own_method is None:
+            return MethodType(getattr(type(self.owner), self._name), self.owner)
+        return self.own_method
+
+    def call_unsplit(self, *args: Any, **kwargs: Any) -> Any:
+        """Call :attr:`unsplit`, in a way that Dynamo can trace."""
+        if self.own_method is None:
+            return getattr(type(self.owner), self._name)(self.owner, *args, **kwargs)
+        return self.own_method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Give a copy of the VAE its own plain method, and not one that runs on our weights."""
@@ -78,8 +94,10 @@ class SplitMethod(MethodWrapper):
         if is_led and self._is_generator:
             options = {**options, "output": "all"}
         self._options, mode = parse_with_mode(options)
-        self._traces = Traces(self.unsplit, name, options, is_led)
-        self.clips = Clips(self.unsplit, owner, self._options, mode)
+        self._new_traces = functools.partial(Traces, name=name, options=options, is_led=is_led)
+        self._new_clips = functools.partial(Clips, owner=owner, options=self._options, mode=mode)
+        self._method = self.unsplit
+        self._traces, self._clips = self._new_traces(self._method), self._new_clips(self._method)
         self._layers = Layers()
         #: It is held for the sake of the gathers that it has compiled.
         self._state: State | None = None
@@ -87,14 +105,14 @@ class SplitMethod(MethodWrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not self._is_generator and in_split_call():
-            return self.unsplit(*args, **kwargs)  # It is part of the calling method's graph.
+            return self.call_unsplit(*args, **kwargs)  # It is part of the calling method's graph.
         return self._call(args, kwargs)
 
     def remove(self) -> None:
         """Free all that was compiled. Callers that still hold this get the plain method."""
         self._is_removed = True
         self._traces.clear()
-        self.clips.clear()
+        self._clips.clear()
         self._state = None
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
@@ -103,14 +121,16 @@ class SplitMethod(MethodWrapper):
             return self.unsplit(*args, **kwargs)
         if self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.
-        modules, seen = modules_of(models_of(self.owner)), Observation()
-        audit = Audit(self._title, sees_layers=True)
+        seen, audit = Observation(), Audit(self._title, sees_layers=True)
         with self._calling(args, kwargs, seen, audit) as (args, kwargs):
-            if replay := None if self._is_generator else find_replay(self.clips, args, kwargs):
-                result = replay.run()
+            way = Traced() if self._is_generator else find_replay(self._clips, args, kwargs)
+            if isinstance(way, Replay):
+                result = way.run(self._options)
             else:
-                trace = self._traces.of_call((args, kwargs), hook_counts(modules))
-                result = (self.unsplit if self._is_generator else trace.call)(*args, **kwargs)
+                remark(way.remarks)
+                trace = self._traces.of_call((args, kwargs))
+                with self._compiling_layers():
+                    result = (self._method if self._is_generator else trace.call)(*args, **kwargs)
                 if inspect.isgenerator(result):
                     audit.expects_graph = False
                     return self._items(result, trace, seen)
@@ -125,7 +145,9 @@ class SplitMethod(MethodWrapper):
                 args, kwargs, Observation(), Audit(self._title, expects_graph=False)
             )
 
-        stream = LocalStream(self.clips, self._title, dim, calling)
+        if self._options.strategy != "exact":
+            raise OptionError('A stream is exact, so it cannot take strategy="overlap".')
+        stream = LocalStream(lambda: self._clips, self._title, dim, calling)
         if self._name == "decode":
             stream.try_model(self.owner, like_weights(models_of(self.owner)))
         return stream
@@ -135,13 +157,19 @@ class SplitMethod(MethodWrapper):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], seen: Observation, audit: Audit
     ) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
         """Set up a call, and yield its arguments as they are passed on."""
+        if (method := self.unsplit) != self._method:  # Its class has been patched.
+            self._traces, self._clips = self._new_traces(method), self._new_clips(method)
+            self._method = method
         # Dynamo traces again for each way to spell the same arguments, so there is only one.
-        bound = self.__signature__.bind(*args, **kwargs)
+        bound = signature_of(method).bind(*args, **kwargs)
         bound.apply_defaults()
         self._report(seen)
         with self._splitting(seen, audit) as device:
             given = bound.args, bound.kwargs
             yield given if device is None else send_to_device(given, device)
+
+    def _compiling_layers(self) -> AbstractContextManager[None]:
+        return self._layers.compilable(modules_of(models_of(self.owner)))
 
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, seen: Observation
@@ -156,7 +184,7 @@ class SplitMethod(MethodWrapper):
         def resume(step: Callable[[], Any]) -> Any:
             is_first = seen.explanation is None
             audit = Audit(self._title, sees_layers=True, is_item=True, expects_graph=is_first)
-            with self._splitting(seen, audit):
+            with self._splitting(seen, audit), self._compiling_layers():
                 item, *rest = compiled(step)
                 return self._delivered(item), *rest
 
@@ -171,15 +199,13 @@ class SplitMethod(MethodWrapper):
     @contextmanager
     def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
         """Set up a split call, and yield the device that hooks would send its arguments to."""
-        models = models_of(self.owner)
         token = _is_inside.set(True)
         try:
             with (
                 whole_call(self._options),
                 observing(seen),
                 auditing(audit),
-                weights_in_place(models) as device,
-                self._layers.compilable(modules_of(models)),
+                weights_in_place(models_of(self.owner)) as device,
             ):
                 yield device
         finally:

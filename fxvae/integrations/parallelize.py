@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxvae.errors import InputError
-from fxvae.integrations.handle import USUAL_METHODS, Handle
+from fxvae.integrations.handle import Handle
 from fxvae.integrations.holders import COMPONENTS, first_weight, models_of
 from fxvae.integrations.torchrun import ensure_group
 from fxvae.runtime.modes import parse_with_mode
@@ -21,6 +21,7 @@ from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dynamo import uncompiled
 from fxvae.support.messages import spelling_hint
 
+_USUAL_METHODS = ("decode", "encode")
 #: The handle of each parallelized VAE, by the VAE's id. The VAE's methods keep it alive.
 _handles: WeakValueDictionary[int, Handle] = WeakValueDictionary()
 
@@ -107,7 +108,7 @@ def _find_vae(target: Any, named: Sequence[str] | None) -> tuple[Any, list[str]]
     # A pipeline may have a decode of its own, which does more than call the VAE.
     candidates = [target, *components] if isinstance(target, nn.Module) else [*components, target]
     found = [
-        (each, [name for name in named or USUAL_METHODS if callable(getattr(each, name, None))])
+        (each, [name for name in named or _USUAL_METHODS if callable(getattr(each, name, None))])
         for each in map(uncompiled, candidates)
         if hasattr(each, "__dict__") and not isinstance(each, type)
     ]

@@ -1,12 +1,13 @@
 """Runs a long clip through the chunks of a short one, so that start-up does not grow with it.
 
-Dynamo would trace every pass of the model's loop over frames. Here a rehearsal shows that the long
-clip only makes more passes, and a snapshot of the model's settings stands in for Dynamo's guards.
+Dynamo would trace every pass of the model's loop over frames. Here a dry run shows that the long
+clip only makes more passes, and a guard says for how long that holds.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,121 +15,155 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxvae.capture.dry_run import Blank, DryRun
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
-from fxvae.integrations.clips import SHORT, Call, Clips, Recorded
+from fxvae.integrations.clip_call import ClipCall
+from fxvae.integrations.clips import SHORT, Clips, Passes, Recorded
+from fxvae.integrations.derivatives import records_gradients
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.ir.metadata import type_of
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.chunked import Cursor, dense
-from fxvae.streaming.chunks import Chunk
-from fxvae.support._torch.modules import has_hooks
-from fxvae.support.snapshot import Snapshot
+from fxvae.streaming.chunks import Chunk, NotCausal
+from fxvae.support._torch.autograd import is_transformed
 from fxvae.support.trees import map_tensors, tensors_in
 from fxvae.targets import choose_compiler, frees_donations
 
-#: A clip of up to this many chunks is traced whole, which is then as quick.
+#: A clip of up to this many passes is traced whole, which is then as quick.
 _MOST_TRACED = 4
 #: The frames that a model's loop may take in each pass.
 _STRIDES = (1, 2, 4, 8, 16)
 _PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, Tensor)
+_TRAINS = "the call records gradients"
 
 
-class _Script(NamedTuple):
-    """What all calls of one kind and length have in common."""
+class ReplayPlan(NamedTuple):
+    """What all calls with one dry run have in common."""
 
     recorded: Recorded
+    passes: Passes
     chunks: Sequence[Chunk]
-    #: What such a call returns, in meta tensors.
-    result: Any
 
 
+class Traced(NamedTuple):
+    """A call that is not replayed."""
+
+    #: Why not. None where a replay would gain nothing, as for a picture or a short clip.
+    reason: str | None = None
+
+    @property
+    def remarks(self) -> list[str]:
+        return [f"The clip is traced whole, as {self.reason}."] if self.reason else []
+
+
+@dataclass(frozen=True)
 class Replay:
     """One call on a long clip."""
 
-    def __init__(self, script: _Script, call: Call, snapshot: Snapshot, options: Options) -> None:
-        self._recorded, self.chunks, self._result = script
-        self._inputs = [*call.tensors, *script.recorded.weights(snapshot)]
-        self._is_whole = options.output == "all"
+    plan: ReplayPlan
+    #: What the call returns, with blanks for its tensors.
+    result: Any
+    inputs: Sequence[Tensor]
 
-    def run(self) -> Any:
-        cursor = Cursor(
-            allocate=self._allocate if self._is_whole else partial(dense, self.chunks[0])
-        )
-        outputs = iter(self._recorded.function(self.chunks, self._inputs, cursor))
-        return map_tensors(lambda _: next(outputs), self._result)
+    def run(self, options: Options) -> Any:
+        chunks = self.plan.chunks
+        allocate = self._allocate if options.output == "all" else partial(dense, chunks[0])
+        outputs = iter(self.plan.recorded.function(chunks, self.inputs, Cursor(allocate=allocate)))
+        return map_tensors(lambda _: next(outputs), self.result)
 
     def _allocate(self, types: Sequence[TensorType]) -> list[Tensor]:
         """Make results that lie and share memory as they would on one device."""
-        buffers: dict[torch.UntypedStorage, Tensor] = {}
-        found = []
-        for like, type_ in zip(tensors_in(self._result), types, strict=True):
-            if (storage := like.untyped_storage()) not in buffers:
-                count = storage.nbytes() // type_.dtype.itemsize
-                buffers[storage] = torch.empty(count, dtype=type_.dtype, device=type_.device)
-            found.append(Strided.of(like).view_of(buffers[storage]).detach())
-        return found
+        blanks = [x for x in tensors_in(self.result) if isinstance(x, Blank)]
+        buffers: dict[int | str, Tensor] = {}
+        for x, type_ in zip(blanks, types, strict=True):
+            if x.storage_id not in buffers:
+                stop = max(Strided.of(y).stop for y in blanks if y.storage_id == x.storage_id)
+                count = -(-stop // type_.dtype.itemsize)
+                buffers[x.storage_id] = torch.empty(count, dtype=type_.dtype, device=type_.device)
+        return [Strided.of(x).view_of(buffers[x.storage_id]).detach() for x in blanks]
 
 
-def find_replay(clips: Clips, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Replay | None:
-    """Return how to replay a call. None if it must be traced whole."""
-    if (call := Call.of(args, kwargs)) is None or not _may_replay(clips, call):
-        return None
-    snapshot = clips.snapshot()
-    settings = snapshot.key()
+def find_replay(
+    clips: Clips, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_report: bool = False
+) -> Replay | Traced:
+    """Return how to make a call. For a report, nothing is set up for later calls."""
+    call = ClipCall.of(args, kwargs)
+    if call is None or call.frames <= _MOST_TRACED or not _has_video_layers(clips.owner):
+        return Traced()
+    if reason := _obstacle(clips.options, call):
+        return Traced(reason)
+    key, state = ("replay", call.kind, call.frames), clips.sandbox.state()
+    if found := clips.guard.find(key, call, state):
+        known, result = found.value
+        replay = Replay(known, result, [*call.tensors, *found.weights])
+        return Traced(_TRAINS) if records_gradients(replay.inputs) else replay
+    # Tracing whole is always right, so a refusal needs no guard. It stands until a change shows.
+    traced: Traced | None = clips.memo.get((key, state))
+    if traced is not None:
+        return traced
+    try:
+        outcome = clips.dry_run(call, call.frames)
+        run = outcome.run
+        if records_gradients(run.weights):
+            return Traced(_TRAINS)
+        plan = clips.memo.made(("plan", run.key), lambda: _plan(clips, call, run))
+        if isinstance(plan, ReplayPlan) and not is_report:
+            clips.guard.keep(
+                key, (plan, run.result), call, call.frames, outcome, plan.passes.fewest
+            )
+    except NotCausal as refusal:
+        plan = Traced(str(refusal))
+    if isinstance(plan, Traced):
+        return clips.memo.put((key, clips.sandbox.state()), plan)
+    if not is_report:
+        outcome.add_attributes()
+    return Replay(plan, run.result, [*call.tensors, *run.weights])
 
-    def find() -> _Script | None:
-        try:
-            return _find(clips, call, settings)
-        except Exception:  # Such as from code that needs values. Dynamo can run that.
-            return None
 
-    script = clips.remembered(("replay", settings, call.kind, call.frames), find)
-    return script and Replay(script, call, snapshot, clips.options)
+def _has_video_layers(owner: Any) -> bool:
+    return any(isinstance(each, nn.Conv3d) for each in modules_of(models_of(owner)))
 
 
-def _may_replay(clips: Clips, call: Call) -> bool:
-    """Whether nothing that is quick to see speaks against a replay."""
-    options, tensors = clips.options, call.tensors
-    modules = modules_of(models_of(clips.owner))
-    if call.frames <= _MOST_TRACED or not any(isinstance(each, nn.Conv3d) for each in modules):
-        return False
-    # A limit must also cover the whole result, of which no chunk's plan knows.
-    if options.memory_limit or options.strategy != "exact" or options.shapes != "generic":
-        return False
-    weights = (weight for module in modules for weight in module.parameters(recurse=False))
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors, *weights)):
-        return False
-    is_plain = all(isinstance(x, _PLAIN) and not isinstance(x, ShardedTensor) for x in call.leaves)
-    frees = frees_donations(options, choose_compiler(options, tensors[0].device))
-    return is_plain and frees and not has_hooks(modules)
+def _obstacle(options: Options, call: ClipCall) -> str | None:
+    """Return what rules out a replay, if that shows without running the model's code."""
+    if options.memory_limit:
+        return "memory_limit must also cover the whole result, of which no chunk's plan knows"
+    if options.strategy != "exact" or options.shapes != "generic":
+        return 'a replay needs strategy="exact" and shapes="generic"'
+    if not frees_donations(options, choose_compiler(options, call.tensors[0].device)):
+        return "its compiler would keep the state of two frames at once"
+    if records_gradients(call.tensors):
+        return _TRAINS
+    if any(isinstance(x, ShardedTensor) or is_transformed(x) for x in call.tensors):
+        return "an argument is sharded, or comes from a transform such as vmap"
+    odd = [x for x in call.leaves if not isinstance(x, _PLAIN)]
+    return f"it has an argument of type {type(odd[0]).__name__}" if odd else None
 
 
-def _find(clips: Clips, call: Call, settings: Hashable) -> _Script | None:
-    whole = clips.rehearse(call, call.frames)
+def _plan(clips: Clips, call: ClipCall, whole: DryRun) -> ReplayPlan | Traced:
+    """Find the passes of the model's loop."""
+    other = clips.dry_run(call, SHORT + (call.frames == SHORT)).run
+    if len(other.ops) == len(whole.ops):  # It has no loop, or few passes.
+        return Traced()
     for stride in _STRIDES:
-        first = stride + call.frames % stride
-        count = 1 + (call.frames - first) // stride
+        passes = Passes(stride + call.frames % stride, stride)
+        count = 1 + (call.frames - passes.first) // stride
         if count <= _MOST_TRACED:
-            return None
-        other = SHORT + (count == SHORT)
-        short = clips.rehearse(call, first + (other - 1) * stride)
-        if short.ops == whole.ops:  # It has no loop, and so takes no longer to trace.
-            return None
-        if whole.repeats(short, abs(count - other)):
-            recorded = clips.record(call, [first, *[stride] * (SHORT - 1)], settings)
-            if recorded.chunks.cycle is None:
-                return None
-            script = _Script(recorded, list(map(recorded.chunks.at, range(count))), whole.result)
-            return script if _has_shapes_of_result(script) else None
-    return None
+            break
+        if recorded := clips.repeating(call, passes, whole, count):
+            chunks = list(map(recorded.chunks.at, range(count)))
+            if _fill(chunks, whole.result):
+                return ReplayPlan(recorded, passes, chunks)
+    return Traced(f"no loop over its frames repeats one pass more than {_MOST_TRACED} times")
 
 
-def _has_shapes_of_result(script: _Script) -> bool:
-    expected, dims = tensors_in(script.result), script.chunks[0].dims
+def _fill(chunks: Sequence[Chunk], result: Any) -> bool:
+    """Whether the chunks make just the frames that the result has."""
+    expected, dims = tensors_in(result), chunks[0].dims
     lengths = (
-        sum(type_of(chunk.program.outputs[i]).shape[dim] for chunk in script.chunks)
+        sum(type_of(chunk.program.outputs[i]).shape[dim] for chunk in chunks)
         for i, dim in enumerate(dims)
     )
     return [x.shape[dim] for x, dim in zip(expected, dims, strict=True)] == list(lengths)

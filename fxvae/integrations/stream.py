@@ -5,26 +5,31 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fxvae.errors import FxvaeError, InputError, OptionError
-from fxvae.integrations.clips import SHORT, Call, Clips, Recorded
+from fxvae.errors import InputError
+from fxvae.integrations.clip_call import ClipCall
+from fxvae.integrations.clips import Clips, Recorded
+from fxvae.integrations.derivatives import refusing_backward
+from fxvae.integrations.sandbox import Unfit
+from fxvae.integrations.stream_proof import Proof, Prover
 from fxvae.ir.types import TensorType
 from fxvae.runtime.chunked import Cursor
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.groups import find_group
 from fxvae.streaming.chunks import NotCausal
 from fxvae.support.once import warn_once
-from fxvae.support.snapshot import Snapshot
 from fxvae.support.trees import map_tensors
 
-#: A clip of this many latent frames must be decoded as a short one is.
-_LONG = 32
 _CHANNEL_KEYS = ("latent_channels", "z_dim", "z_channels")
+_NO_DERIVATIVES = "A stream computes no derivatives. To train, decode whole clips."
+STATE_LOST = (
+    "An earlier piece failed or was interrupted half way, so the state of this stream is lost. "
+    "Call reset() on every rank, and begin the clip again."
+)
 
 #: Sets up one call of the model, and yields the arguments as its method would get them.
 Calling = Callable[[Sequence[Any], Mapping[str, Any]], AbstractContextManager[Any]]
@@ -64,46 +69,48 @@ class Stream:
         self.close()
 
 
-@dataclass
-class _Clip:
-    """What the first piece has fixed."""
+class _Clip(NamedTuple):
+    """What the pieces so far have fixed."""
 
     first: str
     kind: Hashable
-    snapshot: Snapshot
     recorded: Recorded
 
 
 class LocalStream(Stream):
-    """This rank's side of a stream."""
+    """This rank's side of a stream. ``clips`` gives the recordings of the method as it is now."""
 
-    def __init__(self, clips: Clips, title: str, dim: int, calling: Calling) -> None:
-        if clips.options.strategy != "exact":
-            raise OptionError('A stream is exact, so it cannot take strategy="overlap".')
+    def __init__(self, clips: Callable[[], Clips], title: str, dim: int, calling: Calling) -> None:
         self._clips, self._title, self._dim, self._calling = clips, title, dim, calling
         self._cursor, self._is_closed = Cursor(), False
         self._clip: _Clip | None = None
+        self._prover = Prover(clips())
         self._lock = threading.Lock()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def decode(self, latent_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
-        options = self._clips.options
-        with self._lock, torch.no_grad(), self._calling((latent_frames, *args), kwargs) as bound:
-            try:
-                call, clip, weights = self._prepare(*bound)
-            except Exception:  # The piece may be wrong on this rank alone.
-                with sync_call(find_group(options.group), options.timeout):
-                    raise
-            cursor = self._cursor if self._clip else Cursor()
-            positions = range(cursor.chunks, cursor.chunks + call.frames)
-            chunks = list(map(clip.recorded.chunks.at, positions))
-            outputs = iter(clip.recorded.function(chunks, [*call.tensors, *weights], cursor))
-            self._clip, self._cursor = clip, cursor
-            return map_tensors(lambda _: next(outputs), clip.recorded.result)
+        options = self._clips().options
+        with self._lock, self._calling((latent_frames, *args), kwargs) as bound:
+            with torch.no_grad():
+                try:
+                    call = self._checked(*bound)
+                    proof, weights = self._prove(call)
+                except Exception:  # The piece may be wrong on this rank alone.
+                    with sync_call(find_group(options.group), options.timeout):
+                        raise
+                cursor, recorded = self._cursor if self._clip else Cursor(), proof.recorded
+                positions = range(cursor.chunks, cursor.chunks + call.frames)
+                inputs = [*call.tensors, *weights]
+                chunks = list(map(recorded.chunks.at, positions))
+                outputs = iter(recorded.function(chunks, inputs, cursor))
+            first = self._clip.first if self._clip else _spelled(call)
+            self._clip, self._cursor = _Clip(first, call.kind, recorded), cursor
+            result = map_tensors(lambda _: next(outputs), proof.result)
+            return refusing_backward(result, inputs, _NO_DERIVATIVES)
 
     def reset(self) -> None:
         with self._lock:
-            self._clip, self._cursor = None, Cursor()
+            self._clip, self._cursor, self._prover = None, Cursor(), Prover(self._clips())
 
     def close(self) -> None:
         self._is_closed = True
@@ -113,110 +120,81 @@ class LocalStream(Stream):
     def state_bytes(self) -> int:
         return sum(each.nbytes() for each in {x.untyped_storage() for x in self._cursor.state})
 
-    def try_model(self, model: Any, like: torch.Tensor) -> None:
+    def try_model(self, model: Any, like: Tensor) -> None:
         """Refuse a model at once, if its config says what latents to try it on."""
         config = getattr(model, "config", None)
         channels = next(filter(None, (getattr(config, key, None) for key in _CHANNEL_KEYS)), None)
         if not (isinstance(channels, int) and isinstance(model, nn.Module) and self._dim == -3):
             return
+        latents = like.new_empty(1, channels, 1, 8, 8)
         try:
-            with (
-                torch.no_grad(),
-                self._calling([like.new_empty(1, channels, 1, 8, 8)], {}) as bound,
-            ):
-                if call := Call.of(*bound):
-                    self._record(call, self._clips.snapshot(), SHORT)
-        except (_Unfit, TypeError) as error:  # It may only want another size, or more arguments.
+            with torch.no_grad(), self._calling([latents], {}) as bound:
+                if call := ClipCall.of(*bound):
+                    self._clips().check_causal(call)
+        except (Unfit, TypeError) as error:  # It may only want another size, or more arguments.
             if not any(isinstance(each, nn.Conv3d) for each in model.modules()):
                 raise InputError(f"{self._title} cannot stream, as it takes no video.") from error
+        except NotCausal as reason:
+            raise self._refusal(reason) from None
 
-    def is_flat(self, latents: torch.Tensor) -> bool:
-        """Whether such latents can be streamed, with a state that does not grow."""
+    def is_flat(self, latents: Tensor) -> bool:
+        """Whether such latents can be streamed to their end, with a state that does not grow."""
         with suppress(InputError), torch.no_grad(), self._calling([latents], {}) as bound:
-            call = Call.of(*bound, dim=self._dim)
-            return bool(call and self._find(call, self._clips.snapshot()).chunks.cycle)
+            if call := ClipCall.of(*bound, dim=self._dim):
+                return bool(self._prover.prove(call, 0, None)[0].recorded.chunks.cycle)
         return False
 
-    def _prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Call, _Clip, list[torch.Tensor]]:
-        """Check a piece, and record what it needs. Nothing of the stream's state changes."""
+    def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ClipCall:
+        """Return the call for a piece, if this stream can take it."""
         if self._is_closed:
             raise InputError("This stream is closed. Open another with handle.stream().")
         if self._cursor.identity is None:
-            raise InputError(
-                "An earlier piece failed half way, so the state of this stream is lost. Call "
-                "reset() on every rank, and begin the clip again."
-            )
-        call = Call.of(args, kwargs, dim=self._dim)
+            raise InputError(STATE_LOST)
+        call = ClipCall.of(args, kwargs, dim=self._dim)
         if call is None or not call.frames:
             raise InputError(
                 f"A stream takes one or more latent frames along dim {self._dim}, as in "
                 "[batch, channels, frames, height, width]."
             )
-        if (clip := self._clip) is None:
-            snapshot = self._clips.snapshot()
-            clip = _Clip(_spelled(call), call.kind, snapshot, self._find(call, snapshot))
-        elif call.kind != clip.kind:
+        if self._clip and call.kind != self._clip.kind:
             raise InputError(
-                f"This stream began with {clip.first}, and this piece is {_spelled(call)}. Only "
-                "the number of frames may differ, under the same autocast. To begin another clip, "
-                "call reset()."
+                f"This stream began with {self._clip.first}, and this piece is {_spelled(call)}. "
+                "Only the number of frames may differ, under the same autocast. To begin another "
+                "clip, call reset()."
             )
-        if clip.recorded.chunks.cycle is None:
+        return call
+
+    def _prove(self, call: ClipCall) -> tuple[Proof, Sequence[Tensor]]:
+        """Find the chunks for a piece. Nothing of the stream's state changes."""
+        if self._prover.clips is not self._clips():
+            self._prover = Prover(self._clips())
+        start, before = (self._cursor.chunks, self._clip.recorded) if self._clip else (0, None)
+        try:
+            proof, weights = self._prover.prove(call, start, before)
+        except NotCausal as reason:
+            if start:
+                raise InputError(
+                    f"This stream cannot go on after {start} frames, as {reason}. Undo any change "
+                    "to the model, or call reset() to begin another clip."
+                ) from reason.__cause__
+            if isinstance(reason, Unfit):
+                message = f"{self._title} fails on a clip like {_spelled(call)}: {reason}"
+                raise InputError(message) from reason.__cause__
+            raise self._refusal(reason) from None
+        if proof.recorded.chunks.cycle is None:
             warn_once(
                 f"growing stream {self._title}",
                 f"No two frames of {self._title} do the same, as where it attends to all earlier "
                 "ones. Its stream is exact, but its state grows, and each frame is planned anew.",
             )
-        while not clip.recorded.chunks.reaches(self._cursor.chunks + call.frames):
-            longer = 2 * len(clip.recorded.chunks.chunks)
-            clip.recorded = self._extended(call, clip.snapshot, clip.recorded, longer)
-        weights = clip.recorded.weights(clip.snapshot)
-        if list(map(TensorType.of, weights)) != clip.recorded.weight_types:
-            raise InputError(
-                "The model has been moved or cast since this stream began. Undo that, or call "
-                "reset() to begin another clip."
-            )
-        return call, clip, weights
+        return proof, weights
 
-    def _find(self, call: Call, snapshot: Snapshot) -> Recorded:
-        def find() -> Recorded:
-            short = self._record(call, snapshot, SHORT)
-            with suppress(Exception):  # A rehearsal is only the quicker of two proofs.
-                few, many = (self._clips.rehearse(call, frames) for frames in (SHORT, _LONG))
-                if short.chunks.cycle and (few.ops == many.ops or few.repeats(many, _LONG - SHORT)):
-                    return short
-            return self._extended(call, snapshot, short, _LONG)
-
-        return self._clips.remembered(("stream", snapshot.key(), call.kind), find)
-
-    def _extended(self, call: Call, snapshot: Snapshot, short: Recorded, frames: int) -> Recorded:
-        longer = self._record(call, snapshot, frames)
-        if not longer.chunks.extends(short.chunks):
-            raise self._refusal("what it does with a frame depends on the length of the clip")
-        return longer
-
-    def _record(self, call: Call, snapshot: Snapshot, frames: int) -> Recorded:
-        try:
-            return self._clips.record(call, [1] * frames, snapshot.key())
-        except NotCausal as reason:
-            raise self._refusal(str(reason)) from None
-        except FxvaeError:
-            raise
-        except Exception as error:  # Models refuse a shape with errors of every class.
-            raise _Unfit(f"{self._title} fails on a clip like {_spelled(call)}: {error}") from error
-
-    def _refusal(self, reason: str) -> InputError:
+    def _refusal(self, reason: NotCausal) -> InputError:
         return InputError(f"{self._title} cannot stream exactly, as {reason}. Decode whole clips.")
 
 
-class _Unfit(InputError):
-    """The model has raised an error of its own."""
-
-
-def _spelled(call: Call) -> str:
+def _spelled(call: ClipCall) -> str:
     return ", ".join(
-        f"{TensorType.of(x)} on {x.device}" if isinstance(x, torch.Tensor) else repr(x)
+        f"{TensorType.of(x)} on {x.device}" if isinstance(x, Tensor) else repr(x)
         for x in call.leaves
     )

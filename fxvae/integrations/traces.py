@@ -1,7 +1,7 @@
 """Dynamo's graphs of one method, kept for the kinds of call that were made most recently.
 
-Dynamo never drops a graph, and its guards overlook a new hook. But it uses a graph only with the
-backend that compiled it. So each kind of call gets a backend of its own, whose graphs go with it.
+Dynamo never drops a graph. But it uses a graph only with the backend that compiled it. So each kind
+of call gets a backend of its own, whose graphs go with it.
 """
 
 from __future__ import annotations
@@ -85,8 +85,8 @@ class Traces:
         self._dropped: deque[Hashable] = deque(maxlen=_REMEMBERED)
         self._lock = threading.Lock()
 
-    def of_call(self, arguments: Any, hooks: Hashable) -> Trace:
-        key = hooks, *map(_kind, tree_leaves(arguments))
+    def of_call(self, arguments: Any) -> Trace:
+        key = tuple(map(_kind, tree_leaves(arguments)))
         limit = plan_cache.limit()
         with self._lock:
             trace = self._traces.pop(key, None)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxvae.capture.rehearsal import rehearse
+from fxvae.capture.dry_run import dry_run
 from fxvae.errors import InputError
+from fxvae.integrations.sandbox import Sandbox
 from fxvae.models.conventions import decoder, encoder
 from fxvae.models.loading import ModelSource
-from fxvae.support.snapshot import unchanged
 
 _CHANNEL_KEYS = ("vq_embed_dim", "latent_channels", "z_dim", "z_channels", "encoder_hidden_size")
 
@@ -168,6 +168,7 @@ class Shapes:
         """Return the shape of the result for one sample."""
         model, function = self.model, function_of(self.model)
         x = torch.zeros(1, *shape, dtype=model.dtype, device=model.device)
-        with torch.no_grad(), unchanged(model.modules()):
-            result: Tensor = rehearse(function, [x], {}).result if x.is_meta else function(x)
+        with torch.no_grad():
+            run = (lambda f: dry_run(f, [x], {}).result) if x.is_meta else (lambda f: f(x))
+            result: Tensor = Sandbox(function, model).run(run)[0]
         return result.shape

@@ -21,6 +21,7 @@ class Observation:
 
     def __init__(self) -> None:
         self._plans: list[PartitionedProgram] = []
+        self._remarks: list[str] = []
         self._ran_outside = False
         #: Whether each call was split that other ranks ran for this one.
         self._elsewhere: list[bool] = []
@@ -39,7 +40,7 @@ class Observation:
     @property
     def explanation(self) -> Explanation | None:
         """The plans of the graphs that ran. None if none ran in this process."""
-        return Explanation(tuple(self._plans)) if self._plans else None
+        return Explanation(tuple(self._plans), self._remarks) if self._plans else None
 
 
 @contextmanager
@@ -79,6 +80,12 @@ def observing(observation: Observation) -> Iterator[Observation]:
 def record(planned: PartitionedProgram) -> None:
     for observation in dict.fromkeys(_open.get()):
         observation._plans.append(planned)
+
+
+def remark(lines: Sequence[str]) -> None:
+    """Add lines to the notes of the explanation."""
+    for observation in _open.get():
+        observation._remarks += (line for line in lines if line not in observation._remarks)
 
 
 def record_elsewhere(was_split: bool) -> None:

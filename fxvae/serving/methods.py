@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,14 +14,21 @@ from torch import Tensor
 
 from fxvae.capture.direct import is_pretending
 from fxvae.errors import FxvaeError, GroupError, InputError
+from fxvae.integrations.derivatives import refusing_backward
 from fxvae.integrations.holders import models_of
 from fxvae.integrations.methods import MethodWrapper, in_split_call
 from fxvae.integrations.signatures import signature_of
-from fxvae.integrations.stream import Stream
+from fxvae.integrations.stream import STATE_LOST, Stream
+from fxvae.runtime.dispatch import refuse_tangents
 from fxvae.runtime.observation import Observation, observing
 from fxvae.serving.part import Action, Returned
 from fxvae.serving.requests import Requests
 from fxvae.support.trees import map_tensors, tensors_in
+
+_NO_DERIVATIVES = (
+    "A leader's calls record no gradients. To train, let every rank call: torchrun, without "
+    'inputs="leader" and devices.'
+)
 
 
 class LeaderMethod(MethodWrapper):
@@ -41,7 +48,7 @@ class LeaderMethod(MethodWrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if in_split_call():
-            return self.unsplit(*args, **kwargs)  # It is part of the calling method.
+            return self.call_unsplit(*args, **kwargs)  # It is part of the calling method.
         return self._call(args, kwargs)
 
     def submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Future[Any]:
@@ -52,9 +59,8 @@ class LeaderMethod(MethodWrapper):
 
     def stream(self, dim: int) -> Stream:
         requests = self._queue()
-        return _LeaderStream(
-            requests, requests.call(Action("stream", self._name), [dim]), self._report
-        )
+        number = requests.call(Action("stream", self._name), [dim])
+        return _LeaderStream(self.owner, requests, number, self._report)
 
     def remove(self) -> None:
         self._is_removed = True
@@ -66,22 +72,18 @@ class LeaderMethod(MethodWrapper):
         return self._request(self._queue().call, args, kwargs)
 
     def _request(self, send: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        self.__signature__.bind(*args, **kwargs)
-        weights = (weight for model in models_of(self.owner) for weight in model.parameters())
-        inputs = (*tensors_in((args, kwargs)), *weights) if torch.is_grad_enabled() else ()
-        finish = partial(self._finish, seen := Observation(), any(x.requires_grad for x in inputs))
+        signature_of(self.unsplit).bind(*args, **kwargs)
+        finish = partial(self._finish, seen := Observation(), _sources(self.owner, args, kwargs))
         with observing(seen):
             return send(Action("call", self._name), args, kwargs, finish)
 
-    def _finish(self, seen: Observation, records_gradients: bool, returned: Returned) -> Any:
+    def _finish(self, seen: Observation, sources: Sequence[Tensor], returned: Returned) -> Any:
         self._report(seen)
         if returned.status == "opened":
-            items = _items(self._queue(), returned.value, seen)
+            items = _items(self._queue(), returned.value, seen, sources)
             weakref.finalize(items, self._queue().drop, returned.value).atexit = False
             return items
-        return (
-            map_tensors(_refusing_backward, returned.value) if records_gradients else returned.value
-        )
+        return _refusing_backward(returned.value, sources)
 
     def _queue(self) -> Requests:
         if self._requests is None:
@@ -94,25 +96,34 @@ class LeaderMethod(MethodWrapper):
 
 class _LeaderStream(Stream):
     def __init__(
-        self, requests: Requests, number: int, report: Callable[[Observation], None]
+        self, owner: Any, requests: Requests, number: int, report: Callable[[Observation], None]
     ) -> None:
-        self._requests, self._number, self._report = requests, number, report
+        self._owner, self._requests, self._number, self._report = owner, requests, number, report
+        self._is_lost = False
         self._drop = weakref.finalize(self, requests.drop, number)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def decode(self, latent_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._drop.alive:
             raise InputError("This stream is closed. Open another with handle.stream().")
+        if self._is_lost:
+            raise InputError(STATE_LOST)
+        args = latent_frames, *args
+        sources = _sources(self._owner, args, kwargs)
         with observing(seen := Observation()):
-            piece = self._requests.call(
-                Action("piece", self._number), (latent_frames, *args), kwargs
-            )
+            action = Action("piece", self._number)
+            piece = self._requests.call(action, args, kwargs, on_abandoned=self._lose)
         self._report(seen)
-        return piece
+        return _refusing_backward(piece, sources)
+
+    def _lose(self) -> None:
+        """Note that the ranks have gone on with a piece whose frames nobody gets."""
+        self._is_lost = True
 
     def reset(self) -> None:
         if self._drop.alive:
             self._requests.call(Action("reset", self._number))
+            self._is_lost = False
 
     def close(self) -> None:
         if self._drop.detach():
@@ -124,31 +135,30 @@ class _LeaderStream(Stream):
         return self._requests.call(Action("state_bytes", self._number)) if self._drop.alive else 0
 
 
-def _items(requests: Requests, number: int, seen: Observation) -> Generator[Any, Any, Any]:
+def _items(
+    requests: Requests, number: int, seen: Observation, sources: Sequence[Tensor]
+) -> Generator[Any, Any, Any]:
     sent = None
     while True:
         with observing(seen):
             returned = requests.call(Action("send", number), [sent], finish=lambda whole: whole)
         if returned.status == "ended":
             return returned.value
-        sent = yield returned.value
+        sent = yield _refusing_backward(returned.value, sources)
 
 
-class _NoBackward(torch.autograd.Function):
-    """Stands where the ranks' graph would, so that a missing gradient is an error and not zero."""
+def _sources(owner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
+    """Return the tensors whose gradients a call from this thread would record on one device."""
 
-    @staticmethod
-    def forward(_: Any, anchor: Tensor, boxed: list[Tensor]) -> Tensor:
-        return boxed[0].detach()
+    def inputs() -> Iterator[Tensor]:
+        yield from tensors_in((args, kwargs))
+        for model in models_of(owner):
+            yield from model.parameters()
 
-    @staticmethod
-    def backward(_: Any, *gradients: Tensor) -> Any:
-        raise FxvaeError(
-            "A leader's calls record no gradients. To train, let every rank call: torchrun, "
-            'without inputs="leader" and devices.'
-        )
+    refuse_tangents(inputs())
+    return [x for x in inputs() if x.requires_grad] if torch.is_grad_enabled() else []
 
 
-def _refusing_backward(x: Tensor) -> Any:
-    with torch.enable_grad():
-        return _NoBackward.apply(torch.empty(0, requires_grad=True), [x])  # type: ignore[no-untyped-call]
+def _refusing_backward(result: Any, sources: Sequence[Tensor]) -> Any:
+    with torch.enable_grad():  # This may be the queue's thread.
+        return refusing_backward(result, sources, _NO_DERIVATIVES)

@@ -71,15 +71,22 @@ class Requests:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         finish: Callable[[Returned], Any] = lambda returned: returned.value,
+        on_abandoned: Callable[[], None] = lambda: None,
     ) -> Any:
-        """Like :meth:`submit`, but wait. Each step of the requests ahead has its own timeout."""
+        """Like :meth:`submit`, but wait. Each step of the requests ahead has its own timeout.
+
+        ``on_abandoned`` is called if the wait is interrupted, as by Ctrl-C, after the ranks began.
+        """
         if self._is_on_runner:
             return self._bound(action, args, kwargs or {}, finish)()
         future = self.submit(action, args, kwargs, finish)
         try:
             return future.result()
+        except BaseException as error:
+            if not future.cancel() and not (future.done() and future.exception() is error):
+                on_abandoned()
+            raise
         finally:
-            future.cancel()
             del future  # Its error refers to this frame, and so would keep the tensors in a cycle.
 
     def drop(self, number: int) -> None:

@@ -20,7 +20,7 @@ from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
 from fxvae.simplify.block_attention import attend_by_blocks
 from fxvae.simplify.rewriter import copy_program, remove_dead_code
-from fxvae.streaming.cut import Cut
+from fxvae.streaming.cut import Cut, padding_at
 from fxvae.streaming.timeline import ALWAYS, END, Timeline
 
 
@@ -45,6 +45,8 @@ class Chunk:
     #: A hash of how each result is computed, and of each node, whichever chunk this is.
     result_hashes: tuple[int, ...]
     node_hashes: frozenset[int]
+    #: The hashes of its reads of padding, which the program does not tell apart.
+    paddings: frozenset[int]
 
     @cached_property
     def key(self) -> str:
@@ -62,6 +64,9 @@ class Chunk:
         graph.output(tuple(add_node(graph, "placeholder", "frames", (), {}, i) for i in infos))
         orders, places = self.program.dim_orders[:count], frozenset(range(count))
         return Program(graph, {}, (True,) * count, (), orders, donated=places)
+
+    def repeats(self, other: Chunk) -> bool:
+        return self.key == other.key and self.paddings == other.paddings
 
     def is_within(self, other: Chunk) -> bool:
         """Whether this one does what ``other`` does, but for state that the clip's end drops."""
@@ -81,10 +86,6 @@ class Chunks:
         if (cycle := self.cycle) and position >= cycle.start:
             position = cycle[(position - cycle.start) % len(cycle)]
         return self.chunks[position]
-
-    def reaches(self, count: int) -> bool:
-        """Whether :meth:`at` knows so many chunks. Near the end, some state may be missing."""
-        return bool(self.cycle) or count <= len(self.chunks) // 2
 
     def extends(self, shorter: Chunks) -> bool:
         """Whether a shorter clip's chunks are the first of these, state aside in its last half."""
@@ -141,7 +142,7 @@ def _cycle(chunks: Sequence[Chunk], reach: int) -> range | None:
     complete = len(chunks) - reach
     for period in range(1, complete // 2 + 1):
         start = complete - period
-        while start and chunks[start - 1].key == chunks[start - 1 + period].key:
+        while start and chunks[start - 1].repeats(chunks[start - 1 + period]):
             start -= 1
         found = Chunks(chunks, range(start, start + period))
         ends_alike = all(chunks[i].is_within(found.at(i)) for i in range(complete, len(chunks)))
@@ -208,7 +209,11 @@ class _Splitter:
             chunk = cut.chunk_of[node]
             if node not in copies and (number in readers if chunk == ALWAYS else chunk == number):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-                copies[node] = add_node(graph, node.op, node.target, args, kwargs, info_of(node))
+                if node.target is padding_at:
+                    copies[node] = copies[node.all_input_nodes[0]]
+                else:
+                    info = info_of(node)
+                    copies[node] = add_node(graph, node.op, node.target, args, kwargs, info)
                 operands = fx.map_arg((node.args, node.kwargs), hashes.__getitem__)
                 is_constant = node.op == "get_attr"
                 op = (
@@ -236,9 +241,9 @@ class _Splitter:
         )
         carries = tuple(i for i, x in enumerate(before) if max(self._readers[x]) > number)
         result_hashes = tuple(hashes[x] for x in results)
-        return Chunk(
-            own, tuple(reads), carries, self._dims, result_hashes, frozenset(hashes.values())
-        )
+        paddings = frozenset(each for x, each in hashes.items() if x.target is padding_at)
+        node_hashes = frozenset(hashes.values())
+        return Chunk(own, tuple(reads), carries, self._dims, result_hashes, node_hashes, paddings)
 
     def _state(self, number: int) -> list[fx.Node]:
         """Return what earlier chunks have made for chunk ``number`` and those after it."""

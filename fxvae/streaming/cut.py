@@ -22,6 +22,15 @@ from fxvae.support.trees import map_leaves
 aten = torch.ops.aten
 
 
+def padding_at(x: torch.Tensor, place: int) -> torch.Tensor:
+    """Mark a constant that was put beside frames. No chunk runs this op.
+
+    Padding can run out, as the zeros of a long delay do. Until then the chunks would look alike,
+    but they read it at other places, or through more joins.
+    """
+    return x
+
+
 class Cut:
     """The pieces of a program, whose input at ``place`` arrives as ``timeline`` says.
 
@@ -85,6 +94,11 @@ class Cut:
             return self._add(new.target, (list(type_.shape), args[1]), new.kwargs, type_)
         bounds = dim, span.start, span.stop, 1
         return self.call(aten.slice.Tensor, new, *bounds, like=new, dim=dim, size=len(span))
+
+    def placed(self, new: fx.Node, place: int) -> fx.Node:
+        if self.chunk_of[new] != ALWAYS:
+            return new
+        return self._add(padding_at, (new, place), {}, info_of(new).type)
 
     def call(self, op: Any, *args: Any, like: fx.Node, dim: int, size: int) -> fx.Node:
         return self._add(op, args, {}, _resized(info_of(like).type, dim, size))

@@ -40,6 +40,9 @@ class Pieces(Protocol):
 
     def narrow(self, new: fx.Node, dim: int, span: range) -> fx.Node: ...
 
+    def placed(self, new: fx.Node, place: int) -> fx.Node:
+        """Return a fragment. If it is a constant, note the ``place`` that it was moved to."""
+
     def call(self, op: Any, *args: Any, like: fx.Node, dim: int, size: int) -> fx.Node: ...
 
     def repeat(self, node: fx.Node, dim: int, size: int, /, **changed: Any) -> fx.Node:
@@ -80,31 +83,40 @@ def flow_of(node: fx.Node, pieces: Pieces) -> Flow | None:
 
 # Ops that put stretches of their operands side by side.
 
-Stretch = tuple[fx.Node, range]
+
+class Stretch(NamedTuple):
+    source: fx.Node
+    span: range
+    #: Whether it is put beside others. Otherwise it is what a slice or a write leaves as it is.
+    is_moved: bool
 
 
 def _as_splice(
     node: fx.Node, timelines: dict[fx.Node, Timeline]
 ) -> tuple[int, list[Stretch]] | None:
     def all_of(x: fx.Node) -> Stretch:
-        return x, range(type_of(x).shape[dim])
+        return Stretch(x, range(type_of(x).shape[dim]), True)
 
     args: Any = node.args
     if node.target is aten.cat.default:
         dim = args[1]
         stretches = list(map(all_of, args[0]))
     elif node.target is aten.slice.Tensor and args[4] == 1:
-        dim, stretches = args[1], [(args[0], range(*args[2:4]))]
+        dim, stretches = args[1], [Stretch(args[0], range(*args[2:4]), False)]
     elif node.target is aten.slice_scatter.default and (named := arguments(node))["step"] == 1:
         dim = named["dim"] % type_of(node).ndim
-        _, span = all_of(node)
+        span = all_of(node).span
         written = span[named["start"] : named["end"]]
         before, after = span[: written.start], span[written.stop :]
-        stretches = [(args[0], before), all_of(args[1]), (args[0], after)]
+        stretches = [
+            Stretch(args[0], before, False),
+            all_of(args[1]),
+            Stretch(args[0], after, False),
+        ]
     else:
         return None
     is_along = all(timeline.dim == dim for timeline in timelines.values())
-    is_alike = all(type_of(x).dtype == type_of(node).dtype for x, _ in stretches)
+    is_alike = all(type_of(x).dtype == type_of(node).dtype for x, *_ in stretches)
     return (dim, stretches) if is_along and is_alike and type_of(node).numel else None
 
 
@@ -126,13 +138,17 @@ def _spliced(dim: int, stretches: Sequence[Stretch], pieces: Pieces) -> Flow:
         found = []
         for wanted in indices.runs:
             offset = 0
-            for x, span in stretches:
+            for x, span, is_moved in stretches:
                 part = span[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]
-                found += pieces.fragments(x, dim, Indices.join([part])) if part else []
+                made = pieces.fragments(x, dim, Indices.join([part])) if part else []
+                if is_moved and timeline.last != ALWAYS:
+                    made = [pieces.placed(new, max(wanted.start, offset)) for new in made]
+                found += made
                 offset += len(span)
         return found
 
-    return Flow(Timeline.of(dim, (run for each in stretches for run in runs(*each))), make, True)
+    timeline = Timeline.of(dim, (run for x, span, _ in stretches for run in runs(x, span)))
+    return Flow(timeline, make, True)
 
 
 # Ops that treat each frame by itself.

@@ -1,8 +1,10 @@
 """Streams, and long clips that are replayed from a short one."""
 
+import functools
 import gc
 import warnings
 import weakref
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
@@ -10,12 +12,14 @@ import torch
 import torch.distributed as dist
 from accelerate import cpu_offload
 from torch import nn
+from torch.autograd import forward_ad
 
 import fxvae
 from fxvae.integrations import clips
 from fxvae.models.presets import PRESETS
 from fxvae.partitioned import PartitionedProgram
 from fxvae.targets.donation import Donated
+from tests.integrations.clips import Looping, counting, latents
 from tests.ranks import on_ranks
 from tests.small_models import Causal
 from tests.splitting import relative_error
@@ -30,10 +34,6 @@ REFUSED = {
     "ltx": r"convolution in decoder.conv_in.* reads later frames",
     "vidtok": "upsample_trilinear3d",
 }
-
-
-def counting(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def two_streams_in_turn(name, compiler="eager"):
@@ -207,18 +207,82 @@ def test_a_stream_takes_a_limit_offloading_and_static_shapes(options):
         torch.testing.assert_close(torch.cat(list(map(stream.decode, z.split(2, 2))), 2), expected)
 
 
-def test_a_stream_follows_its_weights_and_a_new_one_its_settings():
-    model, z = Causal(), torch.randn(1, 2, 3, 4, 4)
-    plain, handle = model.decode, fxvae.parallelize(model, compiler="eager")
-    stream = handle.stream()
-    stream.decode(z[:, :, :1])
+@torch.no_grad()
+def test_a_stream_with_default_options_follows_its_weights_and_refuses_other_settings():
+    model, z = Causal(), torch.randn(1, 2, 5, 4, 4)
+    plain, stream = model.decode, fxvae.parallelize(model).stream()
+    torch.testing.assert_close(stream.decode(z[:, :, :1]), plain(z)[:, :, :1])
     model.last.weight.data *= 2
-    torch.testing.assert_close(stream.decode(z[:, :, 1:]), plain(z)[:, :, 1:])
+    torch.testing.assert_close(stream.decode(z[:, :, 1:2]), plain(z)[:, :, 1:5])
+    model.last = nn.Conv3d(4, 1, 1)
+    torch.testing.assert_close(stream.decode(z[:, :, 2:3]), plain(z)[:, :, 5:9])
+
     model.mode = "replicate"
-    torch.testing.assert_close(handle.stream().decode(z), plain(z))
+    with pytest.raises(fxvae.InputError, match=r"after 3 frames.* has been changed"):
+        stream.decode(z[:, :, 3:])
+    model.mode = "constant"
+    torch.testing.assert_close(stream.decode(z[:, :, 3:]), plain(z)[:, :, 9:])
+    model.mode = "replicate"
+    stream.reset()
+    torch.testing.assert_close(stream.decode(z), plain(z))
     model.double()
-    with pytest.raises(fxvae.InputError, match="moved or cast"):
+    with pytest.raises(fxvae.InputError, match="cannot go on after 5 frames"):
         stream.decode(z)
+
+
+@torch.no_grad()
+def test_a_stream_refuses_a_hook_before_it_runs():
+    model, z, seen = Looping(), latents(4), []
+    stream = fxvae.parallelize(model, compiler="eager").stream()
+    first = stream.decode(z[:, :, :2])
+    with (
+        model.conv.register_forward_hook(lambda module, args, y: seen.append(y)),
+        pytest.raises(fxvae.InputError, match="has a hook"),
+    ):
+        stream.decode(z[:, :, 2:])
+    assert not seen
+    joined = torch.cat([first, stream.decode(z[:, :, 2:])], 2)
+    torch.testing.assert_close(joined, Looping.decode(model, z))
+
+
+def refuses_derivatives(**options):
+    model, z = Looping(), latents(2).requires_grad_()
+    handle = fxvae.parallelize(model, compiler="eager", **options)
+    with torch.enable_grad(), handle:
+        for decode in (handle.stream().decode, *[model.decode] * bool(options)):
+            with pytest.raises(fxvae.FxvaeError, match="To train"):
+                torch.autograd.grad(decode(z).sum() + z.sum(), z)
+            with forward_ad.dual_level(), pytest.raises(fxvae.InputError, match="tangent"):
+                decode(forward_ad.make_dual(z.detach(), torch.ones_like(z)))
+
+
+def test_a_derivative_of_a_piece_is_an_error():
+    refuses_derivatives()
+    on_ranks(1, functools.partial(refuses_derivatives, inputs="leader"))
+
+
+def interrupt_a_piece():
+    model, z = Looping(), latents(4)
+    with fxvae.parallelize(model, compiler="eager", inputs="leader") as handle:
+        stream, wait = handle.stream(), Future.result
+
+        def interrupted(future):
+            wait(future, 60)
+            raise KeyboardInterrupt
+
+        stream.decode(z[:, :, :2])
+        with pytest.raises(TypeError):
+            stream.decode(z[:, :, 2:], unknown=1)
+        with mock.patch.object(Future, "result", interrupted), pytest.raises(KeyboardInterrupt):
+            stream.decode(z[:, :, 2:])
+        with pytest.raises(fxvae.InputError, match="state of this stream is lost"):
+            stream.decode(z[:, :, 2:])
+        stream.reset()
+        torch.testing.assert_close(stream.decode(z), Looping.decode(model, z))
+
+
+def test_after_ctrl_c_a_leaders_stream_says_that_its_state_is_lost():
+    on_ranks(1, interrupt_a_piece)
 
 
 # Long clips.
@@ -267,36 +331,6 @@ def test_a_loop_over_several_frames_is_replayed(name, method, frames):
     assert relative_error(actual, expected) < 1e-4
 
 
-GAIN = {"value": 1.0}
-
-
-class Adjustable(Causal):
-    shift = 0.0
-
-    def frame(self, x, caches):
-        return super().frame(x, caches) * GAIN["value"] + self.shift
-
-
-@torch.no_grad()
-def test_a_replay_notices_each_change_of_the_model():
-    model, z = Adjustable(), torch.randn(1, 2, 6, 4, 4)
-    plain, handle = model.decode, fxvae.parallelize(model, compiler="eager")
-    changes = [
-        lambda: None,
-        lambda: setattr(model, "mode", "replicate"),
-        lambda: setattr(Adjustable, "shift", 1.0),
-        lambda: GAIN.update(value=2.0),
-        lambda: model.first.weight.data.mul_(2),
-        lambda: setattr(model.last, "bias", nn.Parameter(torch.ones(1))),
-        lambda: setattr(model, "last", nn.Conv3d(4, 2, 1)),
-    ]
-    with mock.patch.dict(GAIN), mock.patch.object(Adjustable, "shift", 0.0):
-        for change in changes:
-            change()
-            torch.testing.assert_close(model.decode(z), plain(z))
-            assert "chunk" in roles(handle)
-
-
 class Counting(Causal):
     calls = 0
 
@@ -335,6 +369,7 @@ def test_a_call_that_a_replay_would_get_wrong_is_traced_whole(make):
     with warnings.catch_warnings(action="ignore"):
         torch.testing.assert_close(model.decode(z), reference.decode(z))
     assert roles(handle) == {"graph"}
+    assert "The clip is traced whole, as" in str(handle.explanation)
     for name in ("calls", "latest"):
         torch.testing.assert_close(getattr(model, name, 0), getattr(reference, name, 0))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -94,18 +95,28 @@ def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
     return exc.Unsupported, exc.TorchDynamoException
 
 
+class _InThisContext:
+    """True only inside :func:`as_if_compiling`. Torch has one flag for all threads."""
+
+    is_inside = ContextVar("as if compiling", default=False)
+
+    def __bool__(self) -> bool:
+        return self.is_inside.get()
+
+
 @contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Make ``torch.compiler.is_compiling()`` true, by which models avoid kernels of their own."""
-    from torch._dynamo.convert_frame import compile_lock
-
     compiler: Any = torch.compiler
-    with compile_lock:  # The flag is one for all threads, and Dynamo sets it too.
-        before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
-        try:
-            yield
-        finally:
-            compiler._is_compiling_flag = before
+    flag, token = _InThisContext(), _InThisContext.is_inside.set(True)
+    if compiler._is_compiling_flag is False:
+        compiler._is_compiling_flag = flag
+    try:
+        yield
+    finally:
+        _InThisContext.is_inside.reset(token)
+        if compiler._is_compiling_flag is flag:  # Or else Dynamo has set it since.
+            compiler._is_compiling_flag = False
 
 
 def uncompiled(module: Any) -> Any:

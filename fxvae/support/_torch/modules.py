@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from types import CodeType
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every_module
@@ -19,21 +20,17 @@ CODE_TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 BOOKKEEPING = {*vars(nn.Module()), CALL_OVERRIDE, "_hf_hook", "_diffusers_hook"} - {
     "training", *TENSOR_TABLES, *CODE_TABLES
 }  # fmt: skip
+#: The code that calls a module if it has any hooks, and only then.
+(CALL_WITH_HOOKS,) = (
+    each
+    for each in nn.Module._call_impl.__code__.co_consts
+    if isinstance(each, CodeType) and each.co_name == "inner"
+)
 
 
-def hook_counts(modules: Sequence[nn.Module]) -> Hashable:
-    """Summarise the modules' hooks. Dynamo's guards overlook a module's first hook of a kind."""
-    counts = (
-        (place, kind, len(hooks))
-        for place, module in enumerate(modules)
-        for kind in _HOOKS
-        if (hooks := vars(module)[kind])
-    )
-    return *counts, *(len(getattr(every_module, f"_global{kind}")) for kind in _HOOKS)
-
-
-def has_hooks(modules: Sequence[nn.Module]) -> bool:
-    return hook_counts(modules) != (0,) * len(_HOOKS)
+def global_hooks() -> list[dict[int, Any]]:
+    """Return the tables of hooks that apply to all modules."""
+    return [getattr(every_module, f"_global{kind}") for kind in _HOOKS]
 
 
 def has_own_weights(module: nn.Module) -> bool:

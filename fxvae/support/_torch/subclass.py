@@ -1,12 +1,35 @@
-"""A tensor subclass that has no memory, and that Dynamo takes for a plain tensor."""
+"""Tensor subclasses that have no memory."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T", bound=Tensor)
+
+#: As a subclass's ``__torch_function__``, this sends all calls straight to the dispatcher.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def without_storage(
+    kind: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> T:
+    """Return a tensor of a subclass that handles all ops itself, and so needs no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+
+
+def restride_in_place(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Change what such a tensor reports, without asking its subclass."""
+    with torch._C._DisableTorchDispatch():
+        x.as_strided_(shape, strides, offset)
 
 
 class Hollow(Tensor):
@@ -17,7 +40,7 @@ class Hollow(Tensor):
     and only the backend sees the real object.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
     nothing: Tensor
 
     @classmethod
@@ -35,8 +58,7 @@ class Hollow(Tensor):
         return made
 
     def reshape_in_place(self, meta: Tensor) -> None:
-        with torch._C._DisableTorchDispatch():
-            self.as_strided_(meta.shape, meta.stride(), meta.storage_offset())
+        restride_in_place(self, meta.shape, meta.stride(), int(meta.storage_offset()))
 
     def _is_view(self) -> bool:
         """Dynamo would take a view again of its base, and expect the subclass to come of that."""

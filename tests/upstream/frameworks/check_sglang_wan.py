@@ -8,10 +8,10 @@ import torch.distributed as dist
 import fxvae
 from fxvae.capture.direct import record
 from fxvae.explanation import Explanation
+from fxvae.integrations.sandbox import Sandbox
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.pipeline import plan_program
-from fxvae.support.snapshot import unchanged
 from tests.ranks import on_ranks
 from tests.splitting import relative_error
 from tests.upstream.frameworks.common import as_under_torchrun
@@ -35,8 +35,7 @@ def narrow_wan():
 
 
 def unbroken_bytes(vae, z):
-    with unchanged(vae.modules()):
-        whole = record(vae.decode, [z], {}, has_rule, [vae])
+    whole, _ = Sandbox(vae.decode, vae).run(lambda decode: record(decode, [z], {}, has_rule, [vae]))
     planned = plan_program(whole.program, whole.results, dist.get_world_size(), Options())
     return max(Explanation([planned]).bytes_received)
 

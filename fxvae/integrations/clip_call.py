@@ -1,0 +1,60 @@
+"""The arguments of a call on a clip, from which those for other lengths are made."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxvae.ir.types import TensorType
+from fxvae.support._torch.dispatch import tree_flatten, tree_unflatten
+
+
+@dataclass(frozen=True)
+class ClipCall:
+    """The arguments of a call, the first tensor of which has frames along ``dim``."""
+
+    leaves: list[Any]
+    structure: Any
+    dim: int
+
+    @staticmethod
+    def of(args: Sequence[Any], kwargs: Mapping[str, Any], *, dim: int = -3) -> ClipCall | None:
+        leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
+        first = next((x for x in leaves if isinstance(x, Tensor)), None)
+        if first is None or first.ndim < 4 or not -first.ndim <= dim < first.ndim:
+            return None
+        return ClipCall(leaves, structure, dim % first.ndim)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in self.leaves if isinstance(x, Tensor)]
+
+    @property
+    def frames(self) -> int:
+        return self.tensors[0].shape[self.dim]
+
+    def with_frames(self, frames: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return arguments for another length. Their tensors are distinct, and uninitialised."""
+        empty = iter([type_.empty() for type_ in self.types(frames)])
+        leaves = [next(empty) if isinstance(x, Tensor) else x for x in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        return args, kwargs
+
+    def types(self, frames: int) -> list[TensorType]:
+        first, *others = map(TensorType.of, self.tensors)
+        shape = *first.shape[: self.dim], frames, *first.shape[self.dim + 1 :]
+        return [replace(first, shape=shape), *others]
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Equal for calls that differ only in their values and their length."""
+        device = self.tensors[0].device.type
+        casts = device != "meta" and torch.is_autocast_enabled(device)
+        others = repr([x for x in self.leaves if not isinstance(x, Tensor)])
+        autocast = casts and torch.get_autocast_dtype(device)
+        return self.structure, self.dim, *self.types(0), others, autocast
