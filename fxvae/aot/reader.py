@@ -19,6 +19,7 @@ from torch import Tensor, fx
 
 from fxvae.aot.arguments import dtype_of
 from fxvae.aot.manifest import GROUP_ALIAS
+from fxvae.capture import draws  # noqa: F401  It registers an op that graphs may call.
 from fxvae.errors import ArtifactError
 from fxvae.ir.metadata import Source, annotate
 from fxvae.ir.types import TensorType

@@ -146,6 +146,11 @@ def _by_dynamo(
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
         inputs = _with_values(dynamo_graph.tensors(values))
         planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
+        if set(map(id, dynamo_graph.read_as_numbers(values))) & set(map(id, example.tensors)):
+            raise CaptureError(
+                "Cannot export a function that reads a tensor argument as a Python number or a "
+                "size, as the artifact would keep the example's value. Pass a Python number."
+            )
         outputs = skip(planned, dynamo_graph, values)
         visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
         return outputs

@@ -21,7 +21,7 @@ from fxvae.options import Options
 from fxvae.partitioned import PartitionedProgram
 from fxvae.pipeline import partition
 from fxvae.runtime.audit import warn_of_gathers
-from fxvae.runtime.autograd import attach, training_graphs
+from fxvae.runtime.autograd import attach, output_mask, training_graphs
 from fxvae.runtime.chunked import plan_chunks
 from fxvae.runtime.dispatch import refuse_tangents
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
@@ -121,7 +121,10 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
         drawn = random_state(planned.plan.program.device)
         backward = partial(_simulate_backward, graph, planned, drawn)
         results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
-        return attach(graph, planned, inputs, results, inputs, backward)
+        # Later code may write to an argument of which autograd would have saved nothing.
+        pairs = zip(inputs, planned.captured.activations, strict=True)
+        saved = [x.detach().clone() if is_data else x for x, is_data in pairs]
+        return attach(graph, planned, inputs, results, saved, backward)
 
     trains = torch.is_grad_enabled() and not parsed.memory_limit and parsed.output == "all"
     visit = with_state(("simulated", world_size), parsed, step)
@@ -181,5 +184,5 @@ def _simulate_backward(
         set_random_state(plan.program.device, state)
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)
-    given = [[*own[first_saved:], *seeds] for own in returned]
+    given = [[*own[first_saved:], *seeds, output_mask(planned, seeded)] for own in returned]
     return _run(planned, [each.backward for each in adjoints], given, is_backward=True)[0], seeded

@@ -44,9 +44,7 @@ def visit_graphs(
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         spare_a_recompile()
-        dynamo_graph = DynamoGraph(
-            module, example_inputs, resizable=is_overlap, may_read_scalars=not fullgraph
-        )
+        dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
 
         def run(*values: Any) -> list[Any]:
             nonlocal visits

@@ -45,12 +45,10 @@ class DynamoGraph:
         resizable: bool = False,
         *,
         is_eager: bool = False,
-        may_read_scalars: bool = True,
     ) -> None:
         """If ``resizable``, this may send Dynamo back to trace with symbolic sizes.
 
-        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called. Unless
-        it ``may_read_scalars``, no program may be specific to the value of an input.
+        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called.
         """
         self.module, self.is_eager = module, is_eager
         #: Why this graph is only part of the compiled function, if it is.
@@ -76,11 +74,11 @@ class DynamoGraph:
         #: Which of the program's inputs require gradients.
         self.wanted_gradients = [_needs_grad(node) for node, _ in owners]
         self._differentiable = list(map(_needs_grad, outputs_of(module.graph)))
-        written = (n for n in module.graph.nodes if _needs_grad(n) and n.op != "placeholder")
-        self.trains = any(self._differentiable) or (torch.is_grad_enabled() and any(written))
+        writes = torch.is_grad_enabled() and any(map(_may_extend_history, module.graph.nodes))
+        self.trains = any(self._differentiable) or writes
         self._is_grad_enabled = torch.is_grad_enabled()
         # Dynamo lets a size be computed from an integer scalar, as Encodec computes its padding.
-        plain = enumerate(self.tensors(example_inputs)) if may_read_scalars else ()
+        plain = enumerate(self.tensors(example_inputs))
         self._scalars = [i for i, x in plain if _is_integer_scalar(x)]
         #: Whether the graph does that, once it is known. Each value then gets a program.
         self._reads_scalars = None if self._scalars else False
@@ -99,6 +97,12 @@ class DynamoGraph:
     def tensors(self, args: Sequence[Any]) -> list[Tensor]:
         """Pick the program's inputs from ``args``. All other arguments are constants of it."""
         return unwrapped(compress(args, self._is_input))
+
+    def read_as_numbers(self, args: Sequence[Any]) -> list[Tensor]:
+        """The tensors among ``args`` whose values are constants of the captured program."""
+        inputs = self.tensors(args)
+        scalars = (inputs[place] for place in self._scalars if self._reads_scalars)
+        return [*compress(args, self._numbers), *scalars]
 
     def with_tensors(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
         """``args`` with other tensors as the program's inputs."""
@@ -135,10 +139,10 @@ class DynamoGraph:
         return (
             *((x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()) for x in inputs),
             *(x.storage_offset() for x in inputs if self._reads_offsets),
-            *(inputs[i].item() for i in self._scalars if self._reads_scalars),
+            *(x.item() for x in self.read_as_numbers(args)),
             *first_views(inputs).items(),
             *((x.place, x.shards.memory, x.shards.holding) for x in sharded_among(inputs).values()),
-            *(x.item() if is_number else x for x, is_input, is_number in others if not is_input),
+            *(x for x, is_input, is_number in others if not (is_input or is_number)),
         )
 
     def capture(
@@ -274,6 +278,14 @@ def _is_integer_scalar(x: Tensor) -> bool:
 def _needs_grad(node: Any) -> bool:
     example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     return any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(example))
+
+
+def _may_extend_history(node: fx.Node) -> bool:
+    """Whether autograd may record a call. One with no result, as ``x[i] = y``, writes in place."""
+    if node.op in ("placeholder", "output"):
+        return False
+    has_result = node.meta.get("example_value") is not None
+    return _needs_grad(node) if has_result else any(map(_needs_grad, node.all_input_nodes))
 
 
 def _blank(like: Tensor, shape: Shape) -> Tensor:

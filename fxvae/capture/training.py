@@ -18,7 +18,13 @@ from torch import Tensor, fx
 from fxvae.capture.functionalize import Alias, Append
 from fxvae.capture.recorder import Recorder, types_of
 from fxvae.capture.results import Results
-from fxvae.ir.gradients import gradients_of, trace_gradients, with_backward, with_history
+from fxvae.ir.gradients import (
+    gate_branches,
+    gradients_of,
+    trace_gradients,
+    with_backward,
+    with_history,
+)
 from fxvae.ir.metadata import Source, info_of, type_of
 from fxvae.ir.ops import is_random
 from fxvae.ir.types import TensorType
@@ -132,6 +138,7 @@ class TrainingRecorder(Recorder):
                 "A result shares its memory with an argument or another result, but has a hook or "
                 "a history of its own. Call .clone() on it first."
             )
+        gate_branches(self.graph, reaches)
         return replace(results, reaches=tuple(reaches), obstacle=self.obstacle)
 
     def _insert_hooks(self) -> list[fx.Node]:

@@ -1,10 +1,12 @@
-"""The two ops by which a program redefines a gradient, and the analysis of where gradients flow."""
+"""The ops by which a program redefines a gradient, and the analysis of where gradients flow."""
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
@@ -30,6 +32,17 @@ _with_history.register_autograd(lambda ctx, gradient: (None, gradient))
 
 #: ``values``, whose gradient goes to ``history`` unchanged, as after a write under ``no_grad``.
 with_history = torch.ops.fxvae.with_history.default
+
+
+@torch.library.custom_op("fxvae::gate", mutates_args=(), tags=(torch.Tag.pointwise,))
+def _gate(x: Tensor, outputs: list[int]) -> Tensor:
+    return x.clone()
+
+
+_gate.register_fake(lambda x, outputs: torch.empty_like(x))
+
+#: ``x``, to which a gradient passes only if the loss uses one of these outputs of the program.
+gate = torch.ops.fxvae.gate.default
 
 
 @opaque
@@ -97,6 +110,32 @@ def trace_gradients(
             passed.update(x for x in _differentiable_operands(node) if reach[x])
     _detach_the_rest(graph, passed.union(node for node in inputs if reach[node]))
     return [frozenset(i for i in range(len(inputs)) if bits >> i & 1) for bits in ends]
+
+
+def gate_branches(graph: fx.Graph, reaches: Sequence[frozenset[int]]) -> None:
+    """Put a :data:`gate` wherever a branch that serves fewer outputs leaves a shared tensor.
+
+    One backward graph serves every loss, so it runs on zeros for an output that a loss does not
+    use. An infinite derivative would make NaN of those, and a custom backward anything.
+    """
+    serves: defaultdict[fx.Node, frozenset[int]] = defaultdict(frozenset)
+    for place, y in compress(enumerate(outputs_of(graph)), reaches):
+        serves[y] |= {place}
+    nodes = [node for node in graph.nodes if info_of(node).is_differentiated]
+    for node in reversed(nodes):
+        for x in _differentiable_operands(node):
+            serves[x] |= serves[node]
+
+    gates: dict[tuple[fx.Node, frozenset[int]], fx.Node] = {}
+    for node in nodes:
+        if node.target is operator.getitem:  # A tuple takes no gate, so its items' readers do.
+            serves[node] = serves[node.all_input_nodes[0]]
+        for x in _differentiable_operands(node):
+            if info_of(x).is_differentiated and serves[x] != serves[node]:
+                if (key := (x, serves[node])) not in gates:
+                    with graph.inserting_before(node):
+                        gates[key] = call_like(node, gate, x, sorted(serves[node]))
+                node.replace_input_with(x, gates[key])
 
 
 def _differentiable_operands(node: fx.Node) -> list[fx.Node]:

@@ -19,6 +19,7 @@ from torch import Tensor, fx
 
 from fxvae.capture.draws import draw, run_draw
 from fxvae.capture.recorder import Recorder
+from fxvae.ir.gradients import gate
 from fxvae.ir.metadata import Source, info_of, type_of
 from fxvae.lower.collective_gradients import AllGather, AllToAll, dense, sum_across_ranks
 from fxvae.lower.saved_tensors import TrainingGraphs as TrainingGraphs
@@ -61,6 +62,8 @@ def differentiate(
         seeds = [(y, torch.empty_like(y), share) for y, share in shared if share]
         for place, (_, seed, _) in enumerate(seeds):
             recorder.add_input(f"gradient_{place}", seed)
+        forward.is_used = torch.empty(len(shares), dtype=torch.bool, device="cpu")
+        recorder.add_input("is_used", forward.is_used)
         with recorder:
             pairs = [(y, seed * share if share != 1 else seed) for y, seed, share in seeds]
             pairs += [(token, torch.zeros_like(token)) for token in returned[len(shares) :]]
@@ -90,6 +93,8 @@ class _Forward(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.first_token: list[Tensor] = []
+        #: In backward, whether the loss uses each output.
+        self.is_used: Tensor
         self._recorder, self._group = recorder, group
 
     def run_node(self, n: fx.Node) -> Any:
@@ -111,6 +116,8 @@ class _Forward(fx.Interpreter):
             return AllGather.apply(*args, self._group.rank)  # type: ignore[no-untyped-call]
         if target is c10d.wait_tensor.default:
             return args[0]
+        if target is gate:
+            return _Gate.apply(*args, self)  # type: ignore[no-untyped-call]
         if target is draw:  # The op inside has the derivative.
             return run_draw(*args)
         if target is aten.copy.default:  # Only its twin that works in place has a derivative.
@@ -118,3 +125,15 @@ class _Forward(fx.Interpreter):
         if target is aten.scaled_dot_product_attention.default:  # Its kernel goes by strides.
             args = *map(dense, args[:3]), *args[3:]
         return target(*args, **kwargs)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, outputs: list[int], graph: _Forward) -> Tensor:
+        ctx.outputs, ctx.graph = outputs, graph
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        is_open = torch.stack([ctx.graph.is_used[place] for place in ctx.outputs]).any()
+        return torch.where(is_open.to(gradient.device), gradient, 0), None, None

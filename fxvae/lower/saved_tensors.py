@@ -20,7 +20,8 @@ from fxvae.support._torch.dispatch import OpOverload
 class TrainingGraphs:
     #: Returns the outputs, and then what backward needs.
     forward: fx.GraphModule
-    #: Takes those tensors, then a gradient for each output with a share. Returns the wanted ones.
+    #: Takes those tensors, a gradient for each output with a share, and a mask of the outputs that
+    #: the loss uses. Returns the wanted gradients.
     backward: fx.GraphModule
 
 

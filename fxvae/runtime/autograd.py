@@ -114,9 +114,10 @@ class _SplitBackward:
     def __call__(
         self, saved: Sequence[Tensor], seeds: Sequence[Tensor], seeded: list[int]
     ) -> tuple[Sequence[Tensor], Collection[int]]:
-        inputs = *saved, *seeds
         with sync_call(self._group, self._planned.options.timeout) as sync:
             ranks = sync.agree(self._facts, _SAME_GRADIENTS, extra=[self._run is None, seeded])
+            used = {place for _, places in ranks for place in places}
+            inputs = *saved, *seeds, output_mask(self._planned, used)
             if any(is_new for is_new, _ in ranks):
                 with heartbeat.compiling():
                     self._run = self._run or self._planned.compile_backward(self._module, inputs)
@@ -124,7 +125,13 @@ class _SplitBackward:
             assert self._run
             device = self._planned.plan.program.device
             with sync.collectives(device, self._schedule), without_autocast():
-                return self._run(*inputs), {place for _, places in ranks for place in places}
+                return self._run(*inputs), used
+
+
+def output_mask(planned: PartitionedProgram, places: Collection[int]) -> Tensor:
+    """Return the last input of a backward graph, for a loss that uses these outputs."""
+    mask = [place in places for place in range(len(planned.plan.outputs))]
+    return torch.tensor(mask, dtype=torch.bool, device="cpu")
 
 
 def attach(

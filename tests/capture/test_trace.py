@@ -145,3 +145,9 @@ def test_a_size_that_is_read_from_a_scalar_follows_its_value():
     for amount in map(torch.tensor, (2, 3, 2)):
         torch.testing.assert_close(compiled(x, amount), fn(x, amount))
     assert check_split(fn, x, torch.tensor(2), grid=2).stays_sharded
+
+
+@pytest.mark.parametrize("fn", [lambda x, n: x * n.item(), lambda x, n: F.pad(x, (n, n))])
+def test_an_export_does_not_fix_the_value_of_an_argument(fn, tmp_path):
+    with pytest.raises(fxvae.CaptureError, match="the example's value"):
+        fxvae.export(fn, [(ramp(1, 1, 4, 4), torch.tensor(2))], tmp_path / "artifact", world_size=1)

@@ -76,6 +76,12 @@ def written_unseen(x, first, second):
     return conv(y, first)
 
 
+def with_an_unused_root(x, shared, unused):
+    y = conv(x, shared).relu()
+    spread, mean = torch.var_mean(y * 0, 1)
+    return conv(y, shared) + mean, conv((y * y).sqrt(), unused), spread.sqrt()
+
+
 def only_compared(x, first, second):
     roots = conv(x, first).relu().sqrt()  # Its derivative is infinite in places.
     return conv(x, second) * (roots.flip(2) > 0.5)
@@ -91,12 +97,33 @@ def only_compared(x, first, second):
         added_to_a_detached_result,
         written_unseen,
         only_compared,
+        with_an_unused_root,
         lambda x, used, unused: conv(x, used)[:, torch.tensor([1, 1])],
     ],
     ids=lambda fn: fn.__name__,
 )
 def test_what_no_gradient_reaches_gets_none(fn):
     check(fn, ramp(1, 2, 7, 5), weight(2, 2, 3, 3), weight(2, 2, 3, 3), split_dims=(2,))
+
+
+def assigned_between_breaks(x, first, second):
+    y = conv(x, first)
+    torch._dynamo.graph_break()
+    doubled = y * 2
+    torch._dynamo.graph_break()
+    y[:, :1] = 2.5
+    torch._dynamo.graph_break()
+    return conv(y, second) + doubled
+
+
+def test_a_graph_that_only_assigns_is_differentiated_too():
+    check(
+        assigned_between_breaks,
+        ramp(1, 2, 7, 5),
+        weight(2, 2, 3, 3),
+        weight(2, 2, 3, 3),
+        split_dims=(2,),
+    )
 
 
 class Normalised(torch.autograd.Function):
