@@ -15,6 +15,7 @@ from fxvae.aot.arguments import Signature, flatten
 from fxvae.aot.manifest import Manifest, ProgramEntry, Tree, spell_call
 from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
+from fxvae.integrations.derivatives import refusing_backward
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.dispatch import Dispatcher
@@ -22,6 +23,8 @@ from fxvae.runtime.executable import Executable
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo
+
+_NO_BACKWARD = 'An artifact has no backward. To train, use torch.compile(..., backend="vae_pp").'
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Artifact:
             # Raise inside a sync, or ranks whose arguments are valid would wait for this one.
             with sync_call(self._group, self._options.timeout):
                 raise
-        returned = self._run(program, tensors)
+        returned = refusing_backward(list(self._run(program, tensors)), tensors, _NO_BACKWARD)
         entry = program.entry
 
         def lookup(reference: Tree) -> Tensor:

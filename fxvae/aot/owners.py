@@ -1,6 +1,6 @@
 """Finds the modules that a function uses.
 
-An export needs them to name the weights, and to undo what tracing assigns to them.
+An export needs them to name the weights, and to keep a trace from writing to them.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,20 +12,19 @@ from torch import Tensor, fx, nn
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Files, ProgramEntry, Tree
+from fxvae.aot.state import check_stateless, record_with_state
 from fxvae.api.offline import skip, visit_graphs
-from fxvae.capture.direct import record
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
-from fxvae.errors import CaptureError, FxvaeWarning, InputError
-from fxvae.integrations.sandbox import Sandbox
+from fxvae.errors import CaptureError, InputError
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
-from fxvae.partition.registry import has_rule
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.partitioned import PartitionedProgram
 from fxvae.pipeline import partition, plan_program
 from fxvae.runtime.audit import warn_of_plan
+from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
 
@@ -67,8 +65,6 @@ class Traced:
     #: Placeholders for the graph's outputs. ``result`` is what the function built from them.
     outputs: list[Tensor]
     result: Any
-    #: How many tensors the function stores somewhere, and does not return.
-    stashed: int
 
     @property
     def weights(self) -> list[Tensor]:
@@ -115,7 +111,7 @@ def trace(
     uncached = replace(options, weight_cache="off", state="whole")
     graph_break, failure = dynamo_errors()
     try:
-        traced = _by_dynamo(Sandbox(fn, models).copy(), example, world_size, uncached)
+        traced = _by_dynamo(fn, example, world_size, uncached)
     except graph_break as error:
         if options.strategy == "overlap":
             raise CaptureError(
@@ -127,13 +123,6 @@ def trace(
 
     warn_of_plan(traced.planned, warned)
     _check_constants(traced.planned.plan.program.constants.values())
-    if traced.stashed:
-        warnings.warn(
-            f"{name} assigns {traced.stashed} of the tensors that it computes to attributes or "
-            "globals. The artifact does not: each of its calls starts from their present values.",
-            FxvaeWarning,
-            stacklevel=2,
-        )
     return traced
 
 
@@ -142,8 +131,10 @@ def _by_dynamo(
 ) -> Traced:
     """Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes."""
     visits = []
+    state: list[str] = []
 
     def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
+        check_stateless(fn, state)
         inputs = _with_values(dynamo_graph.tensors(values))
         planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
         if set(map(id, dynamo_graph.read_as_numbers(values))) & set(map(id, example.tensors)):
@@ -155,13 +146,10 @@ def _by_dynamo(
         visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
         return outputs
 
-    result = visit_graphs(fn, example.args, visit, example.kwargs, options, fullgraph=True)
+    traced = without_assignments(getattr(fn, "unsplit", fn), state) if callable(fn) else fn
+    result = visit_graphs(traced, example.args, visit, example.kwargs, options, fullgraph=True)
     ((planned, inputs, outputs),) = visits
-    nodes, count = planned.captured.outputs, len(planned.captured.mutated)
-    returned = set(map(id, _tensors_in(result)))
-    pairs = zip(nodes[count:], outputs, strict=True)
-    stashed = sum(id(x) not in returned and node not in nodes[:count] for node, x in pairs)
-    return Traced(example, planned, inputs, outputs, result, stashed)
+    return Traced(example, planned, inputs, outputs, result)
 
 
 def _directly(
@@ -171,13 +159,11 @@ def _directly(
     options: Options,
     models: Sequence[nn.Module],
 ) -> Traced:
-    """Run the function's Python once, which passes what only breaks Dynamo's graphs."""
+    """Run the function's Python, which passes what only breaks Dynamo's graphs."""
     name = owners.function_name(fn)
     try:
         with torch.no_grad():
-            recording, state = Sandbox(fn, models).run(
-                lambda copy: record(copy, example.args, example.kwargs, has_rule, models)
-            )
+            recording, state = record_with_state(fn, example.args, example.kwargs, models)
     except CaptureError as error:
         raise CaptureError(
             f"Cannot export {name}: {str(error).rstrip('.')}. That is a graph break which an "
@@ -186,9 +172,11 @@ def _directly(
         ) from None
     except Exception as error:
         raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
+    check_stateless(fn, state)
+    assert recording
     inputs, program = _with_values(recording.inputs), recording.program
     planned = plan_program(program, recording.results, world_size, with_dims_for(program, options))
-    return Traced(example, planned, inputs, recording.outputs, recording.result, len(state))
+    return Traced(example, planned, inputs, recording.outputs, recording.result)
 
 
 def _with_values(inputs: list[Tensor]) -> list[Tensor]:

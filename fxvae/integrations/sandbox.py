@@ -97,7 +97,7 @@ class Stateful(NotCausal):
     def __init__(self, name: Any, run: DryRun) -> None:
         what = f" ({name})" if isinstance(name, str) else ""
         super().__init__(f"it changes the model's own state{what}, which a later call may read")
-        self.run = run
+        self.name, self.run = name, run
 
 
 class _Hooked(BaseException):
@@ -164,12 +164,6 @@ class Sandbox:
             if writes.needs_original:
                 result, writes = self._attempt(action, tracing)
         return result, writes.kept
-
-    def copy(self) -> Callable[..., Any]:
-        """Return the method of a shallow copy. Nothing watches what it writes outside that."""
-        model = self._snapshot()
-        method: Callable[..., Any] = ShallowCopy(self._owner, model, model.keys).of(self._method)
-        return method
 
     def _snapshot(self, copy: ShallowCopy | None = None) -> Snapshot:
         root = self._owner, self._method

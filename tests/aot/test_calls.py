@@ -154,6 +154,14 @@ def test_other_weights_replace_the_stored_ones(exported, tmp_path, form):
     assert_exact(fxvae.load(exported, weights=forms[form])(Z).sample, other.decode(Z).sample)
 
 
+def test_a_gradient_through_an_artifact_is_an_error_and_not_zero(exported):
+    z = Z.clone().requires_grad_()
+    image = fxvae.load(exported)(z).sample
+    assert_exact(image.detach(), Small().decode(Z).sample)
+    with pytest.raises(fxvae.FxvaeError, match="no backward"):
+        (image.sum() + z.sum()).backward()
+
+
 def test_weights_of_another_architecture_are_refused(exported):
     state = Small().state_dict()
     with pytest.raises(fxvae.InputError, match=r"gain has shape \[5\].*\[4, 1, 1\]"):
