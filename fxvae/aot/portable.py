@@ -7,7 +7,6 @@ five times as long as annotating it, and would add assertions that Ascend's conv
 from __future__ import annotations
 
 import json
-import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,17 +17,13 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as sig
 
 from fxvae.aot.reader import CALL, SCHEDULE
-from fxvae.capture.draws import draw
-from fxvae.capture.mutation import pure_twin
-from fxvae.errors import ArtifactError, CaptureError
+from fxvae.errors import ArtifactError
 from fxvae.ir.metadata import Source, annotate, info_of, type_of
 from fxvae.ir.ops import outputs_of
 from fxvae.ir.provenance import module_path
 from fxvae.runtime.sync.recovery import Exchange
-from fxvae.support._torch.dispatch import FakeTensorMode, OpOverload, schema_of, tree_structure
+from fxvae.support._torch.dispatch import FakeTensorMode, tree_structure
 from fxvae.support._torch.export import export_verifier
-
-aten = torch.ops.aten
 
 
 def write_portable(path: Path, module: fx.GraphModule, schedule: Sequence[Exchange]) -> None:
@@ -67,11 +62,6 @@ def _lift_constants(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]
         if node.op == "call_module":
             number, inputs = int(node.target.rpartition("_")[2]), [copies[x] for x in node.args]
             copies[node] = graph.call_function(CALL, (number, inputs))
-        elif node.target is draw:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = _plain_draw(graph, *args, **kwargs)
-        elif node.target is operator.getitem and _draws_in_place(node.args[0]):
-            copies[node] = copies[node.args[0]]
         elif node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         path = module_path(node)
@@ -79,32 +69,6 @@ def _lift_constants(module: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]
         copies[node].meta = {}
         annotate(copies[node], type=info_of(node).type, source=Source(stack))
     return graph, constants
-
-
-def _draws_in_place(node: Any) -> bool:
-    """Such a draw returns a tuple of one tensor, and its twin in ATen that tensor."""
-    return node.target is draw and bool(schema_of(node.args[0]).is_mutable)
-
-
-def _plain_draw(
-    graph: fx.Graph, op: OpOverload, strides: Sequence[Sequence[int]], /, *args: Any, **kwargs: Any
-) -> fx.Node:
-    """Write a call of ``draw`` in ATen ops, on operands whose dims lie in the same order."""
-    remaining = iter(strides)
-
-    def laid_out(x: fx.Node) -> fx.Node:
-        steps = next(remaining)
-        order = sorted(range(len(steps)), key=lambda dim: -steps[dim])
-        x = graph.call_function(aten.permute.default, (x, order))
-        x = graph.call_function(aten.contiguous.default, (x,))
-        return graph.call_function(aten.permute.default, (x, list(map(order.index, sorted(order)))))
-
-    if not schema_of(op).is_mutable:
-        return graph.call_function(op, *fx.map_arg((args, kwargs), laid_out))
-    if (pure := pure_twin(op)) is None:
-        raise CaptureError(f"Cannot export {op}, which draws into its argument. Use its result.")
-    defaults = {each.name: each.default_value for each in schema_of(op).arguments[len(args) :]}
-    return graph.call_function(pure, *fx.map_arg((args, defaults | kwargs), laid_out))
 
 
 class _Annotator(fx.Interpreter):
