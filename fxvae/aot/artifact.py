@@ -63,7 +63,8 @@ class Artifact:
             # Raise inside a sync, or ranks whose arguments are valid would wait for this one.
             with sync_call(self._group, self._options.timeout):
                 raise
-        returned = refusing_backward(list(self._run(program, tensors)), tensors, _NO_BACKWARD)
+        returned = list(self._run(program, tensors))
+        returned = refusing_backward(returned, tensors, _NO_BACKWARD)
         entry = program.entry
 
         def lookup(reference: Tree) -> Tensor:
