@@ -1,6 +1,7 @@
 """The manual's fragments, as they stand, on two ranks with the names that they take for granted."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,10 @@ from tests.targets.generic.interpreter import interpreted
 from tests.zoo import ZOO
 
 DOCS = Path(__file__).parents[2] / "docs"
+#: With the fewest blocks, as each fragment traces it again.
+SD = replace(
+    ZOO["sd"], config={**ZOO["sd"].config, "block_out_channels": (8, 8, 8), "layers_per_block": 0}
+)
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +35,7 @@ def run(page, holding, **given):
 
 
 def model():
-    vae, z = ZOO["sd"].build(), ZOO["sd"].latent(12, 10)
+    vae, z = SD.build(), SD.latent(12, 10)
     with torch.no_grad():
         return vae, z, vae.decode(z).sample
 
