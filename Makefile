@@ -15,8 +15,8 @@ QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/ru
 	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_interface.py \
 	test_passes.py test_options.py test_docs.py)
 
-.PHONY: setup demo check test-quick test test-slow test-ci test-all models test-torch test-core lint bench \
-	scaling profile
+.PHONY: setup demo check test-quick test test-slow test-ci test-all models test-torch test-core \
+	lint bench scaling profile
 .DEFAULT_GOAL := test
 
 setup: $(VENV)/.ready
@@ -42,7 +42,7 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m "slow and not exhaustive"
 
-# Both in one run, which shares its ranks, its traces' caches and its kernels among them.
+# Both in one run, so that they share its ranks and its caches.
 test-ci: setup
 	$(PYTEST) -m "not exhaustive and not browser"
 
