@@ -63,8 +63,8 @@ class Artifact:
             # Raise inside a sync, or ranks whose arguments are valid would wait for this one.
             with sync_call(self._group, self._options.timeout):
                 raise
-        returned = list(self._run(program, tensors))
-        returned = refusing_backward(returned, tensors, _NO_BACKWARD)
+        outputs = list(self._run(program, tensors))
+        returned: list[Tensor] = refusing_backward(outputs, tensors, _NO_BACKWARD)
         entry = program.entry
 
         def lookup(reference: Tree) -> Tensor:
