@@ -39,23 +39,16 @@ def encode_arguments(named: Mapping[str, Any]) -> str:
     return json.dumps([strides, {name: named[name] for name in sorted(others)}])
 
 
-def decode_call(
-    name: str, text: str, tensors: list[Tensor], generator: torch.Generator | None = None
-) -> tuple[OpOverload, dict[str, Any], dict[str, list[int]]]:
-    """Return the op of a call to :data:`draw`, its arguments, and its tensors' strides by name."""
-    _, packet, overload = name.split(".")
+def run_draw(
+    op_name: str, text: str, tensors: list[Tensor], generator: torch.Generator | None = None
+) -> list[Tensor]:
+    """Run a call to :data:`draw` in ATen ops."""
+    _, packet, overload = op_name.split(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload)
     strides, named = json.loads(text)
-    named |= zip(strides, tensors, strict=True)
     if generator is not None:
         named["generator"] = generator
-    return getattr(getattr(torch.ops.aten, packet), overload), named, strides
-
-
-def run_draw(*call: Any) -> list[Tensor]:
-    """Run a call to :data:`draw` in ATen ops."""
-    op, named, strides = decode_call(*call)
-    for name, own in strides.items():
-        x = named[name]
+    for (name, own), x in zip(strides.items(), tensors, strict=True):
         named[name] = torch.empty_strided(x.shape, own, dtype=x.dtype, device=x.device)
         write_back(named[name], x)
     out, pure = op(**named), OnCopies(op)

@@ -106,6 +106,14 @@ def test_what_no_gradient_reaches_gets_none(fn):
     check(fn, ramp(1, 2, 7, 5), weight(2, 2, 3, 3), weight(2, 2, 3, 3), split_dims=(2,))
 
 
+@pytest.mark.slow
+def test_ties_and_an_unused_result_with_real_kernels():
+    def fn(x):
+        return x.amax((2, 3)), (x * x).sqrt()
+
+    check(fn, torch.randint(-1, 2, (1, 2, 6, 4)).double(), grid=(2, 1), compiler="inductor")
+
+
 def assigned_between_breaks(x, first, second):
     y = conv(x, first)
     torch._dynamo.graph_break()

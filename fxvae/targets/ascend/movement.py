@@ -11,9 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.capture.draws import decode_call, draw
-from fxvae.capture.mutation import pure_twin
-from fxvae.support._torch.dispatch import schema_of, tree_leaves
 from fxvae.targets.ascend.legalize import Ints, Rewrites
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -112,17 +109,6 @@ def _arange(*bounds: float, dtype: torch.dtype | None = None, **where: Any) -> A
 @REWRITES.of(aten.empty_strided.default)
 def _empty_strided(shape: Ints, strides: Ints, **kwargs: Any) -> Tensor:
     return torch.empty(shape, **kwargs)
-
-
-@REWRITES.of(draw)
-def _draw(*call: Any) -> list[Tensor]:
-    op, named, _ = decode_call(*call)
-    if schema_of(op).is_mutable:
-        if (pure := pure_twin(op)) is None:
-            raise NotImplementedError(f"it needs {op}, which works in place")
-        declared = (each for each in schema_of(op).arguments if each.has_default_value())
-        op, named = pure, {each.name: each.default_value for each in declared} | named
-    return tree_leaves(op(**named))
 
 
 def _like(make: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
