@@ -119,8 +119,8 @@ class Guard:
         for probe in self._candidates(call, frames, outcome, lengths):
             if (inputs := probe.inputs(call)) is None:
                 continue
-            # An input that is no weight has been made of other data, such as a NumPy array.
-            if any(id(x) not in places for x in inputs):
+            # Dynamo makes an input of a NumPy array too, and lacks what only late frames read.
+            if set(map(id, inputs)) != places.keys():
                 break
             references, layouts = list(map(weakref.ref, weights)), list(map(_layout, weights))
             used = [places[id(x)] for x in inputs]

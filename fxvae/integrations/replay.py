@@ -7,9 +7,11 @@ clip only makes more passes, and a guard says for how long that holds.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +94,7 @@ def find_replay(
     call = ClipCall.of(args, kwargs)
     if call is None or call.frames <= _MOST_TRACED or not _has_video_layers(clips.owner):
         return Traced()
-    if reason := _obstacle(clips.options, call):
+    if reason := _obstacle(clips, call):
         return Traced(reason)
     key, state = ("replay", call.kind, call.frames), clips.sandbox.state()
     if found := clips.guard.find(key, call, state):
@@ -109,16 +111,17 @@ def find_replay(
         if records_gradients(run.weights):
             return Traced(_TRAINS)
         plan = clips.memo.made(("plan", run.key), lambda: _plan(clips, call, run))
-        if isinstance(plan, ReplayPlan) and not is_report:
-            clips.guard.keep(
-                key, (plan, run.result), call, call.frames, outcome, plan.passes.fewest
-            )
     except NotCausal as refusal:
         plan = Traced(str(refusal))
     if isinstance(plan, Traced):
         return clips.memo.put((key, clips.sandbox.state()), plan)
     if not is_report:
         outcome.add_attributes()
+        with suppress(NotCausal):  # The next call finds those attributes, and may then differ.
+            following = clips.dry_run(call, call.frames) if outcome.additions else outcome
+            if following.run.key == run.key and not following.additions:
+                value = plan, following.run.result
+                clips.guard.keep(key, value, call, call.frames, following, plan.passes.fewest)
     return Replay(plan, run.result, [*call.tensors, *run.weights])
 
 
@@ -126,15 +129,17 @@ def _has_video_layers(owner: Any) -> bool:
     return any(isinstance(each, nn.Conv3d) for each in modules_of(models_of(owner)))
 
 
-def _obstacle(options: Options, call: ClipCall) -> str | None:
+def _obstacle(clips: Clips, call: ClipCall) -> str | None:
     """Return what rules out a replay, if that shows without running the model's code."""
+    options = clips.options
     if options.memory_limit:
         return "memory_limit must also cover the whole result, of which no chunk's plan knows"
     if options.strategy != "exact" or options.shapes != "generic":
         return 'a replay needs strategy="exact" and shapes="generic"'
     if not frees_donations(options, choose_compiler(options, call.tensors[0].device)):
         return "its compiler would keep the state of two frames at once"
-    if records_gradients(call.tensors):
+    weights = (weight for model in models_of(clips.owner) for weight in model.parameters())
+    if records_gradients(chain(call.tensors, weights)):
         return _TRAINS
     if any(isinstance(x, ShardedTensor) or is_transformed(x) for x in call.tensors):
         return "an argument is sharded, or comes from a transform such as vmap"

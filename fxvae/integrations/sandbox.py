@@ -131,25 +131,21 @@ class Sandbox:
         """Make a dry run, or raise ``NotCausal`` if the call has hooks or keeps state."""
         coverage: Coverage = set()
         tracing = partial(self._tracing, coverage=coverage, stops_at_hooks=True)
-
-        def attempt() -> tuple[DryRun, _Writes]:
-            try:
-                run, writes = self._attempt(partial(_dry_run, args, kwargs), tracing)
-            except _Hooked:
-                raise NotCausal("a layer has a hook, which must see the values") from None
-            if writes.kept:
-                raise Stateful(writes.kept[0], run)
-            return run, writes
-
+        attempt = partial(self._attempt, partial(_dry_run, args, kwargs), tracing)
         with _lock:
             run, writes = attempt()
+            kept = writes.kept
             if writes.shared or writes.needs_original:
                 earlier, first = run, writes
                 run, writes = attempt()
-                if own := _own_writes(first, writes, has_effect=run.key != earlier.key):
-                    _undo(own)
-                    raise Stateful(own[0].name, earlier)
+                is_same = isinstance(run, DryRun) and run.key == getattr(earlier, "key", None)
+                _undo(own := _own_writes(first, writes, is_harmless=is_same and not kept))
+                kept = [*writes.kept, *(change.name for change in own)]
             state = self.state()
+        if isinstance(run, NotCausal):
+            raise run
+        if kept:
+            raise Stateful(kept[0], run)
         originals = writes.copy.originals
         holders = ((change.before.holder, change.name) for change in writes.own)
         additions = [(originals[id(x)], name, vars(x)[name]) for x, name in holders]
@@ -188,7 +184,7 @@ class Sandbox:
             writes.in_model = model.changes()
             writes.in_globals = [change for each in scopes for change in each.changes()]
             writes.stored = [change for change in writes.shared if change.adds(_has_no_values)]
-            _undo(writes.shared if writes.kept and _is_alone() else writes.stored)
+            _undo(writes.stored)
             for cache in (cache for each in (model, *scopes) for cache in each.caches):
                 if any(map(_has_no_values, tensors_in(gc.get_referents(cache)))):
                     cache.cache_clear()
@@ -236,7 +232,11 @@ class Sandbox:
         self._globals[id(scope)] = Globals(scope, sorted({*known.names, *code.co_names}))
 
 
-def _dry_run(args: Sequence[Any], kwargs: Mapping[str, Any], fn: Callable[..., Any]) -> DryRun:
+def _dry_run(
+    args: Sequence[Any], kwargs: Mapping[str, Any], fn: Callable[..., Any]
+) -> DryRun | NotCausal:
+    """Return a dry run or why there is none, as its writes must be undone in either case."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
         result = fn(*args, **kwargs)
@@ -245,8 +245,13 @@ def _dry_run(args: Sequence[Any], kwargs: Mapping[str, Any], fn: Callable[..., A
             raise NotCausal("it writes to a list or a dict among its arguments")
         return result
 
-    with giving_reasons():
-        return dry_run(call, args, kwargs)
+    try:
+        with giving_reasons():
+            return dry_run(call, args, kwargs)
+    except _Hooked:
+        return NotCausal("a layer has a hook, which must see the values")
+    except NotCausal as refusal:
+        return refusal
 
 
 @contextmanager
@@ -263,15 +268,15 @@ def giving_reasons() -> Iterator[None]:
         raise Unfit(f"on tensors with no values, {place or 'it'} raises {error!r}") from error
 
 
-def _own_writes(first: _Writes, second: _Writes, has_effect: bool) -> list[Change]:
+def _own_writes(first: _Writes, second: _Writes, is_harmless: bool) -> list[Change]:
     """Return what two runs in a row have themselves written outside the copy, in order.
 
-    What only the first has changed is a cache that it has filled, or another thread's work, unless
-    there is no other thread and the change has had an effect on the second run.
+    What only the first has changed may be another thread's work, and then stays. So does a cache
+    that it has filled, which ``is_harmless`` if both runs did the same.
     """
     is_alone = _is_alone()
     again = {change.place for change in (second.shared if is_alone else second.in_globals)}
-    own = [change for change in first.shared if change.place in again or (is_alone and has_effect)]
+    own = [c for c in first.shared if c.place in again or (is_alone and not is_harmless)]
     places = {change.place for change in own}
     return [*own, *(change for change in second.shared if change.place in places)]
 

@@ -14,6 +14,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from types import (
     CellType,
@@ -66,6 +67,14 @@ class Contents(dict[Any, Any]):
                     inner.put_back(each)
 
 
+@dataclass(frozen=True)
+class _TensorMark:
+    """Describes a tensor. A digest has its type and ties, as offloading makes it anew each call."""
+
+    identity: int = field(repr=False)
+    type: str = field(compare=False)
+
+
 class Change(NamedTuple):
     """A place that holds something else than it did."""
 
@@ -105,6 +114,7 @@ class Snapshot:
         #: The functions under ``functools.cache``, which hide what they hold.
         self.caches: list[Any] = []
         self._open: set[int] = set()
+        self._tensors: dict[int, int] = {}
         self._top = self._described(root, _DEPTH)
 
     def digest(self) -> str:
@@ -134,11 +144,12 @@ class Snapshot:
                         found += attributes[name].values()
             for holder in others:
                 own = _values_of(holder, names) or {}
-                found += own if isinstance(holder, set) else own.values()
+                found += *own, *own.values()
             return found
 
         def identities(found: list[Any]) -> list[Any]:
-            return [x if type(x) is bytes else id(x) for x in found]  # Pickles are made anew.
+            # Pickles and indices are made anew each time.
+            return [x if type(x) in (bytes, int) else id(x) for x in found]
 
         before = identities(found := values())
         # While they live, their ids cannot pass to their successors.
@@ -149,7 +160,8 @@ class Snapshot:
         if type(value) in _PLAIN:
             return value if value == value else "nan"
         if isinstance(value, Tensor):
-            return id(value), value.shape, value.dtype, value.device
+            number = self._tensors.setdefault(id(value), len(self._tensors))
+            return _TensorMark(id(value), f"{number} {value.dtype} {value.shape} {value.device}")
         if (key := id(value)) in self.contents:
             return "an outer object" if key in self._open else self.contents[key]
         depth = _DEPTH if key in self._modules else depth

@@ -19,6 +19,8 @@ from fxvae.streaming.chunks import NotCausal
 
 #: The first proof is for a clip of this many frames.
 _LEAST = 32
+#: So many frames show all that a pass does, from the first to one that repeats.
+_FEW = SHORT // 2
 _BY_FRAME = Passes()
 
 
@@ -68,7 +70,7 @@ class Prover:
             return found.value, found.weights
         if self._unguarded and (self._unguarded[0].frames, self._unguarded[1]) == (frames, state):
             # A long dry run for each piece would take ever more time, so a short one stands in.
-            short = clips.dry_run(call, SHORT).run
+            short = clips.dry_run(call, _FEW).run
             if short.key == self._unguarded[2]:
                 return self._unguarded[0], short.weights
         outcome = clips.dry_run(call, frames)
@@ -76,7 +78,7 @@ class Prover:
         recorded, reach = clips.memo.made((key, run.key), partial(self._chunks, call, frames, run))
         proof = Proof(recorded, reach, run.result)
         if not clips.guard.keep(key, proof, call, frames, outcome, _BY_FRAME.fewest):
-            short = clips.dry_run(call, SHORT).run
+            short = clips.dry_run(call, _FEW).run
             is_alike = list(map(id, short.weights)) == list(map(id, run.weights))
             self._unguarded = (proof, outcome.state, short.key) if is_alike else None
         return proof, run.weights

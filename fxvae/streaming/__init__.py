@@ -2,7 +2,8 @@
 
 ``timeline`` says which chunk completes each index of a tensor. ``flows`` carries that through each
 op, and ``cut`` writes the ops out chunk by chunk. What one chunk leaves for a later one is state.
-``chunks`` finds the program that repeats, which then serves a clip of any length.
+``chunks`` finds the program that repeats, which then serves a clip of any length, and
+``repetition`` proves from dry runs that a long clip does repeat it.
 
 It knows ops, never models, and nothing of ranks. May import ``partition`` and the layers below it.
 """
