@@ -1,6 +1,7 @@
 # Generated programs against eager. FIRST is the first seed: another gives other programs.
 FIRST ?= 0
 FUZZ = OMP_NUM_THREADS=1 $(PY) -m tests.fuzz --jobs $(JOBS) --first $(FIRST)
+CHANGES = OMP_NUM_THREADS=1 $(PY) -m tests.fuzz.changes --jobs $(JOBS) --first $(FIRST)
 
 .PHONY: fuzz
 
@@ -9,3 +10,5 @@ fuzz: setup
 	$(FUZZ) --count 1000 --state sharded
 	$(FUZZ) --count 1000 --compiler schedule
 	$(FUZZ) --count 50 --compiler inductor
+	$(CHANGES) --count 2000
+	$(CHANGES) --count 50 --compiler inductor

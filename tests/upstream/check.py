@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,23 +41,32 @@ def tensors_in(result):
     return list(result) if isinstance(result, list | Iterator) else [result]
 
 
+def streamed(handle, clips):
+    """Decode a list of one clip, as Wan takes it, in pieces of two latent frames."""
+    with handle.stream() as stream:
+        return [torch.cat([stream.decode([piece])[0] for piece in clips[0].split(2, 1)], 1)]
+
+
 def check(clone, compiler):
     torch.manual_seed(0)
     rows = []
-    for call, (holder, method, arguments) in MODELS[clone.name](clone).items():
+    for call, (holder, method, arguments, way) in MODELS[clone.name](clone).items():
         torch.manual_seed(1)  # LTX-2's decoder adds noise.
         expected = tensors_in(getattr(holder, method)(*arguments))
         torch.manual_seed(1)
         with (
-            fxvae.parallelize(holder, methods=[method], compiler=compiler),
+            fxvae.parallelize(holder, methods=[method], compiler=compiler) as handle,
             fxvae.observe() as seen,
             warnings.catch_warnings(record=True, action="always") as heard,
         ):
-            actual = tensors_in(getattr(holder, method)(*arguments))
+            run = partial(streamed, handle) if way == "streamed" else getattr(holder, method)
+            actual = tensors_in(run(*arguments))
         assert seen.was_split, [str(each.message) for each in heard]
         error = max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
         said = [str(each.message) for each in heard if each.category is fxvae.FxvaeWarning]
         plan = seen.explanation
+        is_chunked = any(each.role == "chunk" for each in plan._partitions)
+        assert is_chunked == (way != "traced"), plan.notes
         rows.append(tuple(Row(call, error, plan.work_share, plan.graphs, said)))
     return rows
 

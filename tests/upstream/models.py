@@ -1,28 +1,43 @@
 """Builds each VAE from a clone of its authors' repository, narrow and with random weights.
 
-Each function returns the calls to check, by name: an object, its method, and the arguments.
+Each function returns the calls to check, by name.
 """
 
 import sys
+from functools import partial
 from importlib import import_module
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 
-def wan(clone):
+class Call(NamedTuple):
+    holder: Any
+    method: str
+    arguments: list
+    #: Or "replayed", which it then must be, or "streamed".
+    way: str = "traced"
+
+
+def wan(clone, file, wrapper, channels, scale, **config):
     # The package's __init__ imports the whole generator, which needs CUDA. This file stands alone.
     sys.path.insert(0, str(clone / "wan/modules"))
-    source = import_module("vae")
-    model = source.WanVAE_(dim=8, z_dim=16, temperal_downsample=[False, True, True])
+    source = import_module(file)
+    model = source.WanVAE_(dim=8, z_dim=channels, temperal_downsample=[False, True, True], **config)
     for name, parameter in model.named_parameters():
         if ".proj." in name:  # Attention starts at zero, where a wrong split would not show.
             parameter.normal_(std=0.1)
     with mock.patch.object(source, "_video_vae", return_value=model):  # It loads the checkpoint.
-        vae = source.WanVAE(device="cpu")
+        vae = getattr(source, wrapper)(device="cpu")
     return {
-        "decode": (vae, "decode", [[torch.randn(16, 3, 7, 6)]]),
-        "encode": (vae, "encode", [[torch.randn(3, 9, 56, 48)]]),
+        "decode": Call(vae, "decode", [[torch.randn(channels, 3, 7, 6)]]),
+        "encode": Call(vae, "encode", [[torch.randn(3, 9, 7 * scale, 6 * scale)]]),
+        "long decode": Call(vae, "decode", [[torch.randn(channels, 9, 7, 6)]], "replayed"),
+        "long encode": Call(
+            vae, "encode", [[torch.randn(3, 25, 7 * scale, 6 * scale)]], "replayed"
+        ),
+        "stream": Call(vae, "decode", [[torch.randn(channels, 9, 7, 6)]], "streamed"),
     }
 
 
@@ -36,8 +51,8 @@ def hunyuan(clone):
         norm_num_groups=4,
     )
     return {
-        "decode": (vae.eval(), "decode", [torch.randn(1, 4, 3, 7, 6)]),
-        "encode": (vae, "encode", [torch.randn(1, 3, 9, 56, 48)]),
+        "decode": Call(vae.eval(), "decode", [torch.randn(1, 4, 3, 7, 6)]),
+        "encode": Call(vae, "encode", [torch.randn(1, 3, 9, 56, 48)]),
     }
 
 
@@ -62,10 +77,15 @@ def ltx(clone):
     decoder = source.MEMORY_EFFICIENT_DECODE.mutator(decoder)
     encoder = source.VideoEncoderConfigurator.from_metadata(metadata).eval()
     return {
-        "decode": (decoder, "decode_video", [torch.randn(1, 8, 2, 7, 6)]),
-        "encode": (encoder, "forward", [torch.randn(1, 3, 5, 56, 48)]),
+        "decode": Call(decoder, "decode_video", [torch.randn(1, 8, 2, 7, 6)]),
+        "encode": Call(encoder, "forward", [torch.randn(1, 3, 5, 56, 48)]),
     }
 
 
 #: By the name of the repository.
-MODELS = {"Wan2.1": wan, "HunyuanVideo": hunyuan, "LTX-2": ltx}
+MODELS = {
+    "Wan2.1": partial(wan, file="vae", wrapper="WanVAE", channels=16, scale=8),
+    "Wan2.2": partial(wan, file="vae2_2", wrapper="Wan2_2_VAE", channels=48, scale=16, dec_dim=8),
+    "HunyuanVideo": hunyuan,
+    "LTX-2": ltx,
+}
