@@ -86,6 +86,8 @@ class Change(NamedTuple):
     def place(self) -> Hashable:
         """Equal for two changes of one variable, one attribute or one list."""
         holder = self.before.holder
+        if isinstance(holder, Globals):
+            holder = holder.scope
         return id(holder), None if isinstance(holder, list | deque | set) else self.name
 
     def adds(self, is_meant: Callable[[Any], bool]) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 import fxvae
 from tests.integrations.clips import Looping, is_replayed, latents
 
-GAIN = {"value": 1.0}
+GAIN, FRAMES = {"value": 1.0}, 0
 FEATURES, COUNTS, LORAS, RECIPES = [], {"frames": 0}, {}, {}
 
 
@@ -86,22 +86,27 @@ def collecting(y, index):
 
 
 def counting_frames(y, index):
+    global FRAMES
+    FRAMES += 1
     COUNTS["frames"] += 1
     return y
 
 
 @pytest.mark.parametrize("finish", [collecting, counting_frames, lambda y, _: y * random.random()])
-@pytest.mark.filterwarnings("ignore::fxvae.FxvaeWarning")
+@pytest.mark.filterwarnings("ignore::fxvae.FxvaeWarning", "ignore:Dynamo does not know")
 def test_a_call_that_writes_to_a_global_does_so_once_and_with_values(finish):
     def outcome(model):
+        global FRAMES
         random.seed(0)
         FEATURES.clear()
-        COUNTS["frames"] = 0
-        return model.decode(latents(5)), FEATURES.copy(), COUNTS.copy(), random.random()
+        FRAMES = COUNTS["frames"] = 0
+        return model.decode(latents(5)), FEATURES.copy(), COUNTS.copy(), FRAMES, random.random()
 
     model, expected = Looping(finish), outcome(Looping(finish))
     handle = fxvae.parallelize(model, compiler="eager")
-    torch.testing.assert_close(outcome(model), expected)
+    with ThreadPoolExecutor(1) as pool:  # With two threads, a write may also be the other's.
+        actual = pool.submit(torch.no_grad()(outcome), model).result(60)
+    torch.testing.assert_close(actual, expected)
     assert "traced whole, as it changes the model's own state" in str(handle.explanation)
 
 
