@@ -26,7 +26,8 @@ def peak_bytes(call, device="cpu"):
     """The most that ``call()`` has allocated at once, and its result.
 
     On a CPU the heap is read whenever a function returns, so the workspace inside a kernel does not
-    count. On an accelerator it does.
+    count. On an accelerator it does. Reading the heap walks its free blocks, which takes many times
+    as long in a process that has run other tests: measure a long call on ``fresh`` ranks.
     """
     if (device := torch.device(device)).type != "cpu":
         module = torch.get_device_module(device)

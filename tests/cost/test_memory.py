@@ -57,7 +57,7 @@ def _shares():
 
 
 def test_each_rank_holds_its_share():
-    on_ranks(2, _shares)
+    on_ranks(2, _shares, fresh=True)
 
 
 def _video_peaks(name, lengths):
@@ -78,7 +78,8 @@ def _video_peaks(name, lengths):
     ],
 )
 def test_memory_is_flat_over_frames(lengths):
-    for *_, shorter, longer in on_ranks(2, _video_peaks, "wan21", lengths, seconds=550):
+    peaks = on_ranks(2, _video_peaks, "wan21", lengths, seconds=550, fresh=True)
+    for *_, shorter, longer in peaks:
         assert longer <= 1.05 * shorter
 
 
@@ -98,7 +99,7 @@ def _clip_peaks():
 
 
 def test_a_clip_that_outgrows_the_activations_is_held_once():
-    on_ranks(2, _clip_peaks)
+    on_ranks(2, _clip_peaks, fresh=True)
 
 
 def test_each_part_of_the_output_is_gathered_once():
@@ -127,8 +128,11 @@ def test_bands_are_exact_and_repeat_no_work(grid, norm, compiler):
     assert work <= 1.2 * free.plan.work[0]
 
 
-@torch.no_grad()
 def test_the_smallest_limit_is_met_for_real():
+    on_ranks(1, _meet_the_smallest_limit, fresh=True)
+
+
+def _meet_the_smallest_limit():
     model, x = residual(32), torch.randn(1, 2, 128, 64)
     limit = smallest_limit(model, x, world_size=1)
     alone, expected = peak_bytes(lambda: model(x))

@@ -18,6 +18,7 @@ from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, layer_of
 from fxvae.lower import winograd_formula
 from fxvae.targets import weight_cache
 from tests.measuring import peak_bytes
+from tests.ranks import on_ranks
 from tests.small_models import Causal
 from tests.splitting import GRIDS, check_split, ramp, relative_error, run_split, weight
 from tests.zoo import ZOO
@@ -206,6 +207,10 @@ def test_changed_weights_are_transformed_anew(compiler):
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_the_lowest_memory_limit_holds_with_forms(compiler):
+    on_ranks(1, meet_the_lowest_limit, compiler, fresh=True)
+
+
+def meet_the_lowest_limit(compiler):
     model, z = Block(16), latent(256, 256)
     options = {"compiler": compiler, "convolution": "winograd"}
     with pytest.raises(fxvae.MemoryLimitError) as refusal:

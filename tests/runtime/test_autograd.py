@@ -68,7 +68,7 @@ def _peaks():
 
 
 def test_saved_activations_stay_split_and_checkpointing_saves_fewer():
-    for alone, together, checkpointed in on_ranks(2, _peaks):
+    for alone, together, checkpointed in on_ranks(2, _peaks, fresh=True):
         assert together <= 0.6 * alone
         assert checkpointed <= 0.75 * together
 
