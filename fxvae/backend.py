@@ -15,7 +15,7 @@ from fxvae.runtime.modes import apply_mode, parse_with_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import explaining_missing_names, frames
 from fxvae.support._torch.dynamo import spare_a_recompile
-from fxvae.support._torch.guards import guard_hooks_and_methods
+from fxvae.support._torch.guards import add_missing_guards
 from fxvae.targets.cache import forget_compiled
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.
@@ -61,7 +61,7 @@ def compile_graph(
     """
     # Past its limit of recompiles Dynamo would run the model unsplit, so ours do not count.
     spare_a_recompile()
-    guard_hooks_and_methods()
+    add_missing_guards(module)
     is_overlap = isinstance(options, Mapping) and options.get("strategy") == "overlap"
     dynamo_graph = DynamoGraph(module, example_inputs, resizable=is_overlap)
     if may_share_output and (dynamo_graph.graph_break or not all(dynamo_graph.returned)):

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from fxvae.capture.inputs import fake_like
 from fxvae.capture.recorder import Recorder
@@ -92,7 +93,7 @@ def record(
         arguments = len(recorder.inputs)
         for weight in weights:
             recorder.stand_in(weight)
-        with recorder:
+        with recorder, _RefusingArrays():
             result = fn(*args, **kwargs)
         outputs: list[Tensor] = [x for x in tensors_in(result) if isinstance(x, FakeTensor)]
         inputs = [recorder.alias(fake) for _, fake in recorder.inputs.values()]
@@ -112,6 +113,18 @@ def record(
     )
     results = Results(mutated, tuple(bases.values()), tuple(tensors), (next,) * len(outputs), False)
     return Recording(program, results, [x for x, _ in recorder.inputs.values()], result, outputs)
+
+
+class _RefusingArrays(TorchFunctionMode):
+    """Stops ``x.numpy()`` of a weight, which would give memory that was never written."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function in (Tensor.numpy, Tensor.__array__):
+            place = user_place(traceback.extract_stack())
+            raise CaptureError(f"the code at {place} needs the values of a tensor, as an array")
+        return function(*args, **kwargs or {})
 
 
 class _Recorder(Recorder):

@@ -26,7 +26,7 @@ from fxvae.integrations.sandbox import Coverage, Outcome, Sandbox
 from fxvae.runtime.sync import heartbeat
 from fxvae.streaming.chunks import NotCausal
 from fxvae.support._torch.eviction import forget_graphs
-from fxvae.support._torch.guards import TracedGuards
+from fxvae.support._torch.traced_guards import TracedGuards
 from fxvae.support.progress import announce
 from fxvae.support.trees import tensors_in
 

@@ -1,6 +1,7 @@
 """Calls follow every change that eager follows. `tests/fuzz/changes` draws many more."""
 
 import contextvars
+import os
 import types
 from unittest import mock
 
@@ -51,6 +52,7 @@ class Configured(Looping):
 
     def finish(self, y, index):
         y = self.two(self.silu(self.one(self.act(y)))) * SETTINGS.gain + self.shift
+        y = y.abs() * float(os.environ.get("FXVAE_TEST_GAIN", "1"))
         return -y if "negate" in self.flags else y
 
 
@@ -71,6 +73,9 @@ def test_a_replay_follows_changes_to_code_and_to_variables_elsewhere(monkeypatch
     changes = [
         lambda: monkeypatch.setattr(SETTINGS, "gain", 2.0),
         lambda: monkeypatch.setattr(Configured, "shift", 1.0),
+        lambda: monkeypatch.setenv("FXVAE_TEST_GAIN", "3"),
+        lambda: monkeypatch.setattr(torch._C._nn, "silu", torch.tanh),
+        lambda: monkeypatch.setattr(torch.Tensor, "abs", torch.Tensor.neg),
         lambda: monkeypatch.setattr(F, "silu", lambda x, inplace: x.sin()),
         lambda: monkeypatch.setattr(nn.SiLU, "forward", lambda _, x: x.cos()),
         lambda: monkeypatch.setattr(Looping, "decode", lambda self, z: decode(self, z) * 2),

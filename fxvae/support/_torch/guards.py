@@ -1,20 +1,17 @@
-"""Dynamo's guards: those that it leaves out, and a way to ask whether those of a trace hold."""
+"""The guards that Dynamo leaves out, as it takes hooks, classes and torch itself for constant."""
 
 from __future__ import annotations
 
 import builtins
-import inspect
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxvae.support._torch import explaining_missing_names
-from fxvae.support._torch.dynamo import dynamo_errors, with_own_code
 from fxvae.support._torch.modules import global_hooks
 
 with explaining_missing_names():
@@ -22,116 +19,100 @@ with explaining_missing_names():
     from torch._dynamo.source import GlobalStateSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
+Test = Callable[[], bool]
+#: A global variable: the dict of its module, and its name.
+_Variable = tuple[dict[str, Any], str]
+
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 
 
-def guard_hooks_and_methods() -> None:
-    """From inside a backend, have Dynamo trace again after a first hook, or a patch of a class.
-
-    By itself it assumes that a module with no hooks gets none, that classes keep their methods, and
-    that no new global variable hides a builtin.
-    """
+def add_missing_guards(module: fx.GraphModule) -> None:
+    """From inside a backend, have Dynamo trace again after the changes that it overlooks."""
     output = InstructionTranslator.current_tx().output
     skipped = GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
     hooks = [each.originating_source for each in output.guards if each.create_fn is skipped]
     install_guard(*(source.make_guard(GuardBuilder.SEQUENCE_LENGTH) for source in hooks))
+    _guard(_same(lambda: list(map(list, global_hooks()))), "a global hook has changed")
 
-    kinds = {base for value in output.side_effects.keepalive for base in type(value).__mro__}
-    codes, known_hooks = output.tracing_context.traced_code, list(map(list, global_hooks()))
-    _guard(lambda: list(map(list, global_hooks())) == known_hooks, "a global hook has changed")
-    _guard(_same_methods(k for k in kinds if k.__module__ != "builtins"), "a class was patched")
-    _guard(_same_builtins(codes, kinds, output.global_scope), "a global variable hides a builtin")
+    traced = set(output.tracing_context.traced_code)
+    objects = {Tensor, *map(type, output.side_effects.keepalive)}
+    kinds = {base for kind in objects for base in kind.__mro__ if base.__module__ != "builtins"}
+    _guard(_same_methods(kinds), "a class has been patched")
+
+    called = {node.target for node in module.graph.nodes if type(node.target) is FunctionType}
+    variables = [*_builtins_in(traced, kinds, output.global_scope), *_callees_of(called)]
+    _guard(_same_values(variables), "a function has been patched, or a builtin is hidden")
+
+    if any(name in code.co_names for code in traced for name in ("environ", "getenv")):
+        _guard(_same(os.environ.copy), "an environment variable has changed")
 
 
-def _guard(holds: Callable[[], bool], failure: str) -> None:
+def _guard(holds: Test, failure: str) -> None:
     def build(builder: Any, _: object) -> None:
         builder.add_python_lambda_leaf_guard_to_root(["holds()"], [failure], {"holds": holds})
 
     install_guard(GlobalStateSource().make_guard(build))
 
 
-def _same_methods(kinds: Iterable[type]) -> Callable[[], bool]:
-    """Return a test of whether the classes still have the methods, and the code, that they have."""
+def _same(get: Callable[[], object]) -> Test:
+    before = get()
+    return lambda: get() == before
+
+
+def _same_methods(kinds: Iterable[type]) -> Test:
+    """Test whether no class has lost a method, changed one's code, or overridden one anew."""
     known = []
     for kind in kinds:
-        members = {name: inspect.getattr_static(kind, name, None) for name in dir(kind)}
+        members = vars(kind)
         paths = [name for name, member in members.items() if isinstance(member, _METHODS)]
         paths += [f"{name}.__code__" for name in paths if type(members[name]) is FunctionType]
-        if paths:
-            known.append((kind, (get := attrgetter(*paths)), get(kind)))
+        get, inherited = attrgetter("__bases__", *paths), set(dir(kind)) - members.keys()
+        known.append((kind, get, get(kind), members.keys(), inherited - {"__annotations__"}))
 
     def is_same() -> bool:
         try:
-            return all(get(kind) == methods for kind, get, methods in known)
+            return all(
+                get(kind) == methods and own.isdisjoint(inherited)
+                for kind, get, methods, own, inherited in known
+            )
         except AttributeError:
             return False
 
     return is_same
 
 
-def _same_builtins(
-    traced: Iterable[CodeType], kinds: Iterable[type], own_scope: dict[str, Any]
-) -> Callable[[], bool]:
-    """Return a test of whether the builtins that were traced are still hidden by no global."""
-    used: dict[str, set[str]] = {}
-    for code in traced:
-        used.setdefault(code.co_filename, set()).update(vars(builtins).keys() & code.co_names)
+def _same_values(variables: Iterable[_Variable]) -> Test:
+    known = {(id(scope), name): (scope, name, scope.get(name)) for scope, name in variables}
+    return lambda: all(scope.get(name) is value for scope, name, value in known.values())
+
+
+def _builtins_in(
+    traced: Collection[CodeType], kinds: Iterable[type], own_scope: dict[str, Any]
+) -> Iterator[_Variable]:
+    """Yield the global variables that would hide a builtin from the code that was traced."""
     members = (member for kind in kinds for member in vars(kind).values())
     scopes = {f.__code__.co_filename: f.__globals__ for f in members if type(f) is FunctionType}
     # Dynamo imports the module of each function that it inlines.
     modules = (vars(each) for each in own_scope.values() if type(each) is ModuleType)
     scopes |= {each.get("__file__", ""): each for each in (*modules, own_scope)}
-    free = [(scopes[f].keys(), used[f] - scopes[f].keys()) for f in used.keys() & scopes.keys()]
-    return lambda: all(names.isdisjoint(wanted) for names, wanted in free)
+    for code in traced:
+        if (scope := scopes.get(code.co_filename)) is not None:
+            names = (vars(builtins).keys() & code.co_names) - scope.keys()
+            yield from ((scope, name) for name in names)
 
 
-class _Reached(Exception):
-    """Leaves a compiled function at its graph, before it has any effect. It has the inputs."""
+def _callees_of(functions: Iterable[Any]) -> Iterator[_Variable]:
+    """Yield the functions that these call, as ``torch.relu`` for ``F.relu``.
 
-
-class TracedGuards:
-    """The guards of one whole trace of a function. Nothing is compiled, and nothing ever runs."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # Where the guards fail, Python runs this as it is written.
-            return function(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else None
-
-        self._call = with_own_code(call, "guarded")
-        self._cached = torch._dynamo.run(self._call)
-        self.backend = _Backend()
-
-    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Trace the function, and return whether guards and inputs cover all that it reads."""
-        compiled = torch.compile(self._call, backend=self.backend, fullgraph=True, dynamic=False)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # Of a graph that never runs.
-                compiled(*args, **kwargs)
-        except _Reached:
-            return not self.backend.reads_values
-        except dynamo_errors():
-            pass
-        return False
-
-    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any] | None:
-        """Return the inputs that the graph would get for a call. None if a guard fails."""
-        try:
-            self._cached(*args, **kwargs)
-        except _Reached as reached:
-            return reached.args
-        return None
-
-
-class _Backend:
-    """Dynamo holds on to this, so it must not hold the model."""
-
-    reads_values = False
-
-    def __call__(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        guard_hooks_and_methods()
-        self.reads_values = any(node.target in ("item", "tolist") for node in module.graph.nodes)
-        return _leave
-
-
-def _leave(*inputs: Any) -> None:
-    raise _Reached(*inputs)
+    Dynamo puts such a function into its graph as one node, and does not look inside.
+    """
+    for function in functions:
+        names, pending, seen = function.__code__.co_names, [function.__globals__], set()
+        while pending:
+            seen.add(id(scope := pending.pop()))
+            for name in scope.keys() & names:
+                if isinstance(value := scope[name], ModuleType):
+                    if id(vars(value)) not in seen:
+                        pending.append(vars(value))
+                elif callable(value):
+                    yield scope, name
