@@ -28,6 +28,8 @@ class Proof(NamedTuple):
     recorded: Recorded
     #: How many frames it holds for.
     frames: int
+    #: Whether those frames repeat the passes of a short clip. Otherwise each was recorded.
+    repeats: bool
     #: What the method returns, with blanks for its tensors.
     result: Any
 
@@ -56,9 +58,9 @@ class Prover:
                 proof, weights = self._for_clip(call, 2 * frames)
             _check_start(proof.recorded, before, start)
         except NotCausal:
-            # It may depart from its pattern only after this piece.
+            # It may repeat one pass up to the end of this piece, and depart from that only later.
             proof, weights = self._for_clip(call, max(stop, SHORT))
-            if proof.frames < stop:
+            if not proof.repeats:
                 raise
             _check_start(proof.recorded, before, start)
         return proof, weights
@@ -75,26 +77,24 @@ class Prover:
                 return self._unguarded[0], short.weights
         outcome = clips.dry_run(call, frames)
         run = outcome.run
-        recorded, reach = clips.memo.made((key, run.key), partial(self._chunks, call, frames, run))
-        proof = Proof(recorded, reach, run.result)
+        known = clips.memo.made((key, run.key), partial(self._new_proof, call, frames, run))
+        proof = known._replace(result=run.result)
         if not clips.guard.keep(key, proof, call, frames, outcome, _BY_FRAME.fewest):
             short = clips.dry_run(call, _FEW).run
             is_alike = list(map(id, short.weights)) == list(map(id, run.weights))
             self._unguarded = (proof, outcome.state, short.key) if is_alike else None
         return proof, run.weights
 
-    def _chunks(self, call: ClipCall, frames: int, run: DryRun) -> tuple[Recorded, int]:
-        """Return the chunks of the clip of ``run``, and for how many frames they are complete."""
+    def _new_proof(self, call: ClipCall, frames: int, run: DryRun) -> Proof:
         clips = self.clips
         if recorded := clips.repeating(call, _BY_FRAME, run, frames):
-            return recorded, frames
-        # Its frames differ, so each is recorded.
+            return Proof(recorded, frames, True, run.result)
         short = clips.record(call, _BY_FRAME, SHORT, clips.dry_run(call, SHORT).run)
         recorded = clips.record(call, _BY_FRAME, frames, run)
         if not recorded.chunks.extends(short.chunks):
             raise NotCausal("what it does with a frame depends on the length of the clip")
         # Near the end of a clip, a chunk leaves out state that only later ones would read.
-        return recorded, frames if recorded.chunks.cycle else frames // 2
+        return Proof(recorded, frames if recorded.chunks.cycle else frames // 2, False, run.result)
 
 
 def _check_start(now: Recorded, before: Recorded | None, frames: int) -> None:

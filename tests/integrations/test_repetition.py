@@ -48,6 +48,16 @@ def test_a_stream_is_exact_at_least_until_the_model_departs(name, served):
             stream.decode(z[:, :, served:])
 
 
+def test_a_stream_refuses_a_model_that_treats_the_last_frames_differently():
+    class Fading(Looping):
+        def decode(self, z):
+            frames = super().decode(z).split(1, 2)
+            return torch.cat([y * GAINS[int(i + 3 < len(frames))] for i, y in enumerate(frames)], 2)
+
+    with pytest.raises(fxvae.InputError, match="depends on the length of the clip"):
+        fxvae.parallelize(Fading(), compiler="eager").stream().decode(latents(3))
+
+
 class Delayed(Looping):
     """Adds the frame from ten passes ago. A short clip sees only zeros there."""
 
