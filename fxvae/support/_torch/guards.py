@@ -94,11 +94,12 @@ def _builtins_in(
     scopes = {f.__code__.co_filename: f.__globals__ for f in members if type(f) is FunctionType}
     # Dynamo imports the module of each function that it inlines.
     modules = (vars(each) for each in own_scope.values() if type(each) is ModuleType)
-    scopes |= {each.get("__file__", ""): each for each in (*modules, own_scope)}
+    scopes |= {each.get("__file__", ""): each for each in modules}
     for code in traced:
-        if (scope := scopes.get(code.co_filename)) is not None:
-            names = (vars(builtins).keys() & code.co_names) - scope.keys()
-            yield from ((scope, name) for name in names)
+        scope = scopes.get(code.co_filename, own_scope)
+        yield from (
+            (scope, name) for name in (vars(builtins).keys() & code.co_names) - scope.keys()
+        )
 
 
 def _callees_of(functions: Iterable[Any]) -> Iterator[_Variable]:
