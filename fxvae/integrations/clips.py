@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from fxvae.runtime.chunked import ChunkedFunction, Clip
 from fxvae.runtime.modes import apply_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.streaming.chunks import Chunks, NotCausal, cut_into_chunks
-from fxvae.streaming.repetition import continues
+from fxvae.streaming.repetition import continues, find_loops
 from fxvae.support.progress import announce
 from fxvae.support.trees import tensors_in
 
@@ -45,6 +46,15 @@ class Passes(NamedTuple):
         return [self.frames(count) for count in range(1, SHORT // 2 + 1)]
 
 
+class Sample(NamedTuple):
+    """The two short clips that a proof records: of ``length`` passes, and of ``step`` fewer."""
+
+    length: int = SHORT
+    step: int = 1
+    #: How many loops over the frames the model may have.
+    most_loops: float = math.inf
+
+
 @dataclass(frozen=True)
 class Recorded:
     """A call on a short clip, as chunks. Their inputs are its tensors and its dry run's weights."""
@@ -54,7 +64,7 @@ class Recorded:
 
 
 class _Loop(NamedTuple):
-    """The ops of clips with one pass less than :data:`SHORT` and with that many, and the chunks."""
+    """The ops of the two clips of a sample, and the chunks of the longer."""
 
     shorter: Sequence[Op]
     short: Sequence[Op]
@@ -82,26 +92,31 @@ class Clips:
             return self.sandbox.dry_run(*call.with_frames(frames))
 
     def repeating(
-        self, call: ClipCall, passes: Passes, whole: DryRun, count: int
+        self, call: ClipCall, passes: Passes, whole: DryRun, count: int, sample: Sample
     ) -> Recorded | None:
         """Return the chunks of a short clip, if the ``whole`` of ``count`` passes repeats them."""
-        key = "loop", call.kind, passes, *((x.stride(), x.device) for x in whole.weights)
+        more, rest = divmod(count - sample.length, sample.step)
+        if rest:
+            return None
+        key = "loop", call.kind, passes, sample, *((x.stride(), x.device) for x in whole.weights)
         # Ops that continue a known loop are that loop, whatever has been done to the model since.
         known: _Loop | None = self.memo.get(key)
-        if known and continues(known.shorter, known.short, whole.ops, count - SHORT):
+        if known and continues(known.shorter, known.short, whole.ops, more):
             return known.recorded
 
         # The third run rules out a loop whose passes are longer, and costs less than a recording.
-        counts = SHORT - 1, SHORT, SHORT + 1
+        counts = [sample.length + n * sample.step for n in (-1, 0, 1)]
         shorter, short, longer = (self.dry_run(call, passes.frames(n)).run for n in counts)
-        others = (longer, 1), (whole, count - SHORT)
-        if not all(continues(shorter.ops, short.ops, run.ops, more) for run, more in others):
+        others = (longer, 1), (whole, more)
+        if not all(continues(shorter.ops, short.ops, run.ops, n) for run, n in others):
             return None
-        recorded = self.record(call, passes, SHORT, short)
+        if len(find_loops(shorter.ops, short.ops) or ()) > sample.most_loops:
+            return None
+        recorded = self.record(call, passes, sample.length, short)
         if recorded.chunks.cycle is None:
             return None
         # A size may grow with the clip. Only the chunks show whether a frame's values depend on it.
-        if not recorded.chunks.extends(self.record(call, passes, SHORT - 1, shorter).chunks):
+        if not recorded.chunks.extends(self.record(call, passes, counts[0], shorter).chunks):
             raise NotCausal("what it does with a frame depends on the length of the clip")
         return self.memo.put(key, _Loop(shorter.ops, short.ops, recorded)).recorded
 

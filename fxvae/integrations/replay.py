@@ -21,7 +21,7 @@ from fxvae.capture.dry_run import Blank, DryRun
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.integrations.clip_call import ClipCall
-from fxvae.integrations.clips import SHORT, Clips, Passes, Recorded
+from fxvae.integrations.clips import SHORT, Clips, Passes, Recorded, Sample
 from fxvae.integrations.derivatives import records_gradients
 from fxvae.integrations.holders import models_of, modules_of
 from fxvae.ir.metadata import type_of
@@ -37,6 +37,8 @@ from fxvae.targets import choose_compiler, frees_donations
 _MOST_TRACED = 4
 #: The frames that a model's loop may take in each pass.
 _STRIDES = (1, 2, 4, 8, 16)
+#: A model's own tiles are a loop each. Traced whole, they can go to ranks one by one.
+_SAMPLE = Sample(most_loops=1)
 _PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, Tensor)
 _TRAINS = "the call records gradients"
 
@@ -157,7 +159,7 @@ def _plan(clips: Clips, call: ClipCall, whole: DryRun) -> ReplayPlan | Traced:
         count = 1 + (call.frames - passes.first) // stride
         if count <= _MOST_TRACED:
             break
-        if recorded := clips.repeating(call, passes, whole, count):
+        if recorded := clips.repeating(call, passes, whole, count, _SAMPLE):
             chunks = list(map(recorded.chunks.at, range(count)))
             if _fill(chunks, whole.result):
                 return ReplayPlan(recorded, passes, chunks)

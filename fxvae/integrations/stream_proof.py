@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fxvae.capture.dry_run import DryRun
 from fxvae.integrations.clip_call import ClipCall
-from fxvae.integrations.clips import SHORT, Clips, Passes, Recorded
+from fxvae.integrations.clips import SHORT, Clips, Passes, Recorded, Sample
 from fxvae.streaming.chunks import NotCausal
 
 #: The first proof is for a clip of this many frames.
@@ -22,6 +22,8 @@ _LEAST = 32
 #: So many frames show all that a pass does, from the first to one that repeats.
 _FEW = SHORT // 2
 _BY_FRAME = Passes()
+#: The second is for loops that take several frames at once. It is worth recording in a long stream.
+_SAMPLES = Sample(), Sample(_LEAST, step=8)
 
 
 class Proof(NamedTuple):
@@ -87,8 +89,9 @@ class Prover:
 
     def _new_proof(self, call: ClipCall, frames: int, run: DryRun) -> Proof:
         clips = self.clips
-        if recorded := clips.repeating(call, _BY_FRAME, run, frames):
-            return Proof(recorded, frames, True, run.result)
+        for sample in _SAMPLES if frames > _LEAST else _SAMPLES[:1]:
+            if recorded := clips.repeating(call, _BY_FRAME, run, frames, sample):
+                return Proof(recorded, frames, True, run.result)
         short = clips.record(call, _BY_FRAME, SHORT, clips.dry_run(call, SHORT).run)
         recorded = clips.record(call, _BY_FRAME, frames, run)
         if not recorded.chunks.extends(short.chunks):

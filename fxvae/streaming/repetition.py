@@ -1,14 +1,22 @@
-"""Proves that a long clip only makes more passes through the loop of a short one.
+"""Proves that a long clip only makes more passes through the loops of a short one.
 
-The evidence is the ops of three dry runs, as nested tuples: of clips with n − 1 and with n passes,
-which have been cut into chunks and agree, and of the clip in question. All that differs between the
+The evidence is the ops of three dry runs, as nested tuples: of two short clips, which have been
+cut into chunks and agree, and of the clip in question. All that differs between the
 first two must go on changing at the same rate. So a slice may move by a frame with each pass, and a
 ``cat`` may grow, but ``gains[i // 10]`` cannot stay still for ten passes and then jump.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Loop(NamedTuple):
+    #: A place in the shorter sequence, among the loop's last passes.
+    split: int
+    #: How many more items the longer sequence has there.
+    period: int
 
 
 def continues(shorter: Any, short: Any, long: Any, more: int) -> bool:
@@ -22,39 +30,55 @@ def continues(shorter: Any, short: Any, long: Any, more: int) -> bool:
         return bool(long == short + more * (short - shorter))
     if not all(isinstance(each, tuple | list) for each in (shorter, short, long)):
         return False
-    period = len(short) - len(shorter)
-    if period < 0 or len(long) != len(short) + more * period:
+    loops = find_loops(shorter, short)
+    if loops is None or len(long) != len(short) + more * (len(short) - len(shorter)):
         return False
-    if not period:
-        return all(continues(*items, more) for items in zip(shorter, short, long, strict=True))
 
-    # Each step inserts `period` items. They are taken to go in a whole pass before the loop ends,
-    # as what follows the loop may begin like another pass. With L for the loop's last passes:
-    #   shorter = head + L      short = head + pass + L      long = head + passes + L
-    split = _common_length(shorter, short) - period
-    tail = len(shorter) - split
-    head = min(split, len(long) - tail)
-    if split < period or head < 0:
-        return False
-    ends = (*range(head), *range(-tail, 0))
-    if not all(continues(shorter[i], short[i], long[i], more) for i in ends):
-        return False
-    # From one pass to the next, each item of `long` must change as it does in `short`.
-    for i in range(head, len(long) - tail):
-        j = split + (i - split) % period
-        if not _moves_alike(short[j - period], short[j], long[i - period], long[i]):
+    # With H for all up to a loop's last pass, and L for that pass:
+    #   shorter = H + L ...      short = H + pass + L ...      long = H + passes + L ...
+    i = j = k = 0
+    for split, period in (*loops, Loop(len(shorter), 0)):
+        inserted = (1 + more) * period
+        count = split - i + min(inserted, 0)
+        if split - i < period or count < 0:
             return False
+        if not all(
+            continues(shorter[i + n], short[j + n], long[k + n], more) for n in range(count)
+        ):
+            return False
+        i, j, k = split, j + split - i, k + count
+        # From one pass to the next, each item of `long` must change as it does in `short`.
+        for n in range(inserted):
+            own = j + n % period
+            if not _moves_alike(short[own - period], short[own], long[k + n - period], long[k + n]):
+                return False
+        j, k = j + period, k + max(inserted, 0)
     return True
 
 
-def _common_length(a: Any, b: Any) -> int:
-    """Return how far two sequences have the same ops, whatever their numbers."""
+def find_loops(shorter: Sequence[Any], short: Sequence[Any]) -> list[Loop] | None:
+    """Return where ``short`` has more passes than ``shorter``. None if it differs in other ways."""
+    missing = len(short) - len(shorter)
+    if missing <= 0:
+        return None if missing else []
+    few, many = list(map(_name, shorter)), list(map(_name, short))
+    loops, i, j = [], 0, 0
+    while missing:
+        while i < len(few) and few[i] == many[j]:
+            i, j = i + 1, j + 1
+        periods = range(min(missing, j), 0, -1)
+        period = next((n for n in periods if many[j : j + n] == many[j - n : j]), None)
+        if period is None:
+            return None
+        # What follows a loop may begin like another pass, so go a whole pass back.
+        loops.append(Loop(i - period, period))
+        j, missing = j + period, missing - period
+    return loops
 
-    def name(item: Any) -> Any:
-        return item[0] if isinstance(item, tuple) and item and isinstance(item[0], str) else None
 
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if name(x) != name(y))
-    return next(differing, len(a))
+def _name(item: Any) -> str | None:
+    """Return the name of an op, or the dtype of a tensor."""
+    return item[0] if isinstance(item, tuple) and item and isinstance(item[0], str) else None
 
 
 def _moves_alike(a: Any, b: Any, c: Any, d: Any) -> bool:

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import fxvae
-from tests.integrations.clips import Looping, is_replayed, latents
+from fxvae.integrations.sandbox import Sandbox
+from tests.integrations.clips import Looping, counting, is_replayed, latents
 
 GAINS, PLAIN = nn.Parameter(torch.tensor([1.0, 2.0])), [torch.ones(4), torch.arange(4.0)]
 #: Each does something else when `late` is 1.
@@ -56,6 +57,24 @@ def test_a_stream_refuses_a_model_that_treats_the_last_frames_differently():
 
     with pytest.raises(fxvae.InputError, match="depends on the length of the clip"):
         fxvae.parallelize(Fading(), compiler="eager").stream().decode(latents(3))
+
+
+def test_a_stream_whose_loops_take_several_frames_stops_recording():
+    class Batched(nn.Conv3d):
+        """Has a loop for each layer, as Mochi's norms do."""
+
+        def decode(self, z):
+            for size in (8, 4):
+                z = torch.cat([self(part) for part in z.split(size, 2)], 2)
+            return z
+
+    model, z = Batched(2, 2, 1), latents(200)
+    stream = fxvae.parallelize(model, compiler="eager").stream()
+    pieces = list(map(stream.decode, z[:, :, :40].split(20, 2)))
+    with counting(Sandbox, "run") as recordings:
+        pieces += map(stream.decode, z[:, :, 40:].split(20, 2))
+    torch.testing.assert_close(torch.cat(pieces, 2), Batched.decode(model, z))
+    assert recordings.call_count == 0
 
 
 class Delayed(Looping):
