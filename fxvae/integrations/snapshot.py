@@ -11,9 +11,11 @@ import functools
 import pickle
 import random
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
 from types import (
@@ -224,6 +226,8 @@ def _values_of(holder: Any, names: Collection[str]) -> dict[Any, Any] | None:
         return None if is_large else {"state": pickle.dumps(holder)}
     if isinstance(holder, np.random.Generator):
         return {"bit_generator": holder.bit_generator}
+    if isinstance(holder, ContextVar):
+        return {"value": holder.get(None)}
     return (
         _values_of_code(holder) if callable(holder) and is_library(type(holder)) else _own(holder)
     )
@@ -249,7 +253,7 @@ def _own(holder: Any) -> dict[Any, Any] | None:
     if isinstance(holder, CellType):
         names = ["cell_contents"]
     elif isinstance(holder, Enum) or (
-        is_library(type(holder)) and not isinstance(holder, SimpleNamespace)
+        is_library(type(holder)) and not isinstance(holder, SimpleNamespace | threading.local)
     ):
         return None
     else:

@@ -109,6 +109,19 @@ def test_a_replay_follows_what_only_late_frames_read(late):
     contextvars.copy_context().run(change_and_compare)
 
 
+@pytest.mark.filterwarnings("ignore:No two frames")
+def test_an_open_stream_follows_a_context_variable_that_only_late_frames_read():
+    model, z = Looping(lambda y, i: y * (LEVEL.get() if i == 10 else 1.0)), latents(12)
+    stream = fxvae.parallelize(model, compiler="eager").stream()
+    stream.decode(z[:, :, :6])
+
+    def change_and_compare():
+        LEVEL.set(2.0)
+        torch.testing.assert_close(stream.decode(z[:, :, 6:]), Looping.decode(model, z)[:, :, 6:])
+
+    contextvars.copy_context().run(change_and_compare)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_warm_replay_or_piece_runs_none_of_the_models_python():
     model, z = Looping(), latents(12)
