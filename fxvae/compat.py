@@ -50,7 +50,7 @@ class _Switched(MethodWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Inside another split method, this one is part of that graph.
         if torch.compiler.is_dynamo_compiling() or (options := self._options()) is None:
-            return self.unsplit(*args, **kwargs)
+            return self.call_unsplit(*args, **kwargs)
         self._split = self._split or SplitMethod(self.owner, self._name, options)
         return self._split(*args, **kwargs)
 
