@@ -9,6 +9,7 @@ import torch
 
 from bench.rank_pool import RankPool, seconds_of
 from bench.test_decode import DECODERS
+from fxvae.ir import fingerprint
 from fxvae.models.presets import build_preset
 from fxvae.targets.generic import executor
 from fxvae.targets.weight_cache import PreparedWeights
@@ -22,7 +23,7 @@ KINDS = {
     "Fused kernels": ["Launch"],
     "Copies": ["copy_"],
     "Collectives, and waiting for the other rank": ["all_", "wait_tensor"],
-    "Weight check": ["PreparedWeights"],
+    "Weight check": ["PreparedWeights", "fingerprints"],
 }
 REST, WHOLE = "All else", "The whole call"
 
@@ -40,6 +41,8 @@ class Profiler:
 
         executor._Instruction = timed_instruction
         PreparedWeights.__call__ = lambda *args: self._timed("PreparedWeights", check, *args)
+        # The ranks hash the weights first, to compare them, and the cache reuses that.
+        fingerprint.fingerprints = partial(self._timed, "fingerprints", fingerprint.fingerprints)
 
     def _timed(self, name, call, /, *args, **kwargs):
         start, result = time.perf_counter(), call(*args, **kwargs)

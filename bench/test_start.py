@@ -51,16 +51,23 @@ class Decoder:
         return seconds_of(lambda: self.decode(latent), self.device)
 
     def share_of_check(self, shape):
+        from fxvae.ir import fingerprint
         from fxvae.targets.weight_cache import PreparedWeights
 
-        spent, check = [], PreparedWeights.__call__
+        spent = []
 
-        def timed(*args):
-            start, prepared = time.perf_counter(), check(*args)
-            spent.append(time.perf_counter() - start)
-            return prepared
+        def timed(owner, name):
+            work = getattr(owner, name)
 
-        with mock.patch.object(PreparedWeights, "__call__", timed):
+            def call(*args):
+                start, result = time.perf_counter(), work(*args)
+                spent.append(time.perf_counter() - start)
+                return result
+
+            return mock.patch.object(owner, name, call)
+
+        # The ranks hash the weights first, to compare them, and the cache reuses that.
+        with timed(fingerprint, "fingerprints"), timed(PreparedWeights, "__call__"):
             seconds = self.time(shape)
         return sum(spent) / seconds
 

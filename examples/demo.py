@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from fxvae import InputError
+from fxvae.cli.console import plain_warnings
 from fxvae.models.loading import locate
 
 TRAINED = "stabilityai/sd-vae-ft-mse"
@@ -27,7 +28,8 @@ def choose_model() -> str:
     """The trained model if all of it can be downloaded, and else the one with random weights."""
     print(f"Fetching {TRAINED} (335 MB, once) ...", flush=True)
     try:
-        locate(TRAINED).load(torch.float32, torch.device("cpu"))
+        with plain_warnings():
+            locate(TRAINED).load(torch.float32, torch.device("cpu"))
     except InputError as error:
         print(f"{error}\nIt cannot be downloaded, so the demo uses random weights.", flush=True)
         return UNTRAINED
