@@ -57,7 +57,7 @@ test-torch:
 
 test-core: setup
 	$(PYTEST) -m "not slow and not exhaustive" $(CORE_TESTS)
-	$(PYTEST) tests/integrations/test_pipelines.py
+	$(PYTEST) tests/frontend/test_pipelines.py
 
 models: setup
 	$(PYTEST) -p tests.model_table tests/test_zoo.py::test_model

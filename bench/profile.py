@@ -9,9 +9,9 @@ import torch
 
 from bench.rank_pool import RankPool, seconds_of
 from bench.test_decode import DECODERS
+from fxvae.cli.models.presets import build_preset
 from fxvae.ir import fingerprint
-from fxvae.models.presets import build_preset
-from fxvae.targets.generic import executor
+from fxvae.targets.schedule import executor
 from fxvae.targets.weight_cache import PreparedWeights
 
 ROUNDS = 7

@@ -5,11 +5,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 
-from fxvae.api.offline import skip, visit_graphs
-from fxvae.explanation import Explanation
-from fxvae.models.presets import PRESETS
+from fxvae.cli.models.presets import PRESETS
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import Options
-from fxvae.pipeline import partition
+from fxvae.report.explanation import Explanation
 
 #: Later frames repeat the third, so a short clip scales as a long one does.
 JOBS = {

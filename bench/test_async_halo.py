@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 
 PRESET, SHAPE = "qwen-image", (1, 16, 1, 32, 32)
 LATENCY = 0.015

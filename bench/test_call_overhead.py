@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 
 #: The smallest picture in common use, on which the overhead weighs the most: 512 px.
 PRESET, SHAPE = "sd", (1, 4, 64, 64)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 
 #: The latent's shape, and the least speed-up over DistVAE.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 from tests.small_models import Recording
 from tests.zoo import ZOO

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 
 #: The latent's shape, and the most that the lowest limit may be, in even shares of one device's.

@@ -7,7 +7,7 @@ import torch
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 
 SHAPE, REQUESTS = (1, 4, 64, 64), 12
 MOST_COST, LEAST_GAIN = 1.05, 1.6

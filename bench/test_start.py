@@ -16,7 +16,7 @@ import torch
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 
 #: The latent at the first call, and then other rows and columns: odd, not square, or both.
 SIZES = {

@@ -8,7 +8,7 @@ import torch
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 
 SIDE, FRAMES = 16, 21

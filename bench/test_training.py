@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 
 PRESET, SHAPE = "sd", (1, 4, 32, 32)

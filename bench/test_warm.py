@@ -7,7 +7,7 @@ import torch
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 
 #: A preset, its latent, and the method of `Decoder` that decodes it.
 CALLS = {

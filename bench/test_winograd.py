@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 import fxvae
 from bench.rank_pool import seconds_of
+from fxvae.cli.models.loading import locate
 from fxvae.cost.winograd import _fastest, every_form, predicted_share
 from fxvae.ir.types import TensorType, body_format
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer
 from fxvae.lower import winograd_formula
-from fxvae.models.loading import locate
-from fxvae.targets.winograd import load_kernel
+from fxvae.targets.schedule.winograd import load_kernel
 
 #: A rank's input with its halo, the output channels, and the taps. Four taps are an upsampling.
 LAYERS = {

@@ -15,7 +15,7 @@ from PIL import Image
 
 from fxvae import InputError
 from fxvae.cli.console import plain_warnings
-from fxvae.models.loading import locate
+from fxvae.cli.models.loading import locate
 
 TRAINED = "stabilityai/sd-vae-ft-mse"
 #: The preset with the same architecture.

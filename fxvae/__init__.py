@@ -33,16 +33,16 @@ if TYPE_CHECKING:
     from fxvae import compat
     from fxvae.aot.export import export
     from fxvae.aot.load import load
+    from fxvae.api.handle import Handle
     from fxvae.api.inspection import explain, simulate
-    from fxvae.api.register_rule import register_rule
+    from fxvae.api.parallelize import parallelize
     from fxvae.debug.api import diff
     from fxvae.debug.divergence import Divergence
     from fxvae.debug.report import Diff
-    from fxvae.explanation import Explanation
-    from fxvae.integrations.handle import Handle
-    from fxvae.integrations.parallelize import parallelize
-    from fxvae.integrations.stream import Stream
+    from fxvae.frontend.stream import Stream
+    from fxvae.partition.register_rule import register_rule
     from fxvae.partition.rules.custom import Local
+    from fxvae.report.explanation import Explanation
     from fxvae.runtime.observation import Observation, observe
 
 __all__ = [
@@ -82,19 +82,19 @@ __all__ = [
 #: These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
     "Local": "fxvae.partition.rules.custom",
-    "register_rule": "fxvae.api.register_rule",
+    "register_rule": "fxvae.partition.register_rule",
     "Diff": "fxvae.debug.report",
     "Divergence": "fxvae.debug.divergence",
-    "Explanation": "fxvae.explanation",
-    "Handle": "fxvae.integrations.handle",
+    "Explanation": "fxvae.report.explanation",
+    "Handle": "fxvae.api.handle",
     "Observation": "fxvae.runtime.observation",
-    "Stream": "fxvae.integrations.stream",
+    "Stream": "fxvae.frontend.stream",
     "diff": "fxvae.debug.api",
     "explain": "fxvae.api.inspection",
     "export": "fxvae.aot.export",
     "load": "fxvae.aot.load",
     "observe": "fxvae.runtime.observation",
-    "parallelize": "fxvae.integrations.parallelize",
+    "parallelize": "fxvae.api.parallelize",
     "simulate": "fxvae.api.inspection",
 }
 

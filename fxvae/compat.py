@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
 from fxvae.frameworks.omni_loading import splitting_decode
-from fxvae.integrations.methods import MethodWrapper, SplitMethod
-from fxvae.integrations.scalars import use_python_scalars
+from fxvae.frontend.methods import MethodWrapper, SplitMethod
+from fxvae.frontend.scalars import use_python_scalars
 from fxvae.options import OPTIONS, Options
 from fxvae.runtime.sync.groups import find_group
 

@@ -7,16 +7,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fxvae.api.inspection import finish_simulated, run_simulated
-from fxvae.api.offline import visit_graphs, with_state
 from fxvae.capture.direct import record
 from fxvae.capture.sharded import plain_tensor
-from fxvae.explanation import Explanation
+from fxvae.driver.plan import partition, plan_program
+from fxvae.frontend.offline import visit_graphs, with_state
 from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
-from fxvae.pipeline import partition, plan_program
+from fxvae.report.explanation import Explanation
 from fxvae.support.trees import map_tensors
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 GRIDS = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from fxvae.api.offline import skip, visit_graphs
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import OPTIONS, Options
-from fxvae.pipeline import partition
 from tests.listing import graph_text, module_text, plan_text
 
 ROOT = Path(__file__).parents[1]

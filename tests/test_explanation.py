@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.models.presets import PRESETS
+from fxvae.cli.models.presets import PRESETS
 from tests.zoo import ZOO
 
 

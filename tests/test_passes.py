@@ -13,16 +13,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxvae import passes
-from fxvae.api.offline import skip, visit_graphs
+from fxvae.driver import passes
+from fxvae.driver.plan import partition
 from fxvae.errors import PlanError
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
 from fxvae.lower.emit import emit
 from fxvae.lower.outline import outline
 from fxvae.options import Options
 from fxvae.partition.search import choose_plan
-from fxvae.pipeline import partition
 from tests.listing import graph_text, module_text, plan_text
 from tests.splitting import run_split
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.integrations.scalars import use_python_scalars
-from fxvae.models.presets import PRESETS
+from fxvae.cli.models.presets import PRESETS
+from fxvae.frontend.scalars import use_python_scalars
 from tests.splitting import relative_error, run_split
 from tests.zoo import ZOO, unwrap
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxvae.aot.manifest import Tree
 from fxvae.errors import InputError
-from fxvae.integrations.signatures import signature_of
+from fxvae.frontend.signatures import signature_of
 
 Scalar = bool | int | float | str | None
 

@@ -15,7 +15,7 @@ from fxvae.aot.arguments import Signature, flatten
 from fxvae.aot.manifest import Manifest, ProgramEntry, Tree, spell_call
 from fxvae.capture.inputs import overlapping
 from fxvae.errors import ArtifactError, InputError
-from fxvae.integrations.derivatives import refusing_backward
+from fxvae.frontend.derivatives import refusing_backward
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.dispatch import Dispatcher

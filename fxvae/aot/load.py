@@ -33,7 +33,7 @@ from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.progress import announce
 from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
-from fxvae.targets.bodies import calls_of, example_inputs, with_runners
+from fxvae.targets.whole_graph.bodies import calls_of, example_inputs, with_runners
 
 #: The options that may change at load. All others shaped the graphs, so the export fixed them.
 _OPEN_OPTIONS = frozenset(("compiler", "compiler_options", "inputs", "timeout"))

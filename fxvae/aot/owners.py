@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from fxvae.aot.arguments import Scalar
-from fxvae.integrations.signatures import without_forward_hook
+from fxvae.frontend.signatures import without_forward_hook
 from fxvae.support._torch.dynamo import uncompiled
 
 #: How many references to follow: enough for a closure over an object that holds a pipeline that

@@ -26,8 +26,8 @@ from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import Runner
 from fxvae.targets.cache_folder import cache_folders, compiling_in
-from fxvae.targets.inductor import are_on_cpu, inductor_settings
-from fxvae.targets.inductor.workarounds import apply_workarounds
+from fxvae.targets.whole_graph.inductor import are_on_cpu, inductor_settings
+from fxvae.targets.whole_graph.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
     # Otherwise the kernels would use as many threads as the exporting process had.

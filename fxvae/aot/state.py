@@ -14,11 +14,11 @@ from torch import nn
 
 from fxvae.aot.owners import function_name
 from fxvae.capture.direct import Recording, record
+from fxvae.chunking.chunks import NotCausal
 from fxvae.errors import CaptureError
-from fxvae.integrations.sandbox import Sandbox, Stateful
+from fxvae.frontend.sandbox import Sandbox, Stateful
 from fxvae.ir.digest import program_digest
 from fxvae.partition.registry import has_rule
-from fxvae.streaming.chunks import NotCausal
 from fxvae.support._torch.dispatch import tree_flatten
 
 

@@ -19,7 +19,7 @@ from fxvae.options import Options
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import choose_compiler
-from fxvae.targets.bodies import bodies_of
+from fxvae.targets.whole_graph.bodies import bodies_of
 
 
 class GraphStore:

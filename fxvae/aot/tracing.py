@@ -13,17 +13,17 @@ from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
 from fxvae.aot.manifest import Files, ProgramEntry, Tree
 from fxvae.aot.state import check_stateless, record_with_state
-from fxvae.api.offline import skip, visit_graphs
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
+from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.plan import partition, plan_program
 from fxvae.errors import CaptureError, InputError
+from fxvae.frontend.audit import warn_of_plan
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.partition.split_dims import with_dims_for
-from fxvae.partitioned import PartitionedProgram
-from fxvae.pipeline import partition, plan_program
-from fxvae.runtime.audit import warn_of_plan
 from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors

@@ -10,26 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.api.offline import skip_with_state, visit_graphs, with_state
 from fxvae.capture.sharded import ShardedTensor, plain_tensor
 from fxvae.capture.trace import DynamoGraph
-from fxvae.explanation import Explanation
-from fxvae.integrations.clips import Clips
-from fxvae.integrations.methods import SplitMethod
-from fxvae.integrations.replay import Traced, find_replay
+from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.plan import partition
+from fxvae.frontend.audit import warn_of_gathers
+from fxvae.frontend.clips import Clips
+from fxvae.frontend.methods import SplitMethod
+from fxvae.frontend.offline import skip_with_state, visit_graphs, with_state
+from fxvae.frontend.replay import Traced, find_replay
 from fxvae.options import Options
-from fxvae.partitioned import PartitionedProgram
-from fxvae.pipeline import partition
-from fxvae.runtime.audit import warn_of_gathers
+from fxvae.report.explanation import Explanation
 from fxvae.runtime.autograd import attach, output_mask, training_graphs
 from fxvae.runtime.chunked import plan_chunks
 from fxvae.runtime.dispatch import refuse_tangents
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.state import State
-from fxvae.serving.methods import LeaderMethod
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.trees import map_tensors
+from fxvae.workers.methods import LeaderMethod
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:

@@ -19,7 +19,7 @@ from fxvae.capture.decompositions import decomposition
 from fxvae.capture.draws import depends_on_strides, draw, encode_arguments, unread_arguments
 from fxvae.capture.functionalize import Alias
 from fxvae.capture.mutation import OnCopies, pure_twin
-from fxvae.capture.repeats import needs_settling, settled
+from fxvae.capture.overlapping_writes import needs_settling, settled
 from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
 from fxvae.ir.builder import add_node

@@ -27,9 +27,9 @@ from fxvae import option_parsers as takes
 from fxvae.aot.manifest import MANIFEST, WEIGHTS
 from fxvae.cli import limits
 from fxvae.cli.io import artifacts
+from fxvae.cli.models.loading import ModelSource, locate
+from fxvae.cli.models.presets import PRESETS
 from fxvae.errors import OptionError
-from fxvae.models.loading import ModelSource, locate
-from fxvae.models.presets import PRESETS
 from fxvae.options import OPTIONS, Options
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fxvae.api.offline import skip_with_state, visit_graphs, with_state
 from fxvae.capture.trace import DynamoGraph
 from fxvae.debug.definitions import check_definitions
 from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.numeric import compare
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
+from fxvae.driver.plan import partition
 from fxvae.errors import InputError, OptionError
+from fxvae.frontend.offline import skip_with_state, visit_graphs, with_state
 from fxvae.options import Options
-from fxvae.pipeline import partition
 from fxvae.runtime.state import State, shards_of
 from fxvae.support.progress import announce
 

@@ -17,9 +17,9 @@ from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.debug.view import Side, View
-from fxvae.explanation import Explanation
 from fxvae.ir.metadata import info_of
 from fxvae.options import Options
+from fxvae.report.explanation import Explanation
 from fxvae.support.messages import counted
 from fxvae.support.units import in_bytes
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
+from fxvae.driver.compile import PartitionedProgram
 from fxvae.errors import FxvaeWarning
-from fxvae.partitioned import PartitionedProgram
 
 
 def write_report(folder: str, planned: PartitionedProgram) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import fx
 
-from fxvae.handover import Handover
+from fxvae.driver.compile import PartitionedProgram
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Step
-from fxvae.partitioned import PartitionedProgram
+from fxvae.report.handover import Handover
 
 
 class Origins:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from fxvae.api.parallelize import parallelize
 from fxvae.errors import OptionError
 from fxvae.frameworks.environment import options_from_environment
-from fxvae.integrations.parallelize import parallelize
-from fxvae.serving.devices import chosen_devices
+from fxvae.workers.devices import chosen_devices
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 

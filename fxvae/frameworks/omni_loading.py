@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from fxvae.api.parallelize import parallelize
 from fxvae.errors import GroupError, InputError
-from fxvae.integrations.methods import in_split_call
-from fxvae.integrations.parallelize import parallelize
+from fxvae.frontend.methods import in_split_call
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def _load(
 ) -> Any:
     from sglang.multimodal_gen.runtime.distributed import get_decode_parallel_group_coordinator
 
-    from fxvae.integrations.parallelize import parallelize
+    from fxvae.api.parallelize import parallelize
 
     if loader.structural_component_type(component_name) not in ("vae", "video_vae"):
         return original(loader, component_model_path, server_args, component_name, *args, **kwargs)

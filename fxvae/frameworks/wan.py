@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fxvae.api.parallelize import parallelize
 from fxvae.frameworks.environment import options_from_environment
-from fxvae.integrations.parallelize import parallelize
 
 _PIPELINES = ("WanT2V", "WanI2V", "WanFLF2V", "WanVace")
 

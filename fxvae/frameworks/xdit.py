@@ -9,9 +9,9 @@ from xfuser.core.distributed import get_model_replica_group, get_runtime_state
 from xfuser.model_executor.models.runner_models.base_model import MODEL_REGISTRY, register_model
 from xfuser.model_executor.pipelines.base_pipeline import xFuserPipelineBaseWrapper
 
+from fxvae.api.parallelize import parallelize
 from fxvae.errors import OptionError
 from fxvae.frameworks.environment import options_from_environment
-from fxvae.integrations.parallelize import parallelize
 
 
 class _SplitDecode:

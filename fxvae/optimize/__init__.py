@@ -1,4 +1,4 @@
-"""Passes that take a plan and return a cheaper one. ``fxvae.passes`` gives their order.
+"""Passes that take a plan and return a cheaper one. ``fxvae.driver.passes`` gives their order.
 
 May import ``partition`` and the layers below it.
 """

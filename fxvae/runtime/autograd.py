@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.capture.trace import DynamoGraph
+from fxvae.driver.compile import PartitionedProgram
 from fxvae.errors import CaptureError, CompilerError, InputError, PlanError
 from fxvae.ir.digest import plan_digest
 from fxvae.ir.types import TensorType
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
 from fxvae.lower.oversize import refusal, unsafe_calls
-from fxvae.partitioned import PartitionedProgram
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 
 from fxvae.capture.results import Results
+from fxvae.chunking.chunks import Chunk
 from fxvae.cost.memory import ClipMemory
+from fxvae.driver.compile import PartitionedProgram, Role
+from fxvae.driver.plan import plan_program
+from fxvae.frontend.audit import note_graph
+from fxvae.frontend.compiled_function import Planned, build_executable
 from fxvae.geometry.layout import Holding
 from fxvae.ir.digest import digest
 from fxvae.ir.metadata import type_of
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-from fxvae.partitioned import PartitionedProgram, Role
-from fxvae.pipeline import plan_program
-from fxvae.runtime.audit import note_graph
-from fxvae.runtime.compiled_function import Planned, build_executable
 from fxvae.runtime.dispatch import Dispatcher
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.observation import record
 from fxvae.runtime.sync.groups import find_group
-from fxvae.streaming.chunks import Chunk
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets.donation import Donated
 from fxvae.targets.weight_cache import checking_weights_once

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from fxvae.cost.work import unsplit_work
-from fxvae.explanation import Explanation
+from fxvae.driver.compile import PartitionedProgram
 from fxvae.ir.plan import Plan, Rewrite
-from fxvae.partitioned import PartitionedProgram
+from fxvae.report.explanation import Explanation
 from fxvae.support._torch import frames
 from fxvae.support.once import warn_once
 

@@ -22,10 +22,10 @@ from fxvae.capture.sharded import (
 )
 from fxvae.capture.strides import Strided
 from fxvae.capture.trace import DynamoGraph
+from fxvae.driver.compile import PartitionedProgram
 from fxvae.errors import GroupError, RankFailedError
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
-from fxvae.partitioned import PartitionedProgram
 from fxvae.support._torch import frames
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_flatten, tree_unflatten
 from fxvae.support.once import warn_once

@@ -75,7 +75,7 @@ def compile_for_every_size(
 ) -> Runner:
     """Make one rank's typed graph run on Inductor kernels that serve every size. It is changed."""
     with _blaming("inductor"):
-        from fxvae.targets.generic import compile_generic
+        from fxvae.targets.schedule import compile_generic
 
         return compile_generic(module, inputs, options.compiler_options)
 
@@ -84,7 +84,7 @@ def load_kernels_for(module: fx.GraphModule) -> None:
     """Compile fxvae's own kernels that a graph calls, before any rank waits for this one."""
     if module.graph.find_nodes(op="call_function", target=CONVOLUTION):
         with _blaming("inductor"):
-            from fxvae.targets.winograd import load_kernel
+            from fxvae.targets.schedule.winograd import load_kernel
 
             load_kernel()
 
@@ -117,7 +117,7 @@ def _compile(
         transpose_for_onednn(module.graph, torch.contiguous_format)
         return in_place(module).forward
     if compiler == "inductor":
-        from fxvae.targets.inductor import compile_inductor
+        from fxvae.targets.whole_graph.inductor import compile_inductor
 
         return compile_inductor(module, inputs, settings)
     from fxvae.targets import ascend

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fxvae
 from tests.splitting import check_split, ramp, weight
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 
 def into_views(x):

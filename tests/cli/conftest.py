@@ -6,8 +6,8 @@ import torch
 from click.testing import CliRunner
 
 from fxvae.cli import main
-from fxvae.models.loading import locate
-from fxvae.models.shapes import Shapes
+from fxvae.cli.models.loading import locate
+from fxvae.cli.models.shapes import Shapes
 from tests.zoo import ZOO
 
 

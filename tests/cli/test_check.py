@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from fxvae.cli import main
 from fxvae.cli.commands.check import _jobs
 from fxvae.cli.flags import SizeFlags
-from fxvae.models.loading import locate
+from fxvae.cli.models.loading import locate
 
 
 def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):

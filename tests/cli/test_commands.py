@@ -16,7 +16,7 @@ from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.job import Job
-from fxvae.integrations.stream import LocalStream
+from fxvae.frontend.stream import LocalStream
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import latents
+from fxvae.cli.models import conventions
 from fxvae.errors import InputError
-from fxvae.models import conventions
 from tests.zoo import ZOO
 
 IMAGE = torch.arange(4 * 6 * 10.0).reshape(1, 4, 6, 10)

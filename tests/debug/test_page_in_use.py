@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.models.presets import build_preset
+from fxvae.cli.models.presets import build_preset
 from fxvae.support.units import in_bytes
 from tests.debug.chromium import module
 from tests.zoo import ZOO

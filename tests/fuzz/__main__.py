@@ -11,7 +11,7 @@ import torch
 from tests.fuzz.compare import compare
 from tests.fuzz.generate import generate
 from tests.fuzz.shrink import shrink
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 
 def examine(compiler, state, shrinks, seed):

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import fxvae
-from fxvae.pipeline import partition
+from fxvae.driver.plan import partition
 from tests.fuzz.programs import BOUNDS, gradients_of
 from tests.splitting import run_split
 

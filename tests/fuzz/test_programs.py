@@ -8,7 +8,7 @@ from tests.fuzz.compare import compare
 from tests.fuzz.generate import generate
 from tests.fuzz.programs import Program, Statement
 from tests.fuzz.shrink import shrink
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 _BATCH = 10
 

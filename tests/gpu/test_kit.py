@@ -8,9 +8,9 @@ import zipfile
 import pytest
 import torch.distributed as dist
 
-from fxvae.api.offline import visit_graphs
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import visit_graphs
 from fxvae.options import Options
-from fxvae.pipeline import partition
 from tests.gpu import runner, wheels
 from tests.gpu.replay import COLLECTIVES, replay
 from tests.gpu.report import Report

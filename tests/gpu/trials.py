@@ -18,12 +18,12 @@ import torch.distributed as dist
 from torch._inductor import config as inductor_config
 
 import fxvae
-from fxvae.api.offline import visit_graphs
-from fxvae.backend import vae_pp
-from fxvae.explanation import Explanation
-from fxvae.models.presets import build_preset, cast
+from fxvae.cli.models.presets import build_preset, cast
+from fxvae.driver.plan import partition
+from fxvae.frontend.backend import vae_pp
+from fxvae.frontend.offline import visit_graphs
 from fxvae.options import Options
-from fxvae.pipeline import partition
+from fxvae.report.explanation import Explanation
 from tests.gpu.replay import replay
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error, run_split

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fxvae
+from fxvae.cli.models.presets import PRESETS
 from fxvae.cost.work import node_work
 from fxvae.ir.metadata import type_of
 from fxvae.lower import oversize, winograd_formula
-from fxvae.models.presets import PRESETS
 from tests.small_models import Causal
 from tests.splitting import check_split, ramp, weight
 

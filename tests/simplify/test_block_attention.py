@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
+from fxvae.cli.models.presets import PRESETS
 from fxvae.ir.metadata import type_of
 from fxvae.ir.plan import Rewrite
-from fxvae.models.presets import PRESETS
 from fxvae.simplify import blocks, constants
 from tests.splitting import check_split, ramp
 

@@ -12,9 +12,9 @@ import torch
 
 import fxvae
 from fxvae.support.once import WARNED
-from fxvae.targets import inductor
 from fxvae.targets.cache_folder import cache_folders, compiling_in
-from fxvae.targets.generic import codegen
+from fxvae.targets.schedule import codegen
+from fxvae.targets.whole_graph import inductor
 
 NOBODY = 65534
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.targets import generic
+from fxvae.targets import schedule as generic
 from tests.ranks import on_ranks
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error

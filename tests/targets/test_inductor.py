@@ -8,9 +8,9 @@ from torch._inductor import cpp_builder
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import type_of
 from fxvae.ir.types import TensorType
-from fxvae.targets.cache import forget_compiled
-from fxvae.targets.inductor import compile_inductor, inductor_settings
-from fxvae.targets.inductor.workarounds import apply_workarounds
+from fxvae.targets.whole_graph.cache import forget_compiled
+from fxvae.targets.whole_graph.inductor import compile_inductor, inductor_settings
+from fxvae.targets.whole_graph.inductor.workarounds import apply_workarounds
 from tests.ranks import on_ranks
 from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error

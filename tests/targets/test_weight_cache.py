@@ -14,7 +14,7 @@ from fxvae.lower.prologue import Recipe
 from fxvae.targets import weight_cache
 from tests.measuring import peak_bytes
 from tests.ranks import on_ranks
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 
 class Upsampler(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from fxvae.cost.winograd import every_form
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, empty_output
-from fxvae.targets.winograd import convolve
+from fxvae.targets.schedule.winograd import convolve
 from tests.splitting import relative_error
 
 #: The input, the output channels, the taps, the padding, and whether it is transposed.

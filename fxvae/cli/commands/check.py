@@ -15,8 +15,8 @@ import click
 
 from fxvae.cli import flags
 from fxvae.cli.flags import RunFlags, SizeFlags, SplitFlags
+from fxvae.cli.models.loading import ModelSource, locate
 from fxvae.errors import FxvaeError, GroupError, OptionError
-from fxvae.models.loading import ModelSource, locate
 from fxvae.options import Options
 from fxvae.support.messages import counted
 
@@ -107,7 +107,7 @@ def _jobs(
     """Return the trials of one model. An option that the user gave is not varied."""
     from fxvae.cli.io import workload
     from fxvae.cli.launch import job
-    from fxvae.models.shapes import Shapes
+    from fxvae.cli.models.shapes import Shapes
 
     shapes = Shapes.of(source)
     if not shapes.has_frames:

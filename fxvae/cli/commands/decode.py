@@ -17,7 +17,7 @@ from fxvae.cli.launch.ranks import Ranks
 if TYPE_CHECKING:
     from fxvae.cli.io.latents import Record
     from fxvae.cli.launch.job import Job
-    from fxvae.models.shapes import Shapes
+    from fxvae.cli.models.shapes import Shapes
 
 #: A clip of more latent frames than this is written as it is decoded, if the model can stream.
 _MOST_AT_ONCE = 4
@@ -69,7 +69,7 @@ def decode(
         stage("reading the input")
         from fxvae.cli.io import latents, media_out, workload
         from fxvae.cli.launch import job
-        from fxvae.models.shapes import Shapes
+        from fxvae.cli.models.shapes import Shapes
 
         outputs.check_suffix(output, media_out.SUFFIXES)
         device = ranks.device_type(run.device)

@@ -11,8 +11,8 @@ import click
 
 from fxvae.cli import console, flags, limits, outputs
 from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags
+from fxvae.cli.models.loading import ModelSource
 from fxvae.errors import FxvaeError, OptionError
-from fxvae.models.loading import ModelSource
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -152,8 +152,8 @@ def _workload(
     """Return the function and its argument, with real values only if they are to be run."""
     from fxvae.cli.io import workload
     from fxvae.cli.launch import devices
-    from fxvae.models import conventions
-    from fxvae.models.shapes import Shapes
+    from fxvae.cli.models import conventions
+    from fxvae.cli.models.shapes import Shapes
 
     if device is None:
         return workload.on_meta(source, model.dtype, size, encode=encode)[1:]

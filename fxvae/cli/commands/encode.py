@@ -48,7 +48,7 @@ def encode(
         stage("reading the input")
         from fxvae.cli.io import latents, media_in, workload
         from fxvae.cli.launch import job
-        from fxvae.models.shapes import Shapes
+        from fxvae.cli.models.shapes import Shapes
         from fxvae.support import tensor_files
 
         outputs.check_suffix(output, tensor_files.SUFFIXES)

@@ -71,8 +71,8 @@ def export(
 
         from fxvae.aot.export import write_artifact
         from fxvae.cli.launch import devices
-        from fxvae.models import conventions
-        from fxvae.models.shapes import Shapes
+        from fxvae.cli.models import conventions
+        from fxvae.cli.models.shapes import Shapes
         from fxvae.support import progress
 
         if encode:

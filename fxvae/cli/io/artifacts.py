@@ -16,9 +16,9 @@ from click.core import ParameterSource
 
 from fxvae.aot.folder import read_checked
 from fxvae.aot.manifest import MANIFEST, WEIGHTS, Manifest
+from fxvae.cli.models.loading import ModelSource
+from fxvae.cli.models.presets import PRESETS, Architecture, cast
 from fxvae.errors import ArtifactError, FxvaeError, InputError
-from fxvae.models.loading import ModelSource
-from fxvae.models.presets import PRESETS, Architecture, cast
 
 if TYPE_CHECKING:
     import torch

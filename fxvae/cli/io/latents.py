@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fxvae.cli import limits, outputs
 from fxvae.cli.flags import SizeFlags
+from fxvae.cli.models import comfyui, conventions
+from fxvae.cli.models.shapes import Shapes
 from fxvae.errors import InputError
-from fxvae.models import comfyui, conventions
-from fxvae.models.shapes import Shapes
 from fxvae.support.messages import counted
 from fxvae.support.tensor_files import Contents, read_tensors, write_tensor
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from fxvae.cli import limits
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import images, videos
+from fxvae.cli.models.shapes import Shapes
 from fxvae.errors import InputError
-from fxvae.models.shapes import Shapes
 
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 _LUMA = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)

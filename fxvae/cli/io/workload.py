@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fxvae.cli.flags import SizeFlags
-from fxvae.models import conventions
-from fxvae.models.loading import ModelSource
-from fxvae.models.shapes import Shapes
+from fxvae.cli.models import conventions
+from fxvae.cli.models.loading import ModelSource
+from fxvae.cli.models.shapes import Shapes
 
 
 def made_up_input(

@@ -21,11 +21,11 @@ from fxvae.cli.flags import RunFlags
 from fxvae.cli.io import media_out
 from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.launch.comparison import Comparison, distance, full_float32, psnr
+from fxvae.cli.models import conventions
+from fxvae.cli.models.loading import ModelSource
 from fxvae.errors import FxvaeWarning, InputError
-from fxvae.integrations.methods import SplitMethod
-from fxvae.integrations.stream import Stream
-from fxvae.models import conventions
-from fxvae.models.loading import ModelSource
+from fxvae.frontend.methods import SplitMethod
+from fxvae.frontend.stream import Stream
 from fxvae.support import progress
 from fxvae.support.messages import counted
 

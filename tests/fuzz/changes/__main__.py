@@ -12,7 +12,7 @@ import torch
 from tests.fuzz.changes.compare import compare, summary
 from tests.fuzz.changes.generate import generate
 from tests.fuzz.changes.shrink import shrink
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 
 def examine(compiler, shrinks, seed):

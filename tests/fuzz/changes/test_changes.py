@@ -14,7 +14,7 @@ from tests.fuzz.changes.compare import compare, run_eagerly, summary
 from tests.fuzz.changes.generate import generate
 from tests.fuzz.changes.programs import Call, Change, Program
 from tests.fuzz.changes.shrink import shrink
-from tests.targets.generic.interpreter import interpreted
+from tests.targets.schedule.interpreter import interpreted
 
 _SEEDS = range(30)
 

@@ -6,11 +6,11 @@ import operator
 import torch
 from torch import fx
 
-from fxvae.api.offline import skip, visit_graphs
-from fxvae.integrations.scalars import use_python_scalars
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import skip, visit_graphs
+from fxvae.frontend.scalars import use_python_scalars
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
-from fxvae.pipeline import partition
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.targets.ascend import dialects
 from fxvae.targets.ascend.legalize import legalize

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError
-from fxvae.integrations import torchrun
+from fxvae.runtime import torchrun
 from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.support.once import WARNED

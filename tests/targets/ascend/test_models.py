@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from fxvae.models import conventions
-from fxvae.models.loading import locate
+from fxvae.cli.models import conventions
+from fxvae.cli.models.loading import locate
 from tests.small_models import Causal
 from tests.targets.ascend.lowering import as_rank, ge_graphs
 from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call

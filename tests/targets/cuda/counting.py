@@ -10,10 +10,10 @@ import torch
 from torch._inductor.graph import GraphLowering
 
 from fxvae.support.trees import leaves
-from fxvae.targets import generic
-from fxvae.targets.generic.copies import Batch
-from fxvae.targets.generic.kernel import Launch
-from fxvae.targets.generic.views import View
+from fxvae.targets import schedule as generic
+from fxvae.targets.schedule.copies import Batch
+from fxvae.targets.schedule.kernel import Launch
+from fxvae.targets.schedule.views import View
 from tests.targets.cuda.generation import Code, generating
 
 #: What every decoder calls, however it is compiled.

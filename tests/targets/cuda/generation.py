@@ -9,7 +9,7 @@ from unittest import mock
 from torch._inductor.graph import GraphLowering
 
 from fxvae.support._torch import symbolic
-from fxvae.targets.generic import kernel_cache
+from fxvae.targets.schedule import kernel_cache
 from tests.smallest import SMALLEST
 from tests.zoo import unwrap
 

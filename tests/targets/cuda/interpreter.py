@@ -20,8 +20,9 @@ from triton.runtime.interpreter import TensorHandle
 
 from fxvae.ir.metadata import annotate, info_of
 from fxvae.support.trees import map_leaves
-from fxvae.targets import generic, inductor
-from fxvae.targets.generic.schedule import schedule
+from fxvae.targets import schedule as generic
+from fxvae.targets.schedule.scheduler import schedule
+from fxvae.targets.whole_graph import inductor
 from tests.targets.cuda.generation import generating
 
 _CUDA = torch.device("cuda:0")

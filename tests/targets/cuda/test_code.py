@@ -8,16 +8,17 @@ import torch
 import triton
 from torch._inductor.codecache import PyCodeCache
 
-from fxvae.api.offline import skip, visit_graphs
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.ops import is_collective
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-from fxvae.pipeline import partition
-from fxvae.targets import generic, inductor
-from fxvae.targets.generic import compile_generic
-from fxvae.targets.generic.copies import MOST_STORAGES
-from fxvae.targets.generic.copy_kernel import copy_all
+from fxvae.targets import schedule as generic
+from fxvae.targets.schedule import compile_generic
+from fxvae.targets.schedule.copies import MOST_STORAGES
+from fxvae.targets.schedule.copy_kernel import copy_all
+from fxvae.targets.whole_graph import inductor
 from tests.targets.cuda.generation import generating, workload
 
 #: Not the current device, so that a tensor which is made on that one shows.

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fxvae.ir.types import TensorType
-from fxvae.targets.generic.copies import KINDS, Batch, batch_copies
-from fxvae.targets.generic.executor import Executor
-from fxvae.targets.generic.steps import Schedule, Step
-from fxvae.targets.generic.views import View
+from fxvae.targets.schedule.copies import KINDS, Batch, batch_copies
+from fxvae.targets.schedule.executor import Executor
+from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.views import View
 
 aten = torch.ops.aten
 PAIRS = [*KINDS, *((x, x) for x in (torch.bool, torch.bfloat16, torch.float32, torch.float64))]

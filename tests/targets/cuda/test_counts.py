@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from fxvae.api.offline import skip, visit_graphs
-from fxvae.models.presets import PRESETS
+from fxvae.cli.models.presets import PRESETS
+from fxvae.driver.plan import partition
+from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import Options
-from fxvae.pipeline import partition
 from tests.targets.cuda.counting import counting_graphs, counting_schedules
 
 RANKS, DEVICE = 4, torch.device("cuda:3")

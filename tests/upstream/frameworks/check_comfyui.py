@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fxvae
-from tests.serving.processes import assert_end, workers_of
 from tests.splitting import relative_error
 from tests.upstream.frameworks.common import repository, split_over
+from tests.workers.processes import assert_end, workers_of
 
 
 @pytest.fixture(scope="module")

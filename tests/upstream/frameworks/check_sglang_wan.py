@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.capture.direct import record
-from fxvae.explanation import Explanation
-from fxvae.integrations.sandbox import Sandbox
+from fxvae.driver.plan import plan_program
+from fxvae.frontend.sandbox import Sandbox
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
-from fxvae.pipeline import plan_program
+from fxvae.report.explanation import Explanation
 from tests.ranks import on_ranks
 from tests.splitting import relative_error
 from tests.upstream.frameworks.common import as_under_torchrun

@@ -1,0 +1,232 @@
+"""The handle that ``fxvae.parallelize`` returns."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fxvae.errors import InputError
+from fxvae.frontend.methods import SplitMethod
+from fxvae.frontend.models import models_of
+from fxvae.frontend.offloading import like_weights
+from fxvae.frontend.scalars import use_python_scalars
+from fxvae.frontend.sharing import replace
+from fxvae.frontend.stream import Stream
+from fxvae.frontend.upcasting import in_float32, may_upcast
+from fxvae.report.explanation import Explanation
+from fxvae.runtime import plan_cache
+from fxvae.runtime.observation import Observation
+from fxvae.runtime.rng import keeping_random_state
+from fxvae.support._torch.dispatch import tree_leaves, tree_map
+from fxvae.support.once import warn_once
+from fxvae.workers.follower import Follower
+from fxvae.workers.methods import LeaderMethod
+from fxvae.workers.roles import Role
+
+
+class Handle:
+    """Controls a parallelized VAE. As a context manager, it calls :meth:`remove` on exit."""
+
+    def __init__(
+        self,
+        vae: Any,
+        options: Mapping[str, Any],
+        in_pipeline: bool,
+        *,
+        methods: Sequence[str],
+        pipeline_type: type,
+        role: Role | None,
+    ) -> None:
+        self._vae = vae
+        self._in_pipeline = in_pipeline
+        self._pipeline_type = pipeline_type
+        self._last = Observation()
+        self._role = role
+        self._methods: dict[str, SplitMethod | LeaderMethod] = {}
+        with ExitStack() as changes:
+            changes.callback(use_python_scalars(vae))
+            for name in methods:
+                self._methods[name] = method = self._wrapper(name, options)
+                replace(changes, vae, name, method)
+                changes.callback(method.remove)
+            if role:
+                changes.callback(role.close)
+            self._changes = changes.pop_all()
+
+    @property
+    def was_split(self) -> bool:
+        """Whether several ranks shared the last call, as :attr:`Observation.was_split` has it."""
+        return self._last_call.was_split
+
+    @property
+    def explanation(self) -> Explanation | None:
+        """How the last call was split. None before the first, and if only others computed."""
+        return self._last_call.explanation
+
+    def serve(self) -> None:
+        """Join the leader's calls, until it calls :meth:`remove` or exits. Then remove this too.
+
+        Under ``inputs="leader"``, every rank but the first calls this. It waits without limit.
+
+        Example:
+            >>> handle = fxvae.parallelize(vae, inputs="leader")
+            >>> if dist.get_rank() == 0:
+            ...     image = vae.decode(z).sample
+            ...     handle.remove()
+            ... else:
+            ...     handle.serve()
+        """
+        if not isinstance(self._role, Follower):
+            raise InputError(
+                "This rank is the leader: it calls the VAE, and the others serve."
+                if self._role
+                else 'serve() needs a leader: fxvae.parallelize(vae, inputs="leader").'
+            )
+        with self:
+            self._role.serve()
+
+    def submit(self, *args: Any, method: str | None = None, **kwargs: Any) -> Future[Any]:
+        """On a leader, queue a call, and return its future at once.
+
+        The tensors are copied. A request that has not begun can be cancelled. If the queue is full
+        this waits for room, and raises ``QueueFullError`` after ``timeout``.
+
+        Args:
+            args: These go to the method, as do ``kwargs``.
+            method: By default ``decode``, or else the first method that is split.
+
+        Example:
+            >>> handle = fxvae.parallelize(vae, devices="all", leader_computes=False)
+            >>> futures = [handle.submit(denoise(prompt)) for prompt in prompts]
+        """
+        chosen = self._methods[self._named(method, "submit")]
+        if not isinstance(chosen, LeaderMethod):
+            raise InputError(
+                'submit() needs a leader: parallelize with devices, or inputs="leader".'
+            )
+        return chosen.submit(args, kwargs)
+
+    def warm_up(self, shapes: Iterable[Any], method: str | None = None, **kwargs: Any) -> None:
+        """Compile before the first request, by calling a method. Every rank that calls it must.
+
+        Args:
+            shapes: One entry for each call: the shape of the first argument, or an example of it,
+                which is a tensor or a list of tensors.
+            method: By default ``decode``, or else the first method that is split.
+            kwargs: These go to the method. Calls with other arguments compile again.
+
+        Example:
+            >>> fxvae.parallelize(pipe).warm_up([(1, 4, 64, 64), (1, 4, 128, 128)])
+        """
+        method = self._named(method, "warm up")
+        call, examples = self._methods[method], list(map(_checked, shapes))
+        as_in_pipelines = self._in_pipeline and method == "decode"
+        if as_in_pipelines and "return_dict" in inspect.signature(call).parameters:
+            kwargs.setdefault("return_dict", False)
+        models = models_of(self._vae)
+        like = like_weights(models)
+        if like.is_meta and self._role:  # A leader that does not compute needs no weights.
+            like = torch.empty_like(like, device="cpu")
+        upcasts = like.dtype == torch.float16 and may_upcast(self._vae, self._pipeline_type)
+        _warn_past_limit(len(examples) * (2 if upcasts else 1))
+        with torch.no_grad(), keeping_random_state(like.device):
+            for example in examples:
+                first = like.new_zeros(example) if _is_shape(example) else example
+                dtypes = {x.dtype for x in tree_leaves(first)}
+                if not upcasts or torch.float32 not in dtypes:
+                    _call_to_the_end(call, first, kwargs)
+                if upcasts:
+                    with in_float32(models):
+                        _call_to_the_end(call, tree_map(_upcast, first), kwargs)
+
+    def stream(self, method: str | None = None, *, dim: int = -3) -> Stream:
+        """Open a stream, which decodes a clip piece by piece. Any number may be open.
+
+        A model whose frames depend on later ones is refused, with the reason.
+
+        Args:
+            method: By default ``decode``, or else the first method that is split.
+            dim: The dim of the latents that has the frames.
+
+        Example:
+            >>> with fxvae.parallelize(vae).stream() as stream:
+            ...     for z in latent_frames:
+            ...         show(stream.decode(z).sample)
+        """
+        return self._methods[self._named(method, "stream")].stream(dim)
+
+    def remove(self) -> None:
+        """Restore the VAE's own methods. A process group that was started stays up.
+
+        A leader first finishes the requests that it has accepted, and then dismisses the others.
+        """
+        self._changes.close()
+        self._methods.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @property
+    def _last_call(self) -> Observation:
+        return self._role.last if isinstance(self._role, Follower) else self._last
+
+    def _wrapper(self, name: str, options: Mapping[str, Any]) -> SplitMethod | LeaderMethod:
+        if self._role:
+            requests = None if isinstance(self._role, Follower) else self._role
+            return LeaderMethod(self._vae, name, requests, self._note)
+        if self._in_pipeline and "encode" in name:  # The denoiser of every rank needs the latents.
+            options = {**options, "output": "all"}
+        fills_blanks = self._in_pipeline and options.get("output") == "first"
+        return SplitMethod(self._vae, name, options, self._note, fills_blanks)
+
+    def _named(self, method: str | None, verb: str) -> str:
+        if method is None:
+            method = "decode" if "decode" in self._methods else next(iter(self._methods), "decode")
+        if method not in self._methods:
+            split = " and ".join(self._methods) or "nothing, since it was removed"
+            raise InputError(f"Cannot {verb} {method!r}: this handle splits {split}.")
+        return method
+
+    def _note(self, observation: Observation) -> None:
+        self._last = observation
+
+
+def _is_shape(example: Any) -> bool:
+    return isinstance(example, Sequence) and all(type(n) is int and n > 0 for n in example)
+
+
+def _checked(example: Any) -> Any:
+    if not (_is_shape(example) or all(isinstance(x, Tensor) for x in tree_leaves(example))):
+        raise InputError(
+            f"warm_up takes a list of shapes, such as [(1, 4, 64, 64)], but one is {example!r}."
+        )
+    return example
+
+
+def _warn_past_limit(calls: int) -> None:
+    if calls > plan_cache.limit():
+        warn_once(
+            "warm-up",
+            f"This warm-up makes {calls} kinds of call, but a process keeps the plans of "
+            f"{plan_cache.limit()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
+        )
+
+
+def _upcast(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def _call_to_the_end(method: Callable[..., Any], first: Any, kwargs: Mapping[str, Any]) -> None:
+    result = method(first, **kwargs)
+    if inspect.isgenerator(result):
+        for _ in result:
+            pass

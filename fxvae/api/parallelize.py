@@ -1,0 +1,128 @@
+"""``fxvae.parallelize``: split the VAE of a pipeline, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from fxvae.api.handle import Handle
+from fxvae.errors import InputError
+from fxvae.frontend.models import COMPONENTS, first_weight, models_of
+from fxvae.runtime.modes import parse_with_mode
+from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.groups import find_group
+from fxvae.runtime.torchrun import ensure_group
+from fxvae.support._torch import explaining_missing_names
+from fxvae.support._torch.dynamo import uncompiled
+from fxvae.support.messages import spelling_hint
+from fxvae.workers.roles import Leadership
+
+_USUAL_METHODS = ("decode", "encode")
+#: The handle of each parallelized VAE, by the VAE's id. The VAE's methods keep it alive.
+_handles: WeakValueDictionary[int, Handle] = WeakValueDictionary()
+
+
+@explaining_missing_names()
+def parallelize(
+    vae_or_pipeline: Any,
+    /,
+    *,
+    methods: str | Iterable[str] | None = None,
+    devices: str | Iterable[str | int | torch.device] | None = None,
+    leader_computes: bool = True,
+    max_queued: int = 16,
+    **options: Any,
+) -> Handle:
+    """Split a VAE's methods across the ranks, in place.
+
+    With ``devices``, one ordinary process is enough. Under torchrun this starts the process group
+    if there is none. Then all ranks must make the same calls, unless ``inputs="leader"`` lets the
+    first one call alone. A second call for the same VAE replaces the first.
+
+    Args:
+        vae_or_pipeline: A module, any other object that has the methods, or a pipeline that has
+            either as its ``vae``.
+        methods: The methods to split. By default ``decode`` and ``encode``, of those that exist.
+            A generator is split for each item.
+        devices: ``"all"`` accelerators, or a list such as ``["cuda:0", "cuda:1"]``. This process
+            leads, on the model's own device, and starts a worker for each other one.
+        leader_computes: With False, a leader only sends arguments and receives results.
+        max_queued: How many of a leader's requests may wait for their turn.
+        options: Those of the backend, and ``mode``. In a pipeline ``output`` does not apply to
+            encoding, as the denoiser of every rank needs the whole of the latents.
+
+    Returns:
+        A handle that warms the VAE up, reports on its last call, and undoes the change.
+
+    Example:
+        >>> fxvae.parallelize(pipe, devices="all")
+        >>> fxvae.parallelize(pipe)  # under torchrun
+        >>> fxvae.parallelize(decoder, methods=("forward", "tiled_decode"), mode="max-autotune")
+    """
+    vae, names = _find_vae(vae_or_pipeline, None if methods is None else _names(methods))
+    home = first_weight(models_of(vae)).device
+    if leadership := Leadership.of(options, devices, leader_computes, max_queued, home):
+        options.pop("inputs", None)  # All ranks get the leader's, and check that they have.
+    parsed, _ = parse_with_mode(options)
+    if devices is None:
+        ensure_group(home)
+    if leadership:
+        leadership.check(parsed)
+    else:
+        parsed.check_grid(find_group(parsed.group).size)
+    heartbeat.start()
+    if earlier := _handles.get(id(vae)):
+        earlier.remove()
+    is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)
+    handle = _handles[id(vae)] = Handle(
+        vae,
+        options,
+        is_pipeline,
+        methods=names,
+        pipeline_type=type(vae_or_pipeline),
+        role=leadership.role(vae, names, options, parsed) if leadership else None,
+    )
+    return handle
+
+
+def _names(methods: Any) -> list[str]:
+    is_several = isinstance(methods, Iterable) and not isinstance(methods, str)
+    names = list(methods) if is_several else [methods]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f'methods={methods!r} is not valid. Pass names, such as ("decode",).')
+    if "__call__" in names:
+        raise InputError(
+            "Cannot split __call__, as Python looks it up on the class. Name a method that it "
+            'calls: for a module, "forward".'
+        )
+    return list(dict.fromkeys(names))
+
+
+def _find_vae(target: Any, named: Sequence[str] | None) -> tuple[Any, list[str]]:
+    """Return the object whose methods are to be split, and their names."""
+    components = [getattr(target, name, None) for name in COMPONENTS]
+    # A pipeline may have a decode of its own, which does more than call the VAE.
+    candidates = [target, *components] if isinstance(target, nn.Module) else [*components, target]
+    found = [
+        (each, [name for name in named or _USUAL_METHODS if callable(getattr(each, name, None))])
+        for each in map(uncompiled, candidates)
+        if hasattr(each, "__dict__") and not isinstance(each, type)
+    ]
+    for vae, names in found:
+        if names and named in (None, names):
+            return vae, names
+    if named and found:
+        vae, names = max(found, key=lambda each: len(each[1]))
+        missing = next(name for name in named if name not in names)
+        raise InputError(
+            f"{type(vae).__name__} has no method {missing!r}.{spelling_hint(missing, dir(vae))}"
+        )
+    raise InputError(
+        "Expected an object with decode or encode whose attributes can be set, or a pipeline that "
+        f"has one as its vae, not {type(target).__name__}. Name other methods with methods=(...). "
+        'For a plain function, use torch.compile(function, backend="vae_pp").'
+    )

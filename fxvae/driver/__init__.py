@@ -1,0 +1,1 @@
+"""Takes a captured call through all stages of the compiler."""

@@ -1,0 +1,176 @@
+"""Runs a long clip through the chunks of a short one, so that start-up does not grow with it.
+
+Dynamo would trace every pass of the model's loop over frames. Here a dry run shows that the long
+clip only makes more passes, and a guard says for how long that holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxvae.capture.dry_run import Blank, DryRun
+from fxvae.capture.sharded import ShardedTensor
+from fxvae.capture.strides import Strided
+from fxvae.chunking.chunks import Chunk, NotCausal
+from fxvae.frontend.clip_call import ClipCall
+from fxvae.frontend.clips import SHORT, Clips, Passes, Recorded, Sample
+from fxvae.frontend.derivatives import records_gradients
+from fxvae.frontend.models import models_of, modules_of
+from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType
+from fxvae.options import Options
+from fxvae.runtime.chunked import Cursor, dense
+from fxvae.support._torch.autograd import is_transformed
+from fxvae.support.trees import map_tensors, tensors_in
+from fxvae.targets import choose_compiler, frees_donations
+
+#: A clip of up to this many passes is traced whole, which is then as quick.
+_MOST_TRACED = 4
+#: The frames that a model's loop may take in each pass.
+_STRIDES = (1, 2, 4, 8, 16)
+#: A model's own tiles are a loop each. Traced whole, they can go to ranks one by one.
+_SAMPLE = Sample(most_loops=1)
+_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, Tensor)
+_TRAINS = "the call records gradients"
+
+
+class ReplayPlan(NamedTuple):
+    """What all calls with one dry run have in common."""
+
+    recorded: Recorded
+    passes: Passes
+    chunks: Sequence[Chunk]
+
+
+class Traced(NamedTuple):
+    """A call that is not replayed."""
+
+    #: Why not. None where a replay would gain nothing, as for a picture or a short clip.
+    reason: str | None = None
+
+    @property
+    def remarks(self) -> list[str]:
+        return [f"The clip is traced whole, as {self.reason}."] if self.reason else []
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One call on a long clip."""
+
+    plan: ReplayPlan
+    #: What the call returns, with blanks for its tensors.
+    result: Any
+    inputs: Sequence[Tensor]
+
+    def run(self, options: Options) -> Any:
+        chunks = self.plan.chunks
+        allocate = self._allocate if options.output == "all" else partial(dense, chunks[0])
+        outputs = iter(self.plan.recorded.function(chunks, self.inputs, Cursor(allocate=allocate)))
+        return map_tensors(lambda _: next(outputs), self.result)
+
+    def _allocate(self, types: Sequence[TensorType]) -> list[Tensor]:
+        """Make results that lie and share memory as they would on one device."""
+        blanks = [x for x in tensors_in(self.result) if isinstance(x, Blank)]
+        buffers: dict[int | str, Tensor] = {}
+        for x, type_ in zip(blanks, types, strict=True):
+            if x.storage_id not in buffers:
+                stop = max(Strided.of(y).stop for y in blanks if y.storage_id == x.storage_id)
+                count = -(-stop // type_.dtype.itemsize)
+                buffers[x.storage_id] = torch.empty(count, dtype=type_.dtype, device=type_.device)
+        return [Strided.of(x).view_of(buffers[x.storage_id]).detach() for x in blanks]
+
+
+def find_replay(
+    clips: Clips, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_report: bool = False
+) -> Replay | Traced:
+    """Return how to make a call. For a report, nothing is set up for later calls."""
+    call = ClipCall.of(args, kwargs)
+    if call is None or call.frames <= _MOST_TRACED or not _has_video_layers(clips.owner):
+        return Traced()
+    if reason := _obstacle(clips, call):
+        return Traced(reason)
+    key, state = ("replay", call.kind, call.frames), clips.sandbox.state()
+    if found := clips.guard.find(key, call, state):
+        known, result = found.value
+        replay = Replay(known, result, [*call.tensors, *found.weights])
+        return Traced(_TRAINS) if records_gradients(replay.inputs) else replay
+    # Tracing whole is always right, so a refusal needs no guard. It stands until a change shows.
+    traced: Traced | None = clips.memo.get((key, state))
+    if traced is not None:
+        return traced
+    try:
+        outcome = clips.dry_run(call, call.frames)
+        run = outcome.run
+        if records_gradients(run.weights):
+            return Traced(_TRAINS)
+        plan = clips.memo.made(("plan", run.key), lambda: _plan(clips, call, run))
+    except NotCausal as refusal:
+        plan = Traced(str(refusal))
+    if isinstance(plan, Traced):
+        return clips.memo.put((key, clips.sandbox.state()), plan)
+    if not is_report:
+        outcome.add_attributes()
+        with suppress(NotCausal):  # The next call finds those attributes, and may then differ.
+            following = clips.dry_run(call, call.frames) if outcome.additions else outcome
+            if following.run.key == run.key and not following.additions:
+                value = plan, following.run.result
+                clips.guard.keep(key, value, call, call.frames, following, plan.passes.fewest)
+    return Replay(plan, run.result, [*call.tensors, *run.weights])
+
+
+def _has_video_layers(owner: Any) -> bool:
+    return any(isinstance(each, nn.Conv3d) for each in modules_of(models_of(owner)))
+
+
+def _obstacle(clips: Clips, call: ClipCall) -> str | None:
+    """Return what rules out a replay, if that shows without running the model's code."""
+    options = clips.options
+    if options.memory_limit:
+        return "memory_limit must also cover the whole result, of which no chunk's plan knows"
+    if options.strategy != "exact" or options.shapes != "generic":
+        return 'a replay needs strategy="exact" and shapes="generic"'
+    if not frees_donations(options, choose_compiler(options, call.tensors[0].device)):
+        return "its compiler would keep the state of two frames at once"
+    weights = (weight for model in models_of(clips.owner) for weight in model.parameters())
+    if records_gradients(chain(call.tensors, weights)):
+        return _TRAINS
+    if any(isinstance(x, ShardedTensor) or is_transformed(x) for x in call.tensors):
+        return "an argument is sharded, or comes from a transform such as vmap"
+    odd = [x for x in call.leaves if not isinstance(x, _PLAIN)]
+    return f"it has an argument of type {type(odd[0]).__name__}" if odd else None
+
+
+def _plan(clips: Clips, call: ClipCall, whole: DryRun) -> ReplayPlan | Traced:
+    """Find the passes of the model's loop."""
+    other = clips.dry_run(call, SHORT + (call.frames == SHORT)).run
+    if len(other.ops) == len(whole.ops):  # It has no loop, or few passes.
+        return Traced()
+    for stride in _STRIDES:
+        passes = Passes(stride + call.frames % stride, stride)
+        count = 1 + (call.frames - passes.first) // stride
+        if count <= _MOST_TRACED:
+            break
+        if recorded := clips.repeating(call, passes, whole, count, _SAMPLE):
+            chunks = list(map(recorded.chunks.at, range(count)))
+            if _fill(chunks, whole.result):
+                return ReplayPlan(recorded, passes, chunks)
+    return Traced(f"no loop over its frames repeats one pass more than {_MOST_TRACED} times")
+
+
+def _fill(chunks: Sequence[Chunk], result: Any) -> bool:
+    """Whether the chunks make just the frames that the result has."""
+    expected, dims = tensors_in(result), chunks[0].dims
+    lengths = (
+        sum(type_of(chunk.program.outputs[i]).shape[dim] for chunk in chunks)
+        for i, dim in enumerate(dims)
+    )
+    return [x.shape[dim] for x, dim in zip(expected, dims, strict=True)] == list(lengths)

@@ -1,0 +1,117 @@
+"""Dynamo's graphs of one method, kept for the kinds of call that were made most recently.
+
+Dynamo never drops a graph. But it uses a graph only with the backend that compiled it. So each kind
+of call gets a backend of its own, whose graphs go with it.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxvae.frontend.backend import compile_graph
+from fxvae.runtime import plan_cache
+from fxvae.support._torch.dispatch import forget_traced_shapes, tree_leaves
+from fxvae.support._torch.dynamo import with_own_code
+from fxvae.support._torch.eviction import forget_graphs
+from fxvae.support.once import warn_once
+from fxvae.targets.whole_graph.cache import forget_compiled
+
+#: How many dropped kinds of call are recognised if they come back.
+_REMEMBERED = 1024
+
+
+class _Backend:
+    """``vae_pp`` under another identity. Dynamo holds on to it, so it must not hold the model."""
+
+    def __init__(self, options: Mapping[str, Any], is_led: bool) -> None:
+        self._options, self._is_led = options, is_led
+        self.graphs = 0
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
+        if is_delivered_late(self._options):
+            options = {**self._options, "output": "all"}
+            return compile_graph(module, inputs, options, keeps_results=True)
+        return compile_graph(module, inputs, self._options, may_share_output=self._is_led)
+
+    def reset(self) -> None:
+        forget_compiled()
+
+
+def is_delivered_late(options: Mapping[str, Any]) -> bool:
+    """Whether the option ``output`` applies after the call, which may then have graph breaks."""
+    is_exact = options.get("strategy", "exact") == "exact"
+    return is_exact and options.get("state") == "sharded" and options.get("output", "all") != "all"
+
+
+class Trace:
+    """The method, compiled for one kind of call. Its graphs last as long as this object."""
+
+    def __init__(self, method: Callable[..., Any], name: str, backend: _Backend) -> None:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
+
+        self._backend = backend
+        self._graphs_at_calls: set[int] = set()
+        self.call = self.compile(call, name)
+        weakref.finalize(self, forget_graphs, self._backend).atexit = False
+
+    def compile(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return torch.compile(with_own_code(function, name), backend=self._backend, dynamic=False)
+
+    def count_retraces(self) -> int:
+        """Note that a call begins, and return how many calls so far made Dynamo trace."""
+        self._graphs_at_calls.add(self._backend.graphs)
+        return len(self._graphs_at_calls) - 1
+
+
+class Traces:
+    """The most recently used traces of one method, as many as the process keeps plans."""
+
+    def __init__(
+        self, method: Callable[..., Any], name: str, options: Mapping[str, Any], is_led: bool
+    ) -> None:
+        self._method, self._name = method, name
+        self._new_backend = partial(_Backend, dict(options), is_led)
+        self._traces: dict[Hashable, Trace] = {}
+        self._dropped: deque[Hashable] = deque(maxlen=_REMEMBERED)
+        self._lock = threading.Lock()
+
+    def of_call(self, arguments: Any) -> Trace:
+        key = tuple(map(_kind, tree_leaves(arguments)))
+        limit = plan_cache.limit()
+        with self._lock:
+            trace = self._traces.pop(key, None)
+            # Dynamo also traces again for what the key leaves out, such as the model's settings.
+            if trace is None or trace.count_retraces() > limit:
+                trace = Trace(self._method, self._name, self._new_backend())
+            self._traces[key] = trace
+            for oldest in list(self._traces)[:-limit]:
+                del self._traces[oldest]
+                self._dropped.append(oldest)
+                forget_traced_shapes()
+            if key in self._dropped:
+                self._dropped.clear()
+                warn_once(
+                    "traced again",
+                    f"A shape was compiled again, as {self._name} keeps only its last {limit}. Use "
+                    "fewer shapes, or raise the environment variable FXVAE_MAX_PLANS.",
+                )
+        return trace
+
+    def clear(self) -> None:
+        with self._lock:
+            self._traces.clear()
+
+
+def _kind(argument: Any) -> Hashable:
+    """Return a key that differs only for calls that need other graphs. Guards tell the rest."""
+    return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None

@@ -1,0 +1,123 @@
+"""Does neighbouring copies in one launch, on a GPU.
+
+An exchange packs and unpacks dozens of small pieces: edges, corners, statistics and padding. As a
+launch each, they would take longer than the layer between them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fxvae.ir.types import TensorType
+from fxvae.targets.schedule.kernel import Launch
+from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.views import Storage, View
+
+#: The kernel's limits for one launch, and the elements that one of its blocks copies.
+MOST_COPIES, MOST_STORAGES, MOST_DIMS, BLOCK = 64, 16, 6, 1024
+#: What it can copy, from one dtype to another. Where nothing is converted, it moves integers.
+KINDS = (
+    *((each, each) for each in (torch.int8, torch.int16, torch.int32, torch.int64)),
+    *((half, torch.float32) for half in (torch.float16, torch.bfloat16)),
+    *((torch.float32, half) for half in (torch.float16, torch.bfloat16)),
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Copies that do not depend on each other. It is called with its table, and their storages."""
+
+    #: Each destination, with its source.
+    copies: Sequence[Sequence[View]]
+    blocks: int
+
+    def __call__(self, table: Tensor, *storages: Tensor) -> None:
+        from fxvae.targets.schedule.copy_kernel import copy_all
+
+        addresses = [x.data_ptr() for x in storages]
+        addresses += addresses[:1] * (MOST_STORAGES - len(storages))
+        with torch.cuda.device_of(table):
+            copy_all[(self.blocks,)](table, len(self.copies), tuple(addresses))
+
+
+def batch_copies(schedule: Schedule) -> Schedule:
+    """Join each copy to the batch before it, if nothing since has written its source.
+
+    That would allocate a destination earlier, so no batch reaches across a call of a library.
+    """
+    groups: list[list[Step]] = []
+    batch: list[Step] = []
+    written: set[Storage] = set()
+    for step in schedule.steps:
+        if not _is_batchable(step):
+            groups.append([step])
+            if isinstance(step.action, Launch):
+                written.update(x.storage for x in step.args[-len(step.action.kernel.outputs) :])
+            else:
+                batch = []
+            continue
+        to, source = step.args
+        storages = {storage for each in (*batch, step) for storage in each.arguments}
+        is_full = len(batch) == MOST_COPIES or len(storages) > MOST_STORAGES
+        if not batch or is_full or source.storage in written:
+            groups.append(batch := [])
+            written.clear()
+        batch.append(step)
+        written.add(to.storage)
+    constants = dict(schedule.constants)
+    steps = [_batched(each, constants) if len(each) > 1 else each[0] for each in groups]
+    return replace(schedule, steps=steps, constants=constants)
+
+
+def _is_batchable(step: Step) -> bool:
+    """Only the first write to an element may move, and so none that overwrites."""
+    if step.action is not Tensor.copy_ or step.overwrites:
+        return False
+    to, source = step.args
+    if to.storage.device.type != "cuda" or source.storage.device != to.storage.device:
+        return False
+    return 0 < to.type.numel < 2**30 and bool(_describe(to, source))
+
+
+def _batched(steps: Sequence[Step], constants: dict[Storage, Tensor]) -> Step:
+    storages = list(dict.fromkeys(storage for step in steps for storage in step.arguments))
+    rows, blocks = [], 0
+    for to, source in (step.args for step in steps):
+        numel, *others = _describe(to, source)
+        places = storages.index(to.storage), storages.index(source.storage)
+        rows.append([blocks, *places, numel, *others])
+        blocks += -(-numel // BLOCK)
+    table = torch.tensor(rows, device="cpu")
+    view = View.dense(replace(TensorType.of(table), device=storages[0].device), (0, 1), False)
+    constants[view.storage] = table
+    starts = (View(storage, (), ()) for storage in storages)
+    return Step(Batch([step.args for step in steps], blocks), (view, *starts))
+
+
+def _describe(to: View, source: View) -> list[int]:
+    """The end of a copy's row in the table of ``copy_kernel.py``. Empty if it can have none."""
+    strides, offsets = source.broadcast_to(to.shape).strides, [to.offset, source.offset]
+    dims: list[list[int]] = []
+    for dim in (dim for dim in reversed(to.order) if to.shape[dim] > 1):
+        own = [to.strides[dim], strides[dim]]
+        if dims and own == [dims[-1][0] * stride for stride in dims[-1][1:]]:
+            dims[-1][0] *= to.shape[dim]
+        else:
+            dims.append([to.shape[dim], *own])
+    kind, width = (source.storage.dtype, to.storage.dtype), to.storage.dtype.itemsize
+    if kind[0] == kind[1] and width <= 8:
+        if dims and dims[0][1:] == [1, 1]:  # Move up to 8 bytes at once.
+            (length, *_), *outer = dims
+            wider = math.gcd(8 // width, length, *offsets, *(s for dim in outer for s in dim[1:]))
+            dims = [[length // wider, 1, 1], *([n, a // wider, b // wider] for n, a, b in outer)]
+            offsets, width = [offset // wider for offset in offsets], width * wider
+        kind = next(each for each in KINDS if each[0].itemsize == width)
+    if kind not in KINDS or len(dims) > MOST_DIMS:
+        return []
+    flat = [number for dim in dims for number in dim] + [0] * 3 * (MOST_DIMS - len(dims))
+    return [math.prod(dim[0] for dim in dims), KINDS.index(kind), *offsets, len(dims), *flat]

@@ -1,0 +1,155 @@
+"""Compiles each kernel once on a machine, and keeps it in the process and on disk.
+
+A kernel has one *variant* for typical sizes. A launch that its guards refuse gets another variant,
+which is written for that launch. Each variant is a folder in one of the cache folders.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from fxvae.errors import CompilerError
+from fxvae.ir.digest import digest
+from fxvae.support._torch import symbolic
+from fxvae.support.progress import announce
+from fxvae.targets.cache_folder import KERNELS, cache_folders, compiling_in, is_private, lock
+from fxvae.targets.schedule import codegen
+from fxvae.targets.schedule.kernel import Launch
+from fxvae.targets.whole_graph.inductor import inductor_settings
+
+#: The longest wait for another process that compiles the same kernel.
+_LOCK_SECONDS = 900
+_SOURCE, _GUARDS, _MANIFEST = "kernel.py", "guards.py", "manifest.json"
+
+#: Takes one list: a launch's numbers, and then its tensors.
+Compiled = Callable[[list[Any]], object]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    accepts: Callable[[Sequence[int]], bool]
+    run: Compiled
+
+
+_loaded: dict[Path, _Variant] = {}
+
+
+def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list[Compiled]:
+    """Return code for each launch, whose guards accept that launch."""
+    with _compiling(settings) as caches:
+        contexts = {device: _context(device) for device in {k.device for k, _ in launches}}
+        keys = [f"{kernel!r}\n{contexts[kernel.device]}" for kernel, _ in launches]
+        first = dict(zip(reversed(keys), reversed(launches), strict=True))
+        # Ranks need the same kernels. Each skips those that another has begun, and so they share
+        # the work.
+        for number, (key, launch) in enumerate(first.items(), 1):
+            announce(f"compiling kernel {number} of {len(first)}")
+            with suppress(filelock.Timeout):
+                _find(caches, key, launch, patience=0)
+        return [_find(caches, *each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+
+
+def handwritten_kernel(parameters: Sequence[str], source: str) -> Compiled:
+    """Return the function ``kernel`` of some C++, given the types of its parameters."""
+    with _compiling({}) as caches:
+        key = f"{digest([source])}\n{_context(torch.device('cpu'))}"
+        write = partial(symbolic.around_cpp, parameters, source)
+        return _open(caches, _entry(key, 0), key, write, _LOCK_SECONDS).run
+
+
+@contextmanager
+def _compiling(settings: Mapping[str, Any]) -> Iterator[list[Path]]:
+    """Apply the settings, and yield the cache folders."""
+    with lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
+        try:
+            yield cache_folders()
+        except filelock.Timeout as timeout:
+            raise CompilerError(
+                f"Another process has held {timeout.lock_file} for {_LOCK_SECONDS} s. End that "
+                "process, or give this one another TORCHINDUCTOR_CACHE_DIR."
+            ) from None
+
+
+def _context(device: Any) -> str:
+    """All that a kernel's code depends on, besides the kernel."""
+    return digest([_generator(), symbolic.describe_target(device)])
+
+
+@cache
+def _generator() -> str:
+    return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, symbolic))
+
+
+def _entry(key: str, variant: int) -> Path:
+    """Where a variant lies within a cache folder."""
+    return Path(KERNELS, f"{digest([key])}.{variant}")
+
+
+def _find(caches: Sequence[Path], key: str, launch: Launch, patience: float) -> Compiled:
+    for number in count():
+        entry = _entry(key, number)
+        if (name := caches[0] / entry) not in _loaded:
+            hints = launch.numbers if number else codegen.typical_numbers(launch.kernel)
+            write = partial(codegen.generate, launch.kernel, list(hints))
+            _loaded[name] = _open(caches, entry, key, write, patience)
+        if _loaded[name].accepts(launch.numbers):
+            break
+    return _loaded[name].run
+
+
+def _open(
+    caches: Sequence[Path],
+    entry: Path,
+    key: str,
+    write: Callable[[], symbolic.GeneratedCode],
+    patience: float,
+) -> _Variant:
+    """Load a variant. Unless a cache holds exactly what was written for it, write it anew."""
+    folder = next((each / entry for each in caches if _is_intact(each / entry, key)), None)
+    with compiling_in(caches[-1]):
+        if folder is None:
+            (folder := caches[-1] / entry).parent.mkdir(0o755, exist_ok=True)
+            with filelock.FileLock(f"{folder}.lock", timeout=patience):
+                if not _is_intact(folder, key):
+                    _store(folder, key, write())
+        accepts = symbolic.load_guards((folder / _GUARDS).read_text("utf-8"))
+        return _Variant(accepts, symbolic.load_code(folder / _SOURCE))
+
+
+def _store(folder: Path, key: str, code: symbolic.GeneratedCode) -> None:
+    """The manifest comes last, so a reader needs no lock, and no right to write."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o755)
+    (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
+    (folder / _GUARDS).write_text(code.guards, "utf-8")
+    (folder / _MANIFEST).touch()
+    for path in folder.iterdir():
+        path.chmod(path.stat().st_mode & 0o755)
+    (folder / _MANIFEST).write_bytes(_describe(folder, key))
+
+
+def _is_intact(folder: Path, key: str) -> bool:
+    try:
+        is_ours = all(map(is_private, (folder, *folder.iterdir())))
+        return is_ours and (folder / _MANIFEST).read_bytes() == _describe(folder, key)
+    except OSError:  # It is missing, or another process is writing it.
+        return False
+
+
+def _describe(folder: Path, key: str) -> bytes:
+    """The manifest of a folder as it is now: its key, and the hash of each other file."""
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name != _MANIFEST)
+    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    return json.dumps({"key": key, "files": hashes}, indent=1).encode()

@@ -1,0 +1,1 @@
+"""Targets that compile a graph at fixed sizes."""

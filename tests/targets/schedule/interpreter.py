@@ -1,0 +1,53 @@
+"""Runs schedules with no compiler: each kernel's ops are called one by one, on its own views."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+
+from fxvae.targets import schedule as generic
+from fxvae.targets.schedule import codegen, executor
+
+
+@contextmanager
+def interpreted():
+    """Make ``compiler="inductor"`` interpret its kernels. Yield the schedule of each graph."""
+    schedules = []
+
+    def execute(schedule, kernels):
+        schedules.append(schedule)
+        return executor.Executor(schedule, kernels)
+
+    def kernels_for(launches, settings):
+        return [partial(_interpret, *launch) for launch in launches]
+
+    with (
+        mock.patch.multiple(generic, kernels_for=kernels_for, Executor=execute),
+        mock.patch.object(executor, "_allocated", _poisoned),
+    ):
+        yield schedules
+
+
+def kernels_of(schedules):
+    return {repr(kernel) for schedule in schedules for kernel, _ in schedule.launches}
+
+
+def _interpret(kernel, numbers, arguments):
+    """Compiled code sees only a tensor's address, so the views are made from the numbers."""
+    remaining, views = iter(numbers), []
+    sizes = [loop.hint if loop.is_fixed else next(remaining) for loop in kernel.loops]
+    operands = zip((*kernel.inputs, *kernel.outputs), arguments[len(numbers) :], strict=True)
+    for (dtype, spans), x in operands:
+        assert x.dtype == dtype
+        shape = [size if is_spanned else 1 for size, is_spanned in zip(sizes, spans, strict=False)]
+        strides = [next(remaining) if is_spanned else 0 for is_spanned in spans[:-1]]
+        views.append(x.as_strided(shape, [*strides, 1][: len(shape)]))
+    assert not list(remaining)
+    codegen.evaluate(kernel, sizes, *views)
+
+
+def _poisoned(storage):
+    """Memory in which a part that no step writes shows."""
+    poison = torch.nan if storage.dtype.is_floating_point else 1
+    return torch.full([storage.numel], poison, dtype=storage.dtype, device=storage.device)

@@ -1,0 +1,157 @@
+"""What is fused, where each tensor is put, and that no size reaches a kernel. Nothing compiles."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fxvae
+from fxvae.targets.schedule.kernel import Launch
+from fxvae.targets.schedule.reuse import live_bytes, share_memory
+from tests.fuzz.compare import compare
+from tests.fuzz.generate import generate
+from tests.small_models import Causal, residual
+from tests.smallest import SMALLEST
+from tests.splitting import check_split, ramp, relative_error, run_split, weight
+from tests.targets.schedule.interpreter import interpreted, kernels_of
+
+
+def schedules_of(function, *args, grid, **options):
+    with interpreted() as schedules:
+        check_split(function, *args, grid=grid, compiler="inductor", **options)
+    return schedules
+
+
+def copied(schedule):
+    """The elements that each plain copy moves."""
+    return [step.args[0].type.numel for step in schedule.steps if step.action is Tensor.copy_]
+
+
+def ops_of(schedule):
+    kernels = (kernel for kernel, _ in schedule.launches)
+    return [" ".join(op.target.__name__.split(".")[0] for op in k.ops) for k in kernels]
+
+
+@pytest.mark.parametrize("first", range(100, 140, 10))
+def test_generated_programs_equal_eager(first):
+    with interpreted():
+        for seed in range(first, first + 10):
+            verdict = compare(program := generate(seed, "inductor"))
+            assert not verdict.is_fault, f"Seed {seed}: {verdict.kind}\n{program}{verdict.detail}"
+
+
+@pytest.mark.parametrize("name", ["sd", "wan21"])
+@torch.no_grad()
+def test_no_size_grid_or_overlap_of_exchanges_needs_another_kernel(name):
+    case, found = SMALLEST[name], []
+    vae = case.build()
+    calls = [((8, 8), (2, 1), False), ((5, 9), (1, 3), True), ((7, 4), (2, 2), False)]
+    for size, grid, hides in calls:
+        z, options = case.latent(*size), {"compiler": "inductor", "hide_exchanges": hides}
+        with interpreted() as schedules:
+            outcome = run_split(lambda z: case.decode(vae, z), z, grid=grid, **options)
+        assert relative_error(outcome.result, case.decode(vae, z)) < 1e-4
+        found.append(kernels_of(schedules))
+    assert 0 < len(found[0]) <= 8
+    assert not set.union(*found) - found[0], "\n".join(set.union(*found) - found[0])
+
+
+def test_a_convolutions_columns_are_viewed_as_complex_numbers():
+    x, kernel = ramp(2, 1, 6, 9).contiguous(memory_format=torch.channels_last), weight(1, 1, 2, 2)
+
+    def fn(x):
+        return torch.view_as_complex(torch.conv2d(x, kernel)[..., :2]).imag
+
+    assert schedules_of(fn, x, grid=(1, 2), on_unsupported="gather")
+
+
+def test_bands_and_batches_need_no_other_kernel():
+    model, x = residual(8).double(), ramp(1, 2, 64, 24)
+    plain = schedules_of(model, x, grid=(2, 1))
+    limit = int(0.9 * max(run_split(model, x, grid=(2, 1)).plan.peak_memory))
+    banded = schedules_of(model, x, grid=(2, 1), memory_limit=limit)
+    assert len(banded[0].launches) > len(plain[0].launches)
+    assert kernels_of(banded) <= kernels_of(plain)
+    assert kernels_of(schedules_of(model, ramp(3, 2, 9, 8), grid=(2, 1))) <= kernels_of(plain)
+
+
+def test_an_activation_is_written_straight_beside_its_halo_and_padding():
+    x, gain, kernel = ramp(1, 8, 32, 32), weight(8, 1, 1), weight(8, 8, 3, 3)
+
+    def layers(x):
+        h = F.conv2d(x, kernel[:, :, :1, :1])
+        return F.conv2d(F.silu(F.normalize(h, dim=1) * gain), kernel, padding=1).mean((2, 3))
+
+    for schedule in schedules_of(layers, x, grid=(2, 2), hide_exchanges=False):
+        assert "linalg_vector_norm clamp_min div mul silu" in ops_of(schedule)
+        large = [size for size in copied(schedule) if size > 8 * 18]
+        assert large == [8 * 16 * 16], "only the input, to make it channels-last"
+
+
+def test_a_clip_is_written_into_its_output_in_place():
+    z = ramp(1, 2, 6, 8, 8)
+    for schedule in schedules_of(Causal().double().decode, z, grid=(2, 1)):
+        assert max(copied(schedule)) < schedule.outputs[0].type.numel
+
+
+def test_a_residual_sum_overwrites_an_operand_that_is_dead_but_no_input():
+    def twice(x, y):
+        return (x.cumsum(1) * 2).flip(1) + 1, x + y
+
+    x, y = ramp(1, 2, 6, 6), ramp(1, 2, 6, 6)
+    before = x.clone(), y.clone()
+    with interpreted():
+        run_split(twice, x, y, grid=1, compiler="inductor")
+    torch.testing.assert_close((x, y), before, rtol=0, atol=0)
+    (schedule,) = schedules_of(residual(blocks=2).double(), x, grid=1)
+    launches = (step for step in schedule.steps if isinstance(step.action, Launch))
+    sums = [step for step, ops in zip(launches, ops_of(schedule), strict=True) if ops == "add"]
+    assert sums
+    assert all(step.args[-1] in step.args[:-1] for step in sums)
+
+
+def test_buffers_are_reused_within_the_peak():
+    model = residual(32, blocks=3).double()
+    schedule, _ = schedules_of(model, ramp(1, 2, 80, 40), grid=(2, 1), hide_exchanges=False)
+    lives, hosts = schedule.lifetimes(), share_memory(schedule)
+    assert len(hosts) >= 3
+    shared = {storage: life for storage, life in lives.items() if storage not in hosts}
+    for guest, host in hosts.items():
+        assert shared[host].stop <= lives[guest].start
+        shared[host] = range(shared[host].start, lives[guest].stop)
+    assert max(live_bytes(shared)) == max(live_bytes(lives))
+
+
+def test_a_count_is_an_input_and_is_not_rounded_to_half_precision():
+    def share(x):
+        return x / (x.shape[-1] + 0.3)
+
+    found = []
+    for columns in (257, 1001):
+        x = torch.randn(1, 1, 4, columns).bfloat16()
+        found.append(kernels_of(schedules_of(share, x, grid=(2, 1))))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.group_norm(x, 2),
+        lambda x: F.layer_norm(x.movedim(1, -1), [4], torch.arange(4.0).double()),
+        lambda x: F.rms_norm(x.movedim(1, -1), [4]),
+    ],
+    ids=["group", "layer", "rms"],
+)
+def test_norms_that_are_not_split_are_fused_too(norm):
+    (schedule,) = schedules_of(lambda x: F.silu(norm(x)), ramp(2, 4, 5, 6), grid=1)
+    assert ops_of(schedule)[-1].endswith(" silu")
+    assert not any("norm" in str(step.action) for step in schedule.steps if step.returns)
+
+
+def test_gradients_pass_through_a_schedule():
+    model, x = residual().double(), ramp(1, 2, 9, 7).requires_grad_()
+    wanted = [x, *model.parameters()]
+    with interpreted():
+        split = fxvae.simulate(model, x, world_size=3, compiler="inductor")
+        found = torch.autograd.grad(split.square().sum(), wanted)
+    torch.testing.assert_close(found, torch.autograd.grad(model(x).square().sum(), wanted))
