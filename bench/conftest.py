@@ -1,4 +1,5 @@
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,13 @@ def baseline(request, tmp_path_factory):
     export = ["git", "archive", "--end-of-options", commit, "fxvae"]
     archive = subprocess.check_output(export, cwd=Path(__file__).parents[1], timeout=60)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True, timeout=60)
+    # Each commit has its own entry point for the backend.
+    project = ["git", "show", "--end-of-options", f"{commit}:pyproject.toml"]
+    text = subprocess.check_output(project, cwd=Path(__file__).parents[1], text=True, timeout=60)
+    backend = tomllib.loads(text)["project"]["entry-points"]["torch_dynamo_backends"]["vae_pp"]
+    (metadata := folder / "fxvae-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: fxvae\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nvae_pp = {backend}\n")
     return folder
 
 

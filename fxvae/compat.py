@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from fxvae.api.debugging import report_plans_on_request
 from fxvae.errors import FxvaeWarning, GroupError, InputError, OptionError
 from fxvae.frameworks.omni_loading import splitting_decode
 from fxvae.frontend.methods import MethodWrapper, SplitMethod
@@ -44,6 +45,7 @@ class _Switched(MethodWrapper):
         super().__init__(owner, name)
         self._options = options
         self._split: SplitMethod | None = None
+        report_plans_on_request()
         use_python_scalars(owner)
         setattr(owner, name, self)
 

@@ -6,8 +6,8 @@ import diffusers.models.autoencoders  # noqa: F401
 import pytest  # noqa: F401
 import torch
 
+import fxvae.api.backend
 import fxvae.api.parallelize
-import fxvae.frontend.backend
 import tests.zoo  # noqa: F401
 from tests import settings
 

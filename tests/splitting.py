@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 from fxvae.api.inspection import finish_simulated, run_simulated
 from fxvae.capture.direct import record
 from fxvae.capture.sharded import plain_tensor
-from fxvae.driver.plan import partition, plan_program
+from fxvae.driver.partitioned import CapturedGraph
+from fxvae.driver.plan import partition, plan_graph
 from fxvae.frontend.offline import visit_graphs, with_state
 from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
@@ -97,10 +98,12 @@ def run_scheduled(fn, *args, grid, **options):
     # As under Dynamo, parameters are the weights, whether or not they are arguments.
     activations = tuple(not isinstance(x, torch.nn.Parameter) for x in inputs)
     program = replace(recording.program, activations=activations)
-    planned = plan_program(program, recording.results, ranks, parsed)
+    planned = plan_graph(CapturedGraph(program, parsed, recording.results), ranks)
     with interpreted():
         outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
-    real = dict(zip(map(id, recording.outputs), planned.finish(inputs, outputs[0]), strict=True))
+    real = dict(
+        zip(map(id, recording.outputs), planned.results.finish(inputs, outputs[0]), strict=True)
+    )
     result = map_tensors(lambda x: real.get(id(x), x), recording.result)
     return Outcome(result, Explanation([planned]), [outputs], [planned])
 

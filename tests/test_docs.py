@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from fxvae.driver.plan import partition
+from fxvae.driver.plan import lower_rank, partition
 from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import OPTIONS, Options
 from tests.listing import graph_text, module_text, plan_text
@@ -27,7 +27,7 @@ def test_the_walk_through_one_convolution_shows_the_real_text():
         stages.append(dynamo_graph.module.code.strip())
         stages.append(graph_text(planned.captured.graph))
         stages.append(plan_text(planned.plan))
-        stages.append(module_text(planned.lower(0, "group")))
+        stages.append(module_text(lower_rank(planned, 0, "group")))
         return skip(planned, dynamo_graph, values)
 
     weight = torch.nn.Parameter(torch.zeros(4, 4, 3, 3))

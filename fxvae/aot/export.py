@@ -112,8 +112,7 @@ def _stored_options(options: Options) -> dict[str, Any]:
     """Return the options as JSON values, in a form that ``Options.parse`` accepts."""
     if options.group is not None:
         raise OptionError("An artifact is for any group of world_size ranks. Pass group to load.")
-    values = vars(options) | {"grid": options.grid or "auto"}
-    del values["group"]
+    values = options.plain() | options.plain("compiler", "compiler_options", "timeout")
     for name, value in values.items():
         try:
             values[name] = json.loads(json.dumps(value))

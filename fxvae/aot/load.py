@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,8 @@ from fxvae.aot.reader import Portable
 from fxvae.aot.weights import OtherWeights, read_weights
 from fxvae.errors import ArtifactError, OptionError
 from fxvae.ir.types import TensorType
-from fxvae.option_parsers import without_freezing
-from fxvae.options import OPTIONS, Options
+from fxvae.options import Options
+from fxvae.options.parsers import without_freezing
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -32,11 +33,14 @@ from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.progress import announce
-from fxvae.targets import Runner, choose_compiler, compile_graph, require_device
+from fxvae.targets import choose_target, require_device
+from fxvae.targets.target import Runner, Target
 from fxvae.targets.whole_graph.bodies import calls_of, example_inputs, with_runners
 
 #: The options that may change at load. All others shaped the graphs, so the export fixed them.
 _OPEN_OPTIONS = frozenset(("compiler", "compiler_options", "inputs", "timeout"))
+#: The stored options that a call reads. No other is parsed, so its values are free to change.
+_USED_OPTIONS = _OPEN_OPTIONS | {"output", "weight_cache"}
 
 
 @explaining_missing_names()
@@ -96,13 +100,14 @@ def load(
 
 def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Options:
     """Return the options of the export, overridden by those in ``names`` that load may change."""
-    known = {name: x for name, x in manifest.options.items() if name in OPTIONS}
-    stored = Options.parse(without_freezing(known))  # An older release let an export have that.
+    used = {name: x for name, x in manifest.options.items() if name in _USED_OPTIONS}
+    stored = Options.parse(without_freezing(used))  # Some stored artifacts have those settings.
     for name in sorted(names.keys() - _OPEN_OPTIONS):
-        if getattr(given, name) != getattr(stored, name):
+        exported = manifest.options.get(name, Options().plain(name)[name])
+        if json.dumps(given.plain(name)[name]) != json.dumps(exported):
             raise OptionError(
-                f"The artifact was exported with {name}={manifest.options.get(name)!r}, which "
-                f"shaped its graphs. Export it again to have {name}={names[name]!r}."
+                f"The artifact was exported with {name}={exported!r}, which shaped its graphs. "
+                f"Export it again to have {name}={names[name]!r}."
             )
     changes = {name: getattr(given, name) for name in names}
     if given.compiler == "auto":
@@ -201,17 +206,15 @@ class _Loader:
             else:
                 module = Portable(data["portable"]).module(self.group.name, self._place)
                 with without_autocast():
-                    run = compile_graph(module, inputs, self._compiler(), self.device)
+                    run = self._target().compile_body(module, inputs)
             self._runners[path] = run
         return self._runners[path]
 
-    def _compiler(self) -> Options:
+    def _target(self) -> Target:
         """Resolve ``compiler="auto"``, to eager on all devices but an NPU.
 
         Inductor runs at load only on request, because it needs a toolchain and takes minutes.
         """
-        if self.options.compiler != "auto":
-            return self.options
-        is_npu = self.device.type == "npu"
-        compiler = choose_compiler(self.options, self.device) if is_npu else "eager"
-        return replace(self.options, compiler=compiler)
+        is_eager = self.options.compiler == "auto" and self.device.type != "npu"
+        options = replace(self.options, compiler="eager") if is_eager else self.options
+        return choose_target(options, self.device)

@@ -18,14 +18,13 @@ from torch import Tensor, fx
 
 from fxvae.aot.manifest import GROUP_ALIAS, Manifest
 from fxvae.errors import ArtifactError, CompilerError
-from fxvae.options import Options
 from fxvae.support._torch.dispatch import below_autograd, without_autocast
 from fxvae.support._torch.distributed import stand_in_group
 from fxvae.support._torch.export import cpu_features
 from fxvae.support._torch.inductor import aoti_compile, aoti_loader
 from fxvae.support.group_info import GroupInfo
-from fxvae.targets import Runner
 from fxvae.targets.cache_folder import cache_folders, compiling_in
+from fxvae.targets.target import Runner
 from fxvae.targets.whole_graph.inductor import are_on_cpu, inductor_settings
 from fxvae.targets.whole_graph.inductor.workarounds import apply_workarounds
 
@@ -38,10 +37,14 @@ _SETTINGS: Mapping[str, Any] = {
 
 
 def write_package(
-    path: Path, module: fx.GraphModule, inputs: Sequence[Tensor], options: Options, group: GroupInfo
+    path: Path,
+    module: fx.GraphModule,
+    inputs: Sequence[Tensor],
+    settings: Mapping[str, Any],
+    group: GroupInfo,
 ) -> None:
     """Compile one rank's graph to a package whose collectives can be bound to any group."""
-    config = inductor_settings({**_SETTINGS, **options.compiler_options}, are_on_cpu(inputs))
+    config = inductor_settings({**_SETTINGS, **settings}, are_on_cpu(inputs))
     apply_workarounds(module)
     rank, size = group.rank, group.size
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs)

@@ -13,12 +13,13 @@ from fxvae.aot.packages import write_package
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Traced
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.digest import graph_key
 from fxvae.lower.outline import outline
 from fxvae.options import Options
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.support.group_info import GroupInfo
-from fxvae.targets import choose_compiler
+from fxvae.targets import choose_target
 from fxvae.targets.whole_graph.bodies import bodies_of
 
 
@@ -35,7 +36,7 @@ class GraphStore:
         """Save one rank's graph. Return its files, and those of each body that it calls."""
         plan, bodies = traced.planned.plan, []
         group = GroupInfo(rank=rank, size=plan.grid.size)
-        module = outline(traced.planned.lower(rank, GROUP_ALIAS), channels_last=False)
+        module = outline(lower_rank(traced.planned, rank, GROUP_ALIAS), channels_last=False)
         for _, body, inputs in bodies_of(module, traced.inputs, channels_last=False):
             if (key := (rank, graph_key(body, inputs))) not in self._bodies:
                 name = f"bodies/{len(self._bodies)}"
@@ -55,8 +56,9 @@ class GraphStore:
             GROUP_ALIAS, lambda t: device if t == device.type else torch.device(t)
         )
         if self.kind == "inductor":
+            settings = choose_target(self._options, device).settings
             files["inductor"] = f"{stem}.aoti.pt2"
-            write_package(self._root / files["inductor"], module, inputs, self._options, group)
+            write_package(self._root / files["inductor"], module, inputs, settings, group)
         elif self.kind == "air":
             from fxvae.aot.air import write_air
 
@@ -69,7 +71,7 @@ def _compiled_kind(options: Options, device: torch.device) -> str | None:
     if options.compiler == "inductor":
         return "inductor"
     may_be_ascend = options.compiler != "auto" or device.type == "npu"
-    if may_be_ascend and choose_compiler(options, device) == "ascend_ge":
+    if may_be_ascend and choose_target(options, device).name == "ascend_ge":
         from fxvae.aot.air import can_write_air
 
         return "air" if can_write_air() else None

@@ -15,15 +15,15 @@ from fxvae.aot.manifest import Files, ProgramEntry, Tree
 from fxvae.aot.state import check_stateless, record_with_state
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
-from fxvae.driver.plan import partition, plan_program
+from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram
+from fxvae.driver.plan import partition, plan_graph
 from fxvae.errors import CaptureError, InputError
-from fxvae.frontend.audit import warn_of_plan
 from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.partition.split_dims import with_dims_for
+from fxvae.report.summary import warn_of_plan
 from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
@@ -175,8 +175,10 @@ def _directly(
     check_stateless(fn, state)
     assert recording
     inputs, program = _with_values(recording.inputs), recording.program
-    planned = plan_program(program, recording.results, world_size, with_dims_for(program, options))
-    return Traced(example, planned, inputs, recording.outputs, recording.result)
+    graph = CapturedGraph(program, with_dims_for(program, options), recording.results)
+    return Traced(
+        example, plan_graph(graph, world_size), inputs, recording.outputs, recording.result
+    )
 
 
 def _with_values(inputs: list[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from fxvae.frontend.sharing import replace
 from fxvae.frontend.stream import Stream
 from fxvae.frontend.upcasting import in_float32, may_upcast
 from fxvae.report.explanation import Explanation
-from fxvae.runtime import plan_cache
+from fxvae.runtime.cache import max_plans
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
@@ -213,11 +213,11 @@ def _checked(example: Any) -> Any:
 
 
 def _warn_past_limit(calls: int) -> None:
-    if calls > plan_cache.limit():
+    if calls > max_plans():
         warn_once(
             "warm-up",
             f"This warm-up makes {calls} kinds of call, but a process keeps the plans of "
-            f"{plan_cache.limit()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
+            f"{max_plans()}, so the first will compile again. Raise FXVAE_MAX_PLANS.",
         )
 
 

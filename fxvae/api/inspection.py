@@ -12,8 +12,9 @@ from torch import Tensor, fx
 
 from fxvae.capture.sharded import ShardedTensor, plain_tensor
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
-from fxvae.driver.plan import partition
+from fxvae.driver.compile import compile_as_it_is, compile_rank, may_have_bands
+from fxvae.driver.partitioned import PartitionedProgram
+from fxvae.driver.plan import lower_rank, partition
 from fxvae.frontend.audit import warn_of_gathers
 from fxvae.frontend.clips import Clips
 from fxvae.frontend.methods import SplitMethod
@@ -78,14 +79,14 @@ def _explain(
     def step(graph: DynamoGraph, values: Sequence[Any], own: Options, state: State) -> list[Any]:
         planned = partition(graph, values, world_size, own, is_report=True)
         partitions.append(planned)
-        if planned.may_have_bands:  # Any rank may find none that do.
-            for rank in range(world_size):
-                planned.peak_memory(rank)
         return skip_with_state(planned, graph, values, state)
 
     visit = with_state(("planned", world_size), parsed, step)
     map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed))
-    return Explanation(tuple(partitions), remarks)
+    explanation = Explanation(tuple(partitions), remarks)
+    if any(map(may_have_bands, partitions)):
+        _ = explanation.peak_memory  # It lowers each rank, and any may find no bands that fit.
+    return explanation
 
 
 def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Any:
@@ -115,16 +116,16 @@ def simulate(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any
         planned = partition(graph, values, world_size, own)
         inputs = graph.tensors(values)
         refuse_tangents(inputs)
-        warn_of_gathers(planned, graph, warned)
+        warn_of_gathers(planned, warned)
         if not graph.trains:
             return finish_simulated(planned, inputs, run_simulated(planned, inputs), state)
         drawn = random_state(planned.plan.program.device)
-        backward = partial(_simulate_backward, graph, planned, drawn)
+        backward = partial(_simulate_backward, planned, drawn)
         results = run_simulated(planned, inputs)[0][: len(planned.plan.outputs)]
         # Later code may write to an argument of which autograd would have saved nothing.
         pairs = zip(inputs, planned.captured.activations, strict=True)
         saved = [x.detach().clone() if is_data else x for x, is_data in pairs]
-        return attach(graph, planned, inputs, results, saved, backward)
+        return attach(planned, inputs, results, saved, backward)
 
     trains = torch.is_grad_enabled() and not parsed.memory_limit and parsed.output == "all"
     visit = with_state(("simulated", world_size), parsed, step)
@@ -138,7 +139,7 @@ def run_simulated(planned: PartitionedProgram, inputs: Sequence[Tensor]) -> list
         [x.shards.local[rank] if isinstance(x, ShardedTensor) else x for x in inputs]
         for rank in ranks
     ]
-    return _run(planned, [planned.lower(rank, "") for rank in ranks], given)
+    return _run(planned, [lower_rank(planned, rank) for rank in ranks], given)
 
 
 def finish_simulated(
@@ -159,7 +160,7 @@ def _run(
     inputs: Sequence[Sequence[Tensor]],
     is_backward: bool = False,
 ) -> list[Sequence[Tensor]]:
-    compile_ = planned.compile_backward if is_backward else planned.compile
+    compile_ = partial(compile_as_it_is if is_backward else compile_rank, planned)
     ranks = [
         partial(compile_(with_simulated_collectives(module), own), *own)
         for module, own in zip(modules, inputs, strict=True)
@@ -168,7 +169,6 @@ def _run(
 
 
 def _simulate_backward(
-    dynamo_graph: DynamoGraph,
     planned: PartitionedProgram,
     state: tuple[Tensor, ...],
     inputs: Sequence[Tensor],
@@ -177,9 +177,7 @@ def _simulate_backward(
 ) -> tuple[Sequence[Tensor], list[int]]:
     """Run forward again and then backward. Saving nothing costs less if backward never comes."""
     plan, size = planned.plan, planned.plan.grid.size
-    adjoints = [
-        training_graphs(dynamo_graph, planned, GroupInfo(None, rank, size)) for rank in range(size)
-    ]
+    adjoints = [training_graphs(planned, GroupInfo(None, rank, size)) for rank in range(size)]
     with keeping_random_state(plan.program.device):
         set_random_state(plan.program.device, state)
         returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)

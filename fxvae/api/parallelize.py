@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from fxvae.api.debugging import report_plans_on_request
 from fxvae.api.handle import Handle
 from fxvae.errors import InputError
 from fxvae.frontend.models import COMPONENTS, first_weight, models_of
-from fxvae.runtime.modes import parse_with_mode
+from fxvae.options import Options
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.groups import find_group
 from fxvae.runtime.torchrun import ensure_group
@@ -52,7 +53,7 @@ def parallelize(
             leads, on the model's own device, and starts a worker for each other one.
         leader_computes: With False, a leader only sends arguments and receives results.
         max_queued: How many of a leader's requests may wait for their turn.
-        options: Those of the backend, and ``mode``. In a pipeline ``output`` does not apply to
+        options: Those of the backend. In a pipeline ``output`` does not apply to
             encoding, as the denoiser of every rank needs the whole of the latents.
 
     Returns:
@@ -67,7 +68,7 @@ def parallelize(
     home = first_weight(models_of(vae)).device
     if leadership := Leadership.of(options, devices, leader_computes, max_queued, home):
         options.pop("inputs", None)  # All ranks get the leader's, and check that they have.
-    parsed, _ = parse_with_mode(options)
+    parsed = Options.parse(options)
     if devices is None:
         ensure_group(home)
     if leadership:
@@ -75,6 +76,7 @@ def parallelize(
     else:
         parsed.check_grid(find_group(parsed.group).size)
     heartbeat.start()
+    report_plans_on_request()
     if earlier := _handles.get(id(vae)):
         earlier.remove()
     is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)

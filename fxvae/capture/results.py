@@ -48,29 +48,32 @@ class Results:
     """How to finish a call once its program has run."""
 
     #: The inputs whose new values are the first outputs.
-    mutated: tuple[int, ...]
+    mutated: tuple[int, ...] = ()
     #: For each further output, the strides that it must have, if more than their order matters.
-    layouts: tuple[Strided | None, ...]
-    tensors: tuple[Result, ...]
+    layouts: tuple[Strided | None, ...] = ()
+    tensors: tuple[Result, ...] = ()
     #: Make each value that Dynamo's graph returns out of ``tensors``.
-    wrappers: tuple[Wrapper, ...]
+    wrappers: tuple[Wrapper, ...] = ()
     #: Whether the call records gradients.
-    trains: bool
-    #: If it does: for each output of the program, the inputs that its gradient reaches.
+    trains: bool = False
+    #: If it does: for each input of the program, whether it needs a gradient.
+    wanted: tuple[bool, ...] = ()
+    #: For each output of the program, the inputs that its gradient reaches.
     reaches: tuple[frozenset[int], ...] = ()
     #: Why the call can have no backward, if capture has found a reason.
     obstacle: str | None = None
 
-    def differentiable_outputs(self, wants_gradient: Sequence[bool]) -> list[bool]:
-        """Whether each output has a history, given which inputs have one."""
-        bases = {each.base - len(wants_gradient) for each in self.tensors if each.is_differentiable}
-        written = [wants_gradient[index] for index in self.mutated]
+    @property
+    def differentiable_outputs(self) -> list[bool]:
+        """Whether each output has a history."""
+        bases = {each.base - len(self.wanted) for each in self.tensors if each.is_differentiable}
+        written = [self.wanted[index] for index in self.mutated]
         return written + [place in bases for place in range(len(self.layouts))]
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
         """Write the new values of mutated inputs, and return what Dynamo's graph would."""
-        with torch.set_grad_enabled(self.trains):
-            outputs = _unshared(inputs, outputs)
+        with torch.set_grad_enabled(self.trains):  # The token of a rank's collectives is left out.
+            outputs = _unshared(inputs, outputs[: len(self.mutated) + len(self.layouts)])
         for index, value in zip(self.mutated, outputs, strict=False):
             if isinstance(written := inputs[index], ShardedTensor):
                 assert isinstance(value, ShardedTensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import compress, takewhile
 from typing import Any
 
@@ -240,7 +241,8 @@ class DynamoGraph:
             lineages = (alias.lineage() for alias, is_differentiable in plain if is_differentiable)
             views = (x for each in lineages for x in takewhile(lambda x: x not in ends, each))
             results = recorder.finish(
-                results, self.wanted_gradients, views if sharing is not Sharing.NONE else ()
+                replace(results, wanted=tuple(self.wanted_gradients)),
+                views if sharing is not Sharing.NONE else (),
             )
         recorder.graph.eliminate_dead_code()
         kept = {index for index, place in enumerate(mutated) if place in sharded}

@@ -119,15 +119,14 @@ class TrainingRecorder(Recorder):
         nearest = next((each for each in result.lineage() if isinstance(each, _Detached)), None)
         return nearest is not None and not nearest.was_written
 
-    def finish(self, results: Results, wanted: Sequence[bool], views: Iterable[Alias]) -> Results:
+    def finish(self, results: Results, views: Iterable[Alias]) -> Results:
         """Complete the graph for training, and add to ``results`` where their gradients go.
 
-        ``wanted`` marks the inputs that need gradients. ``views`` are those that the graph leaves
-        to be taken of its inputs and outputs.
+        ``views`` are those that the graph leaves to be taken of its inputs and outputs.
         """
         hooks = self._insert_hooks()
-        seeded = results.differentiable_outputs(wanted)
-        reaches = trace_gradients(self.graph, wanted, seeded, self.untracked)
+        seeded = results.differentiable_outputs
+        reaches = trace_gradients(self.graph, results.wanted, seeded, self.untracked)
         if any(map(_is_passed_by, hooks)):
             self.obstacle = (
                 "A hook reads a value that was computed after its tensor was used. Compute that "

@@ -23,7 +23,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fxvae import option_parsers as takes
 from fxvae.aot.manifest import MANIFEST, WEIGHTS
 from fxvae.cli import limits
 from fxvae.cli.io import artifacts
@@ -31,6 +30,7 @@ from fxvae.cli.models.loading import ModelSource, locate
 from fxvae.cli.models.presets import PRESETS
 from fxvae.errors import OptionError
 from fxvae.options import OPTIONS, Options
+from fxvae.options import parsers as takes
 
 if TYPE_CHECKING:
     import torch

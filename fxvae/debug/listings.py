@@ -20,6 +20,7 @@ from fxvae.geometry.routing import Route
 from fxvae.ir.instructions import Buffer, Call, Fetch
 from fxvae.ir.metadata import info_of
 from fxvae.ir.provenance import module_path
+from fxvae.lower.emit import emit
 from fxvae.support.messages import listed
 from fxvae.support.units import in_bytes
 
@@ -35,7 +36,7 @@ def listing(origins: Origins, stage: str, rank: int) -> list[Lines]:
     if stage == "planned":
         return _planned(origins, rank)
     if stage == "emitted":
-        return _of_rank(origins, rank, origins.planned.emit(rank, "").graph, {}, {})
+        return _of_rank(origins, rank, emit(origins.planned.plan, rank, "").graph, {}, {})
     if stage == "compiled":
         given = origins.handover(rank)
         prepared = {node: f"prepared_{number}" for number, node in enumerate(given.prepared)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from fxvae.debug.findings import Findings, Variant
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.errors import FxvaeWarning
 
 

@@ -169,7 +169,7 @@ def _rewrites(origins: Origins, captured: fx.Node) -> tuple[tuple[str, ...], tup
 
 
 def _algorithm(origins: Origins, captured: fx.Node) -> str | None:
-    layers = origins.planned.winograd_layers
+    layers = origins.planned.decisions.winograd_layers
     own = (x for x in origins.simplified[captured.name] if op_name(x) == "aten.convolution")
     kinds = dict.fromkeys(f"Winograd {layers[x]}" if x in layers else "direct" for x in own)
     return " and ".join(kinds) or None

@@ -27,6 +27,7 @@ from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Rewrite
 from fxvae.ir.program import Program
+from fxvae.lower.emit import emit
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.support._torch.dispatch import without_autocast
@@ -78,7 +79,7 @@ def compare(
     """Run a graph op by op on one device and on all ranks, and compare. Also return its outputs."""
     planned, plan, checks = origins.planned, origins.planned.plan, list(_checks(origins))
     original = _Original(planned.captured, inputs, checks, tolerance)
-    modules = (with_simulated_collectives(planned.emit(r, "")) for r in range(plan.grid.size))
+    modules = (with_simulated_collectives(emit(planned.plan, r, "")) for r in range(plan.grid.size))
     forms = WinogradCheck(origins)
     runs = [
         partial(_Rank(each, rank, original, forms).run, *_held_by(rank, plan.program, inputs))

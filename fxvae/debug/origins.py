@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Step

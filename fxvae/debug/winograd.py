@@ -11,15 +11,17 @@ from torch import Tensor, fx
 
 from fxvae.debug import measure
 from fxvae.debug.origins import Origins
+from fxvae.driver.compile import load_kernels_for
 from fxvae.ir.metadata import info_of
 from fxvae.ir.subgraph import Subgraph
-from fxvae.targets import load_kernels_for
 
 
 class WinogradCheck:
     def __init__(self, origins: Origins) -> None:
-        self._winograd = origins.planned.winograd
-        self._captured = {x.name: origins.origin[x.name] for x in origins.planned.winograd_layers}
+        self._winograd = origins.planned.decisions.winograd
+        self._captured = {
+            x.name: origins.origin[x.name] for x in origins.planned.decisions.winograd_layers
+        }
         #: By the name of the captured node, relative to the largest value of a rank's result.
         self.errors: dict[str, float] = {}
 

@@ -1,7 +1,7 @@
 """The compiler's passes, in order, with the reasons for that order.
 
 A pass is a function from one form to the same form: a program, a plan, or a rank's graph.
-``pipeline`` takes a call from each form to the next, and runs these lists on the way.
+``plan`` takes a call from each form to the next, and runs these lists on the way.
 """
 
 from __future__ import annotations

@@ -1,30 +1,41 @@
-"""Takes one of Dynamo's graphs through all stages of the compiler. Every entry point uses this.
-
-capture → simplify → partition → optimize → verify → emit one rank → fit in memory → Winograd →
-outline → compile
-
-``fxvae.driver.passes`` lists the passes within those stages.
-"""
+"""Captures a call, plans it for all ranks, and lowers the part of one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
-from fxvae.capture.results import Results, Sharing
+from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram, Role, fullest_rank, plan_for_device
-from fxvae.errors import OptionError
+from fxvae.cost.memory import memory_over_time
+from fxvae.cost.winograd import Forms, is_measured_cpu
+from fxvae.driver.partitioned import CapturedGraph, Decisions, PartitionedProgram, Role
+from fxvae.driver.passes import build_passes
+from fxvae.errors import MemoryLimitError, OptionError
+from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
+from fxvae.lower.emit import emit
+from fxvae.lower.prologue import Prologue, recipe_sizes
+from fxvae.lower.winograd import Winograd
 from fxvae.options import Options
 from fxvae.partition.input_layouts import input_shardings
 from fxvae.partition.registry import has_rule
+from fxvae.partition.search import choose_plan
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.partition.tiling.overlapped_tiles import with_overlapped_tiles
+from fxvae.simplify.rewriter import copy_program
+from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
+from fxvae.support.units import in_bytes
+from fxvae.targets import choose_target
+
+#: How much of a memory limit auto may give to prepared weights, even if that calls for more bands.
+_WEIGHTS_SHARE = 1 / 4
 
 
 def partition(
@@ -36,48 +47,67 @@ def partition(
     *,
     is_report: bool = False,
 ) -> PartitionedProgram:
-    """Plan a call of ``dynamo_graph`` with ``args``. It needs no process group, and reads no data.
+    """Capture and plan a call of ``dynamo_graph``. It needs no process group, and reads no data."""
+    captured = capture_graph(dynamo_graph, args, world_size, options, sharing)
+    return plan_graph(captured, world_size, is_report=is_report)
 
-    By default the results share as much memory as the options allow. A report on meta tensors is
-    for a CPU if the option ``hardware`` says so.
-    """
+
+def capture_graph(
+    dynamo_graph: DynamoGraph,
+    args: Sequence[Any],
+    world_size: int,
+    options: Options,
+    sharing: Sharing | None = None,
+) -> CapturedGraph:
+    """Record the program of a call. By default its results share all the memory that they can."""
     options.check_grid(world_size)
     _check_options_suit(dynamo_graph, options)
     announce("tracing")
     sharing = sharing or possible_sharing(dynamo_graph, world_size, options)
     keeps_state = options.state == "sharded" and options.strategy == "exact"
     keeps_state &= not dynamo_graph.trains
-    captured, results = dynamo_graph.capture(args, has_rule, sharing, keeps_state)
-    options = with_dims_for(captured, options)
+    program, results = dynamo_graph.capture(args, has_rule, sharing, keeps_state)
+    options = with_dims_for(program, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
-        input_sharding, *_ = input_shardings(captured, world_size, options)
-        captured = with_overlapped_tiles(
-            captured,
+        input_sharding, *_ = input_shardings(program, world_size, options)
+        program = with_overlapped_tiles(
+            program,
             input_sharding,
             options.margin,
             lambda shapes: dynamo_graph.capture(dynamo_graph.resized(args, shapes), has_rule)[0],
         )
-    planned = plan_program(captured, results, world_size, options, is_report=is_report)
     role: Role = "op" if dynamo_graph.is_eager else "graph"
-    return replace(planned, role=role, graph_break=dynamo_graph.graph_break)
+    return CapturedGraph(program, options, results, role, dynamo_graph.graph_break)
 
 
-def plan_program(
-    captured: Program,
-    results: Results,
-    world_size: int,
-    options: Options,
-    *,
-    is_report: bool = False,
+def plan_graph(
+    graph: CapturedGraph, world_size: int, *, is_report: bool = False
 ) -> PartitionedProgram:
-    """Like :func:`partition`, for a program that is already captured."""
+    """Plan a program for all ranks. A report on meta tensors is for the option ``hardware``."""
     announce("planning")
-    is_for_cpu = is_report and captured.device.type == "meta" and options.hardware == "cpu"
-    device = torch.device("cpu") if is_for_cpu else captured.device
-    planned = plan_for_device(captured, results, world_size, options, device)
-    if options.memory_limit:  # Every rank tries the fullest one, so that most refusals come early.
-        planned.peak_memory(fullest_rank(planned.plan)[0])
+    device = graph.program.device
+    if is_report and device.type == "meta" and graph.options.hardware == "cpu":
+        device = torch.device("cpu")
+    planned = _plan_for_device(graph, world_size, device)
+    if graph.options.memory_limit:  # Every rank tries the fullest one, so that refusals come early.
+        lower_rank(planned, _fullest_rank(planned.plan)[0])
     return planned
+
+
+def lower_rank(
+    planned: PartitionedProgram, rank: int, group_name: str = "", device: torch.device | None = None
+) -> fx.GraphModule:
+    """Return the graph that a rank runs: in bands where needed, and with its bodies marked."""
+    try:
+        return _lower(planned, rank, group_name, device)
+    except MemoryLimitError:
+        limit, smallest = planned.options.memory_limit or 0, _smallest_limit(planned)
+        raise MemoryLimitError(
+            f"memory_limit={limit} ({in_bytes(limit)}) cannot be met at this size. The "
+            f"smallest limit that can is {smallest} bytes ({in_bytes(smallest)}). Raise "
+            "it, or use more ranks.",
+            smallest,
+        ) from None
 
 
 def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Options) -> Sharing:
@@ -87,6 +117,111 @@ def possible_sharing(dynamo_graph: DynamoGraph, world_size: int, options: Option
     if options.inputs == "broadcast" and world_size > 1 and not dynamo_graph.graph_break:
         return Sharing.AMONG_RESULTS
     return Sharing.ALL
+
+
+def prepared_at_most(program: Program, decisions: Decisions) -> dict[Hashable, int]:
+    """Return the bytes of each weight that a rank may prepare, without lowering any rank."""
+    if not decisions.prepares_weights:
+        return {}
+    if decisions.winograd:
+        decisions.winograd.rewrite((program := copy_program(program)).graph)
+    channels_last = decisions.target.channels_last
+    return recipe_sizes(
+        Prologue(program.graph, program.constants, program.weights, channels_last).recipes
+    )
+
+
+def _plan_for_device(
+    graph: CapturedGraph, world_size: int, device: torch.device
+) -> PartitionedProgram:
+    captured, options, results = graph.program, graph.options, graph.results
+    target = choose_target(options, device)
+    queries = options.hardware_for(captured.device.type).queries_at_once
+    # Ascend's kernel would take the mask of a group of frames only at full size.
+    queries *= 0 if captured.device.type == "npu" else options.working_ranks(world_size)
+    passes = build_passes(options, results.trains, fewest_queries=int(queries))
+    with torch.no_grad(), without_autocast():
+        program = passes.simplify(captured)
+        if target.channels_last:
+            program = _with_state_channels_last(program)
+        plan = passes.finish(choose_plan(program, world_size, options, passes.optimize))
+    prepares = target.prepares_weights and options.weight_cache != "off" and not results.trains
+    decisions = Decisions(device, target, prepares)
+    return _with_winograd(
+        PartitionedProgram(
+            plan, decisions, captured, options, results, graph.role, graph.graph_break
+        )
+    )
+
+
+def _with_winograd(direct: PartitionedProgram) -> PartitionedProgram:
+    """Give convolutions a Winograd form where that is asked for, or pays and fits the limit."""
+    options, program, decisions = direct.options, direct.plan.program, direct.decisions
+    if options.convolution == "direct" or not options.optimize or direct.results.trains:
+        return direct
+    is_forced, is_cpu = options.convolution == "winograd", decisions.device.type == "cpu"
+    has_kernel = is_cpu and decisions.target.has_winograd_kernel and decisions.prepares_weights
+    if not is_forced and not (has_kernel and is_measured_cpu()):
+        return direct
+    sees_frames = set(options.split_dims) <= {-2, -1}
+    winograd = Winograd(Forms(is_forced, has_kernel, sees_frames), program.weights)
+    decisions = replace(
+        decisions, winograd=winograd, winograd_layers=winograd.layers(program.graph)
+    )
+    if is_forced or not options.memory_limit or not decisions.winograd_layers:
+        return replace(direct, decisions=decisions)
+
+    # Subtract the prepared weights from the limit before fitting the activations. Without them,
+    # Winograd is slower than direct.
+    reserved, limit = sum(prepared_at_most(program, decisions).values()), options.memory_limit
+    planned = replace(direct, decisions=replace(decisions, reserved=reserved))
+    rank, peak = _fullest_rank(planned.plan)
+    if reserved <= max(limit - peak, _WEIGHTS_SHARE * limit):
+        with suppress(MemoryLimitError):
+            _lower(planned, rank)
+            return planned
+    return direct
+
+
+def _lower(
+    planned: PartitionedProgram, rank: int, group_name: str = "", device: torch.device | None = None
+) -> fx.GraphModule:
+    winograd, reserved = planned.decisions.winograd, planned.decisions.reserved
+    passes = build_passes(
+        planned.options, planned.results.trains, winograd=winograd, reserved=reserved
+    )
+    return passes.lower(emit(planned.plan, rank, group_name, device))
+
+
+def _smallest_limit(planned: PartitionedProgram) -> int:
+    """Find the lowest limit that every rank meets. Each one tried may bring another plan."""
+    limit, ranks = planned.options.memory_limit or 0, planned.plan.grid.size
+    needed = limit
+    for rank in range(ranks):
+        try:
+            _lower(planned, rank)
+        except MemoryLimitError as refusal:
+            needed = max(needed, refusal.smallest)
+    if needed == limit:
+        return limit
+    options = replace(planned.options, memory_limit=needed)
+    graph = CapturedGraph(planned.captured, options, planned.results)
+    return _smallest_limit(_plan_for_device(graph, ranks, planned.decisions.device))
+
+
+def _fullest_rank(plan: Plan) -> tuple[int, int]:
+    """Return the rank with the highest predicted peak, and that peak."""
+    peaks = [max(memory_over_time(plan, rank)) for rank in range(plan.grid.size)]
+    return peaks.index(max(peaks)), max(peaks)
+
+
+def _with_state_channels_last(program: Program) -> Program:
+    """Lay out the shards that are kept as convolutions want them. Only graphs ever see those."""
+    orders = (
+        (0, *range(2, len(order)), 1) if index in program.kept and len(order) in (4, 5) else order
+        for index, order in enumerate(program.dim_orders)
+    )
+    return replace(program, dim_orders=tuple(orders)) if program.kept else program
 
 
 def _check_options_suit(dynamo_graph: DynamoGraph, options: Options) -> None:

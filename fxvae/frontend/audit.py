@@ -13,14 +13,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxvae.capture.trace import DynamoGraph
-from fxvae.cost.work import unsplit_work
-from fxvae.driver.compile import PartitionedProgram
-from fxvae.ir.metadata import type_of
-from fxvae.ir.plan import Plan
-from fxvae.partition.input_layouts import input_shardings
-from fxvae.report.explanation import output_traffic, plan_warnings
-from fxvae.runtime.observation import is_mostly_split, is_split, record_unsplit
+from fxvae.driver.partitioned import PartitionedProgram
+from fxvae.report.summary import GraphFacts, is_mostly_split, warn_of_plan
+from fxvae.runtime.observation import record_unsplit
 from fxvae.support._torch import frames
 from fxvae.support.messages import counted
 from fxvae.support.once import WARNED, warn_once
@@ -29,45 +24,6 @@ from fxvae.support.units import in_bytes
 #: How many causes a warning lists.
 _CAUSES = 3
 _TO_PARALLELIZE = "fxvae.parallelize(model, methods=...) splits the layers that such code calls."
-
-
-@dataclass(frozen=True)
-class GraphFacts:
-    """What an audit needs to know of a graph. It is computed once for each plan."""
-
-    #: Why it is only part of the compiled function, if it is.
-    graph_break: str | None
-    #: Whether the options ask several ranks to share it, and whether they do.
-    should_split: bool
-    is_split: bool
-    #: Whether ``split_dims`` names a dim that one of its inputs has.
-    has_cut_input: bool
-    work: int
-    #: What each rank receives of its results, in bytes.
-    gathered: tuple[int, ...]
-    largest_input: str
-
-    @staticmethod
-    def of(planned: PartitionedProgram, graph_break: str | None) -> GraphFacts:
-        plan, options = planned.plan, planned.options
-        inputs = zip(plan.program.inputs, plan.program.activations, strict=True)
-        types = [type_of(node) for node, is_data in inputs if is_data]
-        cuts, *_ = input_shardings(plan.program, plan.grid.size, options)
-        return GraphFacts(
-            graph_break,
-            options.working_ranks(plan.grid.size) > 1 and options.max_ranks != "auto",
-            is_split(plan),
-            any(not cuts.layout(type_of(x)).is_replicated for x in cuts.activations),
-            unsplit_work(plan.program),
-            # What is kept moves only to be cut again, and what is returned is due anyway.
-            output_traffic(plan) if options.state == "whole" or _writes_whole(plan) else (),
-            str(max(types, key=lambda type_: type_.numel, default="none")),
-        )
-
-
-def _writes_whole(plan: Plan) -> bool:
-    """Whether a graph writes to an input that every rank holds all of."""
-    return not plan.program.held.keys() >= set(plan.program.mutated)
 
 
 @dataclass
@@ -196,19 +152,11 @@ def note_graph(graph: GraphFacts, warned: set[str] = WARNED) -> None:
         audit.graphs.append(graph)
 
 
-def warn_of_plan(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:
-    """Warn once of each op that makes all ranks repeat work."""
-    for subject, message in plan_warnings([planned.plan]).items():
-        warn_once(subject, message, warned)
-
-
-def warn_of_gathers(
-    planned: PartitionedProgram, dynamo_graph: DynamoGraph, warned: set[str] = WARNED
-) -> None:
+def warn_of_gathers(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:
     """Warn of a plan's gathers and graph break. For callers that keep no plans between calls."""
     warn_of_plan(planned, warned)
-    if dynamo_graph.graph_break and planned.role == "graph":
-        note_graph(GraphFacts.of(planned, dynamo_graph.graph_break), warned)
+    if planned.graph_break and planned.role == "graph":
+        note_graph(GraphFacts.of(planned), warned)
 
 
 def note_unsplit_layer(name: str) -> None:

@@ -1,4 +1,4 @@
-"""The ``vae_pp`` backend of ``torch.compile``, which finds it as an entry point."""
+"""Takes one of Dynamo's graphs, while Dynamo still knows how it came about."""
 
 from __future__ import annotations
 
@@ -10,38 +10,10 @@ from torch import fx
 from fxvae.capture.trace import DynamoGraph
 from fxvae.frontend.compiled_function import CompiledFunction
 from fxvae.frontend.tiling import tiling_hints
-from fxvae.runtime.dispatch import device_of
-from fxvae.runtime.modes import apply_mode, parse_with_mode
-from fxvae.runtime.sync import heartbeat
-from fxvae.support._torch import explaining_missing_names, frames
+from fxvae.options import Options
+from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.support._torch.guards import add_missing_guards
-from fxvae.targets.whole_graph.cache import forget_compiled
-
-# torch.compile imports this module before its first trace, which may be long, or give no graph.
-heartbeat.start()
-frames.watch()
-
-
-def vae_pp(
-    module: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    *,
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
-) -> Callable[..., Any]:
-    """Split one of Dynamo's graphs across the ranks of the process group.
-
-    Args:
-        module: The graph, which ``torch.compile`` passes.
-        example_inputs: Its inputs, which ``torch.compile`` passes.
-        options: The ``options`` of ``torch.compile``. docs/usage.md lists them.
-        mode: The ``mode`` of ``torch.compile``. It applies where the compiler is Inductor.
-
-    Example:
-        >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"grid": (2, 2)})
-    """
-    return compile_graph(module, example_inputs, options, mode)
 
 
 @explaining_missing_names()
@@ -76,12 +48,8 @@ def compile_graph(
     def run(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            parsed, chosen = parse_with_mode({"mode": mode, **(options or {})})
-            parsed = apply_mode(parsed, chosen, device_of(args))
+            parsed = Options.parse({"mode": mode, **(options or {})})
             compiled = CompiledFunction(dynamo_graph, parsed, hints)
         return compiled(*args)
 
     return run
-
-
-vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

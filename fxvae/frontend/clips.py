@@ -13,16 +13,16 @@ from fxvae.capture.direct import Recording, record
 from fxvae.capture.dry_run import DryRun, Op
 from fxvae.chunking.chunks import Chunks, NotCausal, cut_into_chunks
 from fxvae.chunking.repetition import continues, find_loops
+from fxvae.frontend.audit import note_graph
 from fxvae.frontend.clip_call import ClipCall
 from fxvae.frontend.guard import Guard
-from fxvae.frontend.memo import Memo
 from fxvae.frontend.models import models_of
 from fxvae.frontend.sandbox import Outcome, Sandbox, Stateful, giving_reasons
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
+from fxvae.runtime.cache import memo
 from fxvae.runtime.chunked import ChunkedFunction, Clip
-from fxvae.runtime.modes import apply_mode
 from fxvae.runtime.sync import heartbeat
 from fxvae.support.progress import announce
 from fxvae.support.trees import tensors_in
@@ -74,14 +74,12 @@ class _Loop(NamedTuple):
 class Clips:
     """The recordings of one method of ``owner``. All that it cannot record raises ``NotCausal``."""
 
-    def __init__(
-        self, method: Callable[..., Any], owner: Any, options: Options, mode: str = "default"
-    ) -> None:
-        self.owner, self.options, self._mode = owner, options, mode
+    def __init__(self, method: Callable[..., Any], owner: Any, options: Options) -> None:
+        self.owner, self.options = owner, options
         self.sandbox = Sandbox(method, owner)
         self.guard = Guard(method, self.sandbox)
         #: What has been worked out from dry runs, by their keys.
-        self.memo = Memo()
+        self.memo = memo()
 
     def clear(self) -> None:
         self.guard.clear()
@@ -118,7 +116,8 @@ class Clips:
         # A size may grow with the clip. Only the chunks show whether a frame's values depend on it.
         if not recorded.chunks.extends(self.record(call, passes, counts[0], shorter).chunks):
             raise NotCausal("what it does with a frame depends on the length of the clip")
-        return self.memo.put(key, _Loop(shorter.ops, short.ops, recorded)).recorded
+        self.memo.put(key, _Loop(shorter.ops, short.ops, recorded))
+        return recorded
 
     def record(self, call: ClipCall, passes: Passes, count: int, run: DryRun) -> Recorded:
         """Return the chunks of a clip of ``count`` passes, of which ``run`` is the dry run."""
@@ -160,6 +159,5 @@ class Clips:
             chunks = cut_into_chunks(program, 0, call.dim, lengths)
         if self.dry_run(call, frames).run.key != run.key:
             raise NotCausal("it does something else each time that it runs")
-        options = apply_mode(self.options, self._mode, program.device)
         names = {place: node.name for place, node in enumerate(program.inputs) if place >= given}
-        return Recorded(chunks, ChunkedFunction(options, Clip(0, call.dim), names))
+        return Recorded(chunks, ChunkedFunction(self.options, Clip(0, call.dim), names, note_graph))

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
 from fxvae.capture.sharded import sharded_among
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
-from fxvae.driver.plan import partition, possible_sharing
+from fxvae.driver.plan import capture_graph, possible_sharing
 from fxvae.errors import InputError
-from fxvae.frontend.audit import GraphFacts, note_graph, warn_of_plan
-from fxvae.ir.digest import digest, plan_digest, program_digest
-from fxvae.ir.fingerprint import fingerprints
+from fxvae.frontend.audit import note_graph
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
-from fxvae.runtime.autograd import Backward, attach, trainable
+from fxvae.runtime.autograd import attach
 from fxvae.runtime.dispatch import Dispatcher
-from fxvae.runtime.executable import Executable
+from fxvae.runtime.loading import Loaded, load
 from fxvae.runtime.observation import record
-from fxvae.runtime.rng import Generators
 from fxvae.runtime.state import State, shards_of
-from fxvae.runtime.sync.consistency import Facts, sync_call
-from fxvae.runtime.sync.groups import find_group, require_backend
-from fxvae.runtime.sync.recovery import schedule_of
+from fxvae.runtime.sync.consistency import sync_call
+from fxvae.runtime.sync.groups import find_group
 from fxvae.support import progress
 from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.once import warn_once
-
-
-@dataclass(frozen=True)
-class Planned(Executable):
-    partition: PartitionedProgram
-    audited: GraphFacts
-    #: In a call that records gradients, where ``run`` also returns what this needs.
-    backward: Backward | None
 
 
 class CompiledFunction:
@@ -62,7 +46,7 @@ class CompiledFunction:
         self._state: State | None = None
         self._dynamo_graph = dynamo_graph
         self._options = options
-        self._dispatcher = Dispatcher[Planned](
+        self._dispatcher = Dispatcher[Loaded](
             options, dynamo_graph.weights, has_graph_break=bool(dynamo_graph.graph_break)
         )
 
@@ -82,61 +66,27 @@ class CompiledFunction:
         names = {i: f"result {each.identity}" for i, each in sharded.items()}
         build, trace = partial(self._build, args, group), partial(self._trace, args, group)
         built, returned, call = self._dispatcher(group, key, shards_of(inputs), build, trace, names)
-        planned = built.partition
+        planned = built.planned
         record(planned)
         if planned.role == "graph":
-            note_graph(built.audited)
+            note_graph(built.summary)
         if built.backward is None:
             return state.finish(planned, inputs, returned, call)
         count = len(planned.plan.outputs)
         results, saved = returned[:count], returned[count + bool(built.schedule) :]
-        return attach(self._dynamo_graph, planned, inputs, results, saved, built.backward)
+        return attach(planned, inputs, results, saved, built.backward)
 
     def _trace(self, args: Sequence[Any], group: GroupInfo) -> Program:
         sharing = possible_sharing(self._dynamo_graph, group.size, self._options)
         return self._dynamo_graph.capture(args, has_rule, sharing)[0]
 
-    def _build(self, args: Sequence[Any], group: GroupInfo, inputs: Sequence[Tensor]) -> Planned:
+    def _build(self, args: Sequence[Any], group: GroupInfo, inputs: Sequence[Tensor]) -> Loaded:
         spare_a_recompile()
         with progress.logged() if group.rank == 0 else nullcontext():
-            planned = partition(self._dynamo_graph, args, group.size, self._options)
+            graph = capture_graph(self._dynamo_graph, args, group.size, self._options)
             for subject, hint in self._hints.items() if group.size > 1 else ():
                 warn_once(subject, hint)
-            return build_executable(planned, group, inputs, self._dynamo_graph)
-
-
-def build_executable(
-    planned: PartitionedProgram,
-    group: GroupInfo,
-    inputs: Sequence[Tensor],
-    dynamo_graph: DynamoGraph | None = None,
-) -> Planned:
-    """Lower and compile this rank's part of a plan, and give the plan's warnings."""
-    program = planned.plan.program
-    if planned.plan.collectives:
-        require_backend(group, program.device)
-    warn_of_plan(planned)
-    if group.rank == 0 and (folder := os.environ.get("FXVAE_DEBUG_DIR")):
-        from fxvae.debug.live import write_report
-
-        write_report(folder, planned)
-    if dynamo_graph and dynamo_graph.trains:
-        module, backward = trainable(dynamo_graph, planned, group)
-    else:
-        module, backward = planned.lower(group.rank, group.name), None
-    held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
-    return Planned(
-        run=planned.compile(module, inputs),
-        device=program.device,
-        facts=_facts(planned) if group.size > 1 else {},
-        schedule=schedule_of(planned.plan, group.rank),
-        generators=Generators(program.device, held) if program.is_random else None,
-        nodes=len(program.graph.nodes),
-        sharded=planned.plan.holdings.keys(),
-        partition=planned,
-        audited=GraphFacts.of(planned, dynamo_graph.graph_break if dynamo_graph else None),
-        backward=backward,
-    )
+            return load(graph, group, inputs)
 
 
 def real_state(group: GroupInfo, options: Options) -> State:
@@ -148,12 +98,3 @@ def real_state(group: GroupInfo, options: Options) -> State:
 
 
 _states: WeakValueDictionary[Hashable, State] = WeakValueDictionary()
-
-
-def _facts(planned: PartitionedProgram) -> Facts:
-    program = planned.captured
-    constants = fingerprints([c for c in program.constants.values() if isinstance(c, Tensor)])
-    return {
-        "the traced ops and their arguments": digest([program_digest(program), constants]),
-        "the plan": plan_digest(planned.plan),
-    }

@@ -22,8 +22,8 @@ from torch import Tensor
 from fxvae.capture.subclasses import unwrapped
 from fxvae.chunking.chunks import NotCausal
 from fxvae.frontend.clip_call import ClipCall
-from fxvae.frontend.memo import Memo
 from fxvae.frontend.sandbox import Coverage, Outcome, Sandbox
+from fxvae.runtime.cache import memo
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch.eviction import forget_graphs
 from fxvae.support._torch.traced_guards import TracedGuards
@@ -84,9 +84,9 @@ class Guard:
     def __init__(self, method: Callable[..., Any], sandbox: Sandbox) -> None:
         self._method, self._sandbox = method, sandbox
         #: By the caller's key. Probes are by the kind of call, and the newest comes first.
-        self._entries, self._probes = Memo(), Memo()
+        self._entries, self._probes = memo(), memo()
         #: How many more traces a dry run is worth, by its key.
-        self._traces_left = Memo()
+        self._traces_left = memo()
 
     def find(self, key: Hashable, call: ClipCall, state: str) -> Guarded | None:
         """Return what was kept under ``key``, if it still holds. ``state`` is the sandbox's."""
@@ -129,8 +129,8 @@ class Guard:
         return False
 
     def clear(self) -> None:
-        for memo in (self._entries, self._probes, self._traces_left):
-            memo.clear()
+        for cache in (self._entries, self._probes, self._traces_left):
+            cache.clear()
 
     def _candidates(
         self, call: ClipCall, frames: int, outcome: Outcome, lengths: Sequence[int]

@@ -27,8 +27,8 @@ from fxvae.frontend.replay import Replay, Traced, find_replay
 from fxvae.frontend.signatures import signature_of
 from fxvae.frontend.stream import LocalStream
 from fxvae.frontend.traces import Trace, Traces
+from fxvae.options import Options
 from fxvae.runtime.dispatch import whole_call
-from fxvae.runtime.modes import parse_with_mode
 from fxvae.runtime.observation import Observation, observing, remark
 from fxvae.runtime.state import State
 from fxvae.runtime.sync.groups import find_group
@@ -93,9 +93,9 @@ class SplitMethod(MethodWrapper):
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
         if is_led and self._is_generator:
             options = {**options, "output": "all"}
-        self._options, mode = parse_with_mode(options)
+        self._options = Options.parse(options)
         self._new_traces = functools.partial(Traces, name=name, options=options, is_led=is_led)
-        self._new_clips = functools.partial(Clips, owner=owner, options=self._options, mode=mode)
+        self._new_clips = functools.partial(Clips, owner=owner, options=self._options)
         self._method = self.unsplit
         self._traces, self._clips = self._new_traces(self._method), self._new_clips(self._method)
         self._layers = Layers()

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.errors import CaptureError, InputError
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options

@@ -31,7 +31,7 @@ from fxvae.options import Options
 from fxvae.runtime.chunked import Cursor, dense
 from fxvae.support._torch.autograd import is_transformed
 from fxvae.support.trees import map_tensors, tensors_in
-from fxvae.targets import choose_compiler, frees_donations
+from fxvae.targets import choose_target
 
 #: A clip of up to this many passes is traced whole, which is then as quick.
 _MOST_TRACED = 4
@@ -116,7 +116,8 @@ def find_replay(
     except NotCausal as refusal:
         plan = Traced(str(refusal))
     if isinstance(plan, Traced):
-        return clips.memo.put((key, clips.sandbox.state()), plan)
+        clips.memo.put((key, clips.sandbox.state()), plan)
+        return plan
     if not is_report:
         outcome.add_attributes()
         with suppress(NotCausal):  # The next call finds those attributes, and may then differ.
@@ -138,7 +139,7 @@ def _obstacle(clips: Clips, call: ClipCall) -> str | None:
         return "memory_limit must also cover the whole result, of which no chunk's plan knows"
     if options.strategy != "exact" or options.shapes != "generic":
         return 'a replay needs strategy="exact" and shapes="generic"'
-    if not frees_donations(options, choose_compiler(options, call.tensors[0].device)):
+    if not choose_target(options, call.tensors[0].device).frees_donations:
         return "its compiler would keep the state of two frames at once"
     weights = (weight for model in models_of(clips.owner) for weight in model.parameters())
     if records_gradients(chain(call.tensors, weights)):

@@ -6,9 +6,7 @@ of call gets a backend of its own, whose graphs go with it.
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,15 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.frontend.backend import compile_graph
-from fxvae.runtime import plan_cache
-from fxvae.support._torch.dispatch import forget_traced_shapes, tree_leaves
+from fxvae.runtime.cache import Budget, Cache, max_plans
+from fxvae.support._torch.dispatch import tree_leaves
 from fxvae.support._torch.dynamo import with_own_code
 from fxvae.support._torch.eviction import forget_graphs
-from fxvae.support.once import warn_once
 from fxvae.targets.whole_graph.cache import forget_compiled
-
-#: How many dropped kinds of call are recognised if they come back.
-_REMEMBERED = 1024
 
 
 class _Backend:
@@ -81,35 +75,18 @@ class Traces:
     ) -> None:
         self._method, self._name = method, name
         self._new_backend = partial(_Backend, dict(options), is_led)
-        self._traces: dict[Hashable, Trace] = {}
-        self._dropped: deque[Hashable] = deque(maxlen=_REMEMBERED)
-        self._lock = threading.Lock()
+        self._traces = Cache[Trace](Budget(keeper=name))
 
     def of_call(self, arguments: Any) -> Trace:
         key = tuple(map(_kind, tree_leaves(arguments)))
-        limit = plan_cache.limit()
-        with self._lock:
-            trace = self._traces.pop(key, None)
-            # Dynamo also traces again for what the key leaves out, such as the model's settings.
-            if trace is None or trace.count_retraces() > limit:
-                trace = Trace(self._method, self._name, self._new_backend())
-            self._traces[key] = trace
-            for oldest in list(self._traces)[:-limit]:
-                del self._traces[oldest]
-                self._dropped.append(oldest)
-                forget_traced_shapes()
-            if key in self._dropped:
-                self._dropped.clear()
-                warn_once(
-                    "traced again",
-                    f"A shape was compiled again, as {self._name} keeps only its last {limit}. Use "
-                    "fewer shapes, or raise the environment variable FXVAE_MAX_PLANS.",
-                )
+        trace = self._traces.get(key)
+        # Dynamo also traces again for what the key leaves out, such as the model's settings.
+        if trace is None or trace.count_retraces() > max_plans():
+            trace = self._traces.put(key, Trace(self._method, self._name, self._new_backend()))
         return trace
 
     def clear(self) -> None:
-        with self._lock:
-            self._traces.clear()
+        self._traces.clear()
 
 
 def _kind(argument: Any) -> Hashable:

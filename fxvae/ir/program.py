@@ -41,6 +41,11 @@ class Program:
         return list(self.graph.find_nodes(op="placeholder"))
 
     @property
+    def weights(self) -> list[int]:
+        """The places of the inputs that are weights or buffers."""
+        return [place for place, is_data in enumerate(self.activations) if not is_data]
+
+    @property
     def outputs(self) -> list[fx.Node]:
         return outputs_of(self.graph)
 

@@ -61,6 +61,11 @@ class Recipe:
         return values[-1]
 
 
+def recipe_sizes(recipes: Sequence[Recipe]) -> dict[Hashable, int]:
+    """Return the bytes of each prepared weight, by how it is made and from which inputs."""
+    return {(recipe.key, *recipe.sources): recipe.type.nbytes for recipe in recipes}
+
+
 class Prologue:
     """The prepared weights of a typed graph.
 

@@ -13,11 +13,13 @@ from torch import fx
 from fxvae.cost.memory import ClipMemory, memory_at_nodes
 from fxvae.cost.time import seconds
 from fxvae.cost.work import traffic, unsplit_work, work
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.compile import Memory, predict_memory
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.ir.ops import op_name
-from fxvae.ir.plan import Plan, Rewrite, Step
+from fxvae.ir.plan import Rewrite, Step
 from fxvae.ir.provenance import module_path, source_line
 from fxvae.report.handover import Handover
+from fxvae.report.summary import output_traffic, plan_warnings
 from fxvae.support.messages import columns, counted
 from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
 
@@ -37,6 +39,7 @@ class Explanation:
         self._distinct = list({id(each): each for each in partitions}.values())
         self._plans = [each.plan for each in self._distinct]
         self._handovers: dict[int, Handover] = {}
+        self._memories: dict[tuple[int, int], Memory] = {}
         self._counted = [(each, counts[id(each)]) for each in self._distinct]
 
     @property
@@ -87,7 +90,7 @@ class Explanation:
             shared: dict[Hashable, int] = {}
             for each in self._distinct:  # Only the chunks of a clip are known to share inputs.
                 owner = None if each.role == "chunk" else id(each)
-                shared |= {(owner, key): n for key, n in each.prepared_weights(rank).items()}
+                shared |= {(owner, key): n for key, n in self._memory(each, rank).prepared.items()}
             return sum(shared.values())
 
         return tuple(map(kept, range(self.world_size)))
@@ -225,7 +228,7 @@ class Explanation:
 
     @cached_property
     def _forms(self) -> dict[fx.Node, str]:
-        layers = (each.winograd_layers.items() for each in self._distinct)
+        layers = (each.decisions.winograd_layers.items() for each in self._distinct)
         return {node: str(layer) for node, layer in chain.from_iterable(layers)}
 
     @property
@@ -241,19 +244,24 @@ class Explanation:
     @property
     def _code(self) -> str:
         first = self._partitions[0]
-        if first.compiler == "eager":
+        name = first.decisions.target.name
+        if name == "eager":
             line = "Compiler: none, so ops run one by one."
-            if first.options.compiler == "auto" and first.device.type == "meta":
+            if first.options.compiler == "auto" and first.decisions.device.type == "meta":
                 line += ' compiler="inductor" or hardware="cpu" plans for Inductor.'
             return line
-        name, kernels = getattr(first.compiler, "__name__", first.compiler), self.kernels
-        if not kernels:
+        if not (kernels := self.kernels):
             return f"Compiler: {name}, with no code that runs twice."
         most = ", ".join(f"{kernel} ×{count}" for kernel, count in list(kernels.items())[:3])
         return (
             f"Compiler: {name}. Rank 0 makes {counted(sum(kernels.values()), 'call')} of "
             f"{counted(len(kernels), 'piece')} of code, led by {most}."
         )
+
+    def _memory(self, planned: PartitionedProgram, rank: int) -> Memory:
+        if (id(planned), rank) not in self._memories:
+            self._memories[id(planned), rank] = predict_memory(planned, rank)
+        return self._memories[id(planned), rank]
 
     def _handover(self, planned: PartitionedProgram) -> Handover:
         if id(planned) not in self._handovers:
@@ -273,7 +281,7 @@ class Explanation:
         return sum(unsplit_work(each.plan.program) * n for each, n in self._counted)
 
     def _peak(self, rank: int) -> int:
-        peak = max(each.peak_memory(rank) for each in self._distinct)
+        peak = max(self._memory(each, rank).activations for each in self._distinct)
         return self._clip(rank)._replace(chunk=peak).peak
 
     def _clip(self, rank: int) -> ClipMemory:
@@ -318,21 +326,6 @@ class Explanation:
             "bytes_received": [traffic(step, rank) for rank in ranks],
             "work": [work(step, rank) for rank in ranks],
         }
-
-
-def plan_warnings(plans: Sequence[Plan]) -> dict[str, str]:
-    """Return a warning for each op that falls back to a gather, by the op's name."""
-    steps = [step for plan in plans for step in plan.steps]
-    found: dict[str, str] = {}
-    for step in steps:
-        if step.rewrite is Rewrite.FALLBACK:
-            found.setdefault(op_name(step.node), step.reason)
-    return found
-
-
-def output_traffic(plan: Plan) -> tuple[int, ...]:
-    """Return the bytes that each rank receives when the plan's results are gathered."""
-    return tuple(traffic(plan.steps[-1], rank) for rank in range(plan.grid.size))
 
 
 def _remarks(node: Mapping[str, Any]) -> Iterator[str]:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx
 
-from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.compile import compile_as_it_is
+from fxvae.driver.partitioned import PartitionedProgram
+from fxvae.driver.plan import lower_rank
 from fxvae.errors import CaptureError, CompilerError, InputError, PlanError
 from fxvae.ir.digest import plan_digest
 from fxvae.ir.types import TensorType
 from fxvae.lower.autodiff import TrainingGraphs, differentiate
+from fxvae.lower.emit import emit
 from fxvae.lower.oversize import refusal, unsafe_calls
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -22,7 +24,7 @@ from fxvae.runtime.sync.recovery import Exchange, exchanges_in, schedule_of
 from fxvae.support._torch.autograd import has_tangent, is_transformed
 from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support.group_info import GroupInfo
-from fxvae.targets import Runner, choose_compiler
+from fxvae.targets.target import Runner
 
 #: Takes what forward saved, a gradient for each differentiable output, and the outputs that this
 #: rank's loss uses. Returns the wanted gradients, and the outputs that any rank's loss uses.
@@ -33,20 +35,18 @@ Backward = Callable[
 _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
 
-def training_graphs(
-    dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
-) -> TrainingGraphs:
+def training_graphs(planned: PartitionedProgram, group: GroupInfo) -> TrainingGraphs:
     """Return a rank's forward and backward graphs, after checking backward's collectives."""
     if planned.results.obstacle:
         raise CaptureError(planned.results.obstacle)
-    differentiable = planned.results.differentiable_outputs(dynamo_graph.wanted_gradients)
+    differentiable = planned.results.differentiable_outputs
     pairs = zip(differentiable, planned.plan.destinations, strict=True)
     shares = [has_history / regions.count(regions[group.rank]) for has_history, regions in pairs]
-    module = planned.emit(group.rank, group.name)
+    module = emit(planned.plan, group.rank, group.name)
     if unsafe := unsafe_calls(module.graph):
         raise refusal(unsafe[0], "Bands would divide it, but have no backward. Use more ranks.")
     with without_autocast():
-        graphs = differentiate(module, dynamo_graph.wanted_gradients, shares, group)
+        graphs = differentiate(module, planned.results.wanted, shares, group)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
     forward = [
         each
@@ -68,46 +68,38 @@ def _reversed(exchange: Exchange) -> Exchange:
     return Exchange("all_reduce", dtype, [sum(receives)], [])
 
 
-def trainable(
-    dynamo_graph: DynamoGraph, planned: PartitionedProgram, group: GroupInfo
-) -> tuple[fx.GraphModule, Backward]:
+def trainable(planned: PartitionedProgram, group: GroupInfo) -> tuple[fx.GraphModule, Backward]:
     """Return this rank's forward graph, and a backward that compiles when it is first called.
 
     Many callers only forgot ``no_grad``. So if there can be no backward, the error is raised when
     backward is called, and not here.
     """
-    compiler = choose_compiler(planned.options, planned.plan.program.device)
+    target = planned.decisions.target
     try:
-        if str(compiler).startswith("ascend_"):
-            raise CompilerError(f'{compiler} is for inference. To train, pass compiler="eager".')
-        graphs = training_graphs(dynamo_graph, planned, group)
+        if not target.has_backward:
+            raise CompilerError(f'{target.name} is for inference. To train, pass compiler="eager".')
+        graphs = training_graphs(planned, group)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
 
         def refuse(*_: Any) -> Any:
             raise CompilerError(f"This call has no backward. {reason}")
 
-        return planned.lower(group.rank, group.name), refuse
-    return graphs.forward, _SplitBackward(
-        graphs.backward, planned, group, dynamo_graph.wanted_gradients
-    )
+        return lower_rank(planned, group.rank, group.name), refuse
+    return graphs.forward, _SplitBackward(graphs.backward, planned, group)
 
 
 class _SplitBackward:
     """Runs a rank's backward graph together with the other ranks."""
 
     def __init__(
-        self,
-        module: fx.GraphModule,
-        planned: PartitionedProgram,
-        group: GroupInfo,
-        wanted: Sequence[bool],
+        self, module: fx.GraphModule, planned: PartitionedProgram, group: GroupInfo
     ) -> None:
         self._module, self._planned, self._group = module, planned, group
         self._schedule = exchanges_in(module.graph)
         self._facts = {
             "the call to differentiate": plan_digest(planned.plan),
-            "the inputs that need gradients": str([i for i, each in enumerate(wanted) if each]),
+            "the inputs that need gradients": str(list(compress(count(), planned.results.wanted))),
         }
         self._run: Runner | None = None
 
@@ -120,7 +112,7 @@ class _SplitBackward:
             inputs = *saved, *seeds, output_mask(self._planned, used)
             if any(is_new for is_new, _ in ranks):
                 with heartbeat.compiling():
-                    self._run = self._run or self._planned.compile_backward(self._module, inputs)
+                    self._run = self._run or compile_as_it_is(self._planned, self._module, inputs)
                     sync.share(None)
             assert self._run
             device = self._planned.plan.program.device
@@ -135,27 +127,24 @@ def output_mask(planned: PartitionedProgram, places: Collection[int]) -> Tensor:
 
 
 def attach(
-    dynamo_graph: DynamoGraph,
     planned: PartitionedProgram,
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
     saved: Sequence[Tensor],
     backward: Backward,
 ) -> list[Any]:
-    """Do what ``PartitionedProgram.finish`` does, and record ``backward`` for the results."""
+    """Do what ``Results.finish`` does, and record ``backward`` for the results."""
     mutated = planned.captured.mutated
     overwritten = {inputs[i].untyped_storage().data_ptr() for i in mutated}
     saved = [
         x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
         for x in saved
     ]
-    wanted = dynamo_graph.wanted_gradients
-    call = _Call(
-        backward, planned.results.differentiable_outputs(wanted), planned.results.reaches, wanted
-    )
+    wanted = planned.results.wanted
+    call = _Call(backward, planned.results.differentiable_outputs, planned.results.reaches, wanted)
     with torch.enable_grad():
         *results, _ = _Split.apply(call, saved, results, *compress(inputs, wanted))  # type: ignore[no-untyped-call]
-    return planned.finish(inputs, results)
+    return planned.results.finish(inputs, results)
 
 
 class _Call(NamedTuple):

@@ -12,21 +12,20 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from fxvae.capture.results import Results
 from fxvae.chunking.chunks import Chunk
 from fxvae.cost.memory import ClipMemory
-from fxvae.driver.compile import PartitionedProgram, Role
-from fxvae.driver.plan import plan_program
-from fxvae.frontend.audit import note_graph
-from fxvae.frontend.compiled_function import Planned, build_executable
+from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram, Role
+from fxvae.driver.plan import plan_graph
 from fxvae.geometry.layout import Holding
 from fxvae.ir.digest import digest
 from fxvae.ir.metadata import type_of
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
+from fxvae.report.summary import GraphFacts
 from fxvae.runtime.dispatch import Dispatcher
 from fxvae.runtime.executable import Executable
+from fxvae.runtime.loading import Loaded, load
 from fxvae.runtime.observation import record
 from fxvae.runtime.sync.groups import find_group
 from fxvae.support.group_info import GroupInfo
@@ -79,26 +78,18 @@ def plan_chunks(
 
     def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
         if (key, held) not in plans:
-            plans[key, held] = _plan(program, held, role, world_size, options, is_report=True)
+            graph = _captured(program, held, role, options)
+            plans[key, held] = plan_graph(graph, world_size, is_report=True)
         return plans[key, held]
 
     return _in_turn(chunks, (), plan)[0]
 
 
-def _plan(
-    program: Program,
-    held: Holdings,
-    role: Role,
-    world_size: int,
-    options: Options,
-    *,
-    is_report: bool = False,
-) -> PartitionedProgram:
+def _captured(program: Program, held: Holdings, role: Role, options: Options) -> CapturedGraph:
+    """Return the graph of a program whose donated inputs arrive as ``held`` says."""
     pairs = zip(sorted(program.donated), held, strict=True)
     program = replace(program, held={place: holding for place, holding in pairs if holding})
-    results = Results(mutated=(), layouts=(), tensors=(), wrappers=(), trains=False)
-    planned = plan_program(program, results, world_size, options, is_report=is_report)
-    return replace(planned, role=role)
+    return CapturedGraph(program, options, role=role)
 
 
 def _in_turn(
@@ -119,19 +110,28 @@ def _in_turn(
 @dataclass(frozen=True)
 class _Sequence(Executable):
     #: Each chunk, and then its delivery.
-    parts: Sequence[Planned]
+    parts: Sequence[Loaded]
     holdings: Holdings
 
 
 #: Programs that some sequence still runs. Recordings of one model at one size share them.
-_compiled: WeakValueDictionary[Hashable, Planned] = WeakValueDictionary()
+_compiled: WeakValueDictionary[Hashable, Loaded] = WeakValueDictionary()
 
 
 class ChunkedFunction:
-    """Runs any number of chunks as one call of the ranks. ``weights`` names those inputs."""
+    """Runs any number of chunks as one call of the ranks.
 
-    def __init__(self, options: Options, clip: Clip, weights: Mapping[int, str]) -> None:
-        self._options, self._clip = options, clip
+    ``weights`` names those inputs. ``report`` is told of the last chunk of each call.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        clip: Clip,
+        weights: Mapping[int, str],
+        report: Callable[[GraphFacts], None],
+    ) -> None:
+        self._options, self._clip, self._report = options, clip, report
         self._dispatcher = Dispatcher[_Sequence](options, weights)
 
     def __call__(
@@ -147,24 +147,23 @@ class ChunkedFunction:
         cursor.chunks, cursor.holdings = cursor.chunks + len(chunks), built.holdings
         cursor.identity = f"the state after {cursor.chunks} frames, of call {call}"
         for part in built.parts:
-            record(part.partition)
-        note_graph(built.parts[-2].audited)
+            record(part.planned)
+        self._report(built.parts[-2].summary)
         return outputs
 
     def _build(
         self, chunks: Sequence[Chunk], holdings: Holdings, group: GroupInfo, inputs: Sequence[Any]
     ) -> _Sequence:
-        parts: list[Planned] = []
+        parts: list[Loaded] = []
 
         def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
             given = self._with_frames(inputs[:-1], program, 0) if role == "chunk" else []
             key = key, held, group, repr(self._options), *(x.stride() for x in given)
             if (part := _compiled.get(key)) is None:
-                planned = _plan(program, held, role, group.size, self._options)
-                examples = [*given, *_blank_state(planned, group.rank)]
-                part = _compiled[key] = build_executable(planned, group, examples)
+                graph = _captured(program, held, role, self._options)
+                part = _compiled[key] = load(graph, group, given)
             parts.append(part)
-            return part.partition
+            return part.planned
 
         plans, after = _in_turn(chunks, holdings, plan)
         steps = list(range(len(parts)))
@@ -183,14 +182,14 @@ class ChunkedFunction:
     def _run(
         self,
         chunks: Sequence[Chunk],
-        parts: Sequence[Planned],
+        parts: Sequence[Loaded],
         steps: Sequence[int],
         rank: int,
         *inputs: Any,
     ) -> Sequence[Tensor]:
         """Run the ``parts`` in the order of ``steps``."""
         *given, cursor = inputs
-        dims, deliveries = chunks[0].dims, [part.partition.plan for part in parts[1::2]]
+        dims, deliveries = chunks[0].dims, [part.planned.plan for part in parts[1::2]]
         types = [
             _joined([p.outputs[i].on(rank) for p in deliveries], d) for i, d in enumerate(dims)
         ]
@@ -222,13 +221,6 @@ class ChunkedFunction:
         type_ = type_of(program.inputs[place])
         frames = type_.empty().copy_(inputs[place].narrow(dim, start, type_.shape[dim]))
         return [frames if i == place else x for i, x in enumerate(inputs)]
-
-
-def _blank_state(planned: PartitionedProgram, rank: int) -> list[Tensor]:
-    plan = planned.plan
-    inputs = plan.program.inputs
-    types = (plan.given[inputs[place]].on(rank) for place in sorted(plan.program.donated))
-    return [type_.empty(planned.state_format(type_.ndim)) for type_ in types]
 
 
 def _joined(pieces: Sequence[TensorType], dim: int) -> TensorType:

@@ -15,8 +15,8 @@ from fxvae.errors import InputError
 from fxvae.ir.fingerprint import hashing_weights_once
 from fxvae.ir.program import Program
 from fxvae.options import Options
+from fxvae.runtime.cache import PLANS, Cache
 from fxvae.runtime.executable import Executable, with_receive_buffers
-from fxvae.runtime.plan_cache import PlanCache
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.call_order import CallTracker
 from fxvae.runtime.sync.checks import CallChecks
@@ -84,7 +84,7 @@ class Dispatcher(Generic[E]):
     ) -> None:
         self._options = options
         self._checks = CallChecks(options, weights, has_graph_break)
-        self._cache = PlanCache[_CacheEntry[E]]()
+        self._cache = Cache[_CacheEntry[E]](PLANS)
         self._nodes_of_a_plan = _NODES_OF_A_PLAN if has_graph_break else 1
 
     @hashing_weights_once()
@@ -137,9 +137,8 @@ class Dispatcher(Generic[E]):
     def _add(
         self, key: Hashable, executable: E, unread: dict[int, Unread | None]
     ) -> _CacheEntry[E]:
-        entry = _CacheEntry(executable, unread)
-        self._cache.keep(key, entry, share=min(executable.nodes / self._nodes_of_a_plan, 1))
-        return entry
+        share = min(executable.nodes / self._nodes_of_a_plan, 1)
+        return self._cache.put(key, _CacheEntry(executable, unread), share)
 
     def _unread_elements(
         self, trace: Callable[[], Program] | None, known: dict[int, Unread | None]

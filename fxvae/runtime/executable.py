@@ -16,7 +16,7 @@ from fxvae.runtime.sync.groups import require_backend
 from fxvae.runtime.sync.recovery import Exchange
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.group_info import GroupInfo
-from fxvae.targets import Runner
+from fxvae.targets.target import Runner
 
 
 @dataclass(frozen=True)

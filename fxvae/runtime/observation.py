@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from fxvae.cost.work import unsplit_work
-from fxvae.driver.compile import PartitionedProgram
-from fxvae.ir.plan import Plan, Rewrite
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.report.explanation import Explanation
+from fxvae.report.summary import is_mostly_split, is_split
 from fxvae.support._torch import frames
 from fxvae.support.once import warn_once
 
@@ -98,19 +98,3 @@ def record_unsplit() -> None:
     """Note that a function or some of its layers ran outside any graph."""
     for observation in _open.get():
         observation._ran_outside = True
-
-
-def is_split(plan: Plan) -> bool:
-    """Return whether several ranks share the work on some tensor."""
-    # Ranks share a reduction or a tile even though each ends up with all of the result.
-    return any(
-        step.rewrite in (Rewrite.STATISTICS, Rewrite.TILE_PARALLEL)
-        or not all(layout.is_replicated for layout in step.layouts)
-        for step in plan.steps
-    )
-
-
-def is_mostly_split(graphs: Sequence[tuple[bool, int]]) -> bool:
-    """Return whether split graphs do at least half of the work. Each is (is split, work)."""
-    shared = [work for is_shared, work in graphs if is_shared]
-    return bool(shared) and 2 * sum(shared) >= sum(work for _, work in graphs)

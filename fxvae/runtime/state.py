@@ -22,10 +22,11 @@ from fxvae.capture.sharded import (
 )
 from fxvae.capture.strides import Strided
 from fxvae.capture.trace import DynamoGraph
-from fxvae.driver.compile import PartitionedProgram
+from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.errors import GroupError, RankFailedError
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
+from fxvae.runtime.cache import Budget, Cache
 from fxvae.support._torch import frames
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_flatten, tree_unflatten
 from fxvae.support.once import warn_once
@@ -47,7 +48,7 @@ class State:
 
     def __init__(self, ranks: Hashable, options: Options, compile_: Compile) -> None:
         self.ranks, self._options, self._compile = ranks, options, compile_
-        self._functions: dict[Hashable, Callable[..., list[Any]]] = {}
+        self._functions = Cache[Callable[..., list[Any]]](Budget(lambda: _MOST_OPS))
 
     def admit(self, graph: DynamoGraph, args: Sequence[Any]) -> Sequence[Any]:
         """Return ``args``, with a whole tensor for each sharded one that no plan could take."""
@@ -82,7 +83,7 @@ class State:
         returned: Sequence[Any],
         call: object,
     ) -> list[Any]:
-        """Like ``planned.finish``, with the outputs that stay sharded. ``call`` names the call."""
+        """Like ``Results.finish``, with the outputs that stay sharded. ``call`` names the call."""
         outputs, mutated = list(returned), planned.captured.mutated
         for index, holding in planned.plan.holdings.items():
             type_ = type_of(planned.captured.outputs[index])
@@ -93,7 +94,7 @@ class State:
             outputs[index] = storage.base()
             written = sharded_among(inputs)[mutated[index]] if index < len(mutated) else None
             _void_on_failure(storage if written is None else written.shards)
-        return planned.finish(inputs, outputs)
+        return planned.results.finish(inputs, outputs)
 
     def gather(self, x: Tensor, output: str = "all") -> Tensor:
         options = replace(self._options, state="whole", output=output, inputs="trust")
@@ -132,14 +133,11 @@ class State:
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         kinds = (_kind(x) if isinstance(x, Tensor) else repr(x) for x in leaves)
         key = op, structure, options.state, options.output, *kinds
-        if (function := self._functions.pop(key, None)) is None:
+        if (function := self._functions.get(key)) is None:
             graph = DynamoGraph(_module_of(op, leaves, structure), tensors, is_eager=True)
             if options.state == "sharded":
                 graph.graph_break = f"{op} runs between two graphs"
-            function = self._compile(graph, options)
-        self._functions[key] = function
-        for oldest in list(self._functions)[:-_MOST_OPS]:
-            self._functions.pop(oldest, None)
+            function = self._functions.put(key, self._compile(graph, options))
         results = function(*tensors)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -3,20 +3,47 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxvae.cost.memory import storages
+from fxvae.errors import OptionError
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support._torch.graph_module import with_code
 from fxvae.targets.donation import take_donations
+from fxvae.targets.onednn import transpose_for_onednn
+from fxvae.targets.target import Code, Runner, Target
 
 aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class EagerTarget(Target):
+    """Compiles nothing, and calls each op."""
+
+    name: str
+    settings: Mapping[str, Any]
+    prepares_weights = frees_donations = True
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        if self.settings:
+            raise OptionError(
+                f'compiler="eager" takes no compiler_options, but got {self.settings}.'
+            )
+        transpose_for_onednn(module.graph, torch.contiguous_format)
+        return in_place(module).forward
+
+    compile_body = compile
+
+    def describe(self, module: fx.GraphModule, device: torch.device) -> Code:
+        return Code({}, Counter())
 
 
 def in_place(module: fx.GraphModule) -> fx.GraphModule:

@@ -20,7 +20,7 @@ from torch import Tensor
 from fxvae.ir.fingerprint import weight_fingerprints
 from fxvae.lower.prologue import Recipe
 from fxvae.support._torch.dispatch import version_of
-from fxvae.targets import Runner
+from fxvae.targets.target import Runner
 
 
 class _Made(NamedTuple):

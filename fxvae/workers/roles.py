@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from fxvae.errors import OptionError
-from fxvae.option_parsers import COUNT, SWITCH
 from fxvae.options import Options
+from fxvae.options.parsers import COUNT, SWITCH
 from fxvae.runtime.sync.checks import option_facts
 from fxvae.runtime.sync.groups import find_group
 from fxvae.workers.devices import chosen_devices

@@ -5,7 +5,7 @@ import torch
 
 import fxvae
 from fxvae.support.once import WARNED
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from fxvae.targets.whole_graph import inductor
 from tests.runtime.toys import Decoder, assert_exact, latent, our_warnings
 
@@ -30,7 +30,7 @@ def settings(monkeypatch):
         return module.forward
 
     monkeypatch.setattr(inductor, "compile_inductor", compile_)
-    monkeypatch.setattr(generic, "compile_generic", compile_)
+    monkeypatch.setattr(schedule_target, "compile_schedule", compile_)
     monkeypatch.setattr("fxvae.targets.has_cpp_compiler", lambda: True)
     return given
 

@@ -16,8 +16,8 @@ from torch.autograd import forward_ad
 
 import fxvae
 from fxvae.cli.models.presets import PRESETS
-from fxvae.driver.compile import PartitionedProgram
 from fxvae.frontend import clips
+from fxvae.runtime import loading
 from fxvae.targets.donation import Donated
 from tests.frontend.clips import Looping, counting, latents
 from tests.ranks import on_ranks
@@ -105,7 +105,7 @@ def a_thousand_frames():
     expected, pieces, sizes = model.decode(z[:, :, :40]), [], set()
     stream = fxvae.parallelize(model, compiler="eager").stream()
     pieces += [stream.decode(piece) for piece in z[:, :, :5].split(1, 2)]
-    with counting(PartitionedProgram, "compile") as compiled, counting(clips, "record") as traced:
+    with counting(loading, "compile_rank") as compiled, counting(clips, "record") as traced:
         for piece in z[:, :, 5:].split(5, 2):
             pieces.append(stream.decode(piece))
             sizes.add(stream.state_bytes)
@@ -297,7 +297,7 @@ def long_clips(output):
     z = torch.randn(1, 2, 40, 8, 6, generator=torch.Generator().manual_seed(0))
     plain, handle = model.decode, fxvae.parallelize(model, compiler="eager", output=output)
     model.decode(z[:, :, :5])
-    with counting(PartitionedProgram, "compile") as compiled, counting(clips, "record") as traced:
+    with counting(loading, "compile_rank") as compiled, counting(clips, "record") as traced:
         for frames in (8, 21, 40):
             actual, expected = model.decode(z[:, :, :frames]), plain(z[:, :, :frames])
             has_all = output == "all" or dist.get_rank() == 0

@@ -10,6 +10,7 @@ from itertools import cycle
 import torch
 from torch import Tensor, fx
 
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import info_of
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 
@@ -34,7 +35,7 @@ _replayed.register_fake(lambda sent, shape, tape: sent.new_empty(shape))
 def replay(planned, inputs, rank, group):
     """The graph of ``rank``, not yet compiled, with its collectives on ``group``."""
     _tapes.append(cycle(_record(planned, inputs, rank)))
-    module = planned.lower(rank, group.group_name)
+    module = lower_rank(planned, rank, group.group_name)
     for node in _collectives(module):
         shape = list(info_of(node).type.shape)
         with module.graph.inserting_before(node):
@@ -53,7 +54,7 @@ def _collectives(module):
 
 
 def _record(planned, inputs, rank):
-    modules = [planned.lower(each, "") for each in range(planned.plan.grid.size)]
+    modules = [lower_rank(planned, each) for each in range(planned.plan.grid.size)]
     recorder = _Recorder(modules.pop(rank), rank)
     ranks = [partial(with_simulated_collectives(module), *inputs) for module in modules]
     ranks.insert(rank, partial(recorder.run, *inputs))

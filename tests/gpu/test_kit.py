@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import torch.distributed as dist
 
+from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
 from fxvae.frontend.offline import visit_graphs
 from fxvae.options import Options
@@ -98,10 +99,10 @@ def replay_the_middle_rank():
         planned, inputs = partition(source, values, 3, options), source.tensors(values)
         module = replay(planned, inputs, 1, dist.group.WORLD)
         found.append(len({node.target for node in module.graph.nodes} & set(COLLECTIVES)))
-        run = planned.compile(module, inputs)
+        run = compile_rank(planned, module, inputs)
         found.append(relative_error(run(*inputs)[0], expected))
         vae.decoder.conv_out.bias += 0.1
-        return planned.finish(inputs, run(*inputs))
+        return planned.results.finish(inputs, run(*inputs))
 
     changed = visit_graphs(vae.decode, [z], visit).sample
     return *found, relative_error(changed, expected)

@@ -19,6 +19,7 @@ from torch._inductor import config as inductor_config
 
 import fxvae
 from fxvae.cli.models.presets import build_preset, cast
+from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
 from fxvae.frontend.backend import vae_pp
 from fxvae.frontend.offline import visit_graphs
@@ -173,10 +174,10 @@ def _share(work, group, **given):
         plan = Explanation([planned])
         module = replay(planned, inputs, plan.work.index(max(plan.work)), group)
         start = time.perf_counter()
-        call = partial(planned.compile(module, inputs), *inputs)
+        call = partial(compile_rank(planned, module, inputs), *inputs)
         returned, _ = _once(call, work.latent.device)
         found.extend([plan, call, time.perf_counter() - start])
-        return planned.finish(inputs, returned)
+        return planned.results.finish(inputs, returned)
 
     return visit_graphs(work.decode, [work.latent], visit, fullgraph=True), *found
 

@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves
 import fxvae
 from fxvae.cli.models.presets import PRESETS
 from fxvae.cost.work import node_work
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import type_of
 from fxvae.lower import oversize, winograd_formula
+from fxvae.lower.emit import emit
 from tests.small_models import Causal
 from tests.splitting import check_split, ramp, weight
 
@@ -56,7 +58,7 @@ def test_flux_at_4096_pixels_runs_in_bands_and_computes_nothing_twice():
     z = torch.empty(1, 16, 512, 512, device="meta")
     plan = fxvae.explain(PRESETS["flux"].empty().decode, z, world_size=2)
     (planned,) = plan._partitions
-    assert largest_in(module := planned.lower(1, "")) < 2**31
+    assert largest_in(module := lower_rank(planned, 1)) < 2**31
     assert sum(map(node_work, module.graph.nodes)) < 1.01 * plan.work[1]
     assert not plan.warnings
 
@@ -96,7 +98,7 @@ def test_bands_give_the_same_values(size, grid, options):
     z = ramp(*size, dtype=torch.float32)
     (planned,) = check_split(decoder(), z, grid=grid, tolerance=1e-5, **options).partitions
     assert oversize.may_be_oversize(planned.plan)
-    assert all(largest_in(planned.lower(r, "")) < LOWERED for r in range(planned.plan.grid.size))
+    assert all(largest_in(lower_rank(planned, r)) < LOWERED for r in range(planned.plan.grid.size))
 
 
 @pytest.mark.usefixtures("lowered")
@@ -115,7 +117,7 @@ def test_an_op_that_bands_cannot_divide_is_refused():
 def test_ops_that_are_right_at_any_size_need_no_bands():
     x = torch.empty(1, 1, 2**16, 2**16, device="meta")
     (planned,) = fxvae.explain(lambda x: x.clamp(-1, 1), x, world_size=2)._partitions
-    assert len(planned.lower(0, "").graph.nodes) == len(planned.emit(0, "").graph.nodes)
+    assert len(lower_rank(planned, 0).graph.nodes) == len(emit(planned.plan, 0, "").graph.nodes)
 
 
 @pytest.mark.usefixtures("lowered")

@@ -12,6 +12,7 @@ from torch import nn
 import fxvae
 from fxvae.cost.winograd import is_measured_cpu
 from fxvae.cost.work import node_work
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, layer_of
@@ -49,7 +50,7 @@ def forms(fn, *args, **options):
 
 
 def work_of(planned, rank):
-    return sum(map(node_work, planned.lower(rank, "").graph.nodes))
+    return sum(map(node_work, lower_rank(planned, rank).graph.nodes))
 
 
 LAYERS = {
@@ -138,7 +139,9 @@ def test_auto_chooses_alike_on_all_ranks_and_at_all_sizes():
         outcome = check_split(model, latent(*size), grid=grid, tolerance=1e-5, compiler="inductor")
         (planned,) = outcome.partitions
         for rank in filter(outcome.plan.work.__getitem__, range(outcome.plan.world_size)):
-            nodes = planned.lower(rank, "").graph.find_nodes(op="call_function", target=CONVOLUTION)
+            nodes = lower_rank(planned, rank).graph.find_nodes(
+                op="call_function", target=CONVOLUTION
+            )
             chosen |= {str(layer_of(node)) for node in nodes}
         assert outcome.plan.winograd == {"F(4×4, 3×3)": 2, "F(3×3, 2×2)": 1}
     assert chosen == set(outcome.plan.winograd)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 import fxvae
 from fxvae.cost.memory import memory_at_nodes
+from fxvae.driver.compile import predict_memory
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import op_name
 from tests.ranks import on_ranks
@@ -46,7 +48,10 @@ def is_gathered_in_parts(outcome):
 def copies(outcome, rank=0):
     """The predicted peak in outputs, from the plan and from the graph."""
     (planned,) = outcome.partitions
-    peaks = planned.peak_memory(rank), max(memory_at_nodes(planned.lower(rank, "").graph))
+    peaks = (
+        predict_memory(planned, rank).activations,
+        max(memory_at_nodes(lower_rank(planned, rank).graph)),
+    )
     return max(peaks) / outcome.returned[0][rank][0].nbytes
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxvae
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from tests.ranks import on_ranks
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error
@@ -27,7 +27,9 @@ def decode(name):
     case = SMALLEST[name]
     vae, z = case.build(), case.latent(8, 7)
     split = torch.compile(vae.decode, backend="vae_pp")
-    spy = mock.patch.object(generic, "compile_generic", wraps=generic.compile_generic)
+    spy = mock.patch.object(
+        schedule_target, "compile_schedule", wraps=schedule_target.compile_schedule
+    )
     with spy as compile_, fxvae.observe() as seen:
         # The second call shows anything that the first left in a buffer.
         errors = [relative_error(split(x).sample, vae.decode(x).sample) for x in (z, z.flip(-1))]

@@ -7,7 +7,7 @@ from torch import nn
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-from fxvae.targets import compile_graph
+from fxvae.targets import choose_target
 from tests.splitting import relative_error, run_split
 
 aten = torch.ops.aten
@@ -22,7 +22,9 @@ def convolution(shape, taps, stride, padding, dilation, compiler):
     builder = GraphBuilder()
     given = (builder.input(f"x{i}", TensorType.of(x)) for i, x in enumerate(inputs))
     module = builder.finish([aten.convolution.default(*given, *rest)])
-    run = compile_graph(module, inputs, Options(compiler=compiler), torch.device("cpu"))
+    run = choose_target(Options(compiler=compiler), torch.device("cpu")).compile_body(
+        module, inputs
+    )
     with torch.profiler.profile() as profile:
         (result,) = run(*inputs)
     expected = aten.convolution.default(*inputs, *rest)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from tests.ranks import on_ranks
 from tests.small_models import Causal
 from tests.smallest import SMALLEST
@@ -194,7 +194,7 @@ def test_the_switches_and_the_results_of_diffusers_travel():
 def with_default_options():
     case = SMALLEST["sd"]
     vae = case.build()
-    spy = mock.patch.object(generic, "kernels_for", wraps=generic.kernels_for)
+    spy = mock.patch.object(schedule_target, "kernels_for", wraps=schedule_target.kernels_for)
     with spy as compile_, fxvae.parallelize(vae, inputs="leader") as handle:
         if dist.get_rank():
             handle.serve()

@@ -8,9 +8,25 @@ which ``vendor`` imports on first use. ``capturing`` manages the memory of ACL g
 May import the layers below ``targets``, but needs nothing from the partitioner.
 """
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
 from fxvae.targets.ascend.compilers import compile_aclgraph, compile_ge
+from fxvae.targets.target import Runner, blaming
+from fxvae.targets.whole_graph import WholeGraphTarget
 
-#: What ``compiler="auto"`` means for npu tensors. docs/ascend.md gives the reasons.
-DEFAULT = "ascend_ge"
+__all__ = ["AscendTarget", "compile_aclgraph", "compile_ge"]
 
-__all__ = ["DEFAULT", "compile_aclgraph", "compile_ge"]
+
+class AscendTarget(WholeGraphTarget):
+    """``ascend_ge`` or ``ascend_aclgraph``. Both are for inference."""
+
+    has_backward = False
+
+    def compile_body(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        compile_ = compile_ge if self.name == "ascend_ge" else compile_aclgraph
+        with blaming(self.name):
+            return compile_(module, list(inputs), self.settings)

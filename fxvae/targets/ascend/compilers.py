@@ -20,11 +20,11 @@ from fxvae.support._torch.dispatch import FakeTensor
 from fxvae.support._torch.distributed import backend_of, functional_collectives, group_named
 from fxvae.support._torch.inductor import as_compiler_of
 from fxvae.support.messages import spelling_hint
-from fxvae.targets import Runner
 from fxvae.targets.ascend import dialects, vendor
 from fxvae.targets.ascend.capturing import Pool, WeightWatch
 from fxvae.targets.ascend.legalize import Dialect, legalize
 from fxvae.targets.ascend.noise import take_out_noise
+from fxvae.targets.target import Runner
 
 #: With one of these, the user manages the memory of ACL graphs.
 _POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}

@@ -3,25 +3,54 @@
 Inductor never sees the graph. It gets only fusions of elementwise ops and reductions, as loop nests
 whose sizes and strides are arguments. All that depends on the size stays outside of the kernels:
 
-decompose → fusion → schedule (views, loops, copies) → reuse → kernel_cache (codegen) → executor
+decompose → fusion → scheduler (views, loops, copies) → reuse → kernel_cache (codegen) → executor
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from fxvae.ir.metadata import type_of
+from fxvae.ir.digest import digest
+from fxvae.ir.metadata import annotate, info_of, type_of
+from fxvae.ir.types import TensorType
+from fxvae.support.trees import map_leaves
 from fxvae.targets.schedule.executor import Executor
 from fxvae.targets.schedule.kernel_cache import kernels_for
 from fxvae.targets.schedule.reuse import live_bytes
 from fxvae.targets.schedule.scheduler import schedule
 from fxvae.targets.schedule.steps import Schedule
+from fxvae.targets.target import Code, Runner, blaming
+from fxvae.targets.whole_graph.inductor import InductorTarget
 
 
-def compile_generic(
+class ScheduleTarget(InductorTarget):
+    """Inductor, with kernels for every size. An artifact's bodies still go to it whole."""
+
+    frees_donations = True
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        with blaming(self.name):
+            return compile_schedule(module, inputs, self.settings)
+
+    def peak_memory(self, module: fx.GraphModule) -> int:
+        return max(live_bytes(_predicted_schedule(module).lifetimes()))
+
+    def describe(self, module: fx.GraphModule, device: torch.device) -> Code:
+        """Name each kernel after its contents, so that it has one name on all ranks and sizes."""
+        _move(module.graph, device)
+        found = _predicted_schedule(module)
+        names = {id(kernel): f"kernel {digest([repr(kernel)])[:6]}" for kernel, _ in found.launches}
+        fused = (node for node in module.graph.nodes if node.name in found.kernels)
+        kernels = {node: names[id(found.kernels[node.name])] for node in fused}
+        return Code(kernels, Counter(names[id(kernel)] for kernel, _ in found.launches))
+
+
+def compile_schedule(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> Executor:
     """Make a typed graph runnable, and compile those of its kernels that no cache has."""
@@ -29,12 +58,20 @@ def compile_generic(
     return Executor(scheduled, kernels_for(scheduled.launches, settings))
 
 
-def predicted_schedule(module: fx.GraphModule) -> Schedule:
-    """The calls that ``compile_generic(module, ...)`` would make. The graph is changed."""
+def _predicted_schedule(module: fx.GraphModule) -> Schedule:
+    """Return the calls that the compiled graph would make. The graph is changed."""
     inputs = [type_of(x).on("meta").empty() for x in module.graph.find_nodes(op="placeholder")]
     return schedule(module.graph, inputs)
 
 
-def peak_bytes(module: fx.GraphModule) -> int:
-    """The most memory that ``compile_generic(module, ...)`` would allocate at once."""
-    return max(live_bytes(predicted_schedule(module).lifetimes()))
+def _move(graph: fx.Graph, device: torch.device) -> None:
+    """Put a graph of meta tensors on ``device``, as a CPU's kernels are not an accelerator's."""
+
+    def moved(x: Any) -> Any:
+        if isinstance(x, torch.device) and x.type == "meta":
+            return device
+        return x.on(device.type) if isinstance(x, TensorType) and x.device.type == "meta" else x
+
+    for node in graph.nodes:
+        node.kwargs = map_leaves(moved, dict(node.kwargs))
+        annotate(node, type=map_leaves(moved, info_of(node).type))

@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from fxvae.ir.metadata import type_of
 from fxvae.ir.types import body_format
 from fxvae.support.progress import announce
-from fxvae.targets import Runner
 from fxvae.targets.eager import in_place
+from fxvae.targets.target import Runner
 
 
 class _Compiled(torch.nn.Module):

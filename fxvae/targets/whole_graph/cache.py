@@ -7,7 +7,7 @@ too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,8 +15,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor, fx
 
 from fxvae.ir.digest import attribute_of, constant_key, graph_key
-from fxvae.options import Options
-from fxvae.targets import Runner
+from fxvae.targets.target import Runner, Target
 
 
 @dataclass(eq=False)
@@ -33,19 +32,14 @@ class _Compiled:
 _compiled: WeakValueDictionary[Hashable, _Compiled] = WeakValueDictionary()
 
 
-def compile_once(
-    module: fx.GraphModule,
-    inputs: Sequence[Tensor],
-    options: Options,
-    compile_: Callable[[fx.GraphModule, Sequence[Tensor]], Runner],
-) -> Runner:
-    """``compile_(module, inputs)``, unless an equal graph has been compiled with like options."""
-    settings = options.compiler, *options.compiler_options.values()
-    key = graph_key(module, inputs), *options.compiler_options, *map(constant_key, settings)
+def compile_once(target: Target, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+    """Compile a body, unless a like target has compiled an equal one."""
+    settings = getattr(target, "function", target.name), *target.settings.values()
+    key = graph_key(module, inputs), *target.settings, *map(constant_key, settings)
     identified = *settings, *map(attribute_of, module.graph.find_nodes(op="get_attr"))
     found = _compiled.get(key)
     if found is None:
-        found = _compiled[key] = _Compiled(compile_(module, inputs), identified)
+        found = _compiled[key] = _Compiled(target.compile_body(module, inputs), identified)
     return found
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.ir.fingerprint import fingerprints, fingerprints_by_sums
-from fxvae.runtime.plan_cache import PlanCache
+from fxvae.runtime.cache import PLANS, Cache
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.groups import find_group
 from tests.ranks import on_ranks
@@ -101,15 +101,15 @@ def test_ranks_reach_one_verdict_in_a_race_and_the_store_does_not_grow():
 
 def test_plans_are_bounded_across_functions_and_end_with_their_own(monkeypatch):
     monkeypatch.setenv("FXVAE_MAX_PLANS", "2")
-    functions = [PlanCache() for _ in range(4)]
+    functions = [Cache(PLANS) for _ in range(4)]
     for plans in functions[:3]:
-        plans.keep("shape", "plan", share=1)
+        plans.put("shape", "plan", share=1)
     assert [plans.get("shape") for plans in functions] == [None, "plan", "plan", None]
     del plans, functions[2]
     for part in range(4):
-        functions[2].keep(part, "small graph", share=0.25)
-    functions[2].keep("artifact", "loaded", share=0)
+        functions[2].put(part, "small graph", share=0.25)
+    functions[2].put("artifact", "loaded", share=0)
     assert all([functions[1].get("shape"), *map(functions[2].get, [*range(4), "artifact"])])
     monkeypatch.setenv("FXVAE_MAX_PLANS", "none")
     with pytest.raises(fxvae.OptionError, match="FXVAE_MAX_PLANS must be a positive integer"):
-        functions[0].keep("shape", "plan", share=1)
+        functions[0].put("shape", "plan", share=1)

@@ -6,10 +6,12 @@ import operator
 import torch
 from torch import fx
 
+from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
 from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.frontend.scalars import use_python_scalars
 from fxvae.ir.metadata import type_of
+from fxvae.lower.emit import emit
 from fxvae.options import Options
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.targets.ascend import dialects
@@ -82,12 +84,12 @@ def lower_ranks(planned_graphs, ranks):
         assert planned.plan.program.device.type == "npu"
         with as_rank(rank, planned.plan.grid.size) as group, ge_graphs() as lowered:
             # No real constant can be put on the stand-in device.
-            module = planned.emit(rank, group, torch.device("cpu"))
+            module = emit(planned.plan, rank, group, torch.device("cpu"))
             key = rank, module.code, tuple(x.shape for x in inputs)
             if key in seen:  # Such as a decoder under either strided_conv.
                 continue
             seen.add(key)
-            planned.compile(module, inputs)
+            compile_rank(planned, module, inputs)
         (graph,) = lowered
         assert graph.collectives() == collectives_of(planned.plan, rank)
         assert max(value.dim() for value in graph.values) <= 8, "CANN's limit"
@@ -98,7 +100,7 @@ def lower_ranks(planned_graphs, ranks):
 def lower_distinct_calls(planned, inputs, rank):
     """Legalise a rank's graph, and convert one of each kind of call in it, which is far quicker."""
     with as_rank(rank, planned.plan.grid.size) as group:
-        module = planned.emit(rank, group, torch.device("cpu"))
+        module = emit(planned.plan, rank, group, torch.device("cpu"))
         legal = legalize(module, inputs, dialects.ge())
         calls = {_kind(n): n for n in legal.gm.graph.nodes if isinstance(n.target, OpOverload)}
         operands = list(dict.fromkeys(x for n in calls.values() for x in n.all_input_nodes))

@@ -11,6 +11,7 @@ import fxvae
 from fxvae.aot.manifest import Manifest
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import Example, trace
+from fxvae.lower.emit import emit
 from fxvae.options import Options
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo
@@ -32,7 +33,7 @@ def test_ge_gets_from_an_artifact_what_it_gets_from_the_backend(tmp_path):
     traced = trace(model.decode, Example((z,), {}, {}, [z]), 3, Options(), set())
     with as_rank(1, 3) as group:
         inputs = on_npu(traced.inputs)
-        theirs = lower(traced.planned.emit(1, group), inputs)
+        theirs = lower(emit(traced.planned.plan, 1, group), inputs)
         with (
             ge_graphs() as graphs,
             FakeTensorMode(allow_non_fake_inputs=True),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import fx
 
+from fxvae.driver.plan import lower_rank
 from fxvae.errors import CompilerError, OptionError
 from fxvae.targets.ascend import compile_aclgraph, compile_ge
 from tests.splitting import run_split
@@ -78,8 +79,8 @@ def test_noise_is_drawn_outside_ge_as_eager_draws_it():
 
     x = torch.ones(1, 2, 5, 4)
     (planned,) = run_split(noisy, x, grid=1).partitions
-    assert not any("Random" in kind for kind in lower(planned.lower(0, ""), [x]).types)
-    run = compile_ge(planned.lower(0, ""), [x], {"debug.run_eagerly": True})
+    assert not any("Random" in kind for kind in lower(lower_rank(planned, 0), [x]).types)
+    run = compile_ge(lower_rank(planned, 0), [x], {"debug.run_eagerly": True})
     torch.manual_seed(1)
     (actual,) = run(x)
     torch.manual_seed(1)

@@ -7,6 +7,9 @@ import torch
 
 from fxvae.cli.models import conventions
 from fxvae.cli.models.loading import locate
+from fxvae.driver.compile import compile_rank, predict_memory
+from fxvae.driver.plan import lower_rank
+from fxvae.lower.emit import emit
 from tests.small_models import Causal
 from tests.targets.ascend.lowering import as_rank, ge_graphs
 from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
@@ -58,9 +61,9 @@ def test_bodies_lower_once_each(limited):
 
     planned, inputs = call()
     if limited:
-        planned, inputs = call(memory_limit=int(0.95 * planned.peak_memory(0)))
+        planned, inputs = call(memory_limit=int(0.95 * predict_memory(planned, 0).activations))
     with as_rank(0, 2) as group, ge_graphs() as graphs:
-        planned.compile(planned.lower(0, group, torch.device("cpu")), inputs)
+        compile_rank(planned, lower_rank(planned, 0, group, torch.device("cpu")), inputs)
     lowered = [str(each) for graph in graphs for each in graph.collectives()]
     expected = list(map(str, collectives_of(planned.plan, 0)))
     assert len(graphs) > 3
@@ -102,7 +105,7 @@ def test_aclgraph_takes_npu_tensors():
     options = {"grid": (2, 2), "compiler": "ascend_aclgraph", "compiler_options": watch}
     ((planned, inputs),) = partitions(*zoo_call("qwenimage", "decode", (7, 9), to_npu), 4, options)
     with as_rank(1, 4) as group:
-        planned.compile(planned.emit(1, group, torch.device("cpu")), inputs)
+        compile_rank(planned, emit(planned.plan, 1, group, torch.device("cpu")), inputs)
     ops = Counter(str(node.target) for node in seen)
     assert ops["npu.npu_fused_infer_attention_score.default"] == 1
     assert ops["_c10d_functional.wait_tensor.default"] == len(planned.plan.collectives)

@@ -10,7 +10,7 @@ import torch
 from torch._inductor.graph import GraphLowering
 
 from fxvae.support.trees import leaves
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from fxvae.targets.schedule.copies import Batch
 from fxvae.targets.schedule.kernel import Launch
 from fxvae.targets.schedule.views import View
@@ -72,5 +72,5 @@ def counting_schedules():
         total.update(hidden=sum("convolution" in each for each in flights))
         return lambda *_: None
 
-    with generating(launches_in), mock.patch.object(generic, "Executor", count):
+    with generating(launches_in), mock.patch.object(schedule_target, "Executor", count):
         yield total

@@ -20,7 +20,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from fxvae.ir.metadata import annotate, info_of
 from fxvae.support.trees import map_leaves
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from fxvae.targets.schedule.scheduler import schedule
 from fxvae.targets.whole_graph import inductor
 from tests.targets.cuda.generation import generating
@@ -48,7 +48,7 @@ def interpreting():
 
     with (
         generating(_load) as generated,
-        mock.patch.object(generic, "schedule", _schedule_for_cuda),
+        mock.patch.object(schedule_target, "schedule", _schedule_for_cuda),
         mock.patch.object(inductor, "inductor_compile", compile_for_cuda),
         mock.patch.object(inductor, "are_on_cpu", return_value=False),
         mock.patch.object(triton_helpers, "libdevice", _LIBDEVICE),

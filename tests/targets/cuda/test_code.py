@@ -8,14 +8,15 @@ import torch
 import triton
 from torch._inductor.codecache import PyCodeCache
 
-from fxvae.driver.plan import partition
+from fxvae.driver.compile import compile_rank
+from fxvae.driver.plan import lower_rank, partition
 from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.ops import is_collective
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-from fxvae.targets import schedule as generic
-from fxvae.targets.schedule import compile_generic
+from fxvae.targets import schedule as schedule_target
+from fxvae.targets.schedule import compile_schedule
 from fxvae.targets.schedule.copies import MOST_STORAGES
 from fxvae.targets.schedule.copy_kernel import copy_all
 from fxvae.targets.whole_graph import inductor
@@ -51,7 +52,7 @@ def test_a_ranks_static_code_compiles_for_sm_90(name, direction, dtype, options,
 
     def visit(source, values):
         planned = partition(source, values, parsed.grid.size, parsed)
-        planned.compile(planned.lower(RANK, "group"), source.tensors(values))
+        compile_rank(planned, lower_rank(planned, RANK, "group"), source.tensors(values))
         return skip(planned, source, values)
 
     monkeypatch.setattr(inductor, "compile_inductor", compile_)
@@ -94,7 +95,7 @@ def test_winograd_kernels_compile_for_sm_90(shapes):
     with generating() as generated:
         planned, *_ = scheduled(layer, x, grid=GRID, convolution="winograd", shapes=shapes)
         assert not scheduled(layer, x, grid=GRID)[0].winograd_layers, "auto has measured no GPU"
-    assert planned.winograd_layers
+    assert planned.decisions.winograd_layers
     assert any("fp16" in code.source for code in generated)
     assert_all_compile(generated)
 
@@ -111,7 +112,7 @@ def test_offsets_past_32_bits_get_a_kernel_of_their_own():
         x = torch.empty(1, rows, 1024, 128, device="meta", dtype=torch.bfloat16).movedim(-1, 1)
         builder = GraphBuilder()
         given = builder.input("x", TensorType.of(x).on(DEVICE))
-        compile_generic(builder.finish([torch.ops.aten.silu.default(given)]), [x], {})
+        compile_schedule(builder.finish([torch.ops.aten.silu.default(given)]), [x], {})
         return {
             kind for code in generated for kind in re.findall(r"'xnumel': '(i\d+)'", code.source)
         }
@@ -129,10 +130,10 @@ def scheduled(function, x, **options):
 
     def visit(source, values):
         found.append(planned := partition(source, values, parsed.grid.size, parsed))
-        planned.compile(planned.lower(RANK, "group"), source.tensors(values))
+        compile_rank(planned, lower_rank(planned, RANK, "group"), source.tensors(values))
         return skip(planned, source, values)
 
-    with mock.patch.object(generic, "Executor", lambda schedule, _: found.append(schedule)):
+    with mock.patch.object(schedule_target, "Executor", lambda schedule, _: found.append(schedule)):
         visit_graphs(function, [x], visit, options=parsed)
     return found
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from fxvae.cli.models.presets import PRESETS
-from fxvae.driver.plan import partition
+from fxvae.driver.compile import compile_rank
+from fxvae.driver.plan import lower_rank, partition
 from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import Options
 from tests.targets.cuda.counting import counting_graphs, counting_schedules
@@ -32,7 +33,7 @@ def counts(function, z, ranks=range(RANKS), **options):
         planned, inputs = partition(source, values, RANKS, parsed), source.tensors(values)
         for rank in ranks:
             with counting() as total:
-                planned.compile(planned.lower(rank, "group"), inputs)(*inputs)
+                compile_rank(planned, lower_rank(planned, rank, "group"), inputs)(*inputs)
             found.append(total)
         return skip(planned, source, values)
 

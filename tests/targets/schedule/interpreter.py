@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fxvae.targets import schedule as generic
+from fxvae.targets import schedule as schedule_target
 from fxvae.targets.schedule import codegen, executor
 
 
@@ -23,7 +23,7 @@ def interpreted():
         return [partial(_interpret, *launch) for launch in launches]
 
     with (
-        mock.patch.multiple(generic, kernels_for=kernels_for, Executor=execute),
+        mock.patch.multiple(schedule_target, kernels_for=kernels_for, Executor=execute),
         mock.patch.object(executor, "_allocated", _poisoned),
     ):
         yield schedules

@@ -7,7 +7,8 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.capture.direct import record
-from fxvae.driver.plan import plan_program
+from fxvae.driver.partitioned import CapturedGraph
+from fxvae.driver.plan import plan_graph
 from fxvae.frontend.sandbox import Sandbox
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
@@ -36,7 +37,7 @@ def narrow_wan():
 
 def unbroken_bytes(vae, z):
     whole, _ = Sandbox(vae.decode, vae).run(lambda decode: record(decode, [z], {}, has_rule, [vae]))
-    planned = plan_program(whole.program, whole.results, dist.get_world_size(), Options())
+    planned = plan_graph(CapturedGraph(whole.program, Options()), dist.get_world_size())
     return max(Explanation([planned]).bytes_received)
 
 

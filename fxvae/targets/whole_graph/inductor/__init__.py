@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -11,6 +11,8 @@ from fxvae.errors import OptionError
 from fxvae.support._torch.inductor import inductor_compile, inductor_options, with_gcc_flag
 from fxvae.support.messages import spelling_hint
 from fxvae.targets.cache_folder import cache_folders, compiling_in
+from fxvae.targets.target import Runner, blaming
+from fxvae.targets.whole_graph import WholeGraphTarget
 from fxvae.targets.whole_graph.inductor.workarounds import apply_workarounds
 
 _SETTINGS: Mapping[str, Any] = {
@@ -41,6 +43,16 @@ _ACCELERATOR_SETTINGS: Mapping[str, Any] = {
 _GCC_FLAG = "-fstack-reuse=none"
 
 
+class InductorTarget(WholeGraphTarget):
+    """Inductor, with each body as one graph."""
+
+    channels_last = fuses = prepares_weights = has_winograd_kernel = True
+
+    def compile_body(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        with blaming(self.name):
+            return compile_inductor(module, inputs, self.settings)
+
+
 def are_on_cpu(inputs: Sequence[Tensor]) -> bool:
     return all(x.is_cpu for x in inputs)
 
@@ -58,7 +70,7 @@ def inductor_settings(given: Mapping[str, Any], on_cpu: bool = True) -> dict[str
 
 def compile_inductor(
     module: fx.GraphModule, inputs: Sequence[Tensor], settings: Mapping[str, Any]
-) -> Callable[..., Sequence[Tensor]]:
+) -> Runner:
     apply_workarounds(module)
     config = inductor_settings(settings, are_on_cpu(inputs))
     with compiling_in(cache_folders()[-1]):

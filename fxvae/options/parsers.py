@@ -81,6 +81,16 @@ def _group(value: Any) -> Any:
     return value
 
 
+def _mode(value: Any) -> str:
+    if value in (None, "default"):
+        return "default"
+    from fxvae.support._torch.dynamo import inductor_modes
+
+    if not isinstance(value, str) or value not in inductor_modes():
+        raise OptionError(f"mode={value!r} is not valid.{choices_hint(value, inductor_modes())}")
+    return value
+
+
 def _mapping(value: Any) -> dict[str, Any]:
     _require(isinstance(value, Mapping))
     return dict(value)
@@ -152,6 +162,7 @@ def _hardware(value: Any) -> str | dict[str, float]:
 
 GRID = Parser(_grid, '"auto", or two positive integers (rows, cols)')
 GROUP = Parser(_group, "a ProcessGroup or a DeviceMesh")
+MODE = Parser(_mode)
 SETTINGS = Parser(_settings, "a dict")
 SWITCH = Parser(_switch, "True or False")
 AUTO_SWITCH = Parser(lambda x: None if x in ("auto", None) else _switch(x), '"auto", True or False')

@@ -1,4 +1,4 @@
-"""The options of every entry point.
+"""What the user asked for: the options of every entry point.
 
 Each is declared once, as a field of :class:`Options`. Its validation, its flag on the command line
 and the check that all ranks agree on it follow from that declaration.
@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from fxvae import option_parsers as takes
 from fxvae.cost.hardware import HARDWARE, Hardware
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
+from fxvae.options import parsers as takes
 from fxvae.support.messages import choices_hint
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class Options:
     compiler_options: Mapping[str, Any] = _option(
         dict, takes.SETTINGS, "Passed on to that compiler. Repeat it for more.", per_rank=True
     )
+    mode: str = _option("default", takes.MODE, per_rank=True)
     strided_conv: str = _choice("channel_split", "halo", help="How a strided convolution is split.")
     optimize: bool = _option(True, takes.SWITCH, "Algebraic rewrites. Default: on.")
     on_unsupported: str = _choice("gather", "error", help="What to do about an op with no rule.")
@@ -109,6 +110,12 @@ class Options:
         options = Options.parse(given)
         options.check_grid(world_size)
         return options
+
+    def plain(self, *names: str) -> dict[str, Any]:
+        """Return some options as :meth:`parse` takes them. By default, those that ranks share."""
+        values = vars(self) | {"grid": self.grid or "auto"}
+        shared = (name for name, option in OPTIONS.items() if not option.is_per_rank)
+        return {name: values[name] for name in names or shared}
 
     def hardware_for(self, device_type: str) -> Hardware:
         """Return the figures that predictions assume for a type of device."""

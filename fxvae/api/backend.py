@@ -1,0 +1,43 @@
+"""The ``vae_pp`` backend of ``torch.compile``, which finds it as an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxvae.api.debugging import report_plans_on_request
+from fxvae.frontend.backend import compile_graph
+from fxvae.runtime.sync import heartbeat
+from fxvae.support._torch import frames
+from fxvae.targets.whole_graph.cache import forget_compiled
+
+# torch.compile imports this module before its first trace, which may be long, or give no graph.
+heartbeat.start()
+frames.watch()
+report_plans_on_request()
+
+
+def vae_pp(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Split one of Dynamo's graphs across the ranks of the process group.
+
+    Args:
+        module: The graph, which ``torch.compile`` passes.
+        example_inputs: Its inputs, which ``torch.compile`` passes.
+        options: The ``options`` of ``torch.compile``. docs/usage.md lists them.
+        mode: The ``mode`` of ``torch.compile``. It applies where the compiler is Inductor.
+
+    Example:
+        >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"grid": (2, 2)})
+    """
+    return compile_graph(module, example_inputs, options, mode)
+
+
+vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

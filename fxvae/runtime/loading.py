@@ -1,0 +1,91 @@
+"""Turns a captured graph into an executable for this process's place in a group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fxvae.driver.compile import compile_rank
+from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram
+from fxvae.driver.plan import lower_rank, plan_graph
+from fxvae.ir.digest import digest, plan_digest, program_digest
+from fxvae.ir.fingerprint import fingerprints
+from fxvae.ir.types import body_format
+from fxvae.report.summary import GraphFacts, warn_of_plan
+from fxvae.runtime.autograd import Backward, trainable
+from fxvae.runtime.executable import Executable
+from fxvae.runtime.rng import Generators
+from fxvae.runtime.sync.consistency import Facts
+from fxvae.runtime.sync.groups import require_backend
+from fxvae.runtime.sync.recovery import schedule_of
+from fxvae.support.group_info import GroupInfo
+
+#: Each is called on a group's first rank with every plan that is about to be compiled.
+plan_listeners: set[Callable[[PartitionedProgram], None]] = set()
+
+
+@dataclass(frozen=True)
+class Loaded(Executable):
+    """An executable with the plan that it was made from."""
+
+    planned: PartitionedProgram
+    #: In a call that records gradients, where ``run`` also returns what this needs.
+    backward: Backward | None = None
+
+    @cached_property
+    def summary(self) -> GraphFacts:
+        return GraphFacts.of(self.planned)
+
+
+def load(graph: CapturedGraph, group: GroupInfo, inputs: Sequence[Tensor]) -> Loaded:
+    """Plan a graph, and compile it for a call like this one. Donated inputs may be left out."""
+    return compile_part(plan_aloud(graph, group), group, inputs)
+
+
+def plan_aloud(graph: CapturedGraph, group: GroupInfo) -> PartitionedProgram:
+    """Plan a graph, give the plan's warnings, and tell the listeners."""
+    planned = plan_graph(graph, group.size)
+    warn_of_plan(planned)
+    if group.rank == 0:
+        for listener in plan_listeners:
+            listener(planned)
+    return planned
+
+
+def compile_part(planned: PartitionedProgram, group: GroupInfo, inputs: Sequence[Tensor]) -> Loaded:
+    """Lower and compile this rank's part of a plan. Donated inputs may be left out."""
+    plan, program = planned.plan, planned.plan.program
+    if plan.collectives:
+        require_backend(group, program.device)
+    if planned.results.trains:
+        module, backward = trainable(planned, group)
+    else:
+        module, backward = lower_rank(planned, group.rank, group.name), None
+    channels_last = planned.decisions.target.channels_last
+    state = (plan.given[node].on(group.rank) for node in program.inputs[len(inputs) :])
+    inputs = [*inputs, *(type_.empty(body_format(type_.ndim, channels_last)) for type_ in state)]
+    held = [c for c in program.constants.values() if isinstance(c, torch.Generator)]
+    return Loaded(
+        run=compile_rank(planned, module, inputs),
+        device=program.device,
+        facts=_facts(planned) if group.size > 1 else {},
+        schedule=schedule_of(plan, group.rank),
+        generators=Generators(program.device, held) if program.is_random else None,
+        nodes=len(program.graph.nodes),
+        sharded=plan.holdings.keys(),
+        planned=planned,
+        backward=backward,
+    )
+
+
+def _facts(planned: PartitionedProgram) -> Facts:
+    program = planned.captured
+    constants = fingerprints([c for c in program.constants.values() if isinstance(c, Tensor)])
+    return {
+        "the traced ops and their arguments": digest([program_digest(program), constants]),
+        "the plan": plan_digest(planned.plan),
+    }
