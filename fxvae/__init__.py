@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from fxvae.debug.divergence import Divergence
     from fxvae.debug.report import Diff
     from fxvae.frontend.stream import Stream
+    from fxvae.ir.local import Local
     from fxvae.partition.register_rule import register_rule
-    from fxvae.partition.rules.custom import Local
     from fxvae.report.explanation import Explanation
     from fxvae.runtime.observation import Observation, observe
 
@@ -81,7 +81,7 @@ __all__ = [
 
 #: These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
-    "Local": "fxvae.partition.rules.custom",
+    "Local": "fxvae.ir.local",
     "register_rule": "fxvae.partition.register_rule",
     "Diff": "fxvae.debug.report",
     "Divergence": "fxvae.debug.divergence",

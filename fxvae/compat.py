@@ -53,7 +53,7 @@ class _Switched(MethodWrapper):
         # Inside another split method, this one is part of that graph.
         if torch.compiler.is_dynamo_compiling() or (options := self._options()) is None:
             return self.call_unsplit(*args, **kwargs)
-        self._split = self._split or SplitMethod(self.owner, self._name, options)
+        self._split = self._split or SplitMethod(self.owner, self._name, Options.parse(options))
         return self._split(*args, **kwargs)
 
 

@@ -75,3 +75,9 @@ class Recording:
 
     def count(self, op):
         return sum(op in str(n.target) for module in self.graphs for n in module.graph.nodes)
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func in (torch.conv2d, torch.conv3d) else result

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import fx
 
 from fxvae.api.debugging import report_plans_on_request
+from fxvae.errors import FxvaeError
 from fxvae.frontend.backend import compile_graph
+from fxvae.options import Options
+from fxvae.runtime.dispatch import device_of
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import frames
+from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.targets.whole_graph.cache import forget_compiled
+from fxvae.workers.controller import shared_controller
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.
 heartbeat.start()
@@ -36,8 +41,21 @@ def vae_pp(
 
     Example:
         >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"grid": (2, 2)})
+        >>> vae.decode = torch.compile(vae.decode, backend="vae_pp", options={"devices": "all"})
     """
-    return compile_graph(module, example_inputs, options, mode)
+    try:
+        parsed = Options.parse({"mode": mode, **(options or {})}, controllers=["devices"])
+        if parsed.devices:
+            parsed = shared_controller(parsed, device_of(example_inputs)).taking_over(parsed)
+    except FxvaeError as error:  # Dynamo would wrap it in one of its own, so the call raises it.
+        refusal = error
+
+        def refuse(*_: Any) -> NoReturn:
+            raise refusal
+
+        spare_a_recompile()
+        return refuse
+    return compile_graph(module, example_inputs, parsed)
 
 
 vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxvae.errors import InputError
+from fxvae.frontend.controlled import ControlledMethod, FollowerMethod
 from fxvae.frontend.methods import SplitMethod
 from fxvae.frontend.models import models_of
 from fxvae.frontend.offloading import like_weights
@@ -19,15 +22,16 @@ from fxvae.frontend.scalars import use_python_scalars
 from fxvae.frontend.sharing import replace
 from fxvae.frontend.stream import Stream
 from fxvae.frontend.upcasting import in_float32, may_upcast
+from fxvae.options import Options
 from fxvae.report.explanation import Explanation
 from fxvae.runtime.cache import max_plans
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.rng import keeping_random_state
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
 from fxvae.support.once import warn_once
-from fxvae.workers.follower import Follower
-from fxvae.workers.methods import LeaderMethod
-from fxvae.workers.roles import Role
+from fxvae.workers.controller import Controller
+from fxvae.workers.queue import Queue
+from fxvae.workers.worker import Worker
 
 
 class Handle:
@@ -36,28 +40,29 @@ class Handle:
     def __init__(
         self,
         vae: Any,
-        options: Mapping[str, Any],
-        in_pipeline: bool,
-        *,
         methods: Sequence[str],
+        options: Options,
+        in_pipeline: bool,
         pipeline_type: type,
-        role: Role | None,
+        role: Controller | Worker | None,
+        queue: Queue,
     ) -> None:
-        self._vae = vae
-        self._in_pipeline = in_pipeline
-        self._pipeline_type = pipeline_type
+        self._vae, self._in_pipeline, self._pipeline_type = vae, in_pipeline, pipeline_type
+        self._role, self._queue = role, queue
         self._last = Observation()
-        self._role = role
-        self._methods: dict[str, SplitMethod | LeaderMethod] = {}
+        self._methods: dict[str, SplitMethod | FollowerMethod] = {}
         with ExitStack() as changes:
+            if role:
+                changes.callback(role.close)
             changes.callback(use_python_scalars(vae))
             for name in methods:
                 self._methods[name] = method = self._wrapper(name, options)
                 replace(changes, vae, name, method)
                 changes.callback(method.remove)
-            if role:
-                changes.callback(role.close)
+            changes.callback(queue.close)
             self._changes = changes.pop_all()
+        if isinstance(role, Controller):
+            weakref.finalize(self, role.dismiss).atexit = False
 
     @property
     def was_split(self) -> bool:
@@ -66,7 +71,7 @@ class Handle:
 
     @property
     def explanation(self) -> Explanation | None:
-        """How the last call was split. None before the first, and if only others computed."""
+        """How the last call was split. None before the first."""
         return self._last_call.explanation
 
     def serve(self) -> None:
@@ -82,7 +87,7 @@ class Handle:
             ... else:
             ...     handle.serve()
         """
-        if not isinstance(self._role, Follower):
+        if not isinstance(self._role, Worker):
             raise InputError(
                 "This rank is the leader: it calls the VAE, and the others serve."
                 if self._role
@@ -106,7 +111,7 @@ class Handle:
             >>> futures = [handle.submit(denoise(prompt)) for prompt in prompts]
         """
         chosen = self._methods[self._named(method, "submit")]
-        if not isinstance(chosen, LeaderMethod):
+        if not isinstance(chosen, ControlledMethod):
             raise InputError(
                 'submit() needs a leader: parallelize with devices, or inputs="leader".'
             )
@@ -131,8 +136,6 @@ class Handle:
             kwargs.setdefault("return_dict", False)
         models = models_of(self._vae)
         like = like_weights(models)
-        if like.is_meta and self._role:  # A leader that does not compute needs no weights.
-            like = torch.empty_like(like, device="cpu")
         upcasts = like.dtype == torch.float16 and may_upcast(self._vae, self._pipeline_type)
         _warn_past_limit(len(examples) * (2 if upcasts else 1))
         with torch.no_grad(), keeping_random_state(like.device):
@@ -177,15 +180,16 @@ class Handle:
 
     @property
     def _last_call(self) -> Observation:
-        return self._role.last if isinstance(self._role, Follower) else self._last
+        return self._role.last if isinstance(self._role, Worker) else self._last
 
-    def _wrapper(self, name: str, options: Mapping[str, Any]) -> SplitMethod | LeaderMethod:
+    def _wrapper(self, name: str, options: Options) -> SplitMethod | FollowerMethod:
+        if isinstance(self._role, Worker):
+            return FollowerMethod(self._vae, name)
         if self._role:
-            requests = None if isinstance(self._role, Follower) else self._role
-            return LeaderMethod(self._vae, name, requests, self._note)
+            return ControlledMethod(self._vae, name, options, self._note, self._role, self._queue)
         if self._in_pipeline and "encode" in name:  # The denoiser of every rank needs the latents.
-            options = {**options, "output": "all"}
-        fills_blanks = self._in_pipeline and options.get("output") == "first"
+            options = dataclasses.replace(options, output="all")
+        fills_blanks = self._in_pipeline and options.output == "first"
         return SplitMethod(self._vae, name, options, self._note, fills_blanks)
 
     def _named(self, method: str | None, verb: str) -> str:

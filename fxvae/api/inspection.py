@@ -17,7 +17,7 @@ from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import lower_rank, partition
 from fxvae.frontend.audit import warn_of_gathers
 from fxvae.frontend.clips import Clips
-from fxvae.frontend.methods import SplitMethod
+from fxvae.frontend.methods import MethodWrapper
 from fxvae.frontend.offline import skip_with_state, visit_graphs, with_state
 from fxvae.frontend.replay import Traced, find_replay
 from fxvae.options import Options
@@ -30,7 +30,6 @@ from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.state import State
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.trees import map_tensors
-from fxvae.workers.methods import LeaderMethod
 
 
 def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any) -> Explanation:
@@ -51,7 +50,7 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
         >>> max(plan.peak_memory)
     """
     parsed = Options.for_ranks(options, world_size)
-    if isinstance(fn, SplitMethod | LeaderMethod):
+    if isinstance(fn, MethodWrapper):
         return explain_method(fn.unsplit, fn.owner, args, world_size, parsed)
     return _explain(fn, args, world_size, parsed)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,16 +13,23 @@ from torch import nn
 
 from fxvae.api.debugging import report_plans_on_request
 from fxvae.api.handle import Handle
-from fxvae.errors import InputError
-from fxvae.frontend.models import COMPONENTS, first_weight, models_of
+from fxvae.errors import InputError, OptionError
+from fxvae.frontend.models import COMPONENTS, first_weight, models_of, weights_of
 from fxvae.options import Options
+from fxvae.options.parsers import COUNT, SWITCH
 from fxvae.runtime.sync import heartbeat
+from fxvae.runtime.sync.checks import option_facts
 from fxvae.runtime.sync.groups import find_group
 from fxvae.runtime.torchrun import ensure_group
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dynamo import uncompiled
 from fxvae.support.messages import spelling_hint
-from fxvae.workers.roles import Leadership
+from fxvae.workers.controller import Controller, check_ranks
+from fxvae.workers.devices import chosen_devices
+from fxvae.workers.pool import Pool
+from fxvae.workers.queue import Queue
+from fxvae.workers.rendezvous import meet
+from fxvae.workers.worker import Worker
 
 _USUAL_METHODS = ("decode", "encode")
 #: The handle of each parallelized VAE, by the VAE's id. The VAE's methods keep it alive.
@@ -66,29 +75,44 @@ def parallelize(
     """
     vae, names = _find_vae(vae_or_pipeline, None if methods is None else _names(methods))
     home = first_weight(models_of(vae)).device
-    if leadership := Leadership.of(options, devices, leader_computes, max_queued, home):
-        options.pop("inputs", None)  # All ranks get the leader's, and check that they have.
-    parsed = Options.parse(options)
-    if devices is None:
+    parsed = Options.parse({**options, "devices": devices}, controllers=["devices", "leader"])
+    computes, capacity = SWITCH("leader_computes", leader_computes), COUNT("max_queued", max_queued)
+    if not (computes or parsed.has_controller):
+        raise OptionError('leader_computes=False needs a leader: inputs="leader", or devices.')
+    chosen = chosen_devices(parsed.devices, home) if parsed.devices else None
+    if not chosen:
         ensure_group(home)
-    if leadership:
-        leadership.check(parsed)
-    else:
-        parsed.check_grid(find_group(parsed.group).size)
+    check_ranks(parsed, len(chosen) if chosen else find_group(parsed.group).size, computes)
     heartbeat.start()
     report_plans_on_request()
     if earlier := _handles.get(id(vae)):
         earlier.remove()
+    role: Controller | Worker | None = None
+    if chosen:
+        role = Controller.on(chosen, computes, parsed)
+    elif parsed.has_controller:
+        role = _role_in_job(vae, names, parsed, computes)
     is_pipeline = vae is not vae_or_pipeline and not isinstance(vae_or_pipeline, nn.Module)
-    handle = _handles[id(vae)] = Handle(
-        vae,
-        options,
-        is_pipeline,
-        methods=names,
-        pipeline_type=type(vae_or_pipeline),
-        role=leadership.role(vae, names, options, parsed) if leadership else None,
-    )
+    pipeline = type(vae_or_pipeline)
+    queue = Queue(capacity, parsed.timeout)
+    handle = _handles[id(vae)] = Handle(vae, names, parsed, is_pipeline, pipeline, role, queue)
     return handle
+
+
+def _role_in_job(
+    vae: Any, names: Sequence[str], options: Options, leader_computes: bool
+) -> Controller | Worker:
+    """Link the ranks of a job. The first becomes the controller, and each other one a worker."""
+    group = find_group(options.group)
+    facts = {"the methods": repr(names), "leader_computes": str(leader_computes)}
+    if group.size == 1:
+        return Controller(None)
+    rendezvous, links = meet(group, option_facts(options) | facts, leader_computes, options.timeout)
+    if group.rank:
+        return Worker(links.popitem()[1], rendezvous, options, partial(weights_of, vae))
+    controller = Controller(Pool(links, rendezvous))
+    atexit.register(controller.dismiss)  # Before the default group ends, which may wait for them.
+    return controller
 
 
 def _names(methods: Any) -> list[str]:

@@ -117,7 +117,10 @@ OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
 def decomposition(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
-    """The function that runs ``op`` as simpler ops. For a primitive it gives ``NotImplemented``."""
+    """Return the function that runs ``op`` as simpler ops.
+
+    For a primitive that function gives ``NotImplemented``, or ``Local`` if it is a user's rule.
+    """
     override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
     if override or has_rule:
         return override or None

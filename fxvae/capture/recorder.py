@@ -23,6 +23,7 @@ from fxvae.capture.overlapping_writes import needs_settling, settled
 from fxvae.capture.strides import Strided, by_slicing
 from fxvae.errors import CaptureError
 from fxvae.ir.builder import add_node
+from fxvae.ir.local import Local
 from fxvae.ir.metadata import NodeInfo, Source, annotate, info_of, type_of
 from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.dispatch import (
@@ -74,7 +75,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, local = kwargs or {}, None
         if op is torch.ops.prim.device.default:
             return op(*args)
         if isinstance(op, OpOverload):
@@ -85,17 +86,24 @@ class Recorder(TorchDispatchMode):
             if expand := decomposition(op, self._has_rule(op)):
                 with self:
                     expanded = _as_promised(op, args, expand(*args, **kwargs))
-                if expanded is not NotImplemented:
+                if isinstance(expanded, Local):
+                    local = expanded
+                elif expanded is not NotImplemented:
                     return expanded
             if schema_of(op).is_mutable:
                 return self._mutate(op, args, kwargs)
         out = run_on_fakes(op, args, kwargs)
         if op is aten.lift_fresh.default:
             op = aten.clone.default  # Its argument is a real constant.
+        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(out)):
+            return out
+        node = self._record(op, args, kwargs, out)
+        if local:
+            annotate(node, local=local)
         if isinstance(out, Tensor) and self._is_view_of_first(op, args, out):
-            self._define(out, self._record(op, args, kwargs, out), self.alias(args[0]))
-        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(out)):
-            self._bind_results(out, self._record(op, args, kwargs, out))
+            self._define(out, node, self.alias(args[0]))
+        else:
+            self._bind_results(out, node)
         return out
 
     def _is_view_of_first(self, op: Any, args: tuple[Any, ...], out: Tensor) -> bool:

@@ -74,9 +74,11 @@ class DynamoGraph:
         self._weights = [weight for _, weight in owners]
         #: Which of the program's inputs require gradients.
         self.wanted_gradients = [_needs_grad(node) for node, _ in owners]
-        self._differentiable = list(map(_needs_grad, outputs_of(module.graph)))
+        #: Which of the results of Dynamo's graph have a history.
+        self.differentiable = list(map(_needs_grad, outputs_of(module.graph)))
         writes = torch.is_grad_enabled() and any(map(_may_extend_history, module.graph.nodes))
-        self.trains = any(self._differentiable) or writes
+        #: Whether one device would record gradients, and whether the program is captured so.
+        self.records_gradients = self.trains = any(self.differentiable) or writes
         self._is_grad_enabled = torch.is_grad_enabled()
         # Dynamo lets a size be computed from an integer scalar, as Encodec computes its padding.
         plain = enumerate(self.tensors(example_inputs))
@@ -227,7 +229,7 @@ class DynamoGraph:
                 if isinstance(value, Tensor)
                 for x in unwrapped([value])
             ]
-            plain = [(alias, self._differentiable[place]) for alias, place in parts]
+            plain = [(alias, self.differentiable[place]) for alias, place in parts]
             if isinstance(recorder, TrainingRecorder):
                 plain = [(x, grad and not recorder.is_detached(x)) for x, grad in plain]
             bases, tensors = find_bases(plain, inputs, sharing, bool(self.graph_break))

@@ -21,6 +21,7 @@ from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import Plane
 from fxvae.geometry.layout import Layout
+from fxvae.ir.local import Local
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import is_random
 from fxvae.runtime.rng import keeping_random_state
@@ -59,7 +60,7 @@ class _BothWays(TorchDispatchMode):
         definition = decomposition(op, True) if is_pure else None
         defined = definition(*args, **kwargs) if definition else NotImplemented
         result = op(*args, **kwargs)
-        if defined is not NotImplemented:
+        if defined is not NotImplemented and not isinstance(defined, Local):
             for actual, expected in zip(tree_leaves(defined), tree_leaves(result), strict=False):
                 if isinstance(expected, Tensor) and expected.numel():
                     self._checker.compare(actual, expected)

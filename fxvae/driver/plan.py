@@ -65,7 +65,7 @@ def capture_graph(
     announce("tracing")
     sharing = sharing or possible_sharing(dynamo_graph, world_size, options)
     keeps_state = options.state == "sharded" and options.strategy == "exact"
-    keeps_state &= not dynamo_graph.trains
+    keeps_state &= not dynamo_graph.records_gradients
     program, results = dynamo_graph.capture(args, has_rule, sharing, keeps_state)
     options = with_dims_for(program, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:

@@ -1,12 +1,9 @@
-"""A ComfyUI node that takes a VAE and devices, and gives a VAE that is split across them.
-
-Workers import this module before ComfyUI's, which read its arguments as they are imported.
-"""
+"""A ComfyUI node that takes a VAE and devices, and gives a VAE that is split across them."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ import torch
 from fxvae.api.parallelize import parallelize
 from fxvae.errors import OptionError
 from fxvae.frameworks.environment import options_from_environment
+from fxvae.options.parsers import DEVICES
 from fxvae.workers.devices import chosen_devices
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
@@ -51,10 +49,9 @@ NODE_DISPLAY_NAME_MAPPINGS = {"FxvaeSplitVae": "Split VAE (fxvae)"}
 
 
 class _Methods:
-    """What the workers get a copy of: ComfyUI's arguments first, and then the model."""
+    """Takes the split methods in place of the model, which other nodes go on using unsplit."""
 
     def __init__(self, model: Any) -> None:
-        self.arguments = _Arguments()
         self.model = model
 
     def decode(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,25 +61,9 @@ class _Methods:
         return self.model.encode(*args, **kwargs)
 
 
-class _Arguments:
-    """Where this is unpickled, ComfyUI gets the command line that it has here."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from comfy.cli_args import args
-
-        return _use_arguments, (vars(args),)
-
-
-def _use_arguments(values: Mapping[str, Any]) -> _Arguments:
-    from comfy.cli_args import args
-
-    vars(args).update(values)
-    return _Arguments()
-
-
 def _devices(text: str, own: torch.device) -> list[torch.device]:
     names = text.replace(",", " ").split()
-    devices = chosen_devices("all" if names == ["all"] else names, own)
+    devices = chosen_devices(DEVICES("devices", "all" if names == ["all"] else names), own)
     if devices[0] != own:
         raise OptionError(f"ComfyUI runs this VAE on {own}, so add that to the devices: {text}")
     return devices

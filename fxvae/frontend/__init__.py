@@ -1,4 +1,8 @@
-"""``parallelize``, and what it needs to know of pipelines, hooks, launchers and model code.
+"""All that tames Dynamo and looks into a model.
 
-May import ``runtime`` and the layers below it. The partitioner never imports this folder.
+``methods`` wraps a method such as ``decode``, and ``controlled`` one that a single process calls.
+A call is either traced (``traces``, ``backend``, ``compiled_function``) or replayed from a short
+clip (``replay``, ``stream``, ``clips``, under a ``guard``). ``audit`` warns of what was not split.
+
+May import ``workers`` and the layers below it. The partitioner never imports this folder.
 """

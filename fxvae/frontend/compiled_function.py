@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from fxvae.capture.sharded import sharded_among
@@ -15,12 +16,13 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.driver.plan import capture_graph, possible_sharing
 from fxvae.errors import InputError
 from fxvae.frontend.audit import note_graph
+from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.runtime.autograd import attach
 from fxvae.runtime.dispatch import Dispatcher
-from fxvae.runtime.loading import Loaded, load
+from fxvae.runtime.loading import ControlledGroup, Loaded, load
 from fxvae.runtime.observation import record
 from fxvae.runtime.state import State, shards_of
 from fxvae.runtime.sync.consistency import sync_call
@@ -54,6 +56,8 @@ class CompiledFunction:
         group = find_group(self._options.group)
         if self._state is None or self._state.ranks != group:
             self._state = real_state(group, self._options)
+        if isinstance(group, ControlledGroup):
+            self._dynamo_graph.trains = False
         state = self._state
         try:
             args = tuple(state.admit(self._dynamo_graph, args))
@@ -71,10 +75,26 @@ class CompiledFunction:
         if planned.role == "graph":
             note_graph(built.summary)
         if built.backward is None:
-            return state.finish(planned, inputs, returned, call)
+            results = state.finish(planned, inputs, returned, call)
+            if self._dynamo_graph.records_gradients:
+                return self._without_backward(results, inputs, planned.captured.mutated)
+            return results
         count = len(planned.plan.outputs)
-        results, saved = returned[:count], returned[count + bool(built.schedule) :]
-        return attach(planned, inputs, results, saved, built.backward)
+        outputs, saved = returned[:count], returned[count + bool(built.schedule) :]
+        return attach(planned, inputs, outputs, saved, built.backward)
+
+    def _without_backward(
+        self, results: Sequence[Any], inputs: Sequence[Tensor], mutated: Sequence[int]
+    ) -> list[Any]:
+        """Give all that would have a history on one device one whose backward raises."""
+        graph = self._dynamo_graph
+        refuse = partial(refusing_backward, inputs=inputs, message=CONTROLLER_HAS_NO_BACKWARD)
+        with torch.enable_grad():
+            for x in (inputs[place] for place in mutated if graph.wanted_gradients[place]):
+                if not (x.is_leaf and x.requires_grad):
+                    x.copy_(refuse(x.detach().clone()))
+            pairs = zip(results, graph.differentiable, strict=True)
+            return [refuse(x) if has_history else x for x, has_history in pairs]
 
     def _trace(self, args: Sequence[Any], group: GroupInfo) -> Program:
         sharing = possible_sharing(self._dynamo_graph, group.size, self._options)

@@ -11,6 +11,11 @@ from torch import Tensor
 from fxvae.errors import FxvaeError
 from fxvae.support.trees import map_tensors
 
+CONTROLLER_HAS_NO_BACKWARD = (
+    "A leader's calls record no gradients. To train, let every rank call: torchrun, without "
+    'inputs="leader" and devices.'
+)
+
 
 def records_gradients(inputs: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)

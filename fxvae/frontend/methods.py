@@ -25,7 +25,7 @@ from fxvae.frontend.models import models_of, modules_of
 from fxvae.frontend.offloading import like_weights, weights_in_place
 from fxvae.frontend.replay import Replay, Traced, find_replay
 from fxvae.frontend.signatures import signature_of
-from fxvae.frontend.stream import LocalStream
+from fxvae.frontend.stream import Stream
 from fxvae.frontend.traces import Trace, Traces
 from fxvae.options import Options
 from fxvae.runtime.dispatch import whole_call
@@ -72,18 +72,16 @@ class SplitMethod(MethodWrapper):
     """Calls a method of ``owner`` compiled, and hands what it observes to ``report``.
 
     With ``fills_blanks``, a rank that gets no picture gets one black pixel for each sample:
-    pipelines cannot post-process an empty batch. With ``is_led``, only a leader looks at the
-    result, so the option ``output`` gives way wherever the model needs whole tensors on all ranks.
+    pipelines cannot post-process an empty batch.
     """
 
     def __init__(
         self,
         owner: Any,
         name: str,
-        options: Mapping[str, Any],
+        options: Options,
         report: Callable[[Observation], None] = lambda _: None,
         fills_blanks: bool = False,
-        is_led: bool = False,
     ) -> None:
         super().__init__(owner, name)
         self._report = report
@@ -91,10 +89,8 @@ class SplitMethod(MethodWrapper):
         self._fills_blanks = fills_blanks
         self.__signature__ = signature_of(self.unsplit)
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
-        if is_led and self._is_generator:
-            options = {**options, "output": "all"}
-        self._options = Options.parse(options)
-        self._new_traces = functools.partial(Traces, name=name, options=options, is_led=is_led)
+        self._options = options
+        self._new_traces = functools.partial(Traces, name=name, options=options)
         self._new_clips = functools.partial(Clips, owner=owner, options=self._options)
         self._method = self.unsplit
         self._traces, self._clips = self._new_traces(self._method), self._new_clips(self._method)
@@ -137,7 +133,7 @@ class SplitMethod(MethodWrapper):
                 result = self._delivered(result)
         return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
 
-    def stream(self, dim: int) -> LocalStream:
+    def stream(self, dim: int) -> Stream:
         def calling(args: Sequence[Any], kwargs: Mapping[str, Any]) -> AbstractContextManager[Any]:
             if self._is_removed:
                 raise InputError("This stream ended with its handle. Parallelize the VAE again.")
@@ -147,7 +143,7 @@ class SplitMethod(MethodWrapper):
 
         if self._options.strategy != "exact":
             raise OptionError('A stream is exact, so it cannot take strategy="overlap".')
-        stream = LocalStream(lambda: self._clips, self._title, dim, calling)
+        stream = Stream(lambda: self._clips, self._title, dim, calling)
         if self._name == "decode":
             stream.try_model(self.owner, like_weights(models_of(self.owner)))
         return stream

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxvae.capture.subclasses import unwrapped
 from fxvae.support._torch.dynamo import uncompiled
 
 #: The names under which pipelines keep the autoencoder of their pictures.
@@ -33,6 +34,13 @@ def models_of(owner: Any) -> list[nn.Module]:
 def modules_of(models: Iterable[nn.Module]) -> list[nn.Module]:
     """Return the models and all their submodules, once each, and parents before their children."""
     return list(dict.fromkeys(module for model in models for module in model.modules()))
+
+
+def weights_of(owner: Any) -> list[Tensor]:
+    """Return the plain tensors in the parameters and buffers of all of ``owner``'s models."""
+    return unwrapped(
+        x for model in models_of(owner) for x in (*model.parameters(), *model.buffers())
+    )
 
 
 def first_weight(models: Iterable[nn.Module]) -> Tensor:

@@ -18,6 +18,7 @@ from fxvae.runtime.state import State, shards_of
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support._torch.dynamo import spare_a_recompile
+from fxvae.support._torch.modes import without_function_modes
 
 #: Stands in for one of Dynamo's graphs: takes it and its arguments, and returns its results.
 Visitor = Callable[[DynamoGraph, Sequence[Any]], list[Any]]
@@ -49,7 +50,7 @@ def visit_graphs(
         def run(*values: Any) -> list[Any]:
             nonlocal visits
             visits += 1
-            with with_torch_function():
+            with with_torch_function(), without_function_modes():
                 return visit(dynamo_graph, list(map(as_plain_tensor, values)))
 
         return run

@@ -18,7 +18,7 @@ from fxvae.frontend.derivatives import refusing_backward
 from fxvae.frontend.sandbox import Unfit
 from fxvae.frontend.stream_proof import Proof, Prover
 from fxvae.ir.types import TensorType
-from fxvae.runtime.chunked import Cursor
+from fxvae.runtime.chunked import STATE_LOST, Cursor
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.runtime.sync.groups import find_group
 from fxvae.support.once import warn_once
@@ -26,47 +26,9 @@ from fxvae.support.trees import map_tensors
 
 _CHANNEL_KEYS = ("latent_channels", "z_dim", "z_channels")
 _NO_DERIVATIVES = "A stream computes no derivatives. To train, decode whole clips."
-STATE_LOST = (
-    "An earlier piece failed or was interrupted half way, so the state of this stream is lost. "
-    "Call reset() on every rank, and begin the clip again."
-)
 
 #: Sets up one call of the model, and yields the arguments as its method would get them.
 Calling = Callable[[Sequence[Any], Mapping[str, Any]], AbstractContextManager[Any]]
-
-
-class Stream:
-    """One clip that is being decoded. :meth:`Handle.stream` makes it, and ``with`` closes it.
-
-    Joined, its pieces equal the decode of the whole clip. All ranks must make the same calls.
-    """
-
-    def decode(self, latent_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Decode the next one or more latent frames, and return what ``decode`` would for them.
-
-        Only the number of frames may differ from the first piece. Any other piece is refused, and
-        the stream stays as it was.
-        """
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Begin a new clip, which may have another size."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Free the state. The stream takes no more pieces."""
-        raise NotImplementedError
-
-    @property
-    def state_bytes(self) -> int:
-        """What this rank keeps for the next piece."""
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class _Clip(NamedTuple):
@@ -77,8 +39,11 @@ class _Clip(NamedTuple):
     recorded: Recorded
 
 
-class LocalStream(Stream):
-    """This rank's side of a stream. ``clips`` gives the recordings of the method as it is now."""
+class Stream:
+    """One clip that is being decoded. :meth:`Handle.stream` makes it, and ``with`` closes it.
+
+    Joined, its pieces equal the decode of the whole clip. Ranks that all call must call alike.
+    """
 
     def __init__(self, clips: Callable[[], Clips], title: str, dim: int, calling: Calling) -> None:
         self._clips, self._title, self._dim, self._calling = clips, title, dim, calling
@@ -89,6 +54,11 @@ class LocalStream(Stream):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def decode(self, latent_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Decode the next one or more latent frames, and return what ``decode`` would for them.
+
+        Only the number of frames may differ from the first piece. Any other piece is refused, and
+        the stream stays as it was.
+        """
         options = self._clips().options
         with self._lock, self._calling((latent_frames, *args), kwargs) as bound:
             with torch.no_grad():
@@ -109,16 +79,25 @@ class LocalStream(Stream):
             return refusing_backward(result, inputs, _NO_DERIVATIVES)
 
     def reset(self) -> None:
+        """Begin a new clip, which may have another size."""
         with self._lock:
             self._clip, self._cursor, self._prover = None, Cursor(), Prover(self._clips())
 
     def close(self) -> None:
+        """Free the state. The stream takes no more pieces."""
         self._is_closed = True
         self.reset()
 
     @property
     def state_bytes(self) -> int:
+        """What this rank keeps for the next piece. For a leader, the first one that computes."""
         return sum(each.nbytes() for each in {x.untyped_storage() for x in self._cursor.state})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def try_model(self, model: Any, like: Tensor) -> None:
         """Refuse a model at once, if its config says what latents to try it on."""

@@ -7,14 +7,15 @@ of call gets a backend of its own, whose graphs go with it.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxvae.frontend.backend import compile_graph
+from fxvae.options import Options
 from fxvae.runtime.cache import Budget, Cache, max_plans
 from fxvae.support._torch.dispatch import tree_leaves
 from fxvae.support._torch.dynamo import with_own_code
@@ -25,25 +26,20 @@ from fxvae.targets.whole_graph.cache import forget_compiled
 class _Backend:
     """``vae_pp`` under another identity. Dynamo holds on to it, so it must not hold the model."""
 
-    def __init__(self, options: Mapping[str, Any], is_led: bool) -> None:
-        self._options, self._is_led = options, is_led
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self.graphs = 0
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
-        if is_delivered_late(self._options):
-            options = {**self._options, "output": "all"}
-            return compile_graph(module, inputs, options, keeps_results=True)
-        return compile_graph(module, inputs, self._options, may_share_output=self._is_led)
+        # With sharded state the option ``output`` applies after the call, which may then break.
+        options = self._options
+        if options.strategy == "exact" and options.state == "sharded" and options.output != "all":
+            return compile_graph(module, inputs, replace(options, output="all"), keeps_results=True)
+        return compile_graph(module, inputs, options)
 
     def reset(self) -> None:
         forget_compiled()
-
-
-def is_delivered_late(options: Mapping[str, Any]) -> bool:
-    """Whether the option ``output`` applies after the call, which may then have graph breaks."""
-    is_exact = options.get("strategy", "exact") == "exact"
-    return is_exact and options.get("state") == "sharded" and options.get("output", "all") != "all"
 
 
 class Trace:
@@ -70,11 +66,8 @@ class Trace:
 class Traces:
     """The most recently used traces of one method, as many as the process keeps plans."""
 
-    def __init__(
-        self, method: Callable[..., Any], name: str, options: Mapping[str, Any], is_led: bool
-    ) -> None:
-        self._method, self._name = method, name
-        self._new_backend = partial(_Backend, dict(options), is_led)
+    def __init__(self, method: Callable[..., Any], name: str, options: Options) -> None:
+        self._method, self._name, self._options = method, name, options
         self._traces = Cache[Trace](Budget(keeper=name))
 
     def of_call(self, arguments: Any) -> Trace:
@@ -82,7 +75,7 @@ class Traces:
         trace = self._traces.get(key)
         # Dynamo also traces again for what the key leaves out, such as the model's settings.
         if trace is None or trace.count_retraces() > max_plans():
-            trace = self._traces.put(key, Trace(self._method, self._name, self._new_backend()))
+            trace = self._traces.put(key, Trace(self._method, self._name, _Backend(self._options)))
         return trace
 
     def clear(self) -> None:

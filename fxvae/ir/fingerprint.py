@@ -36,9 +36,12 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[str]:
 
 
 @contextmanager
-def hashing_weights_once() -> Iterator[None]:
-    """Wrap one run of a graph, so that all who check its weights share their fingerprints."""
-    token = _of_weights.set({})
+def hashing_weights_once(known: dict[int, tuple[Tensor, str]] | None = None) -> Iterator[None]:
+    """Wrap one run of a graph, so that all who check its weights share their fingerprints.
+
+    They are kept in ``known``, which may have some already.
+    """
+    token = _of_weights.set({} if known is None else known)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.local import Local
 from fxvae.ir.types import TensorType
 
 _KEY = "fxvae"
@@ -44,6 +45,8 @@ class NodeInfo(NamedTuple):
     source: Source = Source()
     #: Whether the first operand was channels-last on one device. Some kernels are chosen by this.
     reads_channels_last: bool = False
+    #: What the user's rule has declared of this call, if it has declared it local.
+    local: Local | None = None
     #: Whether a gradient passes through it in backward.
     is_differentiated: bool = False
 

@@ -76,8 +76,8 @@ def is_collective(node: fx.Node) -> bool:
 def op_name(node: fx.Node) -> str:
     """The name of a node's op without its overload, such as ``aten.sort``."""
     packet = getattr(node.target, "overloadpacket", None)
-    if str(packet) == "fxvae.draw":  # It stands for the op that it names.
-        return str(node.args[0]).rpartition(".")[0]
+    if str(packet) in ("fxvae.draw", "fxvae.on_caller"):  # These stand for the op that they name.
+        return ".".join(str(node.args[0]).split(".")[:2])
     return str(packet or getattr(node.target, "__name__", node.target))
 
 

@@ -69,7 +69,8 @@ def given_proxies(plan: Plan, builder: GraphBuilder, rank: int = 0) -> dict[Buff
 
 def info_for(step: Step) -> NodeInfo:
     """The record of the nodes that are written for a step."""
-    return NodeInfo(source=info_of(step.node).source, origin=step.node.name)
+    info = info_of(step.node)
+    return NodeInfo(source=info.source, local=info.local, origin=step.node.name)
 
 
 class Scope:

@@ -6,7 +6,7 @@ and the check that all ranks agree on it follow from that declaration.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -18,6 +18,8 @@ from fxvae.support.messages import choices_hint
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
+
+    from fxvae.support.group_info import GroupSource
 
 
 class Declaration(NamedTuple):
@@ -49,7 +51,10 @@ class Options:
     """Validated options, in which ``"auto"`` may be None. docs/usage.md says what each means."""
 
     grid: Grid | None = _option(None, takes.GRID, "How the ranks are arranged. Default: auto.")
-    group: ProcessGroup | DeviceMesh | None = _option(None, takes.GROUP, per_rank=True)
+    group: ProcessGroup | DeviceMesh | GroupSource | None = _option(
+        None, takes.GROUP, per_rank=True
+    )
+    devices: str | tuple[Any, ...] | None = _option(None, takes.DEVICES, per_rank=True)
     compiler: str | Callable[..., Any] = _option(
         "auto", _COMPILER, "What runs each rank's graph.", per_rank=True
     )
@@ -90,18 +95,30 @@ class Options:
     state: str = _choice("whole", "sharded", help="How tensors cross a graph break, or a call.")
 
     @staticmethod
-    def parse(given: Mapping[str, Any] | None) -> Options:
-        """Validate what a user passed."""
+    def parse(given: Mapping[str, Any] | None, controllers: Collection[str] = ()) -> Options:
+        """Validate what a user passed.
+
+        ``controllers`` names the ways to call alone that apply: ``"devices"`` and ``"leader"``.
+        """
         given = given or {}
         for name in given:
             if name not in OPTIONS:
                 raise OptionError(f"Unknown option {name!r}.{choices_hint(name, OPTIONS)}")
         options = Options(**{name: OPTIONS[name].parser(name, x) for name, x in given.items()})
-        if options.inputs == "leader":  # parallelize takes it out, and leads ranks that check.
+        if options.devices and "devices" not in controllers:
+            raise OptionError("devices is an option of parallelize and of torch.compile alone.")
+        if options.inputs == "leader" and "leader" not in controllers:
             raise OptionError(
                 'inputs="leader" needs fxvae.parallelize(vae, inputs="leader"), whose handle the '
                 'other ranks serve. Here all ranks call: "broadcast" gives each the same input.'
             )
+        if options.devices and (options.group or given.get("inputs", "leader") != "leader"):
+            raise OptionError(
+                "With devices, fxvae starts ranks of its own, and this process leads them. Leave "
+                "out the options inputs and group."
+            )
+        if options.has_controller and options.output == "local":
+            raise OptionError('With a leader, output="local" would lose the shards of the others.')
         return options
 
     @staticmethod
@@ -110,6 +127,11 @@ class Options:
         options = Options.parse(given)
         options.check_grid(world_size)
         return options
+
+    @property
+    def has_controller(self) -> bool:
+        """Whether one process is to call alone."""
+        return bool(self.devices) or self.inputs == "leader"
 
     def plain(self, *names: str) -> dict[str, Any]:
         """Return some options as :meth:`parse` takes them. By default, those that ranks share."""

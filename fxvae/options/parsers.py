@@ -81,6 +81,14 @@ def _group(value: Any) -> Any:
     return value
 
 
+def _devices(value: Any) -> str | tuple[Any, ...] | None:
+    if value is None or isinstance(value, str):
+        _require(value in (None, "all"))
+        return value
+    _require(bool(devices := tuple(value)))
+    return devices
+
+
 def _mode(value: Any) -> str:
     if value in (None, "default"):
         return "default"
@@ -162,6 +170,7 @@ def _hardware(value: Any) -> str | dict[str, float]:
 
 GRID = Parser(_grid, '"auto", or two positive integers (rows, cols)')
 GROUP = Parser(_group, "a ProcessGroup or a DeviceMesh")
+DEVICES = Parser(_devices, '"all", or a list such as ["cuda:0", "cuda:1"]')
 MODE = Parser(_mode)
 SETTINGS = Parser(_settings, "a dict")
 SWITCH = Parser(_switch, "True or False")

@@ -10,8 +10,10 @@ import torch
 
 from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
+from fxvae.ir.caller_op import on_caller
 from fxvae.ir.gradients import has_custom_backward
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Rewrite
 from fxvae.ir.provenance import describe
 from fxvae.partition.context import RuleContext
@@ -46,10 +48,25 @@ def run_replicated(op: RuleContext) -> RuleResult:
     but a custom backward may clip or normalise it. So then all ranks take the first one's results.
     The reverse of that exchange adds up the parts there, and no other rank runs that backward.
     """
+    if op.target is on_caller:
+        return _run_on_first_rank(op)
     results = op.run()
     if not has_custom_backward(op.node) or op.builder.grid.size == 1:
         return results
     return cast(RuleResult, map_values(partial(_from_first_rank, op), results))
+
+
+def _run_on_first_rank(op: RuleContext) -> RuleResult:
+    """Have one rank ask the controller to run an op, and pass the results on to all others."""
+    types = info_of(op.node).type
+    layouts = [Layout(type_.shape, op.builder.grid) for type_ in types]
+    made = op.call(
+        tuple(Buffer.holding(x.only_on(0), t) for x, t in zip(layouts, types, strict=True))
+    )
+    return tuple(
+        Value.of(layout, *op.builder.move([buffer], layout.only_on(0), layout.shards))
+        for layout, buffer in zip(layouts, made, strict=True)
+    )
 
 
 def _from_first_rank(op: RuleContext, x: Value) -> Value:

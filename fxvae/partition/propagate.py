@@ -25,8 +25,6 @@ from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, RuleResult, Squeezed, Value
 from fxvae.support.trees import leaves
 
-_CUSTOM_BACKWARD = "a custom backward or a hook gets the gradient of the entire tensor"
-
 
 def propagate(
     program: Program, input_sharding: InputSharding, options: Options, may_overlap: OverlapPolicy
@@ -106,12 +104,17 @@ def _apply_rule(op: RuleContext) -> RuleResult:
     if op.operands and not any(value.type.numel for value in op.operands):
         return op.run()  # All operands are empty, so there is nothing to shard or to reduce.
     if rule is None:
-        is_custom = op.target is with_backward
-        return gather_and_run(op, _CUSTOM_BACKWARD if is_custom else "it has no rule")
+        return gather_and_run(op, _why_no_rule(op))
     try:
         return rule.split(op)
     except Unsplittable as reason:
         return gather_and_run(op, str(reason))
+
+
+def _why_no_rule(op: RuleContext) -> str:
+    if op.target is with_backward:
+        return "a custom backward or a hook gets the gradient of the entire tensor"
+    return "the workers cannot run it" if info_of(op.node).local else "it has no rule"
 
 
 def _step(op: RuleContext, results: list[Value]) -> Step:

@@ -7,17 +7,11 @@ from typing import Any, TypeVar
 
 from fxvae.capture.decompositions import OVERRIDES
 from fxvae.errors import InputError
-from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import op_key, rule
-from fxvae.partition.rules.custom import Local, run_locally
-from fxvae.partition.value import Value
+from fxvae.partition.rules.custom import run_locally
 from fxvae.support._torch.dispatch import OpOverload, OpOverloadPacket, custom_op_overload
-from fxvae.support.trees import map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-#: The rules that users have registered, by the name of their op. Workers get them with the model.
-USER_RULES: dict[str, Callable[..., Any]] = {}
 
 
 def register_rule(op: Any) -> Callable[[F], F]:
@@ -50,19 +44,10 @@ def register_rule(op: Any) -> Callable[[F], F]:
             result = function(*args, **kwargs)
             if result is None:
                 raise InputError(f"The rule for {op} must return fxvae.Local(...) or the result.")
-            return NotImplemented if isinstance(result, Local) else result
+            return result
 
-        def split(call: RuleContext) -> Any:
-            args, kwargs = map_leaves(_on_meta, call.given)
-            return run_locally(call, function(*args, **kwargs))
-
-        USER_RULES[op_key(op)] = function
         OVERRIDES[op_key(op)] = expand
-        rule(op)(split)
+        rule(op)(run_locally)
         return function
 
     return register
-
-
-def _on_meta(argument: Any) -> Any:
-    return argument.type.on("meta").empty() if isinstance(argument, Value) else argument

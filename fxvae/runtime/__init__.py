@@ -1,8 +1,9 @@
-"""Runs plans, on the ranks of a process group or on simulated ranks in one process.
+"""Runs plans: on the ranks of a process group, on a controller's workers, or on simulated ranks.
 
-``compiled_function`` is what Dynamo calls in place of its graph. It passes each call to
-``dispatch``, which has ``sync`` check it against the other ranks, finds its ``executable`` in the
-``plan_cache``, and runs it. ``audit`` and ``observation`` tell the user whether it was split.
+``dispatch`` makes a call. It has ``sync`` check it against the other ranks, looks its
+``executable`` up in the ``cache``, has ``loading`` make a missing one, and runs it. ``state`` and
+``chunked`` carry shards from one graph to the next, and ``observation`` tells the user how a call
+was split.
 
-May import ``pipeline`` and the layers below it.
+May import ``report`` and the layers below it.
 """

@@ -16,6 +16,7 @@ from fxvae.chunking.chunks import Chunk
 from fxvae.cost.memory import ClipMemory
 from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram, Role
 from fxvae.driver.plan import plan_graph
+from fxvae.errors import InputError
 from fxvae.geometry.layout import Holding
 from fxvae.ir.digest import digest
 from fxvae.ir.metadata import type_of
@@ -28,9 +29,15 @@ from fxvae.runtime.executable import Executable
 from fxvae.runtime.loading import Loaded, load
 from fxvae.runtime.observation import record
 from fxvae.runtime.sync.groups import find_group
+from fxvae.support._torch.modes import without_function_modes
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets.donation import Donated
 from fxvae.targets.weight_cache import checking_weights_once
+
+STATE_LOST = (
+    "An earlier piece failed or was interrupted half way, so the state of this stream is lost. "
+    "Call reset() on every rank, and begin the clip again."
+)
 
 #: How the ranks hold each tensor of the state. None for one that each has in full.
 Holdings = tuple[Holding | None, ...]
@@ -134,6 +141,7 @@ class ChunkedFunction:
         self._options, self._clip, self._report = options, clip, report
         self._dispatcher = Dispatcher[_Sequence](options, weights)
 
+    @without_function_modes()
     def __call__(
         self, chunks: Sequence[Chunk], inputs: Sequence[Tensor], cursor: Cursor
     ) -> Sequence[Tensor]:
@@ -196,6 +204,8 @@ class ChunkedFunction:
         pieces: deque[list[Donated]] = deque()
         results: Sequence[Tensor] = ()
         start, written = 0, [0] * len(dims)
+        if cursor.identity is None:  # A call that was given up has run on meanwhile.
+            raise InputError(STATE_LOST)
         cursor.identity = None
         with checking_weights_once():
             for step in steps:

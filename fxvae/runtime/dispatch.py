@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.runtime.cache import PLANS, Cache
 from fxvae.runtime.executable import Executable, with_receive_buffers
+from fxvae.runtime.loading import ControlledGroup
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.call_order import CallTracker
 from fxvae.runtime.sync.checks import CallChecks
@@ -106,8 +107,10 @@ class Dispatcher(Generic[E]):
         key = group, key
         if group.process_group is None or group.size == 1:
             refuse_tangents(inputs)
-            known = self._cache.get(key) or self._add(key, _built(build, inputs), {})
-            executable = known.executable
+            find = partial(self._find, key, build)
+            if isinstance(group, ControlledGroup):
+                return Outcome(*group.call(find, inputs))
+            executable = find(inputs)
             with torch.no_grad(), without_autocast():
                 return Outcome(executable, executable.run(*inputs), 0)
 
@@ -133,6 +136,11 @@ class Dispatcher(Generic[E]):
                 # Last, so as to know of every call that has begun meanwhile.
                 checks.check_request(values, tracker.origin())
             return Outcome(entry.executable, outputs, sync.last.number if sync.last else 0)
+
+    def _find(
+        self, key: Hashable, build: Callable[[Sequence[Tensor]], E], inputs: Sequence[Any]
+    ) -> E:
+        return (self._cache.get(key) or self._add(key, _built(build, inputs), {})).executable
 
     def _add(
         self, key: Hashable, executable: E, unread: dict[int, Unread | None]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +26,8 @@ from fxvae.runtime.sync.groups import require_backend
 from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.support.group_info import GroupInfo
 
+E = TypeVar("E", bound=Executable)
+
 #: Each is called on a group's first rank with every plan that is about to be compiled.
 plan_listeners: set[Callable[[PartitionedProgram], None]] = set()
 
@@ -41,8 +45,32 @@ class Loaded(Executable):
         return GraphFacts.of(self.planned)
 
 
+class ControlledGroup(GroupInfo, ABC):
+    """Ranks that make no calls of their own, and run what this process gives them.
+
+    It has no process group to agree over, and this process gets the results of the first rank.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @abstractmethod
+    def load(self, graph: CapturedGraph, inputs: Sequence[Tensor]) -> Loaded:
+        """Make a graph ready on all ranks. It is called from inside :meth:`call`."""
+
+    @abstractmethod
+    def call(
+        self, find: Callable[[Sequence[Any]], E], inputs: Sequence[Any]
+    ) -> tuple[E, Sequence[Tensor], int]:
+        """Run ``find(inputs)``. Return it, its outputs, and a number that is this call's alone."""
+
+    def check_state(self) -> None:
+        """Raise if the ranks no longer hold the shards that earlier calls have left there."""
+
+
 def load(graph: CapturedGraph, group: GroupInfo, inputs: Sequence[Tensor]) -> Loaded:
     """Plan a graph, and compile it for a call like this one. Donated inputs may be left out."""
+    if isinstance(group, ControlledGroup):
+        return group.load(graph, inputs)
     return compile_part(plan_aloud(graph, group), group, inputs)
 
 

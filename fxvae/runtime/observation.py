@@ -23,8 +23,6 @@ class Observation:
         self._plans: list[PartitionedProgram] = []
         self._remarks: list[str] = []
         self._ran_outside = False
-        #: Whether each call was split that other ranks ran for this one.
-        self._elsewhere: list[bool] = []
 
     @property
     def was_split(self) -> bool:
@@ -34,12 +32,11 @@ class Observation:
         have run outside any graph.
         """
         graphs = [(is_split(p.plan), unsplit_work(p.plan.program)) for p in self._plans]
-        graphs += [(was_split, 1) for was_split in self._elsewhere]
         return is_mostly_split(graphs) and not self._ran_outside
 
     @property
     def explanation(self) -> Explanation | None:
-        """The plans of the graphs that ran. None if none ran in this process."""
+        """The plans of the graphs that ran. None if none ran."""
         return Explanation(tuple(self._plans), self._remarks) if self._plans else None
 
 
@@ -86,12 +83,6 @@ def remark(lines: Sequence[str]) -> None:
     """Add lines to the notes of the explanation."""
     for observation in _open.get():
         observation._remarks += (line for line in lines if line not in observation._remarks)
-
-
-def record_elsewhere(was_split: bool) -> None:
-    """Note a call that only other ranks have run, and whose plans only they have."""
-    for observation in dict.fromkeys(_open.get()):
-        observation._elsewhere.append(was_split)
 
 
 def record_unsplit() -> None:

@@ -27,6 +27,7 @@ from fxvae.errors import GroupError, RankFailedError
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.runtime.cache import Budget, Cache
+from fxvae.runtime.loading import ControlledGroup
 from fxvae.support._torch import frames
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_flatten, tree_unflatten
 from fxvae.support.once import warn_once
@@ -97,11 +98,15 @@ class State:
         return planned.results.finish(inputs, outputs)
 
     def gather(self, x: Tensor, output: str = "all") -> Tensor:
+        if isinstance(self.ranks, ControlledGroup):
+            self.ranks.check_state()
         options = replace(self._options, state="whole", output=output, inputs="trust")
         try:
             gathered: Tensor = self._run(torch.ops.aten.clone.default, (x,), {}, options)
         except GroupError as error:
-            if not isinstance(error, RankFailedError):
+            if not isinstance(error, RankFailedError) and not isinstance(
+                self.ranks, ControlledGroup
+            ):
                 error.args = (
                     f'An eager op needs the whole of a tensor that state="sharded" has left on '
                     f"all ranks, so all must run that op, and not only some.\n{error}",

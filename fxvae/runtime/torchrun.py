@@ -20,7 +20,7 @@ def ensure_group(device: torch.device) -> None:
     if os.environ.get("WORLD_SIZE", "1") in ("", "0", "1") or dist.is_initialized():
         return
     try:
-        dist.init_process_group(_backends(_claim_accelerator(device)))
+        dist.init_process_group(backends_for(_claim_accelerator(device)))
     except (RuntimeError, ValueError) as error:
         raise GroupError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the process group did not start: "
@@ -29,8 +29,9 @@ def ensure_group(device: torch.device) -> None:
     atexit.register(_leave)
 
 
-def _backends(accelerator: str | None) -> str:
-    if accelerator is None:
+def backends_for(accelerator: str | None) -> str:
+    """Return the backends of a process group whose ranks have this type of device."""
+    if accelerator in (None, "cpu"):
         return "cpu:gloo"
     if accelerator == "npu":  # Torchair takes any group with a CPU backend for a CPU group.
         return "hccl"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
+import torch
 from torch import Tensor
 
 from fxvae.errors import InputError
@@ -19,3 +20,8 @@ def bytes_of(x: Tensor) -> memoryview:
     array = (ctypes.c_char * x.nbytes).from_address(x.data_ptr())
     vars(array)["tensor"] = x
     return memoryview(array).cast("B")
+
+
+def tensor_of(data: bytes) -> Tensor:
+    """Return a copy of some bytes as a tensor on the CPU."""
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -20,3 +21,10 @@ class GroupInfo:
     def name(self) -> str:
         """How functional collectives refer to the group."""
         return self.process_group.group_name if self.process_group else ""
+
+
+class GroupSource(ABC):
+    """Stands in the option ``group`` for ranks that may be replaced between two calls."""
+
+    @abstractmethod
+    def current(self) -> GroupInfo: ...

@@ -1,10 +1,13 @@
-"""One rank, the leader, makes the calls, and the others follow.
+"""One process, the controller, runs the model's Python. Workers run the programs that it captures.
 
-    caller's threads → leader's queue → ``team`` ═ a ``link`` to each ═ ``follower`` → ``part``
+    controller → session → channel ═ a link to each ═ worker
 
-The leader takes one request at a time. It first sends what has changed on its model (``mirror``),
-then the arguments (``wire``) and the modes of the calling thread (``modes``). Each rank then makes
-the same split call, on a process group of their own (``group``), and replies.
+The ``controller`` keeps a ``pool`` of workers: ``processes`` that it has started, or the other
+ranks of a job, which it meets in a ``rendezvous``. A ``session`` gives them programs (``wire``) and
+``weights``, and runs those. Requests and replies go over the links, and tensors over process groups
+of their own (``group``). ``custom_ops`` gives the workers an op of the user's, and ``caller_ops``
+keeps any other op in the controller. The ``queue`` orders the calls of several threads.
 
-The followers are ranks of a job (``meeting``), or processes that the leader starts (``workers``).
+The user docs call a controller under torchrun the leader, and its workers followers.
+May import ``runtime`` and the layers below it.
 """

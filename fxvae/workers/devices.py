@@ -1,8 +1,7 @@
-"""Reads the argument ``devices`` of ``parallelize``."""
+"""Reads the option ``devices``."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,16 +15,7 @@ _KINDS = ("cpu", "cuda", "npu")
 
 def chosen_devices(given: Any, home: torch.device) -> list[torch.device]:
     """Return a device for each rank. The first is this process's: ``home``, if that is listed."""
-    if isinstance(given, str) and given == "all":
-        devices = _accelerators()
-    elif isinstance(given, Iterable) and not isinstance(given, str):
-        devices = list(map(_device, given))
-    else:
-        devices = []
-    if not devices:
-        raise OptionError(
-            f'devices={given!r} is not valid. Pass "all", or a list such as ["cuda:0", "cuda:1"].'
-        )
+    devices = _accelerators() if given == "all" else list(map(_device, given))
     if len({device.type for device in devices}) > 1:
         raise OptionError(f"devices={given!r} mixes types of device. All must be of one type.")
     if devices[0].type != "cpu" and len(set(devices)) < len(devices):

@@ -1,4 +1,4 @@
-"""A connection between the leader and one follower, which carries JSON and tensors."""
+"""A connection between the controller and one worker, which carries JSON and small tensors."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from fxvae.support.buffers import bytes_of
 
+#: The most seconds between two ticks of a listener.
+TICK = 0.2
 _LENGTH = struct.Struct("!Q")
 
 
@@ -32,22 +34,8 @@ class Link:
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(timeout)
-        self._connection, self._sending = connection, threading.Lock()
-        self._reader: threading.Thread | None = None
+        self.connection, self._sending = connection, threading.Lock()
         _open.add(connection)
-
-    def listen(self, deliver: Callable[[Message | None], None]) -> None:
-        """Pass each message to ``deliver``, from a thread, and then None as the link ends."""
-
-        def read() -> None:
-            with suppress(OSError, ValueError), selectors.DefaultSelector() as selector:
-                selector.register(self._connection, selectors.EVENT_READ)
-                while selector.select():
-                    deliver(self._receive())
-            deliver(None)
-
-        self._reader = threading.Thread(target=read, name="fxvae-link", daemon=True)
-        self._reader.start()
 
     def send(self, header: Mapping[str, Any], tensors: Sequence[Tensor] = ()) -> None:
         """Send a message. If that fails the link ends, which both listeners then hear of."""
@@ -57,40 +45,68 @@ class Link:
         text = json.dumps([header, types]).encode()
         with self._sending:
             try:
-                self._connection.sendall(_LENGTH.pack(len(text)) + text)
+                self.connection.sendall(_LENGTH.pack(len(text)) + text)
                 for buffer in buffers:
-                    self._connection.sendall(buffer)
+                    self.connection.sendall(buffer)
             except OSError:
-                self._shut_down()
+                self.end()
 
-    def close(self) -> None:
-        self._shut_down()
-        if self._reader and self._reader is not threading.current_thread():
-            self._reader.join(self._connection.gettimeout())
-        self._connection.close()
-
-    def _shut_down(self) -> None:
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-
-    def _receive(self) -> Message:
-        self._fill(memoryview(length := bytearray(_LENGTH.size)))
-        self._fill(memoryview(text := bytearray(*_LENGTH.unpack(length))))
-        header, types = json.loads(text)
-        tensors = [torch.empty(shape, dtype=getattr(torch, t), device="cpu") for t, shape in types]
-        for tensor in tensors:
-            self._fill(bytes_of(tensor))
+    def receive(self) -> Message | None:
+        """Return the next message, or None if the link has ended."""
+        try:
+            self._fill(memoryview(length := bytearray(_LENGTH.size)))
+            self._fill(memoryview(text := bytearray(*_LENGTH.unpack(length))))
+            header, types = json.loads(text)
+            tensors = [torch.empty(n, dtype=getattr(torch, t), device="cpu") for t, n in types]
+            for tensor in tensors:
+                self._fill(bytes_of(tensor))
+        except (OSError, ValueError):
+            return None
         return Message(header, tensors)
+
+    def end(self) -> None:
+        """End the link for both sides. Its listener then closes the socket."""
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def _fill(self, buffer: memoryview) -> None:
         while buffer:
-            if not (count := self._connection.recv_into(buffer)):
+            if not (count := self.connection.recv_into(buffer)):
                 raise ConnectionResetError
             buffer = buffer[count:]
 
 
+def listen(
+    links: Mapping[int, Link],
+    hear: Callable[[int, Message | None], None],
+    tick: Callable[[], None],
+) -> threading.Thread:
+    """Start a thread that passes on each rank's messages, and None as its link ends.
+
+    It also calls ``tick`` a few times a second. It ends with the last link.
+    """
+
+    def read() -> None:
+        with selectors.DefaultSelector() as selector:
+            for rank, link in links.items():
+                selector.register(link.connection, selectors.EVENT_READ, rank)
+            while selector.get_map():
+                for key, _ in selector.select(TICK):
+                    link = links[key.data]
+                    if (message := link.receive()) is None:
+                        selector.unregister(link.connection)
+                        link.connection.close()
+                    hear(key.data, message)
+                    del message  # It holds tensors, and the next may be long in coming.
+                tick()
+
+    thread = threading.Thread(target=read, name="fxvae-links", daemon=True)
+    thread.start()
+    return thread
+
+
 def _close_in_child() -> None:
-    """A forked child, such as a data loader's, would keep the link open past its parent's death."""
+    """Close the links in a forked child, which would keep them open past its parent's death."""
     for connection in list(_open):
         connection.close()
 

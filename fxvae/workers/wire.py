@@ -1,234 +1,124 @@
-"""Turns Python values into JSON and back. Nothing that is unpacked runs code of the sender's.
+"""Turns a program into JSON and back. Nothing that is decoded runs code of the sender's.
 
 A number, a string, a truth value or None stands for itself. Any other value is a list that starts
-with its kind, such as ``["tuple", 1, 2]``. Tensors, and whatever else JSON cannot hold, are
-*leaves*: ``["leaf", 0]`` is the first of a list that travels beside the JSON.
+with its kind, such as ``["tuple", 1, 2]``. A graph can call only ops that the receiver has.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import importlib
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from enum import Enum
-from types import SimpleNamespace
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from fxvae.errors import InputError
+from fxvae.capture.mutation import OnCopies
+from fxvae.geometry.grid import Grid
+from fxvae.geometry.indices import Indices
+from fxvae.geometry.layout import DimSharding, Holding, Layout
+from fxvae.ir.builder import add_node
+from fxvae.ir.local import Local
+from fxvae.ir.metadata import NodeInfo, info_of
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
+from fxvae.partition.registry import rule
+from fxvae.partition.rules.custom import local_ops, run_locally
+from fxvae.support._torch.dispatch import OpOverload
+from fxvae.workers.group import Dense
 
 _SCALARS = (type(None), bool, int, float, str)
-_SEQUENCES = {"list": list, "tuple": tuple, "Size": torch.Size}
-_SPANS = {"slice": slice, "range": range}
-#: A class with one of these makes blank instances, whose attributes and items can then be set.
-_BLANK = (object.__new__, dict.__new__, OrderedDict.__new__, SimpleNamespace.__new__)
-_DEEPEST = 12
+_COLLECTIONS = (list, tuple, frozenset)
+_RECORDS = (TensorType, Dense, Holding, Layout, DimSharding, Indices, Local, OnCopies)
+_CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Grid, range, complex)}
+#: The parts of a node's record that planning reads. Only the controller reports on its source.
+_INFO = ("type", "reads_channels_last", "local", "owner", "replicated", "is_donated")
+_PROGRAM = ("activations", "mutated", "dim_orders", "held", "kept", "donated")
 
 
-class Packer:
-    """Packs values, and collects their leaves.
-
-    Dataclasses, dicts and namespaces are taken apart. Other objects are leaves, unless
-    ``takes_objects``: a model's settings may refer to a whole pipeline, but a result does not.
-    """
-
-    def __init__(self, takes_objects: bool) -> None:
-        self.leaves: list[Any] = []
-        self._places: dict[int, int] = {}
-        self._takes_objects = takes_objects
-
-    def pack(self, value: Any, depth: int = _DEEPEST) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if depth and (packed := self._taken_apart(value, depth - 1)):
-            return packed
-        if id(value) not in self._places:
-            self._places[id(value)] = len(self.leaves)
-            self.leaves.append(value)
-        return ["leaf", self._places[id(value)]]
-
-    def _taken_apart(self, value: Any, depth: int) -> list[Any] | None:
-        kind = type(value)
-        if kind in _SEQUENCES.values():
-            return [kind.__name__, *(self.pack(item, depth) for item in value)]
-        if kind in _SPANS.values():
-            ends = value.start, value.stop, value.step
-            return [kind.__name__, *(self.pack(end, depth) for end in ends)]
-        if isinstance(value, np.bool_ | np.integer | np.floating):
-            return ["number", value.item()]
-        if isinstance(value, torch.dtype | torch.memory_format):
+def encode(value: Any) -> Any:
+    """Return the JSON form of a value, or raise ``TypeError``. A node goes by its name."""
+    if type(value) in _SCALARS:
+        return value
+    if value is operator.getitem:
+        return ["getitem"]
+    match value:
+        case fx.Node():
+            return ["node", value.name]
+        case OpOverload():
+            return ["op", str(value)]
+        case torch.dtype() | torch.memory_format() | torch.layout():
             return ["torch", str(value).removeprefix("torch.")]
-        if isinstance(value, torch.device):
+        case torch.device():
             return ["device", value.type]
-        if isinstance(value, Enum):
-            return ["enum", _name_of(kind), value.name]
-        if isinstance(value, tuple) and hasattr(kind, "_make"):
-            return ["fields", _name_of(kind), *(self.pack(item, depth) for item in value)]
-        if kind.__new__ not in _BLANK or callable(value):
-            return None
-        is_record = isinstance(value, dict | SimpleNamespace) or dataclasses.is_dataclass(value)
-        if not (is_record or (self._takes_objects and hasattr(value, "__dict__"))):
-            return None
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        attributes = getattr(value, "__dict__", None) or {
-            field.name: getattr(value, field.name) for field in fields
-        }
-        items = value.items() if isinstance(value, dict) else ()
-        return [
-            "object",
-            _name_of(kind),
-            {name: self.pack(each, depth) for name, each in attributes.items()},
-            [[self.pack(key, depth), self.pack(each, depth)] for key, each in items],
-        ]
+        case Mapping():
+            return ["dict", *map(encode, value.items())]
+        case Grid():
+            return ["Grid", *value]
+        case range():
+            return ["range", value.start, value.stop, value.step]
+        case complex():
+            return ["complex", value.real, value.imag]
+    if isinstance(value, _RECORDS):
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+        return [type(value).__name__, *map(encode, fields)]
+    for kind in _COLLECTIONS:
+        if isinstance(value, kind):
+            return [kind.__name__, *map(encode, value)]
+    raise TypeError(f"A {type(value).__name__} is not plain data.")
 
 
-def unpack(packed: Any, leaves: Sequence[Any], device: torch.device) -> Any:
-    """Undo :meth:`Packer.pack`. ``device`` stands in for the sender's own of that type."""
-
-    def each(items: Sequence[Any]) -> list[Any]:
-        return [unpack(item, leaves, device) for item in items]
-
-    match packed:
-        case ["leaf", place]:
-            return leaves[place]
-        case ["number", value]:
-            return value
-        case ["torch", name]:
+def decode(encoded: Any, device: torch.device, nodes: Mapping[str, fx.Node] | None = None) -> Any:
+    """Undo :func:`encode`. ``device`` stands in for the sender's own of that type."""
+    if not isinstance(encoded, list):
+        return encoded
+    kind, *items = encoded
+    items = [decode(item, device, nodes) for item in items]
+    match kind, items:
+        case "getitem", []:
+            return operator.getitem
+        case "node", [name] if nodes:
+            return nodes[name]
+        case "op", [name]:
+            namespace, packet, overload = name.split(".")
+            return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+        case "torch", [name]:
             return getattr(torch, name)
-        case ["device", kind]:
-            return device if kind == device.type else torch.device(kind)
-        case ["enum", kind, name]:
-            return _class_named(kind)[name]
-        case ["fields", kind, *items]:
-            return _class_named(kind)._make(each(items))
-        case ["object", kind, attributes, items]:
-            named = dict(zip(attributes, each(attributes.values()), strict=True))
-            return _filled(_class_named(kind), named, list(map(each, items)))
-        case ["slice" | "range" as kind, *ends]:
-            return _SPANS[kind](*each(ends))
-        case [kind, *items]:
-            return _SEQUENCES[kind](each(items))
-    return packed
+        case "device", [name]:
+            return device if name == device.type else torch.device(name)
+    if collection := next((each for each in (*_COLLECTIONS, dict) if each.__name__ == kind), None):
+        return collection(items)
+    return _CLASSES[kind](*items)
 
 
-def pack_call(value: Any) -> tuple[dict[str, Any], list[Tensor], list[Any]]:
-    """Pack the arguments or the result of a call. Also return its tensors to send, and leaves."""
-    packer = Packer(takes_objects=True)
-    tree = packer.pack(value)
-    for leaf in packer.leaves:
-        if not isinstance(leaf, torch.Generator) and not is_plain_tensor(leaf):
-            raise InputError(
-                f"A {type(leaf).__name__} cannot travel between the leader and the other ranks. "
-                "Tensors, generators, numbers and strings can, and lists, dicts and plain objects "
-                "of those."
-            )
-    forms = list(map(form_of, packer.leaves))
-    return {"tree": tree, "forms": forms}, list(map(contents_of, packer.leaves)), packer.leaves
+def encode_node(node: fx.Node) -> list[Any]:
+    info = [getattr(info_of(node), name) for name in _INFO]
+    return [node.name, node.op, encode([node.target, node.args, node.kwargs, info])]
 
 
-def unpack_call(packed: Any, tensors: Sequence[Tensor], place: Placement) -> tuple[Any, list[Any]]:
-    """Undo :func:`pack_call`. Return the value, and its leaves."""
-    leaves = [place.leaf(form, x) for form, x in zip(packed["forms"], tensors, strict=True)]
-    return unpack(packed["tree"], leaves, place.ours), leaves
+def encode_program(program: Program) -> tuple[dict[str, Any], list[Tensor]]:
+    """Return the JSON form of a program, and the constants that travel beside it."""
+    names = list(dict.fromkeys(str(x.target) for x in program.graph.find_nodes(op="get_attr")))
+    constants = [program.constants[name] for name in names]
+    encoded = {
+        "nodes": list(map(encode_node, program.graph.nodes)),
+        "constants": encode({name: x.device for name, x in zip(names, constants, strict=True)}),
+        "local": sorted(map(str, local_ops(program))),
+        "fields": encode({name: getattr(program, name) for name in _PROGRAM}),
+    }
+    return encoded, constants
 
 
-def is_plain_tensor(x: Any) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
-
-
-def form_of(leaf: Tensor | torch.Generator) -> dict[str, Any]:
-    """Describe what a leaf's contents leave out. Strides can decide which ops a model runs."""
-    if isinstance(leaf, torch.Generator):
-        return {"device": leaf.device.type}
-    return {"device": leaf.device.type, "shape": list(leaf.shape), "strides": list(leaf.stride())}
-
-
-def contents_of(leaf: Tensor | torch.Generator) -> Tensor:
-    return leaf.get_state() if isinstance(leaf, torch.Generator) else _without_repeats(leaf)
-
-
-def overwrite(leaf: Tensor | torch.Generator, contents: Tensor) -> None:
-    """Undo :func:`contents_of`."""
-    if isinstance(leaf, torch.Generator):
-        leaf.set_state(contents)
-        return
-    with torch.inference_mode(leaf.is_inference()), torch.no_grad():
-        _without_repeats(leaf).copy_(contents)
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """Where the sender keeps its model, and where we keep ours."""
-
-    theirs: str
-    ours: torch.device
-
-    def leaf(self, form: Any, contents: Tensor) -> Any:
-        """Rebuild a leaf. What the sender keeps on the CPU beside an accelerator stays there."""
-        is_generator = "shape" not in form
-        stays = form["device"] == "cpu" and (is_generator or self.theirs not in ("cpu", "meta"))
-        device = torch.device("cpu") if stays else self.ours
-        if is_generator:
-            return torch.Generator(device).set_state(contents)
-        shape, strides = tuple(form["shape"]), tuple(form["strides"])
-        if (contents.shape, contents.stride()) == (shape, strides):
-            return contents.to(device)
-        made = torch.empty_strided(shape, strides, dtype=contents.dtype, device=device)
-        overwrite(made, contents)
-        return made
-
-
-def _without_repeats(x: Tensor) -> Tensor:
-    return x.detach()[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
-
-
-def _filled(kind: Any, attributes: dict[str, Any], items: Sequence[Sequence[Any]]) -> Any:
-    """Build an object past its own methods, which may validate, convert or forbid."""
-    if kind.__new__ not in _BLANK:
-        raise InputError(f"{kind.__name__} is no plain class on this rank.")
-    made = kind.__new__(kind)
-    for key, item in items:
-        (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, item)
-    for name, value in attributes.items():
-        if hasattr(made, "__dict__"):
-            vars(made)[name] = value
-        else:
-            object.__setattr__(made, name, value)
-    return made
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _module_class(name: str) -> Any:
-    module, _, path = name.partition(":")
-    found = importlib.import_module(module)
-    for part in path.split("."):
-        found = getattr(found, part)
-    return found
-
-
-def _class_named(name: str) -> Any:
-    """Find a class. One from a function, or from the leader's notebook, is in no module here."""
-    with suppress(ImportError, AttributeError):
-        if isinstance(found := _module_class(name), type):
-            return found
-    *_, newest = None, *(kind for kind in _subclasses(object) if _name_of(kind) == name)
-    if newest is None:
-        raise InputError(
-            f"This rank has no class {name}. Define it in a module that it can import."
-        )
-    return newest
-
-
-def _subclasses(kind: type) -> Iterator[type]:
-    direct: list[type] = type.__subclasses__(kind)
-    for subclass in direct:
-        yield subclass
-        yield from _subclasses(subclass)
+def decode_program(encoded: Any, constants: Sequence[Tensor], device: torch.device) -> Program:
+    """Undo :func:`encode_program`, and register the rule of each op that is declared local."""
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+    for name, kind, rest in encoded["nodes"]:
+        target, args, kwargs, fields = decode(rest, device, nodes)
+        info = NodeInfo(**dict(zip(_INFO, fields, strict=True)))
+        nodes[name] = add_node(graph, kind, target, args, kwargs, info)
+    for name in encoded["local"]:
+        rule(name)(run_locally)
+    placed = zip(decode(encoded["constants"], device).items(), constants, strict=True)
+    tensors = {name: x.to(where) for (name, where), x in placed}
+    return Program(graph, tensors, **decode(encoded["fields"], device))

@@ -1,63 +1,281 @@
-"""A follower that gets its model from the process that started it."""
+"""A worker's loop: it loads and runs the controller's programs, and replies to each request."""
 
 from __future__ import annotations
 
-import socket
+import queue
+import time
 import warnings
-from collections.abc import Sequence
-from datetime import timedelta
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxvae.errors import FxvaeWarning
-from fxvae.support.loopback import store_in
-from fxvae.targets import require_device
-from fxvae.workers.follower import Follower
-from fxvae.workers.group import LONGEST_START, Seat
-from fxvae.workers.link import Link, Message
-from fxvae.workers.shipping import unpackaged
+from fxvae.driver.partitioned import CapturedGraph
+from fxvae.driver.plan import plan_graph
+from fxvae.errors import FxvaeWarning, MismatchError, MissingRankError
+from fxvae.ir.digest import plan_digest
+from fxvae.ir.fingerprint import hashing_weights_once, weight_fingerprints
+from fxvae.options import Options
+from fxvae.runtime.loading import Loaded, compile_part
+from fxvae.runtime.observation import Observation, observing, record
+from fxvae.runtime.rng import Generators
+from fxvae.runtime.sync.devices import identity_of
+from fxvae.runtime.sync.failures import failure_of, rank_failure
+from fxvae.runtime.sync.recovery import is_lost_connection
+from fxvae.runtime.sync.store_exchange import LONGEST_COMPILE
+from fxvae.targets.donation import Donated
+from fxvae.workers import custom_ops
+from fxvae.workers.caller_ops import ask_controller
+from fxvae.workers.group import Dense, Groups, Rendezvous
+from fxvae.workers.link import TICK, Link, Message, listen
+from fxvae.workers.switches import switched
+from fxvae.workers.wire import decode, decode_program
+
+#: These may take longer than ``timeout``, as they wait for no other rank.
+_SLOW = ("define", "offer", "load")
 
 
-class _Worker(Follower):
-    def __init__(self, link: Link, seat: Seat, device: torch.device) -> None:
-        self._own_device = device
-        super().__init__(link, seat, None, (), {})
-
-    def _on_model(self, header: Any, tensors: Sequence[Tensor]) -> Message:
-        self._leave_group()
-        self._vae = None  # Before the new one is loaded, so that there are never two.
-        self._vae, self._options = unpackaged(tensors[0], header["device"], self._own_device)
-        self._methods = header["methods"]
-        return Message({})
-
-    def _device(self) -> torch.device:
-        return self._own_device
+class _Weight(NamedTuple):
+    tensor: Tensor
+    fingerprint: str
+    #: Whether it belongs to this process's own model, and so might be changed there.
+    is_borrowed: bool
 
 
-def work(
-    link: int,
-    folder: str,
-    backends: str,
-    ranks: Sequence[int],
-    rank: int,
-    device: str,
-    threads: int,
-    timeout: float,
-) -> None:
-    """Serve the parent, through the socket whose file descriptor is ``link``.
+class _Program(NamedTuple):
+    loaded: Loaded
+    #: The inputs that each run broadcasts.
+    data: Mapping[int, Dense]
 
-    ``folder`` holds the store.
+
+class Worker:
+    """Each kind of request has a method ``_on_<kind>``, which returns the header of the reply.
+
+    ``options`` has this rank's compiler. ``own_weights`` gives the tensors that it may use in place
+    of the controller's, where the two are equal.
     """
-    own, patience = torch.device(device), max(timeout, LONGEST_START)
-    torch.set_num_threads(threads)
-    if own.type != "cpu":
-        require_device(own.type)
-        torch.accelerator.set_device_index(own.index)
-    if rank != ranks[0]:  # One rank's warnings are enough.
-        warnings.simplefilter("ignore", FxvaeWarning)
-    connection = socket.socket(fileno=link)
-    connection.set_inheritable(False)
-    store = store_in(folder, timedelta(seconds=patience))
-    _Worker(Link(connection, patience), Seat(store, backends, ranks, rank, timeout), own).serve()
+
+    def __init__(
+        self,
+        link: Link,
+        rendezvous: Rendezvous,
+        options: Options,
+        own_weights: Callable[[], Iterable[Tensor]] = tuple,
+    ) -> None:
+        self._link, self._rendezvous = link, rendezvous
+        self._options, self._own_weights = options, own_weights
+        self._device = torch.device("cpu")
+        self._groups: Groups | None = None
+        #: Programs, weights and shards, by the number of the controller's handle.
+        self._held: dict[int, Any] = {}
+        #: The last run's outputs, until the controller has fetched them.
+        self._outputs: Sequence[Tensor] = ()
+        #: The controller's call that is being served, and the weights that are hashed for it.
+        self._call, self._hashes = None, dict[int, tuple[Tensor, str]]()
+        #: The plans of this call so far, and of the last one that ran any.
+        self._seen = self.last = Observation()
+        self._requests = queue.SimpleQueue[Message | None]()
+        self._answers = queue.SimpleQueue[Message | None]()
+        #: The request that is being served and since when, and what the last sign has told.
+        self._serving: tuple[str, float] | None = None
+        self._signed_at, self._collectives = 0.0, 0
+        self._is_closed = False
+        self._reader = listen({rendezvous.ranks[0]: link}, self._hear, self._sign)
+
+    def serve(self) -> None:
+        """Answer requests until the controller says goodbye or dies."""
+        if self._is_closed:
+            return
+        token = ask_controller.set(self._ask_controller)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                while (request := self._requests.get()) and request.header["kind"] != "goodbye":
+                    self._answer(*request)
+            if request is None and not self._is_closed:
+                message = f"The leader has died, so rank {self._rendezvous.rank} stops serving."
+                warnings.warn(message, FxvaeWarning, stacklevel=3)
+        finally:
+            ask_controller.reset(token)
+            self.close()
+            self._leave()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._link.end()
+        self._reader.join(self._rendezvous.timeout)
+
+    # The link's thread calls these.
+
+    def _hear(self, _: int, message: Message | None) -> None:
+        kind = message.header["kind"] if message else None
+        if kind in (None, "abort") and (groups := self._groups):
+            groups.abort()
+        if kind in (None, "abort", "op"):
+            self._answers.put(message if kind == "op" else None)
+        if kind != "op":
+            self._requests.put(message)
+
+    def _sign(self) -> None:
+        """Tell the controller that this worker is alive, and whether it has made progress."""
+        serving, groups, now = self._serving, self._groups, time.monotonic()
+        if serving and now - self._signed_at >= TICK:
+            before, self._collectives = self._collectives, groups.collectives if groups else 0
+            is_slow = serving[0] in _SLOW and now - serving[1] < LONGEST_COMPILE
+            self._link.send(
+                {"kind": "sign", "has_progressed": is_slow or before != self._collectives}
+            )
+            self._signed_at = now
+
+    # The serving thread calls the rest.
+
+    def _answer(self, header: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
+        kind = header["kind"]
+        if kind == "abort":
+            return self._leave()
+        # A request may be the last to read what it frees.
+        inputs = [self._held.get(number) for number in header.get("inputs", ())]
+        for number in header["free"]:
+            self._held.pop(number, None)
+        if header.get("call") != self._call:
+            self._call, self._hashes, self._outputs = header.get("call"), {}, ()
+            self._seen = Observation()
+        if kind == "free":
+            return None
+        self._serving = kind, time.monotonic()
+        try:
+            with switched(header.get("switches", {})), hashing_weights_once(self._hashes):
+                reply = getattr(self, f"_on_{kind}")(header, tensors, inputs) or {}
+        except Exception as error:
+            is_lost = self._groups.is_lost if self._groups else kind == "join"
+            reply = {**failure_of(error), "is_lost": is_lost, "is_echo": is_lost_connection(error)}
+        self._serving = None
+        return self._link.send({**reply, "kind": "reply", "number": header["number"]})
+
+    def _on_ready(self, header: Any, tensors: Sequence[Tensor], _: Any) -> Any:
+        self._leave()
+        self._device = self._device_of_type(header["device"])
+        torch.get_device_module(self._device).set_device(self._device)
+        return {"identity": identity_of(self._device)}
+
+    def _on_join(self, header: Any, *_: Any) -> None:
+        self._groups = Groups(self._rendezvous, header["name"], self._device)
+
+    def _on_define(self, header: Any, tensors: Sequence[Tensor], _: Any) -> None:
+        own, _ = custom_ops.describe(decode(["op", header["op"]], self._device), self._device.type)
+        if own["digest"] != header["digest"]:
+            raise MismatchError("its kernel, or a setting that it reads, is not the leader's")
+
+    def _on_offer(self, header: Any, *_: Any) -> Any:
+        """Find each weight in this process's own model, or else make room for it."""
+        offered = [(n, decode(form, self._device), found) for n, form, found in header["weights"]]
+        forms = {form for _, form, _ in offered}
+        own = [x.detach() for x in self._own_weights() if x.untyped_storage().nbytes()]
+        own = [x for x in own if Dense.of(x) in forms]
+        keys = zip(map(Dense.of, own), weight_fingerprints(own), strict=True)
+        equal = dict(zip(keys, own, strict=True))
+        for number, form, fingerprint in offered:
+            x = equal.get((form, fingerprint))
+            self._held[number] = _Weight(
+                form.empty() if x is None else x, fingerprint, x is not None
+            )
+        return {
+            "lacking": [number for number, _, _ in offered if not self._held[number].is_borrowed]
+        }
+
+    def _on_weights(self, header: Any, _: Any, inputs: Sequence[_Weight]) -> None:
+        for x, _, is_borrowed in inputs:
+            self._joined.receive("inputs", Dense.of(x), None if is_borrowed else x)
+
+    def _on_load(self, header: Any, constants: Sequence[Tensor], inputs: list[Any]) -> Any:
+        own = self._options.plain("compiler", "compiler_options", "mode", "timeout")
+        options = replace(Options.parse(header["options"]), **own)
+        program = decode_program(header["program"], constants, self._device)
+        group, data = self._joined.computing, decode(header["data"], self._device)
+        planned = plan_graph(CapturedGraph(program, options, role=header["role"]), group.size)
+        self._unpack_weights(inputs, options)
+        examples = [data[i].empty().zero_() if i in data else x for i, x in enumerate(inputs)]
+        self._held[header["handle"]] = _Program(compile_part(planned, group, examples), data)
+        return {"plan": plan_digest(planned.plan)}
+
+    def _on_run(self, header: Any, _: Any, inputs: list[Any]) -> Any:
+        groups, generators = self._joined, Generators(self._device)
+        with groups.in_step():
+            loaded, data = self._held[header["handle"]]
+        for place, form in data.items():
+            inputs[place] = groups.receive("inputs", form)
+        with observing(self._seen):
+            record(loaded.planned)
+        self.last = self._seen
+        with groups.running(loaded), ExitStack() as drawing:
+            self._unpack_weights(inputs, loaded.planned.options)
+            for place in loaded.planned.captured.donated:
+                inputs[place] = Donated(inputs[place])
+            if header["random"]:
+                drawing.enter_context(generators.drawing_from(header["random"]))
+            outputs = list(loaded.run(*inputs))
+            drawn = generators.state() if header["random"] else None
+        for place, number in header["staying"]:
+            self._held[number], outputs[place] = outputs[place], None
+        if not self._rendezvous.controller_computes:
+            self._outputs = outputs
+            groups.wait_for_device()  # The controller's device then never waits for this one.
+        return {"random": drawn}
+
+    def _on_fetch(self, header: Any, *_: Any) -> None:
+        outputs, self._outputs = self._outputs, ()
+        if self._rendezvous.rank == self._rendezvous.computing[0]:
+            for place, form in decode(header["outputs"], self._device).items():
+                self._joined.send("results", outputs[place], form)
+
+    def _unpack_weights(self, inputs: list[Any], options: Options) -> None:
+        """Replace each weight by its tensor. Only one that is borrowed needs to be hashed."""
+        weights = {i: x for i, x in enumerate(inputs) if isinstance(x, _Weight)}
+        borrowed = []
+        for place, weight in weights.items():
+            inputs[place] = weight.tensor
+            if not weight.is_borrowed:
+                self._hashes[id(weight.tensor)] = weight.tensor, weight.fingerprint
+            elif options.weight_cache != "frozen":
+                borrowed.append(weight)
+        if weight_fingerprints([x.tensor for x in borrowed]) != [x.fingerprint for x in borrowed]:
+            with self._joined.in_step():
+                raise MismatchError(
+                    "A weight has changed on this rank, and not on the leader. The next call uses "
+                    "a copy of the leader's."
+                )
+
+    def _ask_controller(self, number: int, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._link.send({"kind": "op", "op": number}, operands)
+        try:
+            answer = self._answers.get(timeout=self._rendezvous.timeout)
+        except queue.Empty:
+            answer = None
+        if answer is None:
+            with self._joined.in_step():
+                raise MissingRankError("The leader has not answered.")
+        if "failure" in answer.header:
+            raise rank_failure([answer.header], answer.header["failure"])
+        return answer.tensors
+
+    def _device_of_type(self, kind: str) -> torch.device:
+        """Return the device of this rank's own model, or else the current one."""
+        devices = (x.device for x in self._own_weights() if x.device.type == kind)
+        return next(devices, None) or torch.empty(0, device=kind).device
+
+    @property
+    def _joined(self) -> Groups:
+        if self._groups is None:
+            raise MissingRankError("This rank has left the process group.")
+        return self._groups
+
+    def _leave(self) -> None:
+        """End the session, and free all that it has held."""
+        groups, self._groups = self._groups, None
+        self._held, self._hashes, self._outputs = {}, {}, ()
+        while not self._answers.empty():
+            self._answers.get()
+        if groups:
+            groups.leave()

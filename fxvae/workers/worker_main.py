@@ -15,7 +15,7 @@ def main() -> None:
     settings = json.loads(sys.argv.pop())
     parent, folder = settings.pop("parent"), settings["folder"]
     threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
-    from fxvae.workers.worker import work
+    from fxvae.workers.child import work
 
     work(**settings)
     _end(folder)

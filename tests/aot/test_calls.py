@@ -18,6 +18,7 @@ from tqdm import tqdm
 import fxvae
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
+from fxvae.lower.emit import emit
 from tests.aot.models import Small, assert_exact, latent
 from tests.splitting import run_split
 
@@ -270,7 +271,7 @@ def test_every_kind_of_argument_survives_the_file(tmp_path):
             torch.div(x * 1j, 2).imag + nn.functional.gelu(x, approximate="tanh"),
         )
 
-    write_portable(tmp_path / "a.pt2", run_split(fn, Z, grid=1).partitions[0].emit(0, ""), [])
+    write_portable(tmp_path / "a.pt2", emit(run_split(fn, Z, grid=1).partitions[0].plan, 0, ""), [])
     ours = Portable((tmp_path / "a.pt2").read_bytes()).module("", torch.device)
     for module in (ours, torch.export.load(tmp_path / "a.pt2").module()):
         torch.testing.assert_close(module(Z), fn(Z), rtol=0, atol=0)

@@ -9,6 +9,7 @@ from torch import nn
 
 import fxvae
 from fxvae.cost.work import is_heavy, node_work
+from fxvae.driver.plan import lower_rank
 from fxvae.options import Options
 from tests.measuring import blocking_collectives, peak_bytes
 from tests.ranks import on_ranks
@@ -124,7 +125,7 @@ def test_bands_are_exact_and_repeat_no_work(grid, norm, compiler):
     banded = check_split(model, x, grid=grid, memory_limit=limit, compiler=compiler)
     assert max(banded.plan.peak_memory) <= limit
     assert banded.plan.collectives == free.plan.collectives
-    work = sum(map(node_work, banded.partitions[0].lower(0, "").graph.nodes))
+    work = sum(map(node_work, lower_rank(banded.partitions[0], 0).graph.nodes))
     assert work <= 1.2 * free.plan.work[0]
 
 
@@ -144,7 +145,7 @@ def _meet_the_smallest_limit():
 
 
 def convolutions(outcome):
-    return sum(map(is_heavy, outcome.partitions[0].lower(0, "").graph.nodes))
+    return sum(map(is_heavy, lower_rank(outcome.partitions[0], 0).graph.nodes))
 
 
 def test_frames_run_in_bands_too():

@@ -1,6 +1,8 @@
 """Calls follow every change that eager follows. `tests/fuzz/changes` draws many more."""
 
+import contextlib
 import contextvars
+import functools
 import os
 import types
 from unittest import mock
@@ -17,6 +19,7 @@ from fxvae.frontend.sandbox import Sandbox
 from fxvae.ir import fingerprint
 from tests.frontend.clips import Looping, counting, is_replayed, latents
 from tests.ranks import on_ranks
+from tests.small_models import Causal, Doubling
 
 SETTINGS = types.ModuleType("settings")
 SETTINGS.gain = 1.0
@@ -216,3 +219,17 @@ def resize_after_a_call(options):
     for x in (z, *model.parameters()):
         x.untyped_storage().resize_(0)  # As FSDP does.
         assert x.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize("frames", [2, 9], ids=["traced", "replayed"])
+@torch.no_grad()
+def test_a_function_mode_applies_once(frames):
+    vae, twin, clip = Causal(), Causal(), torch.randn(1, 2, frames, 6, 5)
+    twin.load_state_dict(vae.state_dict())
+    compiled = torch.compile(vae.decode, backend="vae_pp", options={"compiler": "eager"})
+    simulated = functools.partial(fxvae.simulate, vae.decode, world_size=2)
+    fxvae.parallelize(vae, compiler="eager")
+    for mode in (contextlib.nullcontext(), Doubling(), contextlib.nullcontext()):
+        with mode:
+            for decode in (vae.decode, compiled, simulated)[: 3 if frames == 2 else 1]:
+                torch.testing.assert_close(decode(clip), twin.decode(clip))

@@ -105,7 +105,7 @@ def test_bands_give_the_same_values(size, grid, options):
 def test_frames_with_caches():
     outcome = check_split(Causal(8).double().decode, ramp(1, 2, 3, 40, 7), grid=(2, 1))
     assert oversize.may_be_oversize(outcome.partitions[0].plan)
-    assert largest_in(outcome.partitions[0].lower(0, "")) < LOWERED
+    assert largest_in(lower_rank(outcome.partitions[0], 0)) < LOWERED
 
 
 def test_an_op_that_bands_cannot_divide_is_refused():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
+from fxvae.lower.emit import emit
 from tests.small_models import Causal, residual
 from tests.splitting import GRIDS, check_split, ramp, run_split, weight
 
@@ -72,7 +73,7 @@ def test_the_shard_is_convolved_before_the_wait():
     outcome = run_split(
         lambda x: F.conv2d(x.sin(), w, padding=1), ramp(1, 2, 8, 6), grid=2, hide_exchanges=True
     )
-    graph = outcome.partitions[0].emit(0, "").graph
+    graph = emit(outcome.partitions[0].plan, 0, "").graph
     names = [node.name.rstrip("_0123456789") for node in graph.nodes]
     order = [name for name in names if name in ("all_to_all_single", "convolution", "wait_tensor")]
     assert order[:4] == ["all_to_all_single", "convolution", "wait_tensor", "convolution"]

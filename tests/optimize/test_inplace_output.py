@@ -169,7 +169,7 @@ def test_each_byte_travels_once(tail, exchange):
 
 def test_a_part_travels_while_a_layer_of_the_next_one_runs():
     outcome = check_split(frames, ramp(1, 2, 16, 6, 5), grid=(2, 1))
-    ops = [op_name(node) for node in outcome.partitions[0].lower(0, "").graph.nodes]
+    ops = [op_name(node) for node in lower_rank(outcome.partitions[0], 0).graph.nodes]
     flights = re.findall(r"all_gather_into_tensor (.*?)wait_tensor", " ".join(ops))
     assert ["aten.convolution" in each for each in flights] == [True] * 15 + [False]
 

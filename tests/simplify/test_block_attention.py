@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import fxvae
 from fxvae.cli.models.presets import PRESETS
+from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import type_of
 from fxvae.ir.plan import Rewrite
 from fxvae.simplify import blocks, constants
@@ -80,7 +81,7 @@ def test_frames_too_small_to_fill_a_device_share_a_call(make_mask, queries, grid
     assert len(outcome.nodes("attention")) == calls
     assert outcome.plan.work_share <= 1.25
     assert outcome.plan.bytes_received == pytest.approx(apart.plan.bytes_received, abs=256)
-    graph = outcome.partitions[0].lower(0, "").graph
+    graph = lower_rank(outcome.partitions[0], 0).graph
     attention = torch.ops.aten.scaled_dot_product_attention.default
     for node in graph.find_nodes(op="call_function", target=attention):
         query, key, _, mask = (type_of(x).shape for x in node.args)

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import sys
 import time
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+import fxvae
 from tests.splitting import relative_error
 
 
@@ -21,19 +23,23 @@ class Look:
     crop: slice
 
 
-@torch.compiler.disable
-def misbehave(how, rank):
-    """Eager code in the middle of a call, which goes wrong on one rank."""
-    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("TEST_RANK", 1))) != rank:
-        return
-    if how == "die":
-        os._exit(3)
-    if how == "memory":
-        raise torch.OutOfMemoryError("no room")
-    if isinstance(how, float):
-        time.sleep(how)
-    else:
-        raise KeyError("no such thing")
+@torch.library.custom_op("fxvae_tests::misbehave", mutates_args=())
+def misbehave(x: torch.Tensor, how: str, rank: int) -> torch.Tensor:
+    """Copy a shard. On one rank, go wrong first."""
+    is_child = "worker_main" in sys.argv[0]
+    if rank == (dist.get_rank() if dist.is_initialized() else int(is_child)):
+        if how == "die":
+            os._exit(3)
+        if how == "memory":
+            raise torch.OutOfMemoryError("no room")
+        if how == "raise":
+            raise KeyError("no such thing")
+        time.sleep(float(how))
+    return x.clone()
+
+
+misbehave.register_fake(lambda x, how, rank: torch.empty_like(x))
+fxvae.register_rule(misbehave)(lambda x, how, rank: fxvae.Local())
 
 
 class Vae(nn.Module):
@@ -73,9 +79,7 @@ class Vae(nn.Module):
         return "end"
 
     def failing(self, z, how, rank):
-        x = self.up(z)
-        misbehave(how, rank)
-        return self.out(x)
+        return self.out(misbehave(self.up(z), str(how), rank))
 
     def in_place(self, z):
         return self.up(z.mul_(2))

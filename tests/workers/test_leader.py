@@ -4,7 +4,9 @@ import copy
 import os
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.targets import schedule as schedule_target
+from fxvae.workers.group import Groups
 from tests.ranks import on_ranks
 from tests.small_models import Causal
 from tests.smallest import SMALLEST
@@ -73,8 +76,7 @@ def changing_the_model(vae, handle):
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         assert_decodes(vae, z)
     hook = vae.up.register_forward_hook(lambda *args: args[-1] * 2)
-    with pytest.raises(fxvae.FxvaeError, match=r"model\.up\._forward_hooks .* on every rank"):
-        vae.decode(z)
+    assert_decodes(vae, z)
     hook.remove()
     assert_decodes(vae, z)
 
@@ -106,15 +108,14 @@ def calling_in_every_way(vae, handle):
         drawn = [model.noisy(z), model.noisy(z), model.noisy(z, generator), model.in_place(written)]
         found.append([*drawn, written, torch.rand(3), torch.rand(3, generator=generator)])
     torch.testing.assert_close(*found)
-    with pytest.raises(fxvae.InputError, match="A function cannot travel"):
-        vae.decode(z, lambda: None)
+    check("decode", z, types.SimpleNamespace(gain=3, crop=slice(2), unused=threading.Lock()))
     with torch.enable_grad():
         picture = vae.decode(z).sample.clamp_(0, 1)
         with pytest.raises(fxvae.FxvaeError, match="record no gradients"):
             picture.sum().backward()
 
 
-def failing_on_each_rank(vae, handle):
+def failing_on_each_rank(vae, handle, leader_computes):
     z, start = latent(), time.monotonic()
     with pytest.raises(fxvae.RankFailedError, match=r"^Rank 2 failed: KeyError: 'no such thing'$"):
         vae.failing(z, "raise", 2)
@@ -123,21 +124,23 @@ def failing_on_each_rank(vae, handle):
         vae.failing(z, "memory", 1)
     with pytest.raises(Exception, match="channels"):
         vae.decode(torch.randn(1, 3, 8, 8))
-    if handle.explanation:  # The leader computes.
+    if leader_computes:
         with pytest.raises(KeyError):
             vae.failing(z, "raise", 0)
     assert_decodes(vae, z)
     assert time.monotonic() - start < 100, "a rank has waited for the timeout"
 
 
-def all_of_those(vae, handle):
-    for script in (failing_on_each_rank, calling_in_every_way, changing_the_model):
-        script(vae, handle)
+def all_of_those(leader_computes, vae, handle):
+    failing_on_each_rank(vae, handle, leader_computes)
+    calling_in_every_way(vae, handle)
+    changing_the_model(vae, handle)
 
 
 @pytest.mark.parametrize("leader_computes", [True, False])
 def test_errors_reach_the_caller_and_calls_and_changes_follow_the_leader(leader_computes):
-    _, *others = on_ranks(3, led, all_of_those, Vae, {"leader_computes": leader_computes})
+    script = partial(all_of_those, leader_computes)
+    _, *others = on_ranks(3, led, script, Vae, {"leader_computes": leader_computes})
     assert others == [True, True]
 
 
@@ -148,9 +151,9 @@ def two_streams(vae, handle):
         pieces = []
         for a, b in zip(*(clip.split([1, 4, 2], 2) for clip in clips), strict=True):
             pieces.append((one.decode(a), other.decode(b)))
+            assert handle.was_split
             with pytest.raises(fxvae.InputError, match="This stream began with"):
                 one.decode(b)
-        assert handle.was_split
         assert one.state_bytes
         one.reset()
         torch.testing.assert_close(one.decode(clips[1]), expected[1])
@@ -323,9 +326,51 @@ def test_bad_arguments_are_refused_and_change_nothing(arguments, message):
 
 
 def test_only_parallelize_has_a_leader():
+    with pytest.raises(fxvae.OptionError, match="of parallelize and of torch"):
+        fxvae.explain(Vae().decode, latent(), world_size=2, devices="all")
     with pytest.raises(fxvae.OptionError, match=r"needs fxvae\.parallelize"):
         torch.compile(Vae().decode, backend="vae_pp", options={"inputs": "leader"})(latent())
     with fxvae.parallelize(Vae()) as handle:
         for member in (handle.serve, handle.submit):
             with pytest.raises(fxvae.InputError, match="needs a leader"):
                 member()
+
+
+def bytes_of_weights_sent():
+    """Each rank has loaded the same model. The second's then changes by itself."""
+    vae, z, sent = Vae(), latent(), []
+    send = Groups.send
+
+    def counting(self, purpose, x, form):
+        sent[-1] += x.nbytes
+        send(self, purpose, x, form)
+
+    def decode():
+        sent.append(-z.nbytes)
+        assert_decodes(vae, z)
+
+    with fxvae.parallelize(vae, inputs="leader", compiler="eager") as handle:
+        if dist.get_rank():
+            change = threading.Thread(target=lambda: (dist.barrier(), spoil(vae), dist.barrier()))
+            change.start()
+            return handle.serve()
+        with mock.patch.object(Groups, "send", counting):
+            decode()
+            vae.out.bias.data += 1
+            decode()
+            decode()
+            dist.barrier()
+            dist.barrier()
+            with pytest.raises(fxvae.RankFailedError, match="changed on this rank, and not on the"):
+                decode()
+            decode()
+    return sent
+
+
+def spoil(vae):
+    vae.up.bias.data += 1
+
+
+def test_a_follower_uses_its_own_weights_while_they_equal_the_leaders():
+    first, changed, warm, _, after_its_own_change = on_ranks(2, bytes_of_weights_sent)[0]
+    assert (first, changed, warm, after_its_own_change) == (0, 4, 0, 4 + 16)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,9 +17,12 @@ from accelerate import cpu_offload
 from jupyter_client.manager import run_kernel
 
 import fxvae
-from tests.workers.models import METHODS, Vae, assert_decodes, latent
+from fxvae.workers import channel
+from tests.small_models import Causal
+from tests.workers.models import METHODS, Vae, assert_decodes, latent, plain
 from tests.workers.processes import assert_end, workers_of
 
+FAIL = channel.Channel.fail
 #: It has no ``__main__`` guard, and a class of its own.
 CELLS = [
     """
@@ -100,7 +104,6 @@ def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(
     vae, z = Vae(), latent()
     handle = fxvae.parallelize(vae, devices=["cpu"] * 2, methods=METHODS, compiler="eager")
     request.addfinalizer(handle.remove)
-    monkeypatch.setenv("TEST_RANK", "0")  # The workers are started, and take themselves for 1.
     assert_decodes(vae, z)
     assert handle.was_split
     assert not dist.is_initialized()
@@ -111,15 +114,12 @@ def test_workers_follow_any_change_and_outlast_ctrl_c_and_are_replaced(
     cpu_offload(vae, torch.device("cpu"))
     assert_decodes(vae, z)
 
+    vae.failing(z, 2.0, 1)
     threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         vae.failing(z, 2.0, 1)
     assert_decodes(vae, z)
 
-    vae.lock = threading.Lock()
-    with pytest.raises(fxvae.InputError, match=r"cannot be copied to the workers.*lock"):
-        vae.decode(z)
-    del vae.lock
     with pytest.raises(fxvae.MissingRankError, match="rank 1, on cpu, exited with status 3"):
         vae.failing(z, "die", 1)
     assert_decodes(vae, z)
@@ -156,3 +156,56 @@ def test_all_is_the_cpu_where_there_is_no_accelerator():
         fxvae.parallelize(vae, devices="all", compiler="eager")
     assert_decodes(vae)
     assert not workers_of()
+
+
+def resources():
+    gc.collect()
+    process = psutil.Process()
+    sockets = len(process.net_connections("all"))
+    return sockets, process.num_fds(), threading.active_count(), process.num_threads()
+
+
+def test_remove_leaves_no_socket_file_or_thread():
+    found = []
+    for leader_computes in (True, True, False):  # The first also starts torch's own threads.
+        options = {"devices": ["cpu"] * 2, "leader_computes": leader_computes, "compiler": "eager"}
+        with fxvae.parallelize(vae := Vae(), **options):
+            assert_decodes(vae)
+        found.append(resources())
+    assert found[0] == found[1] == found[2]
+
+
+def test_a_stopped_worker_is_reported_once_the_timeout_has_passed_and_a_stream_can_begin_again():
+    vae, clip = Causal(), torch.randn(1, 2, 3, 120, 120)
+    with fxvae.parallelize(vae, devices=["cpu"] * 2, compiler="eager", timeout=2) as handle:
+        stream = handle.stream()
+        for _ in range(3):
+            stream.decode(clip)
+        (worker,) = workers_of()
+        worker.suspend()
+        with (
+            mock.patch.object(channel.Channel, "fail", autospec=True, side_effect=FAIL) as fail,
+            pytest.raises(fxvae.MissingRankError, match="rank 1 did not answer within timeout=2"),
+        ):
+            stream.decode(clip)
+        assert fail.call_count == 1, "a second wait has begun"
+        assert_end([worker])
+        with pytest.raises(fxvae.InputError, match=r"reset\(\)"):
+            stream.decode(clip)
+        stream.reset()
+        torch.testing.assert_close(stream.decode(clip), plain(vae)(clip))
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_and_an_exit_handler_can_decode(tmp_path):
+    late = """
+import atexit, threading
+def report():
+    check()
+    print("decoded", flush=True)
+threading.Thread(target=lambda: (threading.main_thread().join(), report())).start()
+atexit.register(report)
+"""
+    (script := tmp_path / "script.py").write_text(CELLS[0] + late)
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert (ended.stdout, ended.stderr, ended.returncode) == ("decoded\n" * 2, "", 0)

@@ -26,6 +26,7 @@ from fxvae.cli.models.loading import ModelSource
 from fxvae.errors import FxvaeWarning, InputError
 from fxvae.frontend.methods import SplitMethod
 from fxvae.frontend.stream import Stream
+from fxvae.options import Options
 from fxvae.support import progress
 from fxvae.support.messages import counted
 
@@ -120,7 +121,7 @@ class Job:
         if self.options.get("strategy") == "overlap":
             return None
         holder = SimpleNamespace(vae=vae, decode=self._function(vae))
-        stream = SplitMethod(holder, "decode", self.options).stream(dim=2)
+        stream = SplitMethod(holder, "decode", Options.parse(self.options)).stream(dim=2)
         return stream if stream.is_flat(latents) else None
 
     def _frames(

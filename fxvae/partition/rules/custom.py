@@ -2,47 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 from fxvae.errors import InputError
 from fxvae.geometry.indices import Indices, Region, everything
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Payload, Rewrite
+from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
+from fxvae.partition.registry import find_rule
 from fxvae.partition.strategies.aligned import Dims, aligned_layout, keep_shards
 from fxvae.partition.value import RegionRequest, RuleResult, Value, map_values
 
 
-@dataclass(frozen=True)
-class Local:
-    """Tells :func:`register_rule` that an op gives the right result on a shard of its arguments.
-
-    Tensors with as many dims as the result are sharded like it. Those with fewer, such as a norm's
-    weight, are replicated.
-
-    Args:
-        whole: Dims along which an output may read all of the input, such as the channels of a
-            norm. If one of them is sharded, the op runs on gathered tensors.
-        halo: For each dim in it, how many neighbours to either side an output reads. The halo stops
-            at the edge of the tensor, so the op's own padding applies there.
-
-    Example::
-
-        @fxvae.register_rule("mylib::blur")
-        def _(x, radius):
-            return fxvae.Local(halo={-2: radius, -1: radius})
-    """
-
-    whole: Sequence[int] = ()
-    halo: Mapping[int, int] = field(default_factory=dict)
+def local_ops(program: Program) -> set[Any]:
+    """Return the ops of a program that are declared local."""
+    declared = {node.target for node in program.graph.nodes if info_of(node).local}
+    return {op for op in declared if (found := find_rule(op)) and found.split is run_locally}
 
 
-def run_locally(op: RuleContext, local: Local) -> RuleResult:
+def run_locally(op: RuleContext) -> RuleResult:
     """Run the op on each shard and its halo, and trim the halo off the result."""
+    if (local := info_of(op.node).local) is None:
+        raise Unsplittable("its rule has not seen this call")
     ndim = op.type.ndim
     if not all(-ndim <= dim < ndim for dim in (*local.whole, *local.halo)):
         raise InputError(f"{local} names a dim that the result of {describe(op.node)} lacks.")

@@ -192,11 +192,6 @@ class CallSync:
                 f"Rank {self._store.rank} came after the others had given up on this call. If "
                 "ranks may be that far apart, raise the option timeout."
             )
-        if not self._store.gone().isdisjoint(ended.missing):
-            return (
-                f"{_named(ended.missing).capitalize()} took no part in this step. With a leader, "
-                "the ranks work together only inside a call of a split method."
-            )
         if self._steps > 1:
             return (
                 f"{_named(ended.missing).capitalize()} began this call, then gave no sign of life "

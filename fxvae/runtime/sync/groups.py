@@ -9,15 +9,12 @@ import torch.distributed as dist
 
 from fxvae.errors import GroupError
 from fxvae.support._torch.distributed import backend_of, existing_groups
-from fxvae.support.group_info import GroupInfo
-
-#: The groups that fxvae has made for a leader. They need no default group.
-private_groups: list[dist.ProcessGroup] = []
+from fxvae.support.group_info import GroupInfo, GroupSource
 
 
-def find_group(group: dist.ProcessGroup | dist.DeviceMesh | None) -> GroupInfo:
-    if isinstance(group, dist.ProcessGroup) and group in private_groups:
-        return GroupInfo(group, group.rank(), group.size())
+def find_group(group: dist.ProcessGroup | dist.DeviceMesh | GroupSource | None) -> GroupInfo:
+    if isinstance(group, GroupSource):
+        return group.current()
     if not (dist.is_available() and dist.is_initialized()):
         ranks = os.environ.get("WORLD_SIZE", "1")
         if group is not None or ranks not in ("", "0", "1"):

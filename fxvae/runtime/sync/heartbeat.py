@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from fxvae.runtime.sync.groups import private_groups
 from fxvae.support._torch.dynamo import dynamo_is_compiling
 
 #: Seconds between two beats.
@@ -27,7 +26,7 @@ def start() -> None:
     """
     global _thread
     with _lock:
-        if _homes() and not (_thread and _thread.is_alive()):
+        if _world() and not (_thread and _thread.is_alive()):
             _thread = threading.Thread(target=_beat, name="fxvae-heartbeat", daemon=True)
             _thread.start()
 
@@ -43,14 +42,9 @@ def compiling() -> Iterator[None]:
         _compilations.remove(this)
 
 
-def is_compiling() -> bool:
-    return bool(_compilations) or dynamo_is_compiling()
-
-
 def reader(group: dist.ProcessGroup) -> Callable[[int], int]:
     """Return a function that gives a rank's count of beats, which rises while it compiles."""
-    home = group if group in private_groups else dist.group.WORLD or group
-    store = home.get_group_store()
+    store = (_world() or group).get_group_store()
     return lambda rank: store.add(_key(rank), 0)
 
 
@@ -58,22 +52,17 @@ def _key(rank: int) -> str:
     return f"fxvae/heartbeat/{rank}"
 
 
-def _homes() -> list[dist.ProcessGroup]:
-    """Return the groups in whose stores this process beats. The default one serves its parts."""
+def _world() -> dist.ProcessGroup | None:
+    """Return the default group, if it has other ranks. Its store serves all of its parts."""
     world = dist.group.WORLD if dist.is_available() else None
-    return [group for group in (world, *private_groups) if group and group.size() > 1]
+    return world if world and world.size() > 1 else None
 
 
 def _beat() -> None:
-    while _homes():
-        if is_compiling():
-            _beat_once()
-        time.sleep(INTERVAL)
-
-
-def _beat_once() -> None:
-    for group in _homes():
+    while _world():
         # The group may be destroyed, or its store lost, at any time. The next call reports that.
-        with suppress(RuntimeError, ValueError, KeyError):
-            rank = dist.get_process_group_ranks(group)[group.rank()]
-            group.get_group_store().add(_key(rank), 1)
+        with suppress(RuntimeError, ValueError):
+            if (_compilations or dynamo_is_compiling()) and (world := _world()):
+                world.get_group_store().add(_key(world.rank()), 1)
+                del world
+        time.sleep(INTERVAL)

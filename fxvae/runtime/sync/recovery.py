@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,6 +59,12 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
 
 
+def counting_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return a device's backend, unless a compiler may start collectives that it does not count."""
+    backend = backend_of(group, device)
+    return backend if backend and backend.name() in ("gloo", "nccl") else None
+
+
 @contextmanager
 def guarded(
     group: dist.ProcessGroup, device: torch.device, schedule: Sequence[Exchange], timeout: float
@@ -69,9 +75,8 @@ def guarded(
     others thus reach the end of their graphs, learn there that their results are void, and keep a
     working group.
     """
-    backend = backend_of(group, device)
-    if backend is None or backend.name() not in ("gloo", "nccl"):
-        yield  # Elsewhere a compiler may start collectives that torch does not count.
+    if (backend := counting_backend(group, device)) is None:
+        yield
         return
     before = collectives_started(backend)
     # NCCL keeps its own timeout, since it answers one by ending the process.

@@ -17,7 +17,7 @@ from __future__ import annotations
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +52,6 @@ class StoreAllGather:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         self.rank = self.ranks[group.rank()]
-        #: Returns the ranks that are known to have left this call. Nobody waits for those.
-        self.gone: Callable[[], Set[int]] = frozenset
         self._beats = heartbeat.reader(group)
         #: Held for a whole call, as the calls of two threads must not interleave.
         self.lock = threading.Lock()
@@ -81,7 +79,6 @@ class StoreAllGather:
         self.posted = number
         deadline = _Deadline(timeout, self._beats)
         while True:
-            gone = self.gone()  # Before the notes, which then hold all that those ranks posted.
             # The state comes first, so the notes are at least as new as its verdict.
             state, *posted = self._store.multi_get(["state", *self._keys(kind)])
             entries = zip(self.ranks, map(json.loads, posted), strict=True)
@@ -96,7 +93,7 @@ class StoreAllGather:
                     missing if is_verdict or interruption else [self.rank],
                     interruption,
                 )
-            overdue = [rank for rank in absent if rank in gone] or deadline.overdue(absent)
+            overdue = deadline.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):
                     return Epoch(number, notes, overdue)
@@ -129,7 +126,7 @@ class StoreAllGather:
 
     def _readers(self, last: Epoch) -> Iterator[bool]:
         for rank, left in zip(self.ranks, self._store.multi_get(self._keys("left")), strict=True):
-            yield rank in last.notes.keys() - self.gone() and json.loads(left)[0] < last.number
+            yield rank in last.notes and json.loads(left)[0] < last.number
 
     def _close(self, state: bytes, number: int, missing: list[int], interruption: str = "") -> bool:
         """Return whether the epoch has ended with this verdict, as opposed to another rank's."""

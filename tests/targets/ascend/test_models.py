@@ -82,7 +82,7 @@ def test_winograd_forms_lower_when_they_are_asked_for(dims, dtype):
     assert not auto.winograd_layers
     assert asked.winograd_layers
     with as_rank(0, 2) as group, ge_graphs() as graphs:
-        asked.compile(asked.lower(0, group, torch.device("cpu")), inputs)
+        compile_rank(asked, lower_rank(asked, 0, group, torch.device("cpu")), inputs)
     assert sum(graph.types[f"Conv{dims}D"] for graph in graphs) == 1
 
 

@@ -7,7 +7,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from fxvae.runtime.sync.consistency import Facts, sync_call
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.loopback import LOOPBACK
 from fxvae.support.messages import listed
-from fxvae.workers.group import Seat
+from fxvae.workers.group import Rendezvous
 from fxvae.workers.link import Link
 
 #: The seconds that a caller gets to say which rank it is.
@@ -26,10 +26,10 @@ _GREETING = 5.0
 
 def meet(
     group: GroupInfo, facts: Facts, leader_computes: bool, timeout: float
-) -> tuple[Seat, dict[int, Link]]:
-    """Return this rank's seat, and its links by rank. All ranks call this, with equal ``facts``."""
-    if (process_group := group.process_group) is None:
-        return Seat(dist.HashStore(), "cpu:gloo", [0], 0, timeout, is_local=True), {}
+) -> tuple[Rendezvous, dict[int, Link]]:
+    """Return the rendezvous, and this rank's links. All ranks call this, with equal ``facts``."""
+    process_group = group.process_group
+    assert process_group
     ranks = dist.get_process_group_ranks(process_group)
     leader, own = ranks[0], ranks[group.rank]
     with sync_call(group, timeout) as sync, ExitStack() as listening:
@@ -53,10 +53,9 @@ def meet(
     for connection in connections.values():
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-    backends = dist.get_backend_config(process_group)
-    computing: Sequence[int] = ranks if leader_computes else ranks[1:]
-    seat = Seat(process_group.get_group_store(), backends, computing, own, timeout)
-    return seat, {rank: Link(connection, timeout) for rank, connection in connections.items()}
+    store, backends = process_group.get_group_store(), dist.get_backend_config(process_group)
+    links = {rank: Link(connection, timeout) for rank, connection in connections.items()}
+    return Rendezvous(store, backends, ranks, own, leader_computes, timeout), links
 
 
 def _own_address(rank: int) -> str:

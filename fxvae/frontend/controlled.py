@@ -1,0 +1,133 @@
+"""The methods of a VAE that one process calls alone, from any of its threads."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxvae.capture.direct import is_pretending
+from fxvae.errors import GroupError
+from fxvae.frontend.audit import Audit
+from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
+from fxvae.frontend.generators import resumed_by
+from fxvae.frontend.methods import MethodWrapper, SplitMethod
+from fxvae.frontend.models import models_of
+from fxvae.frontend.signatures import signature_of
+from fxvae.options import Options
+from fxvae.runtime.observation import Observation
+from fxvae.support._torch.modes import function_modes, in_function_modes
+from fxvae.support.trees import map_tensors, tensors_in
+from fxvae.workers.controller import Controller
+from fxvae.workers.queue import Queue
+
+
+class ControlledMethod(SplitMethod):
+    """A split method whose calls take turns in a queue, and record no gradients."""
+
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        options: Options,
+        report: Callable[[Observation], None],
+        controller: Controller,
+        queue: Queue,
+    ) -> None:
+        super().__init__(owner, name, controller.taking_over(options), report)
+        self._controller, self._queue = controller, queue
+        #: Keeps the weights on the workers that hooks offload here between two calls.
+        self._offloaded: object = None
+
+    def submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Future[Any]:
+        """Queue a call that another thread makes as this one would."""
+        self.__signature__.bind(*args, **kwargs)
+        # The caller goes on, and may well write its next latents into the same memory.
+        args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
+        devices = (x.device for x in tensors_in((args, kwargs)) if not (x.is_cpu or x.is_meta))
+        call = partial(self._call, args, kwargs)
+        return self._queue.submit(_as_this_thread(call, next(devices, None)))
+
+    @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._is_removed or is_pretending():
+            return self.unsplit(*args, **kwargs)
+        sources: list[Tensor] = []
+        if torch.is_grad_enabled():
+            weights = (model.parameters() for model in models_of(self.owner))
+            sources = list(chain(tensors_in((args, kwargs)), *weights))
+
+        def without_backward(step: Callable[[], Any]) -> Any:
+            with self._queue.turn(), torch.no_grad():
+                result = step()
+            return refusing_backward(result, sources, CONTROLLER_HAS_NO_BACKWARD)
+
+        result = without_backward(partial(super()._call, args, kwargs))
+        return resumed_by(without_backward, result) if inspect.isgenerator(result) else result
+
+    @contextmanager
+    def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
+        with self._queue.turn(), super()._splitting(seen, audit) as device:
+            yield device
+            self._offloaded = self._controller.weights_in_use() if device else None
+
+
+class FollowerMethod(MethodWrapper):
+    """Replaces a method on a rank that serves a leader, and refuses to be called."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__(owner, name)
+        self.__signature__ = signature_of(self.unsplit)
+        self._is_removed = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_removed or is_pretending() or torch.compiler.is_dynamo_compiling():
+            return self.call_unsplit(*args, **kwargs)
+        raise self._refusal()
+
+    def stream(self, dim: int) -> Any:
+        raise self._refusal()
+
+    def remove(self) -> None:
+        self._is_removed = True
+
+    def _refusal(self) -> GroupError:
+        return GroupError(
+            f'With inputs="leader", only the first rank calls {self._name}. Every other rank calls '
+            "handle.serve()."
+        )
+
+
+def _as_this_thread(work: Callable[[], Any], device: torch.device | None) -> Callable[[], Any]:
+    """Return a function that does some work under this thread's modes, on its stream."""
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = {"cpu", accelerator.type} if accelerator else {"cpu"}
+    casts = {
+        kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
+    }
+    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    modes, stream = (
+        function_modes(),
+        torch.accelerator.current_stream(device.index) if device else None,
+    )
+
+    def run() -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            stack.enter_context(in_function_modes(modes))
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            if stream:
+                stack.enter_context(stream)
+            return work()
+
+    return partial(contextvars.copy_context().run, run)

@@ -1,0 +1,222 @@
+"""A controller's workers as the ranks of its calls, from joining them until a failure."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fxvae.cost.work import unsplit_work
+from fxvae.driver.partitioned import CapturedGraph
+from fxvae.errors import FxvaeError, InputError, MismatchError, MissingRankError
+from fxvae.ir.metadata import info_of
+from fxvae.ir.program import Program
+from fxvae.ir.types import TensorType
+from fxvae.partition.rules.custom import local_ops
+from fxvae.runtime.executable import Executable
+from fxvae.runtime.loading import ControlledGroup, Loaded, compile_part, load, plan_aloud
+from fxvae.runtime.sync.devices import identity_of, refuse_shared
+from fxvae.support._torch.dispatch import OpOverload, as_plain_tensor
+from fxvae.support.buffers import tensor_of
+from fxvae.support.group_info import GroupInfo
+from fxvae.support.once import warn_once
+from fxvae.support.trees import leaves
+from fxvae.workers.caller_ops import TORCHS, with_caller_ops
+from fxvae.workers.channel import Channel
+from fxvae.workers.custom_ops import describe
+from fxvae.workers.group import Groups
+from fxvae.workers.link import TICK
+from fxvae.workers.pool import Pool
+from fxvae.workers.program import REMOTE, STATE_LOST, RemoteProgram
+from fxvae.workers.weights import Weights
+
+E = TypeVar("E", bound=Executable)
+T = TypeVar("T")
+
+#: NCCL needs the collectives of all communicators in one order. So one call at a time uses an
+#: accelerator, whichever controller of this process makes it.
+_launch_order = threading.Lock()
+
+
+class Session(ControlledGroup):
+    """Programs, weights and shards stay on the workers for as long as their session lasts."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(None, 0, len(pool.rendezvous.computing))
+        self.channel = Channel(pool)
+        self.weights = Weights(self.channel)
+        self._pool, self._device = pool, pool.device
+        self._lock, self._calls, self._call = threading.Lock(), itertools.count(1), 0
+        #: The digest of each op of the user's as the workers have it. None if they cannot.
+        self._ops: dict[OpOverload, str | None] = {}
+
+    def check_state(self) -> None:
+        if self.channel.failure:
+            raise InputError(STATE_LOST)
+
+    def call(
+        self, find: Callable[[Sequence[Any]], E], inputs: Sequence[Any]
+    ) -> tuple[E, Sequence[Tensor], int]:
+        with self._lock:
+            self._call = next(self._calls)
+            if any(self._ops.values()):
+                self._do(self._update_ops)
+            # After Ctrl-C the caller may move its weights, while the channel's thread reads them.
+            inputs = [_alias(x) if isinstance(x, Tensor) else x for x in inputs]
+            executable = find(inputs)
+            is_inference = torch.is_inference_mode_enabled()
+            outputs = self._do(partial(self._run, executable, inputs, is_inference))
+            return executable, outputs, self._call
+
+    def load(self, graph: CapturedGraph, inputs: Sequence[Tensor]) -> Loaded:
+        """Send a graph to the workers, and plan and compile it here while they do."""
+        if not self._is_for_workers(graph.program):
+            options = replace(graph.options, grid=None, max_ranks=None)
+            return load(replace(graph, options=options), GroupInfo(), inputs)
+        assert self._device
+        for op in local_ops(graph.program) - self._ops.keys():
+            if op.namespace not in TORCHS:
+                self._provide(op)
+        provided = [op for op, digest in self._ops.items() if digest]
+        program, ops = with_caller_ops(graph.program, self._device, provided)
+        graph = replace(graph, program=program, options=replace(graph.options, output="first"))
+        remote = RemoteProgram(self.channel, self.weights, graph, ops)
+        with _on_threads(self._pool.threads):
+            sent = self.channel.submit(self._call, self._joined(partial(remote.send, inputs)))
+            planned, own = plan_aloud(graph, self), None
+            self.channel.wait(sent)
+            if self._pool.rendezvous.controller_computes and self.channel.groups:
+                own = compile_part(planned, self.channel.groups.computing, inputs)
+            self._do(partial(remote.confirm, planned, own))
+        return Loaded(remote, program.device, {}, (), None, planned, nodes=len(program.graph.nodes))
+
+    def _is_for_workers(self, program: Program) -> bool:
+        """Whether a program uses the ranks' device. One that only does sums on the CPU does not."""
+        types = leaves([info_of(node).type for node in program.graph.nodes], TensorType)
+        devices = {type_.device for type_ in types} - {torch.device("cpu")}
+        is_beside_ranks = torch.accelerator.is_available()
+        if self._device:
+            is_beside_ranks = self._device.type != "cpu"
+        if is_beside_ranks and not devices and not unsplit_work(program):
+            return False
+        for device in devices or [torch.device("cpu")]:
+            if device.type == "meta":
+                raise InputError("The calling process needs the model's weights, not meta tensors.")
+            self._device = self._device or device
+            if device != self._device:
+                raise InputError(
+                    f"The model is on {device}, but this process works on {self._device}, the "
+                    f'first of its devices. Move it there, as with .to("{self._device}").'
+                )
+        return True
+
+    def _do(self, work: Callable[[], T]) -> T:
+        return self.channel.wait(self.channel.submit(self._call, self._joined(work)))
+
+    def _joined(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Wrap work for the channel's thread, to run in the groups and on this thread's stream."""
+        device = self._device
+        if device is None:
+            return work
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
+
+        def run() -> T:
+            if self.channel.groups is None:
+                self._join(device)
+            if stream is None:
+                return work()
+            with self._launching(), stream:
+                return work()
+
+        return run
+
+    def _join(self, device: torch.device) -> None:
+        channel, rendezvous = self.channel, self._pool.rendezvous
+        torch.get_device_module(device).set_device(device)
+        if self._pool.threads:  # That holds for this thread. The caller's own are restored later.
+            torch.set_num_threads(self._pool.threads)
+        # No abort reaches a communicator that is opening, so all must be there before any begins.
+        replies = channel.ask("ready", {"device": device.type}, self._pool.greeting)
+        theirs = {rank: reply.header["identity"] for rank, reply in replies.items()}
+        refuse_shared({rendezvous.rank: identity_of(device), **theirs})
+        channel.send("join", {"name": (name := f"fxvae-{secrets.token_hex(8)}")})
+        try:
+            channel.groups = Groups(rendezvous, name, device)
+        except Exception as error:
+            channel.fail(partial(MissingRankError, f"The ranks could not connect: {error}"))
+            raise
+        channel.note_progress()
+
+    @contextmanager
+    def _launching(self) -> Iterator[None]:
+        while not _launch_order.acquire(timeout=TICK):  # Its holder has a watchdog of its own.
+            self.channel.note_progress()
+        try:
+            yield
+        finally:
+            _launch_order.release()
+
+    def _run(
+        self, executable: Executable, inputs: Sequence[Any], is_inference: bool
+    ) -> Sequence[Tensor]:
+        """Run a call, and return once it is complete on every rank and on this one's device."""
+        with torch.inference_mode(is_inference), torch.no_grad():
+            outputs = executable.run(*inputs)
+        self.channel.settle()
+        if self.channel.groups:
+            self.channel.groups.wait_for_device()
+        return outputs
+
+    def _provide(self, op: OpOverload) -> None:
+        """Give the workers a local op, or else leave it to this process."""
+        with _on_threads(self._pool.threads):
+            try:
+                self._do(partial(self._define, op))
+            except FxvaeError as error:
+                if self.channel.failure:
+                    raise
+                self._ops[op] = None
+                message = f"{op} runs in the calling process alone, on gathered tensors: {error}"
+                warn_once(f"workers lack {op}", message)
+
+    def _define(self, op: OpOverload) -> None:
+        assert self._device
+        description, pickled = describe(op, self._device.type)
+        if description["digest"] != self._ops.get(op):
+            tensors = [tensor_of(pickled)] if self._pool.takes_pickles else []
+            self.channel.ask("define", {**description, "op": str(op)}, tensors)
+            self._ops[op] = description["digest"]
+
+    def _update_ops(self) -> None:
+        for op in [op for op, digest in self._ops.items() if digest]:
+            try:
+                self._define(op)
+            except FxvaeError as error:
+                message = f"{op} has changed, and the workers cannot follow: {error}\n{_FROM_NOW}"
+                self.channel.fail(partial(MismatchError, message))
+                raise
+
+
+_FROM_NOW = "From the next call on, it runs in the calling process."
+
+
+def _alias(x: Tensor) -> Tensor:
+    return x if hasattr(x, REMOTE) else as_plain_tensor(x).detach()
+
+
+@contextmanager
+def _on_threads(count: int | None) -> Iterator[None]:
+    """Compile for a rank's share of the CPU's threads, which some kernels are built for."""
+    with ExitStack() as undo:
+        if count and count != torch.get_num_threads():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        yield
