@@ -264,13 +264,17 @@ def test_a_derivative_of_a_piece_is_an_error():
 def interrupt_a_piece():
     model, z = Looping(), latents(4)
     with fxvae.parallelize(model, compiler="eager", inputs="leader") as handle:
+        if torch.distributed.get_rank():
+            handle.serve()
+            return
         stream, wait = handle.stream(), Future.result
 
         def interrupted(future):
             wait(future, 60)
             raise KeyboardInterrupt
 
-        stream.decode(z[:, :, :2])
+        for _ in range(4):  # Until the next piece has nothing to load.
+            stream.decode(z[:, :, :2])
         with pytest.raises(TypeError):
             stream.decode(z[:, :, 2:], unknown=1)
         with mock.patch.object(Future, "result", interrupted), pytest.raises(KeyboardInterrupt):
@@ -282,7 +286,7 @@ def interrupt_a_piece():
 
 
 def test_after_ctrl_c_a_leaders_stream_says_that_its_state_is_lost():
-    on_ranks(1, interrupt_a_piece)
+    on_ranks(2, interrupt_a_piece)
 
 
 # Long clips.

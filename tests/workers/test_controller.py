@@ -160,7 +160,7 @@ def without_rule(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x.flip(-2) * GAIN + torch.rand(()), x.sum()
 
 
-@torch.library.custom_op("fxvae_tests::blur", mutates_args=())
+@torch.library.custom_op("fxvae_tests::scaled_blur", mutates_args=())
 def blur(x: torch.Tensor) -> torch.Tensor:
     return F.avg_pool2d(x, 3, 1, 1) * GAIN
 
