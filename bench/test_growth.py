@@ -13,7 +13,7 @@ import fxvae
 from bench.rank_pool import RankPool, seconds_of
 from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
-from tests.small_models import Recording
+from tests.models.layers import Recording
 from tests.zoo import ZOO
 
 MOST_NODES = 1.2

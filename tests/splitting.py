@@ -76,7 +76,7 @@ def run_split(fn, *args, grid, **options):
         inputs, plan = dynamo_graph.tensors(values), planned.plan
         plans.append(planned)
         outputs = run_simulated(planned, inputs)
-        whole = [i for i in range(len(plan.outputs)) if i not in plan.holdings]
+        whole = [i for i in range(len(plan.outputs)) if i not in plan.shard_specs]
         # Later code may write to them.
         returned.append([[own[i].clone() for i in whole] for own in outputs])
         return finish_simulated(planned, inputs, outputs, state)

@@ -54,7 +54,7 @@ class Artifact:
         self._dispatcher = Dispatcher[LoadedProgram](self._options, dict(enumerate(self._weights)))
 
     def __repr__(self) -> str:
-        return f"<fxvae artifact {self._folder}. {self._manifest.holdings}>"
+        return f"<fxvae artifact {self._folder}. {self._manifest.contents}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -113,7 +113,7 @@ class Artifact:
         if program is None:
             raise ArtifactError(
                 f"{self._folder} has no program for {call or 'a call with no arguments'}. Export "
-                f"it again with such an example. {self._manifest.holdings}"
+                f"it again with such an example. {self._manifest.contents}"
             )
         for x, type_ in zip(tensors, program.types, strict=True):
             if x.device != type_.device:

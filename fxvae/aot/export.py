@@ -18,7 +18,7 @@ from fxvae.aot import folder, owners, packages
 from fxvae.aot.arguments import Signature
 from fxvae.aot.manifest import WEIGHTS, Manifest, spell_call
 from fxvae.aot.store import GraphStore
-from fxvae.aot.tracing import Example, Traced, trace
+from fxvae.aot.tracing import Example, TracedExample, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
 from fxvae.options import Options
@@ -134,7 +134,7 @@ def _distinct(examples: Sequence[Any], signature: Signature) -> list[Example]:
     return list({spell_call(call.arguments): call for call in calls}.values())
 
 
-def _device_of(traces: Sequence[Traced]) -> torch.device:
+def _device_of(traces: Sequence[TracedExample]) -> torch.device:
     first, *others = (traced.planned.plan.program.device for traced in traces)
     if other := next((device for device in others if device != first), None):
         raise InputError(f"The examples run on {first} and on {other}. Put all on one device.")

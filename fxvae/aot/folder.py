@@ -81,7 +81,7 @@ def read_checked(folder: Path, manifest: Manifest, name: str) -> bytes:
             return data
         fault = "is corrupt: it does not match its checksum"
     raise ArtifactError(
-        f"{folder / name} {fault}. Copy or export the artifact again. {manifest.holdings}"
+        f"{folder / name} {fault}. Copy or export the artifact again. {manifest.contents}"
     )
 
 

@@ -81,7 +81,7 @@ def load(
             found = f"the group has {ranks.size}" if has_group else "there is no process group"
             raise ArtifactError(
                 f"{folder} needs {manifest.world_size} ranks, but {found}. Load it on a group of "
-                f"that size, or export it with world_size={ranks.size}. {manifest.holdings}"
+                f"that size, or export it with world_size={ranks.size}. {manifest.contents}"
             )
         merged = _merge(manifest, given, options)
         facts = {"the artifact's checksum": manifest.checksum[:16], "warm_up": str(warm_up)}

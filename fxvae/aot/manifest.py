@@ -92,7 +92,7 @@ class Manifest:
         return _checksum(asdict(self))
 
     @property
-    def holdings(self) -> str:
+    def contents(self) -> str:
         """A sentence that lists the calls that the artifact serves, for error messages."""
         calls = "; ".join(spell_call(entry.arguments) for entry in self.programs)
         ranks = counted(self.world_size, "rank")
@@ -112,12 +112,12 @@ class Manifest:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ArtifactError(
                 f"{folder} has format version {version}, and this fxvae reads up to version "
-                f"{FORMAT_VERSION}. Upgrade fxvae, or export it again. {_try_holdings(stored)}"
+                f"{FORMAT_VERSION}. Upgrade fxvae, or export it again. {_try_contents(stored)}"
             )
         if version != FORMAT_VERSION or checksum != _checksum(stored):
             raise ArtifactError(
                 f"{folder / MANIFEST} is corrupt or was edited: it does not match its checksum. "
-                f"Copy or export it again. {_try_holdings(stored)}"
+                f"Copy or export it again. {_try_contents(stored)}"
             )
         try:
             return _parse(stored)
@@ -172,10 +172,10 @@ def _from_known_fields(cls: type[T], stored: dict[str, Any]) -> T:
     return cls(**{name: stored[name] for name in names & stored.keys()})
 
 
-def _try_holdings(stored: dict[str, Any]) -> str:
-    """Return ``holdings`` for a manifest that may be damaged, or nothing if that fails."""
+def _try_contents(stored: dict[str, Any]) -> str:
+    """Return ``contents`` for a manifest that may be damaged, or nothing if that fails."""
     try:
-        return _parse(stored).holdings
+        return _parse(stored).contents
     except (TypeError, KeyError, AttributeError):
         return ""
 

@@ -132,5 +132,5 @@ def check_machine(folder: Path, manifest: Manifest, device: torch.device) -> Non
         raise ArtifactError(
             f"{folder} was compiled for {' and '.join(differences)}. Export it again on a machine "
             f'like this one, or pass compiler="eager" to run its portable programs. '
-            f"{manifest.holdings}"
+            f"{manifest.contents}"
         )

@@ -12,7 +12,7 @@ from fxvae.aot.manifest import GROUP_ALIAS, Files
 from fxvae.aot.packages import write_package
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
-from fxvae.aot.tracing import Traced
+from fxvae.aot.tracing import TracedExample
 from fxvae.driver.plan import lower_rank
 from fxvae.ir.digest import graph_key
 from fxvae.lower.outline import outline
@@ -32,7 +32,7 @@ class GraphStore:
         #: The compiled form: "inductor", "air", or None.
         self.kind = _compiled_kind(options, device)
 
-    def write(self, stem: str, traced: Traced, rank: int) -> tuple[Files, list[Files]]:
+    def write(self, stem: str, traced: TracedExample, rank: int) -> tuple[Files, list[Files]]:
         """Save one rank's graph. Return its files, and those of each body that it calls."""
         plan, bodies = traced.planned.plan, []
         group = GroupInfo(rank=rank, size=plan.grid.size)

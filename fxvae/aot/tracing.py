@@ -56,7 +56,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedExample:
     """An example call and its plan, with the tensors that its graph took and returned."""
 
     example: Example
@@ -101,7 +101,7 @@ class Traced:
 
 def trace(
     fn: Callable[..., Any], example: Example, world_size: int, options: Options, warned: set[str]
-) -> Traced:
+) -> TracedExample:
     """Plan the example without computing anything or changing the modules that ``fn`` uses.
 
     ``warned`` collects the warnings given so far, so that several examples give each only once.
@@ -128,7 +128,7 @@ def trace(
 
 def _by_dynamo(
     fn: Callable[..., Any], example: Example, world_size: int, options: Options
-) -> Traced:
+) -> TracedExample:
     """Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes."""
     visits = []
     state: list[str] = []
@@ -149,7 +149,7 @@ def _by_dynamo(
     traced = without_assignments(getattr(fn, "unsplit", fn), state) if callable(fn) else fn
     result = visit_graphs(traced, example.args, visit, example.kwargs, options, fullgraph=True)
     ((planned, inputs, outputs),) = visits
-    return Traced(example, planned, inputs, outputs, result)
+    return TracedExample(example, planned, inputs, outputs, result)
 
 
 def _directly(
@@ -158,7 +158,7 @@ def _directly(
     world_size: int,
     options: Options,
     models: Sequence[nn.Module],
-) -> Traced:
+) -> TracedExample:
     """Run the function's Python, which passes what only breaks Dynamo's graphs."""
     name = owners.function_name(fn)
     try:
@@ -176,7 +176,7 @@ def _directly(
     assert recording
     inputs, program = _with_values(recording.inputs), recording.program
     graph = CapturedGraph(program, with_dims_for(program, options), recording.results)
-    return Traced(
+    return TracedExample(
         example, plan_graph(graph, world_size), inputs, recording.outputs, recording.result
     )
 

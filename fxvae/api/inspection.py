@@ -149,7 +149,7 @@ def finish_simulated(
 ) -> list[Any]:
     """Return the first rank's results. One that stays sharded holds the shards of all ranks."""
     by_output = enumerate(zip(*returned, strict=True))
-    outputs = [each if i in planned.plan.holdings else each[0] for i, each in by_output]
+    outputs = [each if i in planned.plan.shard_specs else each[0] for i, each in by_output]
     return state.finish(planned, inputs, outputs, "")
 
 

@@ -39,7 +39,9 @@ from fxvae.support._torch.dynamo import as_if_compiling
 from fxvae.support._torch.frames import user_place
 from fxvae.support.trees import map_leaves, tensors_in
 
-_is_pretending: ContextVar[bool] = ContextVar("running on tensors with no values", default=False)
+_is_without_values: ContextVar[bool] = ContextVar(
+    "running on tensors with no values", default=False
+)
 _PLUMBING = (f"{torch.__path__[0]}/", f"{PurePath(__file__).parents[1]}/")
 
 
@@ -54,9 +56,9 @@ class Recording:
 
 
 @contextmanager
-def pretending() -> Iterator[None]:
+def without_values() -> Iterator[None]:
     """Run the model's code on tensors that have no values. Composite ops then arrive whole."""
-    token, records_gradients = _is_pretending.set(True), torch.is_grad_enabled()
+    token, records_gradients = _is_without_values.set(True), torch.is_grad_enabled()
     try:
         with as_if_compiling(), restoring_modes(), torch.inference_mode(), untracked_views():
             torch.set_grad_enabled(records_gradients)  # No op heeds it here, but the model may ask.
@@ -67,11 +69,11 @@ def pretending() -> Iterator[None]:
             f"the code at {place} needs the values of a tensor, to branch on or as a number"
         ) from None
     finally:
-        _is_pretending.reset(token)
+        _is_without_values.reset(token)
 
 
-def is_pretending() -> bool:
-    return _is_pretending.get()
+def is_without_values() -> bool:
+    return _is_without_values.get()
 
 
 def record(
@@ -87,8 +89,8 @@ def record(
     The program's inputs are the tensors among the arguments, the ``weights``, and then any others
     that it reads. The function may store fake tensors, so give it a sandbox.
     """
-    recorder = _Recorder(has_rule, models)
-    with pretending(), FakeTensorMode(allow_non_fake_inputs=True):
+    recorder = _DirectRecorder(has_rule, models)
+    with without_values(), FakeTensorMode(allow_non_fake_inputs=True):
         args, kwargs = tree_map(recorder.stand_in, (args, kwargs))
         arguments = len(recorder.inputs)
         for weight in weights:
@@ -127,7 +129,7 @@ class _RefusingArrays(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Recorder(Recorder):
+class _DirectRecorder(Recorder):
     """Makes an input of each real tensor that it meets, and reads ops' sources off the stack."""
 
     def __init__(self, has_rule: Callable[[OpOverload], bool], models: Sequence[nn.Module]) -> None:

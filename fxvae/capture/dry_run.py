@@ -17,7 +17,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from fxvae.capture.direct import pretending
+from fxvae.capture.direct import without_values
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import unwrapped
@@ -40,7 +40,7 @@ aten = torch.ops.aten
 _MOST_CALLS = 2**14
 
 
-class Op(NamedTuple):
+class ListedOp(NamedTuple):
     """One call of an op. Every size and index in it is an ``int``, inside nested tuples."""
 
     name: str
@@ -52,7 +52,7 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class DryRun:
-    ops: Sequence[Op]
+    ops: Sequence[ListedOp]
     #: Equal for two runs that call the same ops on tensors that lie alike in memory.
     key: str
     #: The real tensors that it read, in the order of their first use.
@@ -65,7 +65,7 @@ def dry_run(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     """Call ``fn`` with blanks for its tensors. It may store blanks, so give it a sandbox."""
     mode = _DryMode()
     args, kwargs = tree_map(mode.argument, (args, kwargs))
-    with pretending(), mode:
+    with without_values(), mode:
         result = fn(*args, **kwargs)
     mode.note_result(tensors_in(result))
     return DryRun(mode.ops, mode.hash.hexdigest(), mode.weights, result)
@@ -161,7 +161,7 @@ class _DryMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ops: list[Op] = []
+        self.ops: list[ListedOp] = []
         self.hash = xxhash.xxh3_128()
         self.weights: list[Tensor] = []
         self._stand_ins: dict[int, Blank] = {}
@@ -225,7 +225,7 @@ class _DryMode(TorchDispatchMode):
     def _note(self, call: _Call, operands: Sequence[Blank]) -> None:
         count = self._count
         places = tuple([count - n if isinstance(n := x._number, int) else n for x in operands])
-        self.ops.append(Op(call.name, call.signature, places))
+        self.ops.append(ListedOp(call.name, call.signature, places))
         self.hash.update(f"{call.digest}{places}".encode())
 
     def _returned(self, value: Any, operands: Sequence[Blank]) -> Any:

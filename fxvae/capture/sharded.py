@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fxvae.capture.strides import Strided
 from fxvae.errors import InputError
-from fxvae.geometry.layout import Holding
+from fxvae.geometry.layout import ShardSpec
 from fxvae.support._torch.dispatch import OpOverload, is_composite, tree_leaves, tree_map
 from fxvae.support._torch.subclass import Hollow
 
 
-class Holders(Protocol):
+class ShardOwners(Protocol):
     """The ranks that hold the shards of a tensor. All of them must make the same calls."""
 
     #: Equal for two holders if a graph of one can read the shards of the other.
@@ -37,8 +37,8 @@ class ShardedStorage:
     #: Where the tensor that it was made for would lie on one device. Others are views of that.
     memory: Strided
     device: torch.device
-    holders: Holders
-    holding: Holding
+    owners: ShardOwners
+    spec: ShardSpec
     #: This rank's shard with its halo. It is replaced by a write, and never changed.
     local: Any
     #: Names the values, alike on all ranks. It is compared in place of a fingerprint.
@@ -60,7 +60,7 @@ class ShardedStorage:
         if self.whole is None:
             # Eager code may write to it, in or out of inference mode.
             with torch.inference_mode(False), torch.no_grad():
-                whole = self.holders.gather(self.base())
+                whole = self.owners.gather(self.base())
                 if Strided.of(whole) != self.memory:
                     whole = self.allocated(self.device).copy_(whole)
             self.whole, self.local = whole, None
@@ -68,7 +68,7 @@ class ShardedStorage:
 
     def assign(self, written: ShardedStorage) -> None:
         """Take the values of another storage, as a write to all elements would."""
-        self.holding, self.local, self.identity = written.holding, written.local, written.identity
+        self.spec, self.local, self.identity = written.spec, written.local, written.identity
 
     def check(self) -> None:
         if self.is_void:
@@ -122,8 +122,8 @@ class ShardedTensor(Hollow):
             return first._restrided(op, args[1:], kwargs)
 
         given = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)}
-        holders = next((x.shards.holders for x in given.values() if is_sharded(x)), None)
-        result = holders.split(op, args, kwargs) if holders and not op.is_view else NotImplemented
+        owners = next((x.shards.owners for x in given.values() if is_sharded(x)), None)
+        result = owners.split(op, args, kwargs) if owners and not op.is_view else NotImplemented
         if result is not NotImplemented:
             return result
         plain = {key: plain_tensor(x) for key, x in given.items()}
@@ -164,7 +164,7 @@ class ShardedTensor(Hollow):
         """Gather nothing, as a log or a debugger is often on one rank only."""
         if self.shards.whole is not None:
             return repr(self.within(self.shards.whole))
-        return f"ShardedTensor({list(self.shape)}, {self.dtype}, {self.shards.holding.layout})"
+        return f"ShardedTensor({list(self.shape)}, {self.dtype}, {self.shards.spec.layout})"
 
 
 def is_sharded(x: object) -> bool:

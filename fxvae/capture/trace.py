@@ -144,7 +144,7 @@ class DynamoGraph:
             *(x.storage_offset() for x in inputs if self._reads_offsets),
             *(x.item() for x in self.read_as_numbers(args)),
             *first_views(inputs).items(),
-            *((x.place, x.shards.memory, x.shards.holding) for x in sharded_among(inputs).values()),
+            *((x.place, x.shards.memory, x.shards.spec) for x in sharded_among(inputs).values()),
             *(x for x, is_input, is_number in others if not (is_input or is_number)),
         )
 
@@ -264,8 +264,8 @@ class DynamoGraph:
             activations=tuple(i in sharded or not each for i, each in enumerate(self._weights)),
             mutated=mutated,
             dim_orders=tuple(alias.memory.dim_order for alias in outputs),
-            held={place: x.shards.holding for place, x in sharded.items()},
-            kept=frozenset(kept),
+            sharded_inputs={place: x.shards.spec for place, x in sharded.items()},
+            sharded_outputs=frozenset(kept),
         )
         return program, results
 

@@ -236,7 +236,7 @@ class _Splitter:
             activations=(*program.activations, *[True] * len(reads)),
             mutated=(),
             dim_orders=(*program.dim_orders, *(tuple(range(type_of(x).ndim)) for x in new)),
-            kept=frozenset(range(len(results) + len(new))),
+            sharded_outputs=frozenset(range(len(results) + len(new))),
             donated=frozenset(range(given, given + len(reads))),
         )
         carries = tuple(i for i, x in enumerate(before) if max(self._readers[x]) > number)

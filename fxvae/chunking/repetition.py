@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
-class Loop(NamedTuple):
+class Repetition(NamedTuple):
     #: A place in the shorter sequence, among the loop's last passes.
     split: int
     #: How many more items the longer sequence has there.
@@ -37,7 +37,7 @@ def continues(shorter: Any, short: Any, long: Any, more: int) -> bool:
     # With H for all up to a loop's last pass, and L for that pass:
     #   shorter = H + L ...      short = H + pass + L ...      long = H + passes + L ...
     i = j = k = 0
-    for split, period in (*loops, Loop(len(shorter), 0)):
+    for split, period in (*loops, Repetition(len(shorter), 0)):
         inserted = (1 + more) * period
         count = split - i + min(inserted, 0)
         if split - i < period or count < 0:
@@ -56,7 +56,7 @@ def continues(shorter: Any, short: Any, long: Any, more: int) -> bool:
     return True
 
 
-def find_loops(shorter: Sequence[Any], short: Sequence[Any]) -> list[Loop] | None:
+def find_loops(shorter: Sequence[Any], short: Sequence[Any]) -> list[Repetition] | None:
     """Return where ``short`` has more passes than ``shorter``. None if it differs in other ways."""
     missing = len(short) - len(shorter)
     if missing <= 0:
@@ -71,7 +71,7 @@ def find_loops(shorter: Sequence[Any], short: Sequence[Any]) -> list[Loop] | Non
         if period is None:
             return None
         # What follows a loop may begin like another pass, so go a whole pass back.
-        loops.append(Loop(i - period, period))
+        loops.append(Repetition(i - period, period))
         j, missing = j + period, missing - period
     return loops
 

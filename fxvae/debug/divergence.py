@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.debug.plane import Axis, Plane
+from fxvae.debug.plane import Plane, PlaneAxis
 from fxvae.ir.ops import op_name
 from fxvae.ir.provenance import describe, module_path, source_line
 from fxvae.support.messages import listed
@@ -134,17 +134,17 @@ def _seams(plane: Plane, wrong: Tensor) -> tuple[tuple[tuple[int, ...], tuple[in
     return ((), ()), 0
 
 
-def _inner_cuts(axis: Axis) -> list[int]:
+def _inner_cuts(axis: PlaneAxis) -> list[int]:
     return sorted(set(axis.cuts) - {0, axis.size})
 
 
-def _distances(axis: Axis) -> Tensor:
+def _distances(axis: PlaneAxis) -> Tensor:
     """Return each position's distance to the nearest cut. Both neighbours of a cut are at 1."""
     cuts = torch.tensor([*_inner_cuts(axis), math.inf], device="cpu")
     return (torch.arange(axis.size, device="cpu")[:, None] + 0.5 - cuts).abs().amin(1) + 0.5
 
 
-def _shard_of(axis: Axis) -> Tensor:
+def _shard_of(axis: PlaneAxis) -> Tensor:
     """Return, for each position, the number of the shard that it is in along this axis."""
     places, cuts = torch.arange(axis.size, device="cpu"), torch.tensor(axis.cuts, device="cpu")
     return torch.bucketize(places, cuts, right=True)

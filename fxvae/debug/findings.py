@@ -16,7 +16,7 @@ from fxvae.debug.nodes import MEANINGS, REWRITES, Node, NodeReport, report_nodes
 from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
-from fxvae.debug.view import Side, View
+from fxvae.debug.view import Selection, Side
 from fxvae.ir.metadata import info_of
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
@@ -164,7 +164,7 @@ class Findings:
             "divergence": variant.divergence and variant.divergence.to_dict(),
         }
 
-    def to_dict(self, view: View, indices: Iterable[int]) -> dict[str, Any]:
+    def to_dict(self, view: Selection, indices: Iterable[int]) -> dict[str, Any]:
         """Return the nodes at ``indices`` as JSON data, at every stage and on every rank."""
         maps: dict[ShardMap, int] = {}
         nodes = [self._node(index, maps) for index in indices]

@@ -147,7 +147,7 @@ def _reports(origins: Origins) -> Iterator[NodeReport]:
             memory=memory,
             shard_map=_exchanged(steps, layout_of) or (ShardMap(layouts[0]) if layouts else None),
             algorithm=_algorithm(origins, captured),
-            stays_sharded=not plan.kept.isdisjoint(origins.simplified[captured.name]),
+            stays_sharded=not plan.sharded_nodes.isdisjoint(origins.simplified[captured.name]),
         )
 
 

@@ -96,7 +96,7 @@ def compare(
 
 def _held_by(rank: int, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Of an input that an earlier graph has left sharded, a rank has only its own region."""
-    held = program.held
+    held = program.sharded_inputs
     return [_take(x, held[i].regions[rank]) if i in held else x for i, x in enumerate(inputs)]
 
 

@@ -12,7 +12,7 @@ from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.routing import Route
 
 
-class Axis(NamedTuple):
+class PlaneAxis(NamedTuple):
     """Maps one dim of a tensor to the rows or the columns of the plane.
 
     Index ``i`` of ``dim`` lies at position ``(i + phase) % (size * unit) // unit``. This undoes a
@@ -46,16 +46,20 @@ class Axis(NamedTuple):
 class Plane(NamedTuple):
     """The two axes along which a tensor is drawn."""
 
-    rows: Axis
-    columns: Axis
+    rows: PlaneAxis
+    columns: PlaneAxis
 
     @staticmethod
     def of(layout: Layout) -> Plane:
         """Use the sharded dims. An axis that shards nothing gets the dim next to the other's."""
         down, across = layout.shardings
 
-        def unsharded(dim: int) -> Axis:
-            return Axis(dim, (0, layout.shape[dim])) if 0 <= dim < len(layout.shape) else Axis(None)
+        def unsharded(dim: int) -> PlaneAxis:
+            return (
+                PlaneAxis(dim, (0, layout.shape[dim]))
+                if 0 <= dim < len(layout.shape)
+                else PlaneAxis(None)
+            )
 
         beside_rows = down.dim + 1 if down else len(layout.shape) - 1
         cols = _axis(across, down) if across else unsharded(beside_rows)
@@ -65,12 +69,14 @@ class Plane(NamedTuple):
         return {"dims": [axis.dim for axis in self], "cuts": [list(axis.cuts) for axis in self]}
 
 
-def _axis(sharding: DimSharding, other: DimSharding | None) -> Axis:
+def _axis(sharding: DimSharding, other: DimSharding | None) -> PlaneAxis:
     is_outer = other and other.dim == sharding.dim and other.period < sharding.period
     unit = other.period if other and is_outer else 1
     if any(cut % unit for cut in sharding.cuts):
         unit = 1
-    return Axis(sharding.dim, tuple(cut // unit for cut in sharding.cuts), unit, sharding.phase)
+    return PlaneAxis(
+        sharding.dim, tuple(cut // unit for cut in sharding.cuts), unit, sharding.phase
+    )
 
 
 @dataclass(frozen=True)

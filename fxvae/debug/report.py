@@ -11,7 +11,7 @@ import click
 from fxvae.debug import page, terminal
 from fxvae.debug.divergence import Divergence
 from fxvae.debug.findings import Findings
-from fxvae.debug.view import View, is_inside
+from fxvae.debug.view import Selection, is_inside
 from fxvae.errors import OptionError
 from fxvae.support.messages import spelling_hint
 
@@ -25,10 +25,10 @@ class Diff:
         >>> Path("diff.html").write_text(report.to_html(), "utf-8")
     """
 
-    def __init__(self, findings: Findings, view: View | None = None) -> None:
+    def __init__(self, findings: Findings, view: Selection | None = None) -> None:
         self._findings = findings
         self._world_sizes = [variant.world_size for variant in findings.variants]
-        self._view = view or View.parse(self._world_sizes)
+        self._view = view or Selection.parse(self._world_sizes)
 
     @property
     def divergence(self) -> Divergence | None:
@@ -57,7 +57,7 @@ class Diff:
             rewrite: Only nodes that went through this rewrite, such as ``"halo"``.
             fold: Whether to fold unchanged runs and repeated frames.
         """
-        view = View.parse(self._world_sizes, stages, rank, module, rewrite, fold)
+        view = Selection.parse(self._world_sizes, stages, rank, module, rewrite, fold)
         paths = dict.fromkeys(node.module for node in self._findings.nodes)
         if module and not any(is_inside(path, module) for path in paths):
             names = {name for path in paths for name in (path, *path.split("."))}

@@ -13,7 +13,7 @@ import click
 
 from fxvae.debug.findings import Findings
 from fxvae.debug.nodes import Node
-from fxvae.debug.view import View
+from fxvae.debug.view import Selection
 from fxvae.support.messages import columns, listed, plural
 from fxvae.support.units import in_bytes
 
@@ -21,7 +21,7 @@ from fxvae.support.units import in_bytes
 _CONTEXT = 2
 
 
-def render(findings: Findings, view: View) -> str:
+def render(findings: Findings, view: Selection) -> str:
     """Return the text. The summary comes last, so that it is on screen when the command ends."""
     sections = [_heading(findings, view), *_nodes(findings, view)]
     for number in range(len(findings.variants)):
@@ -34,7 +34,7 @@ def _styled(text: str, **style: Any) -> str:
     return click.style(re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", text), **style)
 
 
-def _heading(findings: Findings, view: View) -> list[str]:
+def _heading(findings: Findings, view: Selection) -> list[str]:
     before, after = (
         f"{side} ({findings.variants[side.variant].label})" for side in (view.before, view.after)
     )
@@ -45,7 +45,7 @@ def _heading(findings: Findings, view: View) -> list[str]:
     ]
 
 
-def _nodes(findings: Findings, view: View) -> Iterator[list[str]]:
+def _nodes(findings: Findings, view: Selection) -> Iterator[list[str]]:
     """Yield one block of lines for each node shown, or for each run of folded nodes."""
     nodes, before, after = findings.nodes, findings.code(view.before), findings.code(view.after)
     repeats = Counter(node.repeats for node in nodes)
@@ -79,7 +79,7 @@ def _fold(run: Sequence[tuple[Node, str | None]]) -> str:
     return _styled(f"  ⋯ {what} {plural('node', len(run))}: {names}", dim=True)
 
 
-def _title(findings: Findings, view: View, node: Node, repeats: int) -> Iterator[str]:
+def _title(findings: Findings, view: Selection, node: Node, repeats: int) -> Iterator[str]:
     """Yield the lines above a node's code: where it is, its rewrites, and its layouts."""
     call, times = f"call {node.call}", f"×{repeats + 1}"
     notes = node.source, call if node.call > 1 else "", times if repeats else ""

@@ -26,7 +26,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class Selection:
     """The two sides to compare, and the filters on nodes."""
 
     before: Side
@@ -43,7 +43,7 @@ class View:
         module: str | None = None,
         rewrite: str | None = None,
         fold: bool = True,
-    ) -> View:
+    ) -> Selection:
         """Validate the arguments of ``Diff.select``, given each variant's number of ranks."""
         variants, ranks = (0, len(world_sizes) - 1), _pair("rank", rank, int)
         if stages is None:
@@ -57,7 +57,9 @@ class View:
                 raise OptionError(f"There is no rank {side.rank}: they run from 0 to {size - 1}.")
         if not isinstance(module, str | None):
             raise OptionError(f"module={module!r} is not valid. It must be a module's path.")
-        return View(before, after, module or None, _rewrite(rewrite) if rewrite else None, fold)
+        return Selection(
+            before, after, module or None, _rewrite(rewrite) if rewrite else None, fold
+        )
 
     def shows(self, node: Node) -> bool:
         has_rewrite = not self.rewrite or any(self.rewrite in r.rewrites for r in node.reports)

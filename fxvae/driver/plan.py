@@ -218,10 +218,12 @@ def _fullest_rank(plan: Plan) -> tuple[int, int]:
 def _with_state_channels_last(program: Program) -> Program:
     """Lay out the shards that are kept as convolutions want them. Only graphs ever see those."""
     orders = (
-        (0, *range(2, len(order)), 1) if index in program.kept and len(order) in (4, 5) else order
+        (0, *range(2, len(order)), 1)
+        if index in program.sharded_outputs and len(order) in (4, 5)
+        else order
         for index, order in enumerate(program.dim_orders)
     )
-    return replace(program, dim_orders=tuple(orders)) if program.kept else program
+    return replace(program, dim_orders=tuple(orders)) if program.sharded_outputs else program
 
 
 def _check_options_suit(dynamo_graph: DynamoGraph, options: Options) -> None:

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from fxvae.capture.direct import Recording, record
-from fxvae.capture.dry_run import DryRun, Op
+from fxvae.capture.dry_run import DryRun, ListedOp
 from fxvae.chunking.chunks import Chunks, NotCausal, cut_into_chunks
 from fxvae.chunking.repetition import continues, find_loops
 from fxvae.frontend.audit import note_graph
 from fxvae.frontend.clip_call import ClipCall
 from fxvae.frontend.guard import Guard
 from fxvae.frontend.models import models_of
-from fxvae.frontend.sandbox import Outcome, Sandbox, Stateful, giving_reasons
+from fxvae.frontend.sandbox import Sandbox, SandboxRun, Stateful, giving_reasons
 from fxvae.ir.metadata import type_of
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.runtime.cache import memo
-from fxvae.runtime.chunked import ChunkedFunction, Clip
+from fxvae.runtime.chunked import ChunkedFunction, FrameAxis
 from fxvae.runtime.sync import heartbeat
 from fxvae.support.progress import announce
 from fxvae.support.trees import tensors_in
@@ -31,7 +31,7 @@ from fxvae.support.trees import tensors_in
 SHORT = 8
 
 
-class Passes(NamedTuple):
+class FrameLoop(NamedTuple):
     """How many frames a model's loop takes in its first pass, and in each later one."""
 
     first: int = 1
@@ -66,8 +66,8 @@ class Recorded:
 class _Loop(NamedTuple):
     """The ops of the two clips of a sample, and the chunks of the longer."""
 
-    shorter: Sequence[Op]
-    short: Sequence[Op]
+    shorter: Sequence[ListedOp]
+    short: Sequence[ListedOp]
     recorded: Recorded
 
 
@@ -85,12 +85,12 @@ class Clips:
         self.guard.clear()
         self.memo.clear()
 
-    def dry_run(self, call: ClipCall, frames: int) -> Outcome:
+    def dry_run(self, call: ClipCall, frames: int) -> SandboxRun:
         with heartbeat.compiling():
             return self.sandbox.dry_run(*call.with_frames(frames))
 
     def repeating(
-        self, call: ClipCall, passes: Passes, whole: DryRun, count: int, sample: Sample
+        self, call: ClipCall, passes: FrameLoop, whole: DryRun, count: int, sample: Sample
     ) -> Recorded | None:
         """Return the chunks of a short clip, if the ``whole`` of ``count`` passes repeats them."""
         more, rest = divmod(count - sample.length, sample.step)
@@ -119,7 +119,7 @@ class Clips:
         self.memo.put(key, _Loop(shorter.ops, short.ops, recorded))
         return recorded
 
-    def record(self, call: ClipCall, passes: Passes, count: int, run: DryRun) -> Recorded:
+    def record(self, call: ClipCall, passes: FrameLoop, count: int, run: DryRun) -> Recorded:
         """Return the chunks of a clip of ``count`` passes, of which ``run`` is the dry run."""
         key = "recording", run.key, call.dim, passes, count
         return self.memo.made(key, lambda: self._record(call, passes, count, run))
@@ -130,9 +130,9 @@ class Clips:
             run = self.dry_run(call, SHORT).run
         except Stateful as refusal:
             run = refusal.run  # A layer that mixes frames is the better reason, so look for one.
-        self.record(call, Passes(), SHORT, run)
+        self.record(call, FrameLoop(), SHORT, run)
 
-    def _record(self, call: ClipCall, passes: Passes, count: int, run: DryRun) -> Recorded:
+    def _record(self, call: ClipCall, passes: FrameLoop, count: int, run: DryRun) -> Recorded:
         announce("tracing")
         frames, models = passes.frames(count), models_of(self.owner)
         args, kwargs = call.with_frames(frames)
@@ -160,4 +160,6 @@ class Clips:
         if self.dry_run(call, frames).run.key != run.key:
             raise NotCausal("it does something else each time that it runs")
         names = {place: node.name for place, node in enumerate(program.inputs) if place >= given}
-        return Recorded(chunks, ChunkedFunction(self.options, Clip(0, call.dim), names, note_graph))
+        return Recorded(
+            chunks, ChunkedFunction(self.options, FrameAxis(0, call.dim), names, note_graph)
+        )

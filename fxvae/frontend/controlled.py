@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.capture.direct import is_pretending
+from fxvae.capture.direct import is_without_values
 from fxvae.errors import GroupError
 from fxvae.frontend.audit import Audit
 from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
@@ -58,7 +58,7 @@ class ControlledMethod(SplitMethod):
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._is_removed or is_pretending():
+        if self._is_removed or is_without_values():
             return self.unsplit(*args, **kwargs)
         sources: list[Tensor] = []
         if torch.is_grad_enabled():
@@ -89,7 +89,7 @@ class FollowerMethod(MethodWrapper):
         self._is_removed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_removed or is_pretending() or torch.compiler.is_dynamo_compiling():
+        if self._is_removed or is_without_values() or torch.compiler.is_dynamo_compiling():
             return self.call_unsplit(*args, **kwargs)
         raise self._refusal()
 

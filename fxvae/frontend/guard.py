@@ -22,7 +22,7 @@ from torch import Tensor
 from fxvae.capture.subclasses import unwrapped
 from fxvae.chunking.chunks import NotCausal
 from fxvae.frontend.clip_call import ClipCall
-from fxvae.frontend.sandbox import Coverage, Outcome, Sandbox
+from fxvae.frontend.sandbox import Coverage, Sandbox, SandboxRun
 from fxvae.runtime.cache import memo
 from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch.eviction import forget_graphs
@@ -107,7 +107,7 @@ class Guard:
         value: Any,
         call: ClipCall,
         frames: int,
-        outcome: Outcome,
+        outcome: SandboxRun,
         lengths: Sequence[int],
     ) -> bool:
         """Guard ``value``, which follows from a dry run on ``frames``. Return whether it can be.
@@ -133,7 +133,7 @@ class Guard:
             cache.clear()
 
     def _candidates(
-        self, call: ClipCall, frames: int, outcome: Outcome, lengths: Sequence[int]
+        self, call: ClipCall, frames: int, outcome: SandboxRun, lengths: Sequence[int]
     ) -> Iterator[_Probe]:
         """Yield the probes that cover a dry run: those that exist, and then a new one."""
         known: list[_Probe] = self._probes.made(call.kind, list)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxvae.capture.direct import is_pretending
+from fxvae.capture.direct import is_without_values
 from fxvae.frontend.audit import note_unsplit_layer
 from fxvae.frontend.sharing import replace, shared
 from fxvae.support._torch.dynamo import with_own_code
@@ -53,5 +53,5 @@ def _compilable(layer: nn.Module) -> Callable[..., Any]:
 def _note_call(layer: nn.Module, args: Sequence[Any]) -> None:
     """Report a layer that still ran outside any graph, unless its input is only an embedding."""
     is_spatial = any(isinstance(x, Tensor) and x.ndim >= 3 for x in args)
-    if is_spatial and has_own_weights(layer) and not is_pretending():
+    if is_spatial and has_own_weights(layer) and not is_without_values():
         note_unsplit_layer(type(layer).__name__)

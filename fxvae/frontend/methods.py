@@ -14,7 +14,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from fxvae.capture.direct import is_pretending
+from fxvae.capture.direct import is_without_values
 from fxvae.errors import InputError, OptionError
 from fxvae.frontend.audit import Audit, auditing
 from fxvae.frontend.clips import Clips
@@ -113,7 +113,7 @@ class SplitMethod(MethodWrapper):
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._is_removed or is_pretending():
+        if self._is_removed or is_without_values():
             return self.unsplit(*args, **kwargs)
         if self._is_generator and in_split_call():
             return self.unsplit(*args, **kwargs)  # The calling method runs it under Dynamo.

@@ -82,7 +82,7 @@ def skip_with_state(
 ) -> list[Any]:
     """Like :func:`skip`. A tensor that stays sharded holds all its values in place of a shard."""
     program, inputs = planned.captured, dynamo_graph.tensors(values)
-    if not (program.held or program.kept):
+    if not (program.sharded_inputs or program.sharded_outputs):
         return skip(planned, dynamo_graph, values)
     if (dynamo_graph.graph_break or dynamo_graph.is_eager) and program.device.type != "meta":
         constants = torch.nn.Module()

@@ -22,7 +22,7 @@ from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.chunking.chunks import Chunk, NotCausal
 from fxvae.frontend.clip_call import ClipCall
-from fxvae.frontend.clips import SHORT, Clips, Passes, Recorded, Sample
+from fxvae.frontend.clips import SHORT, Clips, FrameLoop, Recorded, Sample
 from fxvae.frontend.derivatives import records_gradients
 from fxvae.frontend.models import models_of, modules_of
 from fxvae.ir.metadata import type_of
@@ -47,7 +47,7 @@ class ReplayPlan(NamedTuple):
     """What all calls with one dry run have in common."""
 
     recorded: Recorded
-    passes: Passes
+    passes: FrameLoop
     chunks: Sequence[Chunk]
 
 
@@ -156,7 +156,7 @@ def _plan(clips: Clips, call: ClipCall, whole: DryRun) -> ReplayPlan | Traced:
     if len(other.ops) == len(whole.ops):  # It has no loop, or few passes.
         return Traced()
     for stride in _STRIDES:
-        passes = Passes(stride + call.frames % stride, stride)
+        passes = FrameLoop(stride + call.frames % stride, stride)
         count = 1 + (call.frames - passes.first) // stride
         if count <= _MOST_TRACED:
             break

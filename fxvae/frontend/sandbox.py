@@ -38,7 +38,7 @@ Coverage = set[tuple[int, int]]
 _lock = threading.RLock()
 
 
-class Outcome(NamedTuple):
+class SandboxRun(NamedTuple):
     run: DryRun
     coverage: Coverage
     #: The sandbox's :meth:`~Sandbox.state` at the time.
@@ -127,7 +127,7 @@ class Sandbox:
                 self._watches = [each.watch() for each in snapshots]
             return self._state
 
-    def dry_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+    def dry_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> SandboxRun:
         """Make a dry run, or raise ``NotCausal`` if the call has hooks or keeps state."""
         coverage: Coverage = set()
         tracing = partial(self._tracing, coverage=coverage, stops_at_hooks=True)
@@ -149,7 +149,7 @@ class Sandbox:
         originals = writes.copy.originals
         holders = ((change.before.holder, change.name) for change in writes.own)
         additions = [(originals[id(x)], name, vars(x)[name]) for x, name in holders]
-        return Outcome(run, coverage, state, additions)
+        return SandboxRun(run, coverage, state, additions)
 
     def run(self, action: Callable[[Callable[..., Any]], T]) -> tuple[T, list[Any]]:
         """Return what ``action`` makes of the copy's method, and the names of the state it kept."""

@@ -15,13 +15,13 @@ from torch import Tensor
 from fxvae.capture.dry_run import DryRun
 from fxvae.chunking.chunks import NotCausal
 from fxvae.frontend.clip_call import ClipCall
-from fxvae.frontend.clips import SHORT, Clips, Passes, Recorded, Sample
+from fxvae.frontend.clips import SHORT, Clips, FrameLoop, Recorded, Sample
 
 #: The first proof is for a clip of this many frames.
 _LEAST = 32
 #: So many frames show all that a pass does, from the first to one that repeats.
 _FEW = SHORT // 2
-_BY_FRAME = Passes()
+_BY_FRAME = FrameLoop()
 #: The second is for loops that take several frames at once. It is worth recording in a long stream.
 _SAMPLES = Sample(), Sample(_LEAST, step=8)
 

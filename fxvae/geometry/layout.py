@@ -171,7 +171,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardSpec:
     """What the ranks hold of a tensor between two graphs."""
 
     layout: Layout

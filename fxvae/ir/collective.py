@@ -22,7 +22,7 @@ from fxvae.geometry.routing import Route
 TOKEN = 8
 
 
-class Chunk(NamedTuple):
+class Fragment(NamedTuple):
     """A region of the ``operand``-th tensor of a fetch, from the shard of rank ``source``."""
 
     operand: int
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
 
 
 #: The content of part of a flat buffer. None stands for the token.
-Content = Chunk | None
+Content = Fragment | None
 
 
 def length(content: Content) -> int:
@@ -95,7 +95,7 @@ def build_collective(
     for operand, route in enumerate(routes):
         for source, target, region in route.pieces:
             if source != target:
-                chunks[source][target].append(Chunk(operand, source, region))
+                chunks[source][target].append(Fragment(operand, source, region))
     if not any(message for row in chunks for message in row):
         return None
 

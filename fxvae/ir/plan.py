@@ -11,7 +11,7 @@ from torch import fx
 
 from fxvae.geometry.grid import Grid
 from fxvae.geometry.indices import RankRegions
-from fxvae.geometry.layout import Holding, Layout
+from fxvae.geometry.layout import Layout, ShardSpec
 from fxvae.ir.collective import Collective
 from fxvae.ir.instructions import Buffer, Instruction
 from fxvae.ir.program import Program
@@ -80,7 +80,7 @@ class Plan:
     #: For each output, the region of it that each rank returns.
     destinations: tuple[RankRegions, ...]
     #: The outputs that stay sharded, by position.
-    holdings: Mapping[int, Holding]
+    shard_specs: Mapping[int, ShardSpec]
 
     @property
     def instructions(self) -> Iterator[Instruction]:
@@ -91,10 +91,10 @@ class Plan:
         return [collective for step in self.steps for collective in step.collectives]
 
     @cached_property
-    def kept(self) -> frozenset[fx.Node]:
+    def sharded_nodes(self) -> frozenset[fx.Node]:
         """The nodes whose results stay sharded after the graph."""
         outputs = self.program.outputs
-        return frozenset(outputs[place] for place in self.holdings)
+        return frozenset(outputs[place] for place in self.shard_specs)
 
     def rewritten(self, instructions: Iterable[Iterable[Instruction]]) -> Plan:
         """A copy of this plan, given the new instructions of each step."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.geometry.layout import Holding
+from fxvae.geometry.layout import ShardSpec
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import is_random, outputs_of
 
@@ -30,9 +30,9 @@ class Program:
     #: For each output, its dims from outermost to innermost in the original's memory.
     dim_orders: tuple[tuple[int, ...], ...]
     #: The inputs that arrive sharded, by position. Every rank is handed all of the others.
-    held: Mapping[int, Holding] = field(default_factory=dict)
+    sharded_inputs: Mapping[int, ShardSpec] = field(default_factory=dict)
     #: The outputs that are for a later graph, and so may stay sharded.
-    kept: frozenset[int] = frozenset()
+    sharded_outputs: frozenset[int] = frozenset()
     #: The inputs that the caller gives away, to be freed after their last use.
     donated: frozenset[int] = frozenset()
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxvae.geometry.indices import Indices, along, converges, extents, volume
 from fxvae.ir.builder import GraphBuilder
-from fxvae.ir.collective import TOKEN, Chunk, Collective, Content, length
+from fxvae.ir.collective import TOKEN, Collective, Content, Fragment, length
 from fxvae.ir.instructions import Buffer, Fetch, Transfer
 from fxvae.ir.metadata import annotate, type_of
 from fxvae.lower.assembly import Assembler, Block
@@ -44,7 +44,7 @@ class Exchanger:
             stacked = inbox and inbox.stacked(operand, transfer)
             blocks = [stacked] if stacked else []
             for source, _, region in () if stacked else transfer.route.arriving(rank):
-                chunk = Chunk(operand, source, region)
+                chunk = Fragment(operand, source, region)
                 if inbox and (source != rank or (is_shared and inbox.holds(chunk))):
                     blocks.append(Block(_cast(inbox.chunk(chunk), transfer.result.dtype), region))
                 elif source == rank:
@@ -109,14 +109,14 @@ class _Inbox:
         self._buffer = buffer
         self._offsets = dict(collective.received(rank))
 
-    def holds(self, chunk: Chunk) -> bool:
+    def holds(self, chunk: Fragment) -> bool:
         return chunk in self._offsets
 
     def flat(self, content: Content) -> Any:
         start = self._offsets[content]
         return aten.slice.Tensor(self._buffer, 0, start, start + length(content))
 
-    def chunk(self, chunk: Chunk) -> Any:
+    def chunk(self, chunk: Fragment) -> Any:
         return aten.reshape.default(self.flat(chunk), extents(chunk.region))
 
     def stacked(self, operand: int, transfer: Transfer) -> Block | None:
@@ -125,7 +125,7 @@ class _Inbox:
         That takes the same few nodes on any number of ranks.
         """
         shards, width = transfer.route.have, self._collective.counts[0][0]
-        offsets = [self._offsets.get(Chunk(operand, *each)) for each in enumerate(shards)]
+        offsets = [self._offsets.get(Fragment(operand, *each)) for each in enumerate(shards)]
         start, shape = offsets[0], extents(shards[0])
         if self._collective.kind != "all_gather" or start is None:
             return None
@@ -138,7 +138,7 @@ class _Inbox:
         if joined != joined.distinct:
             return None
         rows = aten.reshape.default(self._buffer, [len(shards), width])
-        rows = aten.slice.Tensor(rows, 1, start, start + length(Chunk(operand, 0, shards[0])))
+        rows = aten.slice.Tensor(rows, 1, start, start + length(Fragment(operand, 0, shards[0])))
         slabs = aten.reshape.default(rows, [len(shards), *shape])
         order = [*range(1, dim + 1), 0, *range(dim + 1, len(shape) + 1)]
         region = along(shards[0], dim, joined)

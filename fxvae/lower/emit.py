@@ -46,7 +46,7 @@ def emit(
     outputs = _unshared(program, [scope.lookup(buffer) for buffer in plan.outputs])
     # A view would keep all of its storage alive until the later graph has run.
     outputs = [
-        aten.clone.default(x) if i in program.kept and may_alias(x.node) else x
+        aten.clone.default(x) if i in program.sharded_outputs and may_alias(x.node) else x
         for i, x in enumerate(outputs)
     ]
     outputs = list(map(_laid_out, outputs, program.dim_orders))

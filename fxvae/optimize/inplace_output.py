@@ -41,7 +41,7 @@ def write_output_in_place(plan: Plan, options: Options) -> Plan:
     only its shards.
     """
     hardware = options.hardware_for(plan.program.device.type)
-    for index in sorted(set(range(len(plan.outputs))) - plan.program.kept):
+    for index in sorted(set(range(len(plan.outputs))) - plan.program.sharded_outputs):
         if not (found := _with_output_buffer(plan, index, options.exchange == "all_gather")):
             continue
         late, movable = found

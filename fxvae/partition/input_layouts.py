@@ -63,7 +63,7 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
     kernels = _kernel_sources(program)
     data = (node for node in compress(program.inputs, program.activations) if node not in kernels)
     activations = [node for node in data if type_of(node).ndim >= min_ndim and type_of(node).numel]
-    held = {program.inputs[place]: each.layout for place, each in program.held.items()}
+    held = {program.inputs[place]: each.layout for place, each in program.sharded_inputs.items()}
     types = [type_of(node) for node in [x for x in activations if x not in held] or activations]
     earlier = max(held.values(), key=lambda layout: math.prod(layout.shape), default=None)
     main = max(types, key=lambda type_: type_.numel, default=None)

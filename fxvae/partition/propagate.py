@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxvae.geometry.indices import RankRegions
-from fxvae.geometry.layout import Holding, Layout
+from fxvae.geometry.layout import Layout, ShardSpec
 from fxvae.ir.gradients import with_backward
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of, type_of
@@ -18,9 +18,9 @@ from fxvae.options import Options
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.fallback import gather_and_run, run_replicated
 from fxvae.partition.input_layouts import InputSharding
-from fxvae.partition.kept import holding_for
 from fxvae.partition.plan_builder import OverlapPolicy, PlanBuilder
 from fxvae.partition.registry import find_rule
+from fxvae.partition.sharded_outputs import shard_spec_for
 from fxvae.partition.tiling.ownership import gather_tiles, run_on_owner
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, RuleResult, Squeezed, Value
 from fxvae.support.trees import leaves
@@ -33,7 +33,7 @@ def propagate(
     builder = PlanBuilder(input_sharding.grid, options, may_overlap)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
-    held = {program.inputs[place]: holding for place, holding in program.held.items()}
+    held = {program.inputs[place]: spec for place, spec in program.sharded_inputs.items()}
     steps = []
     for node in program.graph.nodes:
         if node in held:
@@ -51,28 +51,32 @@ def propagate(
             steps.append(_step(op, leaves(values[node], Value)))
 
     results: list[Value] = [values[node] for node in program.outputs]
-    chosen = ((i, holding_for(program, i, results[i], input_sharding)) for i in program.kept)
-    holdings = {i: holding for i, holding in sorted(chosen) if holding}
+    chosen = (
+        (i, shard_spec_for(program, i, results[i], input_sharding)) for i in program.sharded_outputs
+    )
+    shard_specs = {i: spec for i, spec in sorted(chosen) if spec}
     # The option is for what the caller gets. Mutated inputs come first, and are not among that.
-    internal = program.kept.union(range(len(program.mutated)))
+    internal = program.sharded_outputs.union(range(len(program.mutated)))
     destinations = tuple(
-        holdings[i].regions
-        if i in holdings
+        shard_specs[i].regions
+        if i in shard_specs
         else _destination(value, input_sharding, "all" if i in internal else options.output)
         for i, value in enumerate(results)
     )
-    sharded = [x if i in holdings else _as_shards(x, builder) for i, x in enumerate(results)]
+    sharded = [x if i in shard_specs else _as_shards(x, builder) for i, x in enumerate(results)]
     outputs = tuple(builder.fetch(*map(RegionRequest, sharded, destinations)))
     last = RuleContext(program.graph.output_node(), values, builder)
     last.note(Rewrite.OUTPUT, f'output="{options.output}"')
     steps.append(_step(last, results))
-    return Plan(program, input_sharding.grid, given, tuple(steps), outputs, destinations, holdings)
+    return Plan(
+        program, input_sharding.grid, given, tuple(steps), outputs, destinations, shard_specs
+    )
 
 
-def _held(node: fx.Node, holding: Holding, given: dict[fx.Node, Buffer]) -> Value:
-    given[node] = buffer = Buffer.holding(holding.regions, type_of(node))
-    parts: dict[tuple[RankRegions, float | None], Buffer] = {(holding.regions, None): buffer}
-    return Value(type_of(node), holding.layout, materialized=parts, held=holding.regions)
+def _held(node: fx.Node, spec: ShardSpec, given: dict[fx.Node, Buffer]) -> Value:
+    given[node] = buffer = Buffer.holding(spec.regions, type_of(node))
+    parts: dict[tuple[RankRegions, float | None], Buffer] = {(spec.regions, None): buffer}
+    return Value(type_of(node), spec.layout, materialized=parts, held=spec.regions)
 
 
 def _given(node: fx.Node, sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Value | fx.Node:

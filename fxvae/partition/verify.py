@@ -12,7 +12,7 @@ from fxvae.errors import PlanError
 from fxvae.geometry.indices import extents, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.routing import Route
-from fxvae.ir.collective import Chunk, Collective, length
+from fxvae.ir.collective import Collective, Fragment, length
 from fxvae.ir.instructions import Buffer, Call, Fetch
 from fxvae.ir.metadata import info_of
 from fxvae.ir.plan import Plan, Rewrite, Step
@@ -170,7 +170,7 @@ def _check_delivery(routes: tuple[Route, ...], collective: Collective | None) ->
     """Check that all that a rank expects is sent to it, and that both ends agree on the counts."""
     for rank in range(len(routes[0].have)):
         expected = {
-            Chunk(operand, piece.source, piece.region)
+            Fragment(operand, piece.source, piece.region)
             for operand, route in enumerate(routes)
             for piece in route.arriving(rank)
             if piece.source != rank

@@ -99,7 +99,7 @@ class Explanation:
     def sharded_state(self) -> tuple[int, ...]:
         """The most bytes that one graph leaves sharded on each rank, halos included."""
         return tuple(
-            max(sum(p.outputs[i].on(rank).nbytes for i in p.holdings) for p in self._plans)
+            max(sum(p.outputs[i].on(rank).nbytes for i in p.shard_specs) for p in self._plans)
             for rank in range(self.world_size)
         )
 
@@ -146,7 +146,7 @@ class Explanation:
         lines = [self._convolutions, self._code, *self._remarks]
         if prepared := max(self.prepared_weights):
             lines.append(f"Prepared weights: {in_bytes(prepared)} a rank, kept between calls.")
-        if most := max(len(plan.holdings) for plan in self._plans):
+        if most := max(len(plan.shard_specs) for plan in self._plans):
             lines.append(
                 f"Sharded between graphs: up to {counted(most, 'tensor')}, and "
                 f"{in_bytes(max(self.sharded_state))} a rank."
@@ -321,7 +321,7 @@ class Explanation:
             "winograd": self._forms.get(step.node),
             "kernels": handover.kernels_of(step.node.name),
             "prepared_weights": handover.prepared_for(step.node.name),
-            "stays_sharded": step.node in planned.plan.kept,
+            "stays_sharded": step.node in planned.plan.sharded_nodes,
             "collectives": [collective.kind for collective in step.collectives],
             "bytes_received": [traffic(step, rank) for rank in ranks],
             "work": [work(step, rank) for rank in ranks],

@@ -50,7 +50,7 @@ class GraphFacts:
 
 def _writes_whole(plan: Plan) -> bool:
     """Whether a graph writes to an input that every rank holds all of."""
-    return not plan.program.held.keys() >= set(plan.program.mutated)
+    return not plan.program.sharded_inputs.keys() >= set(plan.program.mutated)
 
 
 def warn_of_plan(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:

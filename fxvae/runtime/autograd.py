@@ -141,13 +141,15 @@ def attach(
         for x in saved
     ]
     wanted = planned.results.wanted
-    call = _Call(backward, planned.results.differentiable_outputs, planned.results.reaches, wanted)
+    call = _Derivative(
+        backward, planned.results.differentiable_outputs, planned.results.reaches, wanted
+    )
     with torch.enable_grad():
         *results, _ = _Split.apply(call, saved, results, *compress(inputs, wanted))  # type: ignore[no-untyped-call]
     return planned.results.finish(inputs, results)
 
 
-class _Call(NamedTuple):
+class _Derivative(NamedTuple):
     backward: Backward
     #: For each output: whether it has a history, and the inputs that its gradient reaches.
     differentiable: Sequence[bool]
@@ -161,7 +163,11 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: _Call, saved: Sequence[Tensor], results: Sequence[Tensor], *inputs: Tensor
+        ctx: Any,
+        call: _Derivative,
+        saved: Sequence[Tensor],
+        results: Sequence[Tensor],
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.call, ctx.types = call, list(map(TensorType.of, results))
         history = torch.empty(0, device="cpu")
@@ -173,7 +179,7 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+        call: _Derivative = ctx.call
         history, *saved = ctx.saved_tensors
         given = {place: x for place, x in enumerate(gradients[:-1]) if x is not None}
         if has_tangent(given.values()) or any(map(is_transformed, given.values())):

@@ -17,7 +17,7 @@ from fxvae.cost.memory import ClipMemory
 from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram, Role
 from fxvae.driver.plan import plan_graph
 from fxvae.errors import InputError
-from fxvae.geometry.layout import Holding
+from fxvae.geometry.layout import ShardSpec
 from fxvae.ir.digest import digest
 from fxvae.ir.metadata import type_of
 from fxvae.ir.program import Program
@@ -40,7 +40,7 @@ STATE_LOST = (
 )
 
 #: How the ranks hold each tensor of the state. None for one that each has in full.
-Holdings = tuple[Holding | None, ...]
+ShardSpecs = tuple[ShardSpec | None, ...]
 #: Makes the tensors that the pieces of the results are written into, given their types.
 Allocate = Callable[[Sequence[TensorType]], Sequence[Tensor]]
 
@@ -51,7 +51,7 @@ class Cursor:
 
     chunks: int = 0
     state: list[Tensor] = field(default_factory=list)
-    holdings: Holdings = ()
+    shard_specs: ShardSpecs = ()
     #: Names the state, alike on all ranks. None while it is half updated.
     identity: str | None = "the start of a clip"
     #: Given only for a whole clip, whose state is not needed afterwards.
@@ -66,7 +66,7 @@ class Cursor:
         return list(map(Donated, outputs[: len(chunk.dims)]))
 
 
-class Clip(NamedTuple):
+class FrameAxis(NamedTuple):
     """Which input has the frames, and along which dim."""
 
     place: int
@@ -74,7 +74,7 @@ class Clip(NamedTuple):
 
 
 #: Plans a program, given its key, how its donated inputs are held, and its role.
-_Planner = Callable[[Program, Hashable, Holdings, Role], PartitionedProgram]
+_Planner = Callable[[Program, Hashable, ShardSpecs, Role], PartitionedProgram]
 
 
 def plan_chunks(
@@ -83,42 +83,44 @@ def plan_chunks(
     """Plan a whole clip, for a report."""
     plans: dict[Hashable, PartitionedProgram] = {}
 
-    def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
-        if (key, held) not in plans:
-            graph = _captured(program, held, role, options)
-            plans[key, held] = plan_graph(graph, world_size, is_report=True)
-        return plans[key, held]
+    def plan(program: Program, key: Hashable, specs: ShardSpecs, role: Role) -> PartitionedProgram:
+        if (key, specs) not in plans:
+            graph = _captured(program, specs, role, options)
+            plans[key, specs] = plan_graph(graph, world_size, is_report=True)
+        return plans[key, specs]
 
     return _in_turn(chunks, (), plan)[0]
 
 
-def _captured(program: Program, held: Holdings, role: Role, options: Options) -> CapturedGraph:
-    """Return the graph of a program whose donated inputs arrive as ``held`` says."""
-    pairs = zip(sorted(program.donated), held, strict=True)
-    program = replace(program, held={place: holding for place, holding in pairs if holding})
+def _captured(program: Program, specs: ShardSpecs, role: Role, options: Options) -> CapturedGraph:
+    """Return the graph of a program whose donated inputs arrive as ``specs`` says."""
+    pairs = zip(sorted(program.donated), specs, strict=True)
+    program = replace(program, sharded_inputs={place: spec for place, spec in pairs if spec})
     return CapturedGraph(program, options, role=role)
 
 
 def _in_turn(
-    chunks: Sequence[Chunk], holdings: Holdings, plan: _Planner
-) -> tuple[list[PartitionedProgram], Holdings]:
+    chunks: Sequence[Chunk], shard_specs: ShardSpecs, plan: _Planner
+) -> tuple[list[PartitionedProgram], ShardSpecs]:
     """Return the plans of each chunk and of its delivery, and how the state is held in the end."""
     plans: list[PartitionedProgram] = []
     for chunk in chunks:
-        planned = plan(chunk.program, chunk.key, tuple(holdings[i] for i in chunk.reads), "chunk")
-        made = tuple(map(planned.plan.holdings.get, sorted(chunk.program.kept)))
+        planned = plan(
+            chunk.program, chunk.key, tuple(shard_specs[i] for i in chunk.reads), "chunk"
+        )
+        made = tuple(map(planned.plan.shard_specs.get, sorted(chunk.program.sharded_outputs)))
         count, delivery = len(chunk.dims), chunk.delivery
         key = *map(type_of, delivery.inputs), delivery.dim_orders
         plans += planned, plan(delivery, key, made[:count], "delivery")
-        holdings = *(holdings[i] for i in chunk.carries), *made[count:]
-    return plans, holdings
+        shard_specs = *(shard_specs[i] for i in chunk.carries), *made[count:]
+    return plans, shard_specs
 
 
 @dataclass(frozen=True)
 class _Sequence(Executable):
     #: Each chunk, and then its delivery.
     parts: Sequence[Loaded]
-    holdings: Holdings
+    shard_specs: ShardSpecs
 
 
 #: Programs that some sequence still runs. Recordings of one model at one size share them.
@@ -134,7 +136,7 @@ class ChunkedFunction:
     def __init__(
         self,
         options: Options,
-        clip: Clip,
+        clip: FrameAxis,
         weights: Mapping[int, str],
         report: Callable[[GraphFacts], None],
     ) -> None:
@@ -148,11 +150,11 @@ class ChunkedFunction:
         """Return the results for the frames in ``inputs``, and move ``cursor`` past them."""
         assert cursor.identity
         group = find_group(self._options.group)
-        key = *(chunk.key for chunk in chunks), cursor.holdings
-        build = partial(self._build, chunks, cursor.holdings, group)
+        key = *(chunk.key for chunk in chunks), cursor.shard_specs
+        build = partial(self._build, chunks, cursor.shard_specs, group)
         state = {len(inputs): cursor.identity}
         built, outputs, call = self._dispatcher(group, key, [*inputs, cursor], build, state=state)
-        cursor.chunks, cursor.holdings = cursor.chunks + len(chunks), built.holdings
+        cursor.chunks, cursor.shard_specs = cursor.chunks + len(chunks), built.shard_specs
         cursor.identity = f"the state after {cursor.chunks} frames, of call {call}"
         for part in built.parts:
             record(part.planned)
@@ -160,20 +162,26 @@ class ChunkedFunction:
         return outputs
 
     def _build(
-        self, chunks: Sequence[Chunk], holdings: Holdings, group: GroupInfo, inputs: Sequence[Any]
+        self,
+        chunks: Sequence[Chunk],
+        shard_specs: ShardSpecs,
+        group: GroupInfo,
+        inputs: Sequence[Any],
     ) -> _Sequence:
         parts: list[Loaded] = []
 
-        def plan(program: Program, key: Hashable, held: Holdings, role: Role) -> PartitionedProgram:
+        def plan(
+            program: Program, key: Hashable, specs: ShardSpecs, role: Role
+        ) -> PartitionedProgram:
             given = self._with_frames(inputs[:-1], program, 0) if role == "chunk" else []
-            key = key, held, group, repr(self._options), *(x.stride() for x in given)
+            key = key, specs, group, repr(self._options), *(x.stride() for x in given)
             if (part := _compiled.get(key)) is None:
-                graph = _captured(program, held, role, self._options)
+                graph = _captured(program, specs, role, self._options)
                 part = _compiled[key] = load(graph, group, given)
             parts.append(part)
             return part.planned
 
-        plans, after = _in_turn(chunks, holdings, plan)
+        plans, after = _in_turn(chunks, shard_specs, plan)
         steps = list(range(len(parts)))
         if ClipMemory.of([each.plan for each in plans], 0).is_late:
             steps = steps[::2] + steps[1::2]
@@ -184,7 +192,7 @@ class ChunkedFunction:
             schedule=[exchange for step in steps for exchange in parts[step].schedule],
             generators=None,
             parts=parts,
-            holdings=after,
+            shard_specs=after,
         )
 
     def _run(

@@ -104,7 +104,7 @@ def compile_part(planned: PartitionedProgram, group: GroupInfo, inputs: Sequence
         schedule=schedule_of(plan, group.rank),
         generators=Generators(program.device, held) if program.is_random else None,
         nodes=len(program.graph.nodes),
-        sharded=plan.holdings.keys(),
+        sharded=plan.shard_specs.keys(),
         planned=planned,
         backward=backward,
     )

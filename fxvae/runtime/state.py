@@ -64,13 +64,13 @@ class State:
         for x in found.values():
             x.shards.check()
         storages = [x.shards for x in found.values() if is_sharded(x)]
-        ours = [each for each in storages if each.holders.ranks == self.ranks]
+        ours = [each for each in storages if each.owners.ranks == self.ranks]
         largest = max(ours, key=lambda each: each.memory.numel, default=None)
         for x in found.values():
             is_usable = (
                 largest
                 and x.shards in ours
-                and x.shards.holding.layout.grid == largest.holding.layout.grid
+                and x.shards.spec.layout.grid == largest.spec.layout.grid
                 and (x.place is None or x.shards.memory.is_dense)
             )
             if not is_usable or graph.trains or self._options.strategy == "overlap":
@@ -86,11 +86,11 @@ class State:
     ) -> list[Any]:
         """Like ``Results.finish``, with the outputs that stay sharded. ``call`` names the call."""
         outputs, mutated = list(returned), planned.captured.mutated
-        for index, holding in planned.plan.holdings.items():
+        for index, spec in planned.plan.shard_specs.items():
             type_ = type_of(planned.captured.outputs[index])
             memory = _memory_of(planned, index)
             storage = ShardedStorage(
-                memory, type_.device, self, holding, outputs[index], f"{index} of call {call}"
+                memory, type_.device, self, spec, outputs[index], f"{index} of call {call}"
             )
             outputs[index] = storage.base()
             written = sharded_among(inputs)[mutated[index]] if index < len(mutated) else None

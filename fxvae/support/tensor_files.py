@@ -20,7 +20,7 @@ SUFFIXES = (".safetensors", ".pt", ".npy")
 
 
 @dataclass(frozen=True)
-class Contents:
+class TensorFile:
     """The tensors of a file by dotted name ("" for a bare one), and its safetensors metadata."""
 
     tensors: dict[str, Tensor]
@@ -38,7 +38,7 @@ class _Skipped:
         pass
 
 
-def read_tensors(path: Path, *, skip_objects: bool = False) -> Contents:
+def read_tensors(path: Path, *, skip_objects: bool = False) -> TensorFile:
     """Read a file by what it holds, whatever its name ends in.
 
     Pickled objects are refused. ``skip_objects`` passes over those that lie beside tensors, such as
@@ -80,18 +80,20 @@ def write_tensor(path: Path, name: str, tensor: Tensor, metadata: dict[str, str]
                 torch.save(tensor, file)
 
 
-def _parse(path: Path, head: bytes, skip_objects: bool) -> Contents | None:
+def _parse(path: Path, head: bytes, skip_objects: bool) -> TensorFile | None:
     if head.startswith(b"\x93NUMPY"):
-        return Contents({"": _tensor(np.load(path, allow_pickle=False))})
+        return TensorFile({"": _tensor(np.load(path, allow_pickle=False))})
     if head.startswith(b"PK"):  # Torch's files are archives too.
         with np.load(path, allow_pickle=False) as archive:
             if all(name.endswith(".npy") for name in archive.zip.namelist()):
                 numbers = ((name, x) for name, x in archive.items() if x.dtype.kind in "biufc")
-                return Contents({name: _tensor(x) for name, x in numbers})
+                return TensorFile({name: _tensor(x) for name, x in numbers})
     if head[8:9] == b"{":
         with safetensors.safe_open(path, framework="pt") as file:
             names = file.keys()
-            return Contents({name: file.get_tensor(name) for name in names}, file.metadata() or {})
+            return TensorFile(
+                {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            )
     if head.startswith((b"PK", b"\x80")):
         skipped = []
         if skip_objects and head.startswith(b"PK"):
@@ -101,7 +103,7 @@ def _parse(path: Path, head: bytes, skip_objects: bool) -> Contents | None:
             tensors = dict(_flatten(torch.load(stream, map_location="cpu", weights_only=True)))
         if skipped and not tensors:
             raise pickle.UnpicklingError(f"GLOBAL {skipped[0]}")
-        return Contents(tensors)
+        return TensorFile(tensors)
     return None
 
 

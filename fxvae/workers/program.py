@@ -18,7 +18,7 @@ from fxvae.workers.caller_ops import CallerOp
 from fxvae.workers.channel import Channel, Remote
 from fxvae.workers.group import Dense
 from fxvae.workers.switches import switches
-from fxvae.workers.weights import Weights
+from fxvae.workers.weights import RemoteWeights
 from fxvae.workers.wire import encode, encode_program
 
 #: The attribute of the controller's own shard that holds the handle to the workers' shards.
@@ -37,7 +37,11 @@ class RemoteProgram:
     """
 
     def __init__(
-        self, channel: Channel, weights: Weights, graph: CapturedGraph, ops: Sequence[CallerOp]
+        self,
+        channel: Channel,
+        weights: RemoteWeights,
+        graph: CapturedGraph,
+        ops: Sequence[CallerOp],
     ) -> None:
         self._channel, self._weights, self._graph = channel, weights, graph
         self._remote, self._ops = Remote(channel), ops  # The workers can ask for those while alive.
@@ -75,7 +79,9 @@ class RemoteProgram:
         pairs = zip(plan.outputs, program.dim_orders, strict=True)
         self._own, self._outputs = own, [Dense(buffer.on(0), order) for buffer, order in pairs]
         # The next chunk reads all that a chunk returns, even what is replicated.
-        self._staying = sorted(program.kept if planned.role == "chunk" else plan.holdings)
+        self._staying = sorted(
+            program.sharded_outputs if planned.role == "chunk" else plan.shard_specs
+        )
 
     def __call__(self, *given: Any) -> Sequence[Tensor]:
         channel, groups = self._channel, self._channel.groups

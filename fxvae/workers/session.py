@@ -36,7 +36,7 @@ from fxvae.workers.group import Groups
 from fxvae.workers.link import TICK
 from fxvae.workers.pool import Pool
 from fxvae.workers.program import REMOTE, STATE_LOST, RemoteProgram
-from fxvae.workers.weights import Weights
+from fxvae.workers.weights import RemoteWeights
 
 E = TypeVar("E", bound=Executable)
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Session(ControlledGroup):
     def __init__(self, pool: Pool) -> None:
         super().__init__(None, 0, len(pool.rendezvous.computing))
         self.channel = Channel(pool)
-        self.weights = Weights(self.channel)
+        self.weights = RemoteWeights(self.channel)
         self._pool, self._device = pool, pool.device
         self._lock, self._calls, self._call = threading.Lock(), itertools.count(1), 0
         #: The digest of each op of the user's as the workers have it. None if they cannot.

@@ -24,7 +24,7 @@ class _Copy:
     remote: Remote | None = None
 
 
-class Weights:
+class RemoteWeights:
     """The copies go by their contents, so a weight that is loaded anew need not travel again."""
 
     def __init__(self, channel: Channel) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxvae.capture.mutation import OnCopies
 from fxvae.geometry.grid import Grid
 from fxvae.geometry.indices import Indices
-from fxvae.geometry.layout import DimSharding, Holding, Layout
+from fxvae.geometry.layout import DimSharding, Layout, ShardSpec
 from fxvae.ir.builder import add_node
 from fxvae.ir.local import Local
 from fxvae.ir.metadata import NodeInfo, info_of
@@ -30,11 +30,11 @@ from fxvae.workers.group import Dense
 
 _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS = (list, tuple, frozenset)
-_RECORDS = (TensorType, Dense, Holding, Layout, DimSharding, Indices, Local, OnCopies)
+_RECORDS = (TensorType, Dense, ShardSpec, Layout, DimSharding, Indices, Local, OnCopies)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Grid, range, complex)}
 #: The parts of a node's record that planning reads. Only the controller reports on its source.
 _INFO = ("type", "reads_channels_last", "local", "owner", "replicated", "is_donated")
-_PROGRAM = ("activations", "mutated", "dim_orders", "held", "kept", "donated")
+_PROGRAM = ("activations", "mutated", "dim_orders", "sharded_inputs", "sharded_outputs", "donated")
 
 
 def encode(value: Any) -> Any:

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import fxvae
-from tests.aot.models import Small, latent
+from tests.models.exported import Small, latent
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ import fxvae
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.lower.emit import emit
-from tests.aot.models import Small, assert_exact, latent
+from tests.models.exported import Small, assert_exact, latent
 from tests.splitting import run_split
 
 Z = latent(7, 5)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.aot.models import assert_exact
 from tests.cli.conftest import _in_scratch_folder, fxvae, refused, saved  # noqa: F401
+from tests.models.exported import assert_exact
 from tests.zoo import ZOO
 
 # ruff: noqa: F811

@@ -13,8 +13,8 @@ import torch
 import fxvae
 from fxvae.aot import folder, owners
 from fxvae.aot.manifest import Manifest
-from tests.aot.models import Small, assert_exact, latent
 from tests.cli.models.test_loading import apply_forward_hook
+from tests.models.exported import Small, assert_exact, latent
 from tests.zoo import ZOO
 
 Z = latent(7, 5)

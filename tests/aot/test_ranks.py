@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 import fxvae
-from tests.aot.models import Small, assert_exact, latent
+from tests.models.exported import Small, assert_exact, latent
 from tests.ranks import on_ranks
 
 SIZES = (7, 5), (4, 9)

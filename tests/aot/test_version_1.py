@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import fxvae
 from fxvae.aot.manifest import Manifest
 from fxvae.aot.reader import Portable
-from tests.aot.models import assert_exact
+from tests.models.exported import assert_exact
 from tests.ranks import on_ranks
 
 VERSION_1 = Path(__file__).with_name("version_1")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxvae
-from tests.aot.models import assert_exact
+from tests.models.exported import assert_exact
 from tests.ranks import on_ranks
 from tests.zoo import ZOO
 

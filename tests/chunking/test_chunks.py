@@ -10,7 +10,7 @@ from fxvae.chunking.chunks import NotCausal, cut_into_chunks
 from fxvae.chunking.timeline import ALWAYS, Timeline
 from fxvae.cost.work import unsplit_work
 from fxvae.partition.registry import has_rule
-from tests.small_models import Causal
+from tests.models.layers import Causal
 from tests.splitting import weight
 
 torch.manual_seed(0)

@@ -16,7 +16,7 @@ from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.job import Job
-from fxvae.frontend.stream import LocalStream
+from fxvae.frontend.stream import Stream
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"
@@ -64,9 +64,9 @@ def test_a_long_video_is_written_as_it_is_decoded(fxvae, refused, saved, monkeyp
     case, events = ZOO["ltx2"], []
     torch.save(z := case.latent(2, 3, 6), "z.pt")
     command = f"decode z.pt --unscaled -m {saved('ltx2')} {EAGER}"
-    write, decode = media_out._write_image, LocalStream.decode
+    write, decode = media_out._write_image, Stream.decode
     monkeypatch.setattr(media_out, "_write_image", lambda *a: events.append("w") or write(*a))
-    monkeypatch.setattr(LocalStream, "decode", lambda *a: events.append("d") or decode(*a))
+    monkeypatch.setattr(Stream, "decode", lambda *a: events.append("d") or decode(*a))
     assert "a-0000.png to a-0020.png, 24x16" in fxvae(f"{command} -o a.png").stdout
     assert "".join(events) == "dw" + "dwwww" * 5
     expected = (case.decode(case.build(), z)[0, :, -1].detach() / 2 + 0.5).clamp(0, 1)
@@ -76,7 +76,7 @@ def test_a_long_video_is_written_as_it_is_decoded(fxvae, refused, saved, monkeyp
     assert "24x16, 21 frames" in fxvae(f"{command} -o a.mp4").stdout
     assert len(media_in.read(Path("a.mp4"), SizeFlags(None, None), 3).frames) == 21
     gains = iter([1, 1, 1, torch.nan])
-    monkeypatch.setattr(LocalStream, "decode", lambda *a: decode(*a) * next(gains))
+    monkeypatch.setattr(Stream, "decode", lambda *a: decode(*a) * next(gains))
     assert "NaN or infinite" in refused(f"{command} -o b.mp4")
 
 

@@ -12,8 +12,8 @@ from fxvae.cost.work import is_heavy, node_work
 from fxvae.driver.plan import lower_rank
 from fxvae.options import Options
 from tests.measuring import blocking_collectives, peak_bytes
+from tests.models.layers import Causal, Recording, residual
 from tests.ranks import on_ranks
-from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error, run_split
 from tests.zoo import ZOO
 

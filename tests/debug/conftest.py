@@ -3,7 +3,7 @@ import torch
 
 import fxvae
 from tests.debug.chromium import chromium
-from tests.debug.models import Faulty, Net, blur, image
+from tests.models.faulty import Faulty, Net, blur, image
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import fxvae
 from fxvae.cli import main
 from fxvae.partition import registry
-from tests.debug.models import Block, image
+from tests.models.faulty import Block, image
 from tests.ranks import on_ranks
 from tests.zoo import ZOO
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxvae
-from tests.debug.models import Faulty, blur, image
+from tests.models.faulty import Faulty, blur, image
 from tests.zoo import ZOO
 
 

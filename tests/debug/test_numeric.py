@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fxvae
-from tests.debug import models
-from tests.debug.models import Faulty, Net, image
+from tests.models import faulty as models
+from tests.models.faulty import Faulty, Net, image
 from tests.zoo import ZOO
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxvae
-from tests.debug.models import Block, Frames, Net, image
+from tests.models.faulty import Block, Frames, Net, image
 
 
 def find(report, module, op):

@@ -10,8 +10,8 @@ from accelerate import cpu_offload
 from torch import nn
 
 import fxvae
+from tests.models.decoder import Decoder, assert_exact, latent
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, assert_exact, latent
 
 
 class Holder:

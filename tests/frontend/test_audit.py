@@ -19,8 +19,8 @@ from fxvae.frontend.audit import GraphFacts, note_graph
 from fxvae.support._torch.frames import user_place
 from fxvae.support.once import WARNED
 from fxvae.support.units import in_bytes
+from tests.models.decoder import assert_exact, latent, our_warnings, split
 from tests.ranks import on_ranks
-from tests.runtime.toys import assert_exact, latent, our_warnings, split
 from tests.splitting import run_split
 
 STATE = contextvars.ContextVar("state", default=0)

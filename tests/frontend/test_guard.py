@@ -17,9 +17,9 @@ from torch import nn
 import fxvae
 from fxvae.frontend.sandbox import Sandbox
 from fxvae.ir import fingerprint
-from tests.frontend.clips import Looping, counting, is_replayed, latents
+from tests.models.layers import Causal, Doubling
+from tests.models.looping import Looping, counting, is_replayed, latents
 from tests.ranks import on_ranks
-from tests.small_models import Causal, Doubling
 
 SETTINGS = types.ModuleType("settings")
 SETTINGS.gain = 1.0

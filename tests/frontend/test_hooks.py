@@ -13,7 +13,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import nn
 
 import fxvae
-from tests.runtime.toys import Decoder, assert_exact, latent, split
+from tests.models.decoder import Decoder, assert_exact, latent, split
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ import fxvae
 from fxvae.support.once import WARNED
 from fxvae.targets import schedule as schedule_target
 from fxvae.targets.whole_graph import inductor
-from tests.runtime.toys import Decoder, assert_exact, latent, our_warnings
+from tests.models.decoder import Decoder, assert_exact, latent, our_warnings
 
 MODES = torch._inductor.list_mode_options()
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
 import fxvae
+from tests.models.decoder import Decoder, assert_exact, latent
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, assert_exact, latent
 from tests.zoo import ZOO
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fxvae
 from fxvae.frontend.sandbox import Sandbox
-from tests.frontend.clips import Looping, counting, is_replayed, latents
+from tests.models.looping import Looping, counting, is_replayed, latents
 
 GAINS, PLAIN = nn.Parameter(torch.tensor([1.0, 2.0])), [torch.ones(4), torch.arange(4.0)]
 #: Each does something else when `late` is 1.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fxvae
-from tests.frontend.clips import Looping, is_replayed, latents
+from tests.models.looping import Looping, is_replayed, latents
 
 GAIN, FRAMES = {"value": 1.0}, 0
 FEATURES, COUNTS, LORAS, RECIPES = [], {"frames": 0}, {}, {}

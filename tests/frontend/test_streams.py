@@ -19,9 +19,9 @@ from fxvae.cli.models.presets import PRESETS
 from fxvae.frontend import clips
 from fxvae.runtime import loading
 from fxvae.targets.donation import Donated
-from tests.frontend.clips import Looping, counting, latents
+from tests.models.layers import Causal
+from tests.models.looping import Looping, counting, latents
 from tests.ranks import on_ranks
-from tests.small_models import Causal
 from tests.splitting import relative_error
 from tests.zoo import ZOO, unwrap
 

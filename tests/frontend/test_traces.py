@@ -14,7 +14,7 @@ from fxvae.frontend.compiled_function import CompiledFunction
 from fxvae.frontend.upcasting import may_upcast
 from fxvae.support.once import WARNED
 from tests.frontend.test_hooks import Breaks
-from tests.runtime.toys import Decoder, assert_exact, latent
+from tests.models.decoder import Decoder, assert_exact, latent
 
 
 @pytest.fixture(autouse=True)

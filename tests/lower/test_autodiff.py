@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fxvae
 from fxvae.ir.metadata import type_of
+from tests.models.layers import Causal, Recording, residual
 from tests.partition.test_tiling import tiled
-from tests.small_models import Causal, Recording, residual
 from tests.splitting import ramp, weight
 from tests.zoo import ZOO, unwrap
 

@@ -10,8 +10,8 @@ import torch
 import fxvae
 from fxvae.ir.metadata import info_of
 from fxvae.support import progress
+from tests.models.layers import Causal, Recording, residual
 from tests.ranks import on_ranks
-from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp
 from tests.zoo import ZOO
 

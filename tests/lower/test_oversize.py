@@ -14,7 +14,7 @@ from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import type_of
 from fxvae.lower import oversize, winograd_formula
 from fxvae.lower.emit import emit
-from tests.small_models import Causal
+from tests.models.layers import Causal
 from tests.splitting import check_split, ramp, weight
 
 LIBRARY = ("convolution", "upsample", "group_norm", "attention", "pool", "reflection")

@@ -19,8 +19,8 @@ from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, layer_of
 from fxvae.lower import winograd_formula
 from fxvae.targets import weight_cache
 from tests.measuring import peak_bytes
+from tests.models.layers import Causal
 from tests.ranks import on_ranks
-from tests.small_models import Causal
 from tests.splitting import GRIDS, check_split, ramp, relative_error, run_split, weight
 from tests.zoo import ZOO
 

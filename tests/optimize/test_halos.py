@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fxvae
 from fxvae.lower.emit import emit
-from tests.small_models import Causal, residual
+from tests.models.layers import Causal, residual
 from tests.splitting import GRIDS, check_split, ramp, run_split, weight
 
 

@@ -14,9 +14,9 @@ from fxvae.driver.compile import predict_memory
 from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import op_name
+from tests.models.decoder import Trap, assert_exact, split
+from tests.models.layers import Causal, Recording
 from tests.ranks import on_ranks
-from tests.runtime.toys import Trap, assert_exact, split
-from tests.small_models import Causal, Recording
 from tests.splitting import GRIDS, check_split, ramp, run_split, weight
 
 WEIGHT = weight(4, 2, 1, 3, 3)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fxvae
-from tests.small_models import residual
+from tests.models.layers import residual
 from tests.splitting import check_split, ramp, weight
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fxvae
+from tests.models.layers import Causal, Recording, residual
 from tests.ranks import on_ranks
-from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error, run_split
 from tests.zoo import ZOO, unwrap
 

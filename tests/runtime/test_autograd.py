@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import fxvae
 from tests.fuzz.programs import Clipped
 from tests.measuring import peak_bytes
+from tests.models.decoder import split
+from tests.models.layers import residual
 from tests.ranks import on_ranks
-from tests.runtime.toys import split
-from tests.small_models import residual
 
 
 def _losses(model, decode):

@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from tests.ranks import on_ranks
-from tests.runtime.toys import (
+from tests.models.decoder import (
     Decoder,
     assert_exact,
     assert_split_and_exact,
@@ -14,6 +13,7 @@ from tests.runtime.toys import (
     our_warnings,
     split,
 )
+from tests.ranks import on_ranks
 from tests.zoo import ZOO, unwrap
 
 

@@ -12,14 +12,14 @@ from diffusers.hooks import apply_group_offloading
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
 import fxvae
-from tests.ranks import on_ranks
-from tests.runtime.toys import (
+from tests.models.decoder import (
     Decoder,
     assert_exact,
     assert_split_and_exact,
     latent,
     split,
 )
+from tests.ranks import on_ranks
 
 _BFLOAT16 = partial(torch.autocast, "cpu", torch.bfloat16)
 

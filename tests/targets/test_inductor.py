@@ -11,8 +11,8 @@ from fxvae.ir.types import TensorType
 from fxvae.targets.whole_graph.cache import forget_compiled
 from fxvae.targets.whole_graph.inductor import compile_inductor, inductor_settings
 from fxvae.targets.whole_graph.inductor.workarounds import apply_workarounds
+from tests.models.layers import Causal, Recording, residual
 from tests.ranks import on_ranks
-from tests.small_models import Causal, Recording, residual
 from tests.splitting import check_split, ramp, relative_error
 from tests.zoo import ZOO, unwrap
 

@@ -18,9 +18,9 @@ from fxvae.options import Options
 from fxvae.support.once import WARNED
 from fxvae.workers.controller import Controller
 from fxvae.workers.group import Groups
-from tests.runtime.toys import our_warnings
-from tests.small_models import Causal, Doubling
-from tests.workers.models import Vae, assert_decodes, latent, plain
+from tests.models.decoder import our_warnings
+from tests.models.layers import Causal, Doubling
+from tests.models.served import Vae, assert_decodes, latent, plain
 
 GAIN = 2.0
 LOCK = threading.Lock()

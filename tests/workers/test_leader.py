@@ -16,11 +16,11 @@ import torch.distributed as dist
 import fxvae
 from fxvae.targets import schedule as schedule_target
 from fxvae.workers.group import Groups
+from tests.models.layers import Causal
+from tests.models.served import METHODS, Look, Vae, assert_decodes, latent, plain
 from tests.ranks import on_ranks
-from tests.small_models import Causal
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error
-from tests.workers.models import METHODS, Look, Vae, assert_decodes, latent, plain
 from tests.zoo import ZOO
 
 

@@ -18,8 +18,8 @@ from jupyter_client.manager import run_kernel
 
 import fxvae
 from fxvae.workers import channel
-from tests.small_models import Causal
-from tests.workers.models import METHODS, Vae, assert_decodes, latent, plain
+from tests.models.layers import Causal
+from tests.models.served import METHODS, Vae, assert_decodes, latent, plain
 from tests.workers.processes import assert_end, workers_of
 
 FAIL = channel.Channel.fail

@@ -118,13 +118,13 @@ def diff(
         stage("building the model")
         from fxvae.debug import api
         from fxvae.debug.report import Diff
-        from fxvae.debug.view import View
+        from fxvae.debug.view import Selection
         from fxvae.support import progress
 
         variants = api.parse_variants(world_size, split.options, dict(against) or None)
         api.check_tolerance(tolerance, numeric)
         selection["stages"] = stages and [name.strip() for name in stages.split(",")]
-        View.parse([variant.world_size for variant in variants], **selection)
+        Selection.parse([variant.world_size for variant in variants], **selection)
 
         function, argument = _workload(source, model, size, encode, device if numeric else None)
         title = f"{'Encoder' if encode else 'Decoder'} of {source}"

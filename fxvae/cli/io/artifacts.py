@@ -46,7 +46,7 @@ class Exported(ModelSource):
         from fxvae.aot.load import load
 
         if method != self.model["method"]:
-            raise ArtifactError(f"{self.name} cannot {method}. {self.manifest.holdings}")
+            raise ArtifactError(f"{self.name} cannot {method}. {self.manifest.contents}")
         artifact = load(self.folder, device=device, warm_up=False, **options)
         bound = copy.copy(vae)
         setattr(bound, method, functools.wraps(getattr(vae, method))(functools.partial(artifact)))
@@ -80,7 +80,7 @@ def locate(name: str) -> Exported | None:
     if model is None or not _AUTOENCODERS.fullmatch(model["class"]):
         raise InputError(
             f"{name} was not exported from the decode or encode of a diffusers autoencoder, so "
-            f"its scaling is unknown. Run it with fxvae.load. {manifest.holdings}"
+            f"its scaling is unknown. Run it with fxvae.load. {manifest.contents}"
         )
     return Exported(name, Architecture(model["class"], model["config"]), folder, manifest, model)
 

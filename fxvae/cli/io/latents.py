@@ -18,7 +18,7 @@ from fxvae.cli.models import comfyui, conventions
 from fxvae.cli.models.shapes import Shapes
 from fxvae.errors import InputError
 from fxvae.support.messages import counted
-from fxvae.support.tensor_files import Contents, read_tensors, write_tensor
+from fxvae.support.tensor_files import TensorFile, read_tensors, write_tensor
 
 _USUAL_KEYS = ("latents", "latent", "latent_tensor", "samples", "z")
 _COUNT = "a whole number above 0", lambda x: x is None or (type(x) is int and x > 0)
@@ -96,7 +96,7 @@ def _pick(path: Path, tensors: dict[str, Tensor], key: str | None) -> Tensor:
     return tensors[found[0]]
 
 
-def _record(path: Path, contents: Contents) -> Record:
+def _record(path: Path, contents: TensorFile) -> Record:
     if "fxvae" not in contents.metadata:
         return Record()
     try:

@@ -12,7 +12,7 @@ from fxvae.support.once import warn_once
 from fxvae.targets.ascend import vendor
 
 
-class Pool:
+class GraphPool:
     """A memory pool shared by the graphs on one device.
 
     Together they then need only as much memory as the largest. Their activations overlap, so each
@@ -24,12 +24,12 @@ class Pool:
         self.lock = threading.Lock()
 
     @staticmethod
-    def on(device: torch.device) -> "Pool":
-        return _pools.get(device) or _pools.setdefault(device, Pool())
+    def on(device: torch.device) -> "GraphPool":
+        return _pools.get(device) or _pools.setdefault(device, GraphPool())
 
 
 #: The allocator releases a pool with its last graph, so its handle must not outlive them.
-_pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[torch.device, GraphPool] = weakref.WeakValueDictionary()
 
 
 class WeightWatch:

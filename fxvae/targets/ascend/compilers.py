@@ -21,7 +21,7 @@ from fxvae.support._torch.distributed import backend_of, functional_collectives,
 from fxvae.support._torch.inductor import as_compiler_of
 from fxvae.support.messages import spelling_hint
 from fxvae.targets.ascend import dialects, vendor
-from fxvae.targets.ascend.capturing import Pool, WeightWatch
+from fxvae.targets.ascend.capturing import GraphPool, WeightWatch
 from fxvae.targets.ascend.legalize import Dialect, legalize
 from fxvae.targets.ascend.noise import take_out_noise
 from fxvae.targets.target import Runner
@@ -92,7 +92,7 @@ def compile_aclgraph(
         # Kernels for the private formats, which convolutions otherwise use, cannot be captured.
         vendor.load_torch_npu().npu.config.allow_internal_format = False
         if settings["clone_output"] and not options.keys() & _POOL_OPTIONS:
-            pool = Pool.on(device)
+            pool = GraphPool.on(device)
             settings |= {"use_graph_pool": pool.handle, "reuse_graph_pool_in_same_fx": False}
     _configure(config, settings)
     _, run = _compile(gm, inputs, dialects.aclgraph(), npugraph_ex.get_compiler(config))

@@ -84,7 +84,7 @@ def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> 
     fakes = [x.fake_mode for x in inputs if isinstance(x, FakeTensor)]
     fake_mode = fakes[0] if fakes else FakeTensorMode(allow_non_fake_inputs=True)
     device = next((x.device for x in inputs if x.device.type != "cpu"), torch.device("cpu"))
-    recorder = _Recorder(dialect, device)
+    recorder = _Legalizer(dialect, device)
     # Without autograd's dispatch keys, composite ops reach the recorder intact, on any device.
     with torch.inference_mode(), fake_mode:
         values = [recorder.add_input(x) for x in inputs]
@@ -102,7 +102,7 @@ def _refusal(dialect: Dialect, node: fx.Node, why: str) -> CompilerError:
 class _Replay(fx.Interpreter):
     """Runs the original graph under the recorder, and blames each error on the node at fault."""
 
-    def __init__(self, gm: fx.GraphModule, recorder: "_Recorder") -> None:
+    def __init__(self, gm: fx.GraphModule, recorder: "_Legalizer") -> None:
         super().__init__(gm)
         self.extra_traceback = False
         self.recorder = recorder
@@ -129,7 +129,7 @@ class _Replay(fx.Interpreter):
             raise _refusal(dialect, n, str(error)) from error
 
 
-class _Recorder(TorchDispatchMode):
+class _Legalizer(TorchDispatchMode):
     """Builds the legal graph from the ops that are dispatched while it is active.
 
     It records an op that the dialect keeps, and runs the rewrite or decomposition of any other.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fxvae.ir.types import TensorType
 from fxvae.targets.schedule.kernel import Launch
-from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.steps import Schedule, ScheduledCall
 from fxvae.targets.schedule.views import Storage, View
 
 #: The kernel's limits for one launch, and the elements that one of its blocks copies.
@@ -50,8 +50,8 @@ def batch_copies(schedule: Schedule) -> Schedule:
 
     That would allocate a destination earlier, so no batch reaches across a call of a library.
     """
-    groups: list[list[Step]] = []
-    batch: list[Step] = []
+    groups: list[list[ScheduledCall]] = []
+    batch: list[ScheduledCall] = []
     written: set[Storage] = set()
     for step in schedule.steps:
         if not _is_batchable(step):
@@ -74,7 +74,7 @@ def batch_copies(schedule: Schedule) -> Schedule:
     return replace(schedule, steps=steps, constants=constants)
 
 
-def _is_batchable(step: Step) -> bool:
+def _is_batchable(step: ScheduledCall) -> bool:
     """Only the first write to an element may move, and so none that overwrites."""
     if step.action is not Tensor.copy_ or step.overwrites:
         return False
@@ -84,7 +84,7 @@ def _is_batchable(step: Step) -> bool:
     return 0 < to.type.numel < 2**30 and bool(_describe(to, source))
 
 
-def _batched(steps: Sequence[Step], constants: dict[Storage, Tensor]) -> Step:
+def _batched(steps: Sequence[ScheduledCall], constants: dict[Storage, Tensor]) -> ScheduledCall:
     storages = list(dict.fromkeys(storage for step in steps for storage in step.arguments))
     rows, blocks = [], 0
     for to, source in (step.args for step in steps):
@@ -96,7 +96,7 @@ def _batched(steps: Sequence[Step], constants: dict[Storage, Tensor]) -> Step:
     view = View.dense(replace(TensorType.of(table), device=storages[0].device), (0, 1), False)
     constants[view.storage] = table
     starts = (View(storage, (), ()) for storage in storages)
-    return Step(Batch([step.args for step in steps], blocks), (view, *starts))
+    return ScheduledCall(Batch([step.args for step in steps], blocks), (view, *starts))
 
 
 def _describe(to: View, source: View) -> list[int]:

@@ -16,7 +16,7 @@ from fxvae.targets.donation import taken
 from fxvae.targets.schedule.kernel import ALIGNMENT, Launch
 from fxvae.targets.schedule.kernel_cache import Compiled
 from fxvae.targets.schedule.reuse import share_memory
-from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.steps import Schedule, ScheduledCall
 from fxvae.targets.schedule.views import Storage, View, same_strides
 
 _Memory = dict[Storage, Tensor]
@@ -25,7 +25,7 @@ _Memory = dict[Storage, Tensor]
 class _Instruction(NamedTuple):
     allocate: list[Storage]
     call: Callable[..., Any]
-    step: Step
+    step: ScheduledCall
     free: list[Storage]
 
 
@@ -45,7 +45,7 @@ class Executor:
             return partial(_launch, next(remaining), action.numbers) if is_launch else action
 
         # An output that no step writes is allocated by one more, which does nothing.
-        steps = [*schedule.steps, Step(tuple, ())]
+        steps = [*schedule.steps, ScheduledCall(tuple, ())]
         self._instructions = [_Instruction([], bound(step.action), step, []) for step in steps]
         ends: dict[Storage, int] = {}
         for storage, life in schedule.lifetimes().items():

@@ -30,7 +30,7 @@ from fxvae.targets.schedule.fusion import CASTS, Fusion, fuse, is_broadcast
 from fxvae.targets.schedule.kernel import Kernel
 from fxvae.targets.schedule.loops import LoopNest
 from fxvae.targets.schedule.placement import Placement
-from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.steps import Schedule, ScheduledCall
 from fxvae.targets.schedule.views import (
     REARRANGEMENTS,
     RESHAPES,
@@ -78,7 +78,7 @@ def schedule(graph: fx.Graph, inputs: Sequence[Tensor]) -> Schedule:
 class _Scheduler:
     def __init__(self, placement: Placement) -> None:
         self.time = 0
-        self.steps: list[Step] = []
+        self.steps: list[ScheduledCall] = []
         self.constants: dict[Storage, Tensor] = {}
         self.kernels: dict[str, Kernel] = {}
         self._placement = placement
@@ -124,7 +124,7 @@ class _Scheduler:
         spare = list(readable.values()) if len(stored) == 1 and not fusion.reduced else []
         results = {node: self._destination(node, nest, spare) for node in stored}
         read = {x: readable[view] for x, view in operands.items()}
-        self.steps.append(Step(*nest.launch(read, results, self._number)))
+        self.steps.append(ScheduledCall(*nest.launch(read, results, self._number)))
         for node in fusion.nodes:
             self.kernels[node.name] = self.steps[-1].action.kernel
             if node in results:
@@ -194,7 +194,7 @@ class _Scheduler:
         if not self._may_overwrite(base) or source.storage is base.storage:
             base = self._copied(base, base.order)
         window = base.through(_SCATTERS[node.target], *node.args[2:], **node.kwargs)
-        self.steps.append(Step(Tensor.copy_, (window, source), overwrites=True))
+        self.steps.append(ScheduledCall(Tensor.copy_, (window, source), overwrites=True))
         self._bind(node, base)
 
     def all_reduce(self, node: fx.Node) -> None:
@@ -202,11 +202,13 @@ class _Scheduler:
         if not self._may_overwrite(x):
             x = self._copied(x, row_major(_ndim(node)))
         x.storage.is_private = False
-        self.steps.append(Step(functional_collectives.all_reduce_.default, (x, *node.args[1:])))
+        self.steps.append(
+            ScheduledCall(functional_collectives.all_reduce_.default, (x, *node.args[1:]))
+        )
         self._bind(node, x)
 
     def wait(self, node: fx.Node) -> None:
-        self.steps.append(Step(node.target, [self._first(node)]))
+        self.steps.append(ScheduledCall(node.target, [self._first(node)]))
         self._bind(node, self._first(node))
 
     def pick(self, node: fx.Node) -> None:
@@ -231,7 +233,9 @@ class _Scheduler:
         is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
         out = addend if is_spare else View.dense(type_of(node), order)
         workspace = View.dense(workspace_of(node), (0,))
-        self.steps.append(Step(convolve, (layer, x, weights, bias, addend, out, workspace)))
+        self.steps.append(
+            ScheduledCall(convolve, (layer, x, weights, bias, addend, out, workspace))
+        )
         self._bind(node, out)
 
     def call(self, node: fx.Node) -> None:
@@ -262,7 +266,7 @@ class _Scheduler:
             return View.dense(type_, own, is_private=is_heavy(node))
 
         returns = map_leaves(result, info_of(node).type)
-        self.steps.append(Step(op, args, kwargs, returns))
+        self.steps.append(ScheduledCall(op, args, kwargs, returns))
         self._bind(node, returns)
 
     def _value(self, argument: Any) -> Any:
@@ -313,7 +317,7 @@ class _Scheduler:
     def _copy(self, to: View | None, source: View) -> None:
         assert to
         if not to.is_at(source):
-            self.steps.append(Step(Tensor.copy_, (to, source)))
+            self.steps.append(ScheduledCall(Tensor.copy_, (to, source)))
 
 
 def _ndim(node: fx.Node) -> int:

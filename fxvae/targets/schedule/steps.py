@@ -15,7 +15,7 @@ from fxvae.targets.schedule.views import Storage, View
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledCall:
     """One call. A storage that is new among its arguments is allocated before it."""
 
     #: A :class:`Launch`, or what to call.
@@ -41,7 +41,7 @@ class Step:
 class Schedule:
     inputs: Sequence[View]
     constants: Mapping[Storage, Tensor]
-    steps: Sequence[Step]
+    steps: Sequence[ScheduledCall]
     outputs: Sequence[View]
     #: The storages of inputs that are freed after their last use, as if they were the call's own.
     donated: Sequence[Storage] = ()

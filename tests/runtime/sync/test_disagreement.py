@@ -10,8 +10,15 @@ import torch
 import torch.distributed as dist
 
 import fxvae
+from tests.models.decoder import (
+    Decoder,
+    assert_split_and_exact,
+    latent,
+    our_warnings,
+    split,
+    within,
+)
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, assert_split_and_exact, latent, our_warnings, split, within
 
 
 def _disagree():

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from accelerate.hooks import ModelHook, add_hook_to_module
 
 import fxvae
+from tests.models.decoder import Decoder, Trap, assert_split_and_exact, latent, split, within
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, Trap, assert_split_and_exact, latent, split, within
 
 TIMEOUT = 2
 #: What a busy machine may add to a wait. The group's own timeout is far longer.

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import fxvae
 from fxvae.runtime.sync.call_order import CallTracker
+from tests.models.decoder import Decoder, Trap, assert_exact, latent, our_warnings, split
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, Trap, assert_exact, latent, our_warnings, split
 
 #: Too much alike to be told apart by a sample.
 REQUESTS = latent(), latent() + 0.01

@@ -8,8 +8,8 @@ from torch import nn
 
 import fxvae
 from fxvae.runtime.sync.unread import find_unread
+from tests.models.decoder import Decoder, assert_exact, assert_split_and_exact, latent, split
 from tests.ranks import on_ranks
-from tests.runtime.toys import Decoder, assert_exact, assert_split_and_exact, latent, split
 
 
 def _rows(room, z):

@@ -16,7 +16,7 @@ from fxvae.options import Options
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets.ascend import vendor
-from tests.aot.models import Small, assert_exact, latent
+from tests.models.exported import Small, assert_exact, latent
 from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu
 
 Z = latent(7, 5)

@@ -10,7 +10,7 @@ from fxvae.cli.models.loading import locate
 from fxvae.driver.compile import compile_rank, predict_memory
 from fxvae.driver.plan import lower_rank
 from fxvae.lower.emit import emit
-from tests.small_models import Causal
+from tests.models.layers import Causal
 from tests.targets.ascend.lowering import as_rank, ge_graphs
 from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
 

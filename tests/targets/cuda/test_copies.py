@@ -8,7 +8,7 @@ import torch
 from fxvae.ir.types import TensorType
 from fxvae.targets.schedule.copies import KINDS, Batch, batch_copies
 from fxvae.targets.schedule.executor import Executor
-from fxvae.targets.schedule.steps import Schedule, Step
+from fxvae.targets.schedule.steps import Schedule, ScheduledCall
 from fxvae.targets.schedule.views import View
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def test_a_batch_copies_what_its_copies_would(seed):
         narrow = tuple(1 if draw.random() < 0.1 else size for size in shape)
         (first, source), (second, to) = window(narrow, read, draw), window(shape, written, draw)
         tensors += first, second
-        steps.append(Step(torch.Tensor.copy_, (to, source)))
+        steps.append(ScheduledCall(torch.Tensor.copy_, (to, source)))
     apart = Schedule(tensors, {}, steps, tensors)
     batched = batch_copies(apart)
     assert [type(step.action) for step in batched.steps] == [Batch] * 3
@@ -56,6 +56,6 @@ def test_a_copy_waits_for_its_source_and_an_overwrite_stays_in_place():
     a, b, c, d = (
         View.dense(TensorType((4,), torch.float32, torch.device("cuda")), (0,)) for _ in "abcd"
     )
-    steps = [Step(torch.Tensor.copy_, pair) for pair in ((b, a), (c, b))]
-    steps.append(Step(torch.Tensor.copy_, (c, d), overwrites=True))
+    steps = [ScheduledCall(torch.Tensor.copy_, pair) for pair in ((b, a), (c, b))]
+    steps.append(ScheduledCall(torch.Tensor.copy_, (c, d), overwrites=True))
     assert batch_copies(Schedule([a, d], {}, steps, [c])).steps == steps

@@ -10,7 +10,7 @@ from fxvae.targets.schedule.kernel import Launch
 from fxvae.targets.schedule.reuse import live_bytes, share_memory
 from tests.fuzz.compare import compare
 from tests.fuzz.generate import generate
-from tests.small_models import Causal, residual
+from tests.models.layers import Causal, residual
 from tests.smallest import SMALLEST
 from tests.splitting import check_split, ramp, relative_error, run_split, weight
 from tests.targets.schedule.interpreter import interpreted, kernels_of

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fxvae.geometry.indices import Indices, RankRegions, along
-from fxvae.geometry.layout import DimSharding, Holding, Layout
+from fxvae.geometry.layout import DimSharding, Layout, ShardSpec
 from fxvae.ir.program import Program
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.value import Filled, Joined, Reindexed, Squeezed, Value
@@ -15,24 +15,26 @@ from fxvae.partition.value import Filled, Joined, Reindexed, Squeezed, Value
 _WIDEST_HALOS = 8
 
 
-def holding_for(
+def shard_spec_for(
     program: Program, index: int, value: Value, input_sharding: InputSharding
-) -> Holding | None:
+) -> ShardSpec | None:
     """Return how the output at ``index`` is kept. None if every rank gets all of it."""
     layout = _layout(program, index, value, input_sharding)
     if layout.is_replicated or value.owner is not None:
         is_held = index < len(program.mutated)
-        return Holding(layout, layout.shards) if is_held else None
-    return Holding(layout, _with_halo(value) if layout == value.layout else layout.shards)
+        return ShardSpec(layout, layout.shards) if is_held else None
+    return ShardSpec(layout, _with_halo(value) if layout == value.layout else layout.shards)
 
 
 def _layout(program: Program, index: int, value: Value, input_sharding: InputSharding) -> Layout:
     """State goes back to the cuts that it came with, so that the next call has the same plan."""
     if index < len(program.mutated):
-        return program.held[program.mutated[index]].layout
+        return program.sharded_inputs[program.mutated[index]].layout
     if isinstance(value.lazy, Filled) and value.ndim >= 4 and input_sharding.activations:
         return input_sharding.layout(value.type)  # A workspace, or a cache that starts as zeros.
-    alike = [held.layout for held in program.held.values() if held.layout.shape == value.shape]
+    alike = [
+        held.layout for held in program.sharded_inputs.values() if held.layout.shape == value.shape
+    ]
     is_free = not alike or value.layout in alike or value.layout.is_replicated
     return value.layout if is_free else alike[0]
 

@@ -1,0 +1,1 @@
+"""Small models for the tests, by what they exercise. tests/zoo.py has the real architectures."""
