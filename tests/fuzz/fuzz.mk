@@ -11,4 +11,5 @@ fuzz: setup
 	$(FUZZ) --count 1000 --compiler schedule
 	$(FUZZ) --count 50 --compiler inductor
 	$(CHANGES) --count 2000
+	$(CHANGES) --count 300 --devices 3
 	$(CHANGES) --count 50 --compiler inductor

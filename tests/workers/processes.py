@@ -1,6 +1,28 @@
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 import psutil
+import torch
+
+from fxvae.options import Options
+from fxvae.workers.controller import Controller
+
+
+def start_workers(devices, leader_computes=True, compiler="eager"):
+    return Controller.on(
+        [torch.device("cpu")] * devices, leader_computes, Options(compiler=compiler)
+    )
+
+
+@contextmanager
+def reusing(controller):
+    """Make ``devices=`` take these workers and leave them running, as new ones take seconds."""
+    with (
+        mock.patch.object(Controller, "on", return_value=controller),
+        mock.patch.multiple(controller, close=mock.DEFAULT, dismiss=mock.DEFAULT),
+    ):
+        yield
 
 
 def workers_of(process=None):

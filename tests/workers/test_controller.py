@@ -14,13 +14,15 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import fxvae
-from fxvae.options import Options
 from fxvae.support.once import WARNED
 from fxvae.workers.controller import Controller
 from fxvae.workers.group import Groups
+from tests.fuzz.changes.compare import compare
+from tests.fuzz.changes.generate import generate
 from tests.models.decoder import our_warnings
 from tests.models.layers import Causal, Doubling
 from tests.models.served import Vae, assert_decodes, latent, plain
+from tests.workers.processes import reusing, start_workers
 
 GAIN = 2.0
 LOCK = threading.Lock()
@@ -29,8 +31,7 @@ LOCK = threading.Lock()
 @pytest.fixture(scope="module", params=[True, False], ids=["computing", "dedicated"])
 def workers(request):
     """Three processes, which all tests of this file share."""
-    devices = [torch.device("cpu")] * 3
-    controller = Controller.on(devices, request.param, Options(compiler="eager"))
+    controller = start_workers(3, request.param)
     yield controller
     controller.close()
 
@@ -39,11 +40,7 @@ def workers(request):
 def split(workers):
     """``parallelize`` on those."""
     WARNED.clear()
-    with (
-        mock.patch.object(Controller, "on", return_value=workers),
-        mock.patch.multiple(workers, close=mock.DEFAULT, dismiss=mock.DEFAULT),
-        torch.no_grad(),
-    ):
+    with reusing(workers), torch.no_grad():
         yield lambda vae, **options: fxvae.parallelize(
             vae, devices=["cpu"] * 3, compiler="eager", **options
         )
@@ -326,6 +323,13 @@ def test_the_options_reach_the_workers(split, options):
     handle = split(vae := Vae(), **options)
     assert_decodes(vae, latent(48, 12))
     assert (min(handle.explanation.work) == 0) is ("max_ranks" in options)
+
+
+def test_generated_changes_are_followed_as_in_eager(split, workers):
+    first = 100 * workers.current().size
+    for seed in range(first, first + 8):
+        verdict = compare(program := generate(seed, devices=3))
+        assert not verdict.is_fault, f"{program}{verdict.detail}"
 
 
 def test_a_model_with_no_weights_is_refused(split):

@@ -4,7 +4,8 @@ import gc
 import multiprocessing
 import time
 from collections import Counter
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 
 import click
 import torch
@@ -13,14 +14,24 @@ from tests.fuzz.changes.compare import compare, summary
 from tests.fuzz.changes.generate import generate
 from tests.fuzz.changes.shrink import shrink
 from tests.targets.schedule.interpreter import interpreted
+from tests.workers.processes import reusing, start_workers
+
+_workers = cache(start_workers)
 
 
-def examine(compiler, shrinks, seed):
+def examine(compiler, devices, shrinks, seed):
     """Return the program as text, its verdict, and the CPU seconds that it took to compare."""
-    if compiler == "schedule":
-        with interpreted():
-            return examine("inductor", shrinks, seed)
-    program, start = generate(seed, compiler), time.process_time()
+    with ExitStack() as stack:
+        if compiler == "schedule":  # The workers have no interpreter.
+            stack.enter_context(interpreted())
+        if devices:
+            own = "eager" if compiler == "schedule" else compiler
+            stack.enter_context(reusing(_workers(devices, compiler=own)))
+        return _examine(generate(seed, compiler.replace("schedule", "inductor"), devices), shrinks)
+
+
+def _examine(program, shrinks):
+    start = time.process_time()
     verdict = compare(program)
     seconds = time.process_time() - start
     if verdict.is_fault and shrinks:
@@ -38,16 +49,17 @@ def examine(compiler, shrinks, seed):
     default="schedule",
     help="A schedule is Inductor's, with its kernels interpreted.",
 )
+@click.option("--devices", default=0, help="Run each on so many CPU ranks, through devices=.")
 @click.option("--jobs", default=2)
 @click.option("--shrink/--no-shrink", "shrinks", default=True)
 @click.option("--refusals", is_flag=True, help="Also print the message of each refusal.")
-def main(first, count, compiler, jobs, shrinks, refusals):
+def main(first, count, compiler, devices, jobs, shrinks, refusals):
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # As in conftest.py.
     kinds, counts, faults, total = Counter(), Counter(), [], 0
     seeds = range(first, first + count)
     with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=200) as pool:
-        found = pool.imap(partial(examine, compiler, shrinks), seeds)
+        found = pool.imap(partial(examine, compiler, devices, shrinks), seeds)
         for seed in seeds:
             program, verdict, seconds = found.next(timeout=1800)
             kinds[verdict.kind] += 1

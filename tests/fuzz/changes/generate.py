@@ -13,7 +13,7 @@ _DEPARTS_AT = {"long": (5, 9, 9, 10), "stream": (3, 9, 33, 36)}
 _PLACES = ("before", "after", "end")
 
 
-def generate(seed, compiler="eager"):
+def generate(seed, compiler="eager", devices=0):
     random = Random(seed)
     (way,) = random.choices(list(_WAYS), _WAYS.values())
     readings, changes, reach = [], [], 0
@@ -38,7 +38,8 @@ def generate(seed, compiler="eager"):
         replace(step, seed=number) if isinstance(step, Call) else step
         for number, step in enumerate(steps)
     )
-    return Program(way, tuple(readings), tuple(numbered), {"compiler": compiler})
+    options = {"compiler": compiler} | ({"devices": ["cpu"] * devices} if devices else {})
+    return Program(way, tuple(readings), tuple(numbered), options)
 
 
 def _draw_changing(random):
