@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fxvae.cli.launch import devices
+from fxvae.runtime import devices
 
 _LINES = pytest.StashKey[list]()
 

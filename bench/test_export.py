@@ -8,8 +8,8 @@ import torch
 
 import fxvae
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.launch import devices
 from fxvae.cli.models.presets import build_preset
+from fxvae.runtime import devices
 
 PRESET, SHAPE, RANKS = "sd", (1, 4, 16, 16), 2
 MOST_SLOWDOWN = 1.5

@@ -17,15 +17,14 @@ from fxvae.errors import InputError, OptionError
 from fxvae.frontend.models import COMPONENTS, first_weight, models_of, weights_of
 from fxvae.options import Options
 from fxvae.options.parsers import COUNT, SWITCH
+from fxvae.runtime.devices import chosen_devices, ensure_group
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.checks import option_facts
 from fxvae.runtime.sync.groups import find_group
-from fxvae.runtime.torchrun import ensure_group
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dynamo import uncompiled
 from fxvae.support.messages import spelling_hint
 from fxvae.workers.controller import Controller, check_ranks
-from fxvae.workers.devices import chosen_devices
 from fxvae.workers.pool import Pool
 from fxvae.workers.queue import Queue
 from fxvae.workers.rendezvous import meet

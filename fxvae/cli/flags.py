@@ -106,6 +106,7 @@ class RunFlags:
     device: str
     check: bool
     seed: int
+    devices: str | tuple[str | int, ...] | None = None
 
 
 def _bundle(
@@ -144,6 +145,13 @@ def literal(text: str) -> Any:
 
 def _grid(text: str) -> tuple[int, int] | None:
     return None if text == "auto" else pair(text)
+
+
+def _devices(text: str) -> str | tuple[str | int, ...]:
+    """Parse ``all``, or names and indices of devices with commas between them."""
+    if not (names := text.replace(",", " ").split()):
+        raise OptionError("It names no device.")
+    return "all" if names == ["all"] else tuple(int(x) if x.isdecimal() else x for x in names)
 
 
 def _dims(text: str) -> tuple[int, ...]:
@@ -276,6 +284,12 @@ run_flags = _bundle(
     "run",
     RunFlags,
     device_flag(),
+    click.option(
+        "--devices",
+        type=_devices,
+        metavar="all|DEVICE,...",
+        help="In place of --ranks and --device: all accelerators, or such as cuda:2,cuda:3.",
+    ),
     click.option(
         "--check", is_flag=True, help="Also run one device, and print the error and both times."
     ),

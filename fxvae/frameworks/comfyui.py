@@ -12,7 +12,7 @@ from fxvae.api.parallelize import parallelize
 from fxvae.errors import OptionError
 from fxvae.frameworks.environment import options_from_environment
 from fxvae.options.parsers import DEVICES
-from fxvae.workers.devices import chosen_devices
+from fxvae.runtime.devices import chosen_devices
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 

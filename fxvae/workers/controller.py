@@ -13,8 +13,8 @@ import torch
 
 from fxvae.errors import GroupError, InputError, MissingRankError, OptionError
 from fxvae.options import Options
+from fxvae.runtime.devices import chosen_devices
 from fxvae.support.group_info import GroupInfo, GroupSource
-from fxvae.workers.devices import chosen_devices
 from fxvae.workers.pool import Pool
 from fxvae.workers.processes import ProcessPool
 from fxvae.workers.queue import REMOVED

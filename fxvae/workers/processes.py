@@ -20,7 +20,7 @@ import torch
 
 from fxvae.errors import OptionError
 from fxvae.options import Options
-from fxvae.runtime.torchrun import backends_for
+from fxvae.runtime.devices import backends_for, threads_each
 from fxvae.support.buffers import tensor_of
 from fxvae.support.loopback import store_in
 from fxvae.support.messages import listed
@@ -30,7 +30,8 @@ from fxvae.workers.pool import EXIT_SECONDS, Pool
 
 #: A launcher has set these for this process, and a worker is none of its ranks.
 _OF_A_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_AGAIN = "The next call starts new workers."
+_WORK = "fxvae.workers.child:work"
+AGAIN = "The next call starts new workers."
 
 
 class ProcessPool(Pool):
@@ -43,9 +44,7 @@ class ProcessPool(Pool):
     ) -> None:
         self._devices, self._options, self.device = devices, options, devices[0]
         self.greeting = [_pickled(options)]
-        self.threads = torch.get_num_threads()
-        if "OMP_NUM_THREADS" not in os.environ:
-            self.threads = max(1, self.threads // len(devices))
+        self.threads = threads_each(len(devices))
         #: Holds the store. If this process is killed, the workers remove it.
         self._folder = tempfile.mkdtemp(prefix="fxvae-")
         patience = max(options.timeout, LONGEST_START)
@@ -61,9 +60,10 @@ class ProcessPool(Pool):
         links = {}
         for rank, device in list(enumerate(devices))[1:]:
             ours, theirs = socket.socketpair()
-            own = {"folder": self._folder, "device": str(device), "threads": self.threads}
             with theirs:
-                self._processes[rank] = _start(theirs, {**own, **shared, "rank": rank})
+                link = theirs.fileno()
+                own = {"link": link, "device": str(device), "threads": self.threads, "rank": rank}
+                self._processes[rank] = start_child(_WORK, self._folder, own | shared, [link])
             links[rank] = Link(ours, patience)
         store = store_in(self._folder, timedelta(seconds=patience))
         super().__init__(links, Rendezvous(store, rank=0, **shared))
@@ -72,8 +72,7 @@ class ProcessPool(Pool):
         """Kill the workers, with any compiler that they have started."""
         were_killed, self._are_killed = self._are_killed, True
         for process in () if were_killed else self._processes.values():
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill(process)
 
     def close(self, wait: bool = True) -> None:
         self.listener = None
@@ -90,17 +89,13 @@ class ProcessPool(Pool):
         return ProcessPool(self._devices, self.rendezvous.controller_computes, self._options)
 
     def death(self, rank: int) -> str:
-        if (status := self._status(rank)) is None or status >= 0:
-            cause = f"exited with status {status}. Its output says why."
-        else:
-            hint = " The system may be out of memory." if -status == signal.SIGKILL else ""
-            cause = f"was ended by {signal.Signals(-status).name}.{hint}"
-        return f"The worker of rank {rank}, on {self._devices[rank]}, {cause} {_AGAIN}"
+        cause = ending(self._status(rank))
+        return f"The worker of rank {rank}, on {self._devices[rank]}, {cause} {AGAIN}"
 
     def silence(self, ranks: Sequence[int], timeout: float) -> str:
         return (
             f"The worker of {listed('rank', ranks)} did not answer within timeout={timeout:g} s, "
-            f"and was ended. {_AGAIN} If a step may take that long, raise the option timeout."
+            f"and was ended. {AGAIN} If a step may take that long, raise the option timeout."
         )
 
     def _status(self, rank: int) -> int | None:
@@ -118,15 +113,35 @@ def _pickled(options: Options) -> torch.Tensor:
         raise OptionError(f"The compiler or its options cannot go to a worker: {error}") from error
 
 
-def _start(connection: socket.socket, settings: Mapping[str, Any]) -> subprocess.Popen[bytes]:
-    """Start a fresh interpreter, which never imports the caller's script."""
-    own = {"link": connection.fileno(), "parent": os.getpid()}
+def start_child(
+    function: str, folder: str, keywords: Mapping[str, Any], descriptors: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Start a fresh interpreter, which never imports the caller's script, and ends with the caller.
+
+    It calls ``function``, which is named as ``module:name``, with ``folder`` and the keywords. If
+    the caller dies, it removes the folder.
+    """
+    settings = {**keywords, "function": function, "folder": folder, "parent": os.getpid()}
     environment = {name: value for name, value in os.environ.items() if name not in _OF_A_JOB}
     environment["PYTHONPATH"] = os.pathsep.join(str(path) or os.curdir for path in sys.path)
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "fxvae.workers.worker_main", json.dumps({**settings, **own})],
+        [sys.executable, "-P", "-m", "fxvae.workers.worker_main", json.dumps(settings)],
         stdin=subprocess.DEVNULL,
         env=environment,
-        pass_fds=[connection.fileno()],
+        pass_fds=descriptors,
         start_new_session=True,  # Ctrl-C in a terminal or a notebook is not for a worker.
     )
+
+
+def kill(child: subprocess.Popen[bytes]) -> None:
+    """Kill a process of :func:`start_child`, with any compiler that it has started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+
+
+def ending(status: int | None) -> str:
+    """Say how a process ended, as the rest of a sentence that names it."""
+    if status is None or status >= 0:
+        return f"exited with status {status}. Its output says why."
+    hint = " The system may be out of memory." if -status == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-status).name}.{hint}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import shutil
 import signal
 import sys
@@ -15,9 +16,7 @@ def main() -> None:
     settings = json.loads(sys.argv.pop())
     parent, folder = settings.pop("parent"), settings["folder"]
     threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
-    from fxvae.workers.child import work
-
-    work(**settings)
+    pkgutil.resolve_name(settings.pop("function"))(**settings)
     _end(folder)
 
 

@@ -1,5 +1,6 @@
 import functools
 import shlex
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def fxvae():
         return result
 
     return run
+
+
+@pytest.fixture
+def unsplit(monkeypatch):
+    """Leave the model as it is, where a test is not about the split. Tracing takes seconds."""
+    monkeypatch.setattr("fxvae.cli.launch.job.parallelize", lambda *_, **__: nullcontext())
 
 
 @pytest.fixture

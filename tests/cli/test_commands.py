@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,11 +14,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from fxvae import observe
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.job import Job
+from fxvae.frontend import clips
 from fxvae.frontend.stream import Stream
+from fxvae.frontend.traces import Traces
+from tests.models.looping import counting
 from tests.zoo import ZOO
 
 EAGER = "--compiler eager --device cpu"
@@ -80,13 +86,33 @@ def test_a_long_video_is_written_as_it_is_decoded(fxvae, refused, saved, monkeyp
     assert "NaN or infinite" in refused(f"{command} -o b.mp4")
 
 
+@pytest.mark.parametrize("direction", ["decode", "encode"])
+def test_a_long_clip_is_replayed(direction, fxvae):
+    shallow = {"dim_mult": [1, 1, 1], "num_res_blocks": 0}
+    replace(ZOO["wan21"], config=ZOO["wan21"].config | shallow).build().save_pretrained("vae")
+    command = f"{direction} -m ./vae --size 16x16 --frames 21 --check -o a.pt {EAGER}"
+    with (
+        observe() as seen,
+        counting(Traces, "of_call") as whole,
+        counting(clips, "record") as short,
+    ):
+        fxvae(command)
+    assert {each.role for each in seen.explanation._partitions} == {"chunk", "delivery"}
+    assert whole.call_count == 0
+    assert 0 < short.call_count <= 3
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_check_refuses_a_wrong_result(dtype, refused, saved, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda fn, **_: lambda z: fn(z).roll(1, -1))
+    def shifting(_, vae, *__):
+        return nullcontext(lambda z: vae.decode(z).sample.roll(1, -1))
+
+    monkeypatch.setattr(Job, "_split", shifting)
     line = refused(f"decode -m {saved('sd')} --size 16x16 --dtype {dtype} --check -o a.png")
     assert "more than rounding" in line
 
 
+@pytest.mark.usefixtures("unsplit")
 @pytest.mark.parametrize(("flag", "allowed"), [("--check", False), ("", True)])
 def test_check_turns_tf32_off_for_both_sides(flag, allowed, fxvae, saved, monkeypatch, request):
     switches, seen, timed = (torch.backends.cudnn, torch.backends.cuda.matmul), [], Job._timed
@@ -97,7 +123,6 @@ def test_check_turns_tf32_off_for_both_sides(flag, allowed, fxvae, saved, monkey
 
     torch.set_float32_matmul_precision("high")
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
     monkeypatch.setattr(Job, "_timed", spy)
     fxvae(f"decode -m {saved('sd')} --size 16x16 {flag} -o a.png")
     assert set(seen) == {allowed}
@@ -113,8 +138,7 @@ def test_check_turns_hf32_off_on_an_npu(monkeypatch):
     assert (conv.allow_hf32, matmul.allow_hf32) == (True, False)
 
 
-def test_overflow_is_an_error(refused, saved, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
+def test_overflow_is_an_error(refused, saved, unsplit):
     save_file({"z": torch.full((1, 4, 4, 4), 6e4)}, "z.safetensors")
     line = refused(f"decode z.safetensors -m {saved('sd')} --dtype fp16 -o a.png")
     assert "try --dtype bfloat16" in line
@@ -149,6 +173,11 @@ def test_plan_reads_no_weights(fxvae, saved):
         ("decode -m {sd} -o a.png --frames 5", "still images"),
         ("decode -m {ltx} -o a.mp4 --frames 4", "3 or 5"),
         ("decode -m {sd} -o a.png --device cuda --ranks 200", "a device for each rank"),
+        ("decode -m {sd} -o a.png --devices cpu,cpu --ranks 3", "--devices gives 2 ranks on cpu"),
+        ("decode -m {sd} -o a.png --devices cpu --device cuda", "--devices gives 1 rank on cpu"),
+        ("decode -m {sd} -o a.png --devices cpu,cpu --grid 3x1", "needs 3 ranks"),
+        ("encode -m {sd} -o z.pt --devices cpu,gpu", "'gpu' in devices is no device"),
+        ("encode -m {sd} -o z.pt --devices ,", "names no device"),
         ("decode -m {sd} -o a.xyz", "Cannot tell a format"),
         ("decode -m {sd} -o gone/a.png", "no folder gone"),
         ("decode gone.pt -m {sd} -o a.png", "No such file"),

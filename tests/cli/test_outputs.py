@@ -15,6 +15,7 @@ import torch
 from fxvae.aot import export
 from fxvae.cli import main, outputs
 from fxvae.cli.io import latents, media_out
+from fxvae.cli.launch.job import Job
 from fxvae.debug.report import Diff
 from fxvae.errors import InputError
 from fxvae.support.scratch import scratch_folder
@@ -109,12 +110,13 @@ def test_diff_writes_both_of_its_files_or_neither(refused, saved, monkeypatch):
     assert everything() == {"a.html": b"old"}
 
 
+@pytest.mark.usefixtures("unsplit")
 @pytest.mark.parametrize(
     ("line", "owner", "step", "number"),
     [
-        ("decode -o a.png --compiler eager", media_out, "_write_image", signal.SIGTERM),
-        ("decode -o a.png --compiler eager", media_out, "_write_image", signal.SIGINT),
-        ("encode -o a.pt --compiler eager", latents, "write_tensor", signal.SIGHUP),
+        ("decode -o a.png", media_out, "_write_image", signal.SIGTERM),
+        ("decode -o a.png", media_out, "_write_image", signal.SIGINT),
+        ("encode -o a.pt", latents, "write_tensor", signal.SIGHUP),
         ("export -o new/artifact", export, "trace", signal.SIGTERM),
         ("export -o new/artifact", export, "trace", signal.SIGINT),
         ("diff --html a.html --json a.json", Diff, "to_json", signal.SIGTERM),
@@ -130,36 +132,38 @@ def test_a_signal_while_writing_leaves_nothing(line, owner, step, number, saved,
         signal.raise_signal(number)
 
     monkeypatch.setattr(owner, step, stop)
-    if "--compiler" in line:
-        monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
     arguments = shlex.split(f"{line} -m {saved('tiny')} --size 16x16 --device cpu")
     assert status_of(forked(main, arguments)) == STATUS[number]
     assert everything() == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_ranks_too(number, saved, monkeypatch):
-    torch.save(ZOO["ltx2"].latent(2, 3, 6), "z.pt")
-    Path("a.mp4").write_text("old"), Path("tmp").mkdir()
+@pytest.mark.parametrize("all_call", [False, True])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_ends_the_ranks_too(number, all_call, saved, monkeypatch, capfd):
+    """SIGKILL goes to a rank that the command has started, and the others to the command."""
+    Path("a.png").write_text("old"), Path("tmp").mkdir()
     before = everything()
-    line = f"decode z.pt -m {saved('ltx2')} -o a.mp4 --ranks 2 --device cpu"
+    line = f"decode -m {saved('tiny')} --size 16x16 -o a.png --devices cpu,cpu --compiler eager"
     monkeypatch.setattr(tempfile, "tempdir", str(Path("tmp").resolve()))
+    monkeypatch.setattr(Job, "needs_all_to_call", lambda *_: all_call)
     child = forked(main, shlex.split(line))
 
     def ranks():
         children = psutil.Process(child.pid).children()
-        return [each for each in children if "spawn_main" in " ".join(each.cmdline())]
+        return [each for each in children if "worker_main" in " ".join(each.cmdline())]
 
     deadline = time.monotonic() + 300
-    while not (started := ranks()) and child.is_alive() and time.monotonic() < deadline:
+    while len(started := ranks()) <= all_call and child.is_alive() and time.monotonic() < deadline:
         time.sleep(0.01)
     assert started
-    assert list(Path().glob(".fxvae-*"))
     assert list(Path("tmp").glob("fxvae-*"))
-    os.kill(child.pid, number)
-    assert status_of(child) == STATUS[number]
-    assert everything() == before
+    os.kill(started[0].pid if number == signal.SIGKILL else child.pid, number)
+    assert status_of(child) == STATUS.get(number, 1)
     assert not psutil.wait_procs(started, 60)[1]
+    assert everything() == before
+    if number == signal.SIGKILL:
+        (error,) = [row for row in capfd.readouterr().err.splitlines() if row[-4:] != " ..."]
+        assert error.endswith("was ended by SIGKILL. The system may be out of memory.")
 
 
 def test_a_program_keeps_its_own_handler():

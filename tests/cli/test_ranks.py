@@ -12,24 +12,31 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
-from fxvae.cli.launch import devices
+from fxvae import observe
+from fxvae.cli.flags import RunFlags, SplitFlags
+from fxvae.cli.launch.job import Job
+from fxvae.cli.launch.ranks import Ranks
+from fxvae.runtime import devices
 from tests.zoo import ZOO
 
 
 def test_started_ranks_match_one_device(fxvae, saved):
     case = ZOO["tiny"]
     torch.save(z := case.latent(7, 5), "z.pt")
-    result = fxvae(
-        f"decode z.pt -m {saved('tiny')} -o a.npy --ranks 2 --check --compiler eager --device cpu"
-    )
+    flags = "--ranks 2 --check --compiler eager --device cpu --inputs broadcast"
+    with observe() as seen:
+        result = fxvae(f"decode z.pt -m {saved('tiny')} -o a.npy {flags}")
+    assert seen.was_split  # This process has made the call.
     expected = case.decode(case.build(), z).detach() / 2 + 0.5
     torch.testing.assert_close(torch.from_numpy(np.load("a.npy")), expected)
     for label in ("2 on cpu", "compile", "split", "one device", "error"):
         assert label in result.stdout
 
 
-def test_failure_in_a_started_rank_is_one_line(refused, saved, capfd):
+def test_failure_in_a_started_rank_is_one_line(refused, saved, capfd, monkeypatch):
+    monkeypatch.setattr(Job, "needs_all_to_call", lambda *_: True)
     shutil.copytree(saved("tiny"), "vae")
     os.truncate("vae/diffusion_pytorch_model.safetensors", 1000)
     line = refused("decode -m vae --size 16x16 --ranks 2 --device cpu -o a.png")
@@ -67,21 +74,31 @@ def test_one_ranks_bad_input_is_reported_on_all_under_torchrun(saved):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("npu", "hccl")])
+@pytest.mark.parametrize(("kind", "backend"), [("cuda", "cpu:gloo,cuda:nccl"), ("npu", "hccl")])
 def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
     """Checks the order of calls only: no accelerator takes part."""
     calls = mock.Mock()
     monkeypatch.setattr("fxvae.targets.ascend.vendor.require_npu", calls.require_npu)
-    monkeypatch.setattr(devices, "dist", calls)
-    monkeypatch.setattr(
-        devices, "torch", SimpleNamespace(get_device_module=lambda _: calls, device=lambda *a: a)
-    )
+    monkeypatch.setattr(devices, "torch", mock.Mock(get_device_module=lambda _: calls))
+    monkeypatch.setattr(devices, "_count", lambda _: 2)
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 5, 8)]))
+    monkeypatch.setattr(dist, "init_process_group", calls.join)
+    monkeypatch.setattr("fxvae.runtime.sync.groups.find_group", calls.find_group)
     for name, value in {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
-    with devices.joined(kind, timeout=None) as device:
-        assert device == (kind, 1)
+    Ranks(SplitFlags(None, {}), RunFlags(kind, check=False, seed=0))._join()
     assert calls.mock_calls[-3:-1] == [
         mock.call.set_device(1),
-        mock.call.init_process_group(backend, store=None, rank=5, world_size=8, timeout=None),
+        mock.call.join(backend, timeout=mock.ANY, world_size=8, rank=5, store=mock.ANY),
     ]
     assert calls.require_npu.called == (kind == "npu")
+
+
+def test_a_check_on_npus_turns_hf32_off_in_every_rank():
+    def needs_all(device_type, check):
+        job = Job("decode", None, torch.float32, None, True, {}, RunFlags("auto", check, 0))
+        return job.needs_all_to_call(SimpleNamespace(type=device_type))
+
+    assert needs_all("npu", check=True)
+    assert not needs_all("npu", check=False)
+    assert not needs_all("cuda", check=True)

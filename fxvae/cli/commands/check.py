@@ -8,7 +8,6 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
@@ -61,14 +60,16 @@ def check(
     if "WORLD_SIZE" in os.environ:
         raise OptionError("check starts its own ranks. Under torchrun, use `fxvae decode --check`.")
     ranks = split.world_size(default=2)
-    timeout = timedelta(seconds=Options.parse(split.options).timeout)
+    timeout = Options.parse(split.options).timeout
     sources = [locate(name) for name in names]
 
     import torch
 
-    from fxvae.cli.launch import devices, launcher
+    from fxvae.cli.launch import launcher
+    from fxvae.runtime import devices
 
     device = devices.choose(device, ranks)
+    places = [devices.numbered(device, index) for index in range(ranks)]
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
     jobs = [
         job
@@ -87,7 +88,7 @@ def check(
         options = ", ".join(f"{name}={value}" for name, value in job.options.items())
         title = job.source.name, f"{job.direction} {list(job.tensor.shape)}", options
         try:
-            cells = _figures(launcher.launch(job, device, ranks, timeout))
+            cells = _figures(launcher.launch(job, places, timeout))
             cause = "differs from one device by more than rounding"
         except GroupError as error:
             cells, cause = ["FAILED", *"-----"], str(error)

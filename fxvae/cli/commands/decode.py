@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,9 @@ from fxvae.cli.io import artifacts
 from fxvae.cli.launch.ranks import Ranks
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fxvae.cli.io.latents import Record
-    from fxvae.cli.launch.job import Job
     from fxvae.cli.models.shapes import Shapes
 
 #: A clip of more latent frames than this is written as it is decoded, if the model can stream.
@@ -57,11 +58,11 @@ def decode(
     """Decode latents to an image or a video.
 
     LATENTS is a .safetensors, .pt, .npy or .npz file; without it, seeded ones are made up. The
-    command starts --ranks processes (default: 1), or joins those that torchrun started.
+    command runs on --ranks processes (default: 1), or on those that torchrun started.
     """
     size.check_allocation()
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
-    ranks = Ranks(split)
+    ranks = Ranks(split, run)
     inputs = [path, *model.files]
     with ranks.preparing(output, inputs), console.progress() as stage:
         source = model.locate()
@@ -72,7 +73,7 @@ def decode(
         from fxvae.cli.models.shapes import Shapes
 
         outputs.check_suffix(output, media_out.SUFFIXES)
-        device = ranks.device_type(run.device)
+        ranks.choose_devices()
         shapes = Shapes.of(source)
         if path is None:
             tensor = workload.made_up_input(shapes, size, encode=False, seed=run.seed)
@@ -92,41 +93,28 @@ def decode(
     scaling = "scaled as in a pipeline (see --unscaled)" if scaled else "unscaled"
     console.report("model", source)
     console.report("latents", f"{origin}, {list(tensor.shape)}, taken as {scaling}")
-    work = job.Job("decode", source, model.dtype, tensor, scaled, split.options, run)
-    fps = fps or record.fps or 24
+    fps, write_frames = fps or record.fps or 24, None
     is_long = tensor.ndim == 5 and len(tensor) == 1 and tensor.shape[2] > _MOST_AT_ONCE
     is_exported = isinstance(source, artifacts.Exported)
     if is_long and media_out.takes_frames(output) and not (run.check or is_exported):
-        _decode_clip(ranks, work, device, output, fps, record, shapes)
-    elif outcome := ranks.run(work, device):
+        write_frames = partial(_write_frames, output, fps, record, shapes, tensor.shape[2])
+    work = job.Job("decode", source, model.dtype, tensor, scaled, split.options, run, write_frames)
+    if outcome := ranks.run(work):
         outcome.report()
-        assert outcome.result is not None
-        with console.progress() as stage:
-            stage("writing")
-            written = media_out.write(output, record.crop(outcome.result), fps)
+        if not isinstance(written := outcome.result, str):
+            with console.progress() as stage:
+                stage("writing")
+                written = media_out.write(output, record.crop(written), fps)
         console.report("wrote", written)
 
 
-def _decode_clip(
-    ranks: Ranks, work: Job, device: str, output: Path, fps: float, record: Record, shapes: Shapes
-) -> None:
-    """Decode one long clip. If the model can stream, the first rank writes frames as they come."""
-    import torch
-
+def _write_frames(
+    output: Path, fps: float, record: Record, shapes: Shapes, length: int, frames: Iterator[Tensor]
+) -> str:
+    """Write the frames that ``length`` latent frames decode to, less those that were padding."""
     from fxvae.cli.io import media_out
-    from fxvae.cli.launch.job import Video
 
-    whole = torch.empty(shapes.decoded_shape(work.tensor.shape), device="meta")
-    frames, height, width = record.crop(whole).shape[2:]
-    paths = media_out.paths_for(output, 1, frames)
-    # This process owns the temporary folder, so a rank that is killed leaves nothing behind.
-    with outputs.staged(paths) if console.is_first_rank() else nullcontext(paths) as temporaries:
-        video = Video(temporaries, fps, frames, height, width)
-        if not (outcome := ranks.run(replace(work, video=video), device)):
-            return
-        outcome.report()
-        if outcome.result is not None:
-            with console.progress() as stage:
-                stage("writing")
-                media_out.write_frames(temporaries, record.crop(outcome.result)[0].unbind(1), fps)
-    console.report("wrote", media_out.summary(paths, frames // len(paths), (height, width)))
+    count = shapes.video_frames(length)
+    count = min(count, record.frames or count)
+    kept = (record.crop(frame) for index, frame in enumerate(frames) if index < count)
+    return media_out.write_frames(output, kept, count, fps)

@@ -151,9 +151,9 @@ def _workload(
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """Return the function and its argument, with real values only if they are to be run."""
     from fxvae.cli.io import workload
-    from fxvae.cli.launch import devices
     from fxvae.cli.models import conventions
     from fxvae.cli.models.shapes import Shapes
+    from fxvae.runtime import devices
 
     if device is None:
         return workload.on_meta(source, model.dtype, size, encode=encode)[1:]

@@ -37,11 +37,11 @@ def encode(
     """Encode an image or a video to latents.
 
     --size resizes PICTURE, and --frames takes its first frames; without it, seeded noise is made
-    up. The command starts --ranks processes (default: 1), or joins those that torchrun started.
+    up. The command runs on --ranks processes (default: 1), or on those that torchrun started.
     """
     size.check_allocation()
     model, size, split, run = artifacts.with_defaults(model, size, split, run, path is not None)
-    ranks = Ranks(split)
+    ranks = Ranks(split, run)
     with ranks.preparing(output, [path, *model.files]), console.progress() as stage:
         source = model.locate()
 
@@ -55,7 +55,7 @@ def encode(
         source.require_encoder()
         if scaled and path is not None:
             source.require_scaling()
-        device = ranks.device_type(run.device)
+        ranks.choose_devices()
         shapes = Shapes.of(source)
         if path is None:
             picture = workload.made_up_input(shapes, size, encode=True, seed=run.seed)
@@ -73,9 +73,9 @@ def encode(
     console.report("model", source)
     console.report("picture", origin)
     work = job.Job("encode", source, model.dtype, picture, scaled, split.options, run)
-    if outcome := ranks.run(work, device):
+    if outcome := ranks.run(work):
         outcome.report()
-        assert outcome.result is not None
+        assert not isinstance(outcome.result, str)
         latents.write(output, outcome.result, record)
         scaling = "scaled as in a pipeline (see --unscaled)" if scaled else "unscaled"
         console.report("wrote", f"{output}, {list(outcome.result.shape)}, {scaling}")

@@ -70,9 +70,9 @@ def export(
         import torch
 
         from fxvae.aot.export import write_artifact
-        from fxvae.cli.launch import devices
         from fxvae.cli.models import conventions
         from fxvae.cli.models.shapes import Shapes
+        from fxvae.runtime import devices
         from fxvae.support import progress
 
         if encode:

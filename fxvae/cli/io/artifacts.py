@@ -99,9 +99,10 @@ def with_defaults(
     inputs = [next(iter(entry.arguments.values()))["tensor"] for entry in manifest.programs]
     if click.get_current_context().get_parameter_source("dtype_name") is ParameterSource.DEFAULT:
         model = replace(model, dtype_name=inputs[0]["dtype"])
-    if split.ranks is None and "grid" not in split.options and "WORLD_SIZE" not in os.environ:
+    has_ranks = split.ranks or run.devices or "grid" in split.options or "WORLD_SIZE" in os.environ
+    if not has_ranks:
         split = replace(split, ranks=manifest.world_size)
-    if run.device == "auto":
+    if run.device == "auto" and not run.devices:
         is_ascend = {**manifest.options, **split.options}["compiler"].startswith("ascend_")
         run = replace(run, device="npu" if is_ascend else manifest.device)
     if not has_input:

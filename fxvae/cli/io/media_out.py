@@ -44,7 +44,7 @@ def write(path: Path, picture: Tensor, fps: float) -> str:
                 _write_video(temporary, clip, _CODECS[suffix], fps)
             else:
                 _write_image(temporary, clip, fps)
-    return summary(paths, clips.shape[1], clips.shape[-2:])
+    return _summary(paths, clips.shape[1], clips.shape[-2:])
 
 
 def paths_for(path: Path, batch: int, frames: int | None) -> list[Path]:
@@ -61,16 +61,20 @@ def takes_frames(path: Path) -> bool:
     return path.suffix.lower() in (*_STILLS, *_CODECS)
 
 
-def write_frames(paths: Sequence[Path], frames: Iterable[Tensor], fps: float) -> None:
-    """Write one clip's frames of [C, H, W] as they come, and hold none. Nothing is staged."""
-    if codec := _CODECS.get(paths[0].suffix.lower()):
-        _write_video(paths[0], frames, codec, fps)
-        return
-    for path, frame in zip(paths, frames, strict=True):
-        _write_image(path, [frame], fps)
+def write_frames(path: Path, frames: Iterator[Tensor], count: int, fps: float) -> str:
+    """Like :func:`write`, for one clip's frames of [C, H, W] as they come."""
+    paths, first = paths_for(path, 1, count), next(frames)
+    area, frames = first.shape[1:], chain([first], frames)
+    with outputs.staged(paths) as temporaries:
+        if codec := _CODECS.get(path.suffix.lower()):
+            _write_video(temporaries[0], frames, codec, fps)
+        else:
+            for temporary, frame in zip(temporaries, frames, strict=True):
+                _write_image(temporary, [frame], fps)
+    return _summary(paths, count // len(paths), area)
 
 
-def summary(paths: Sequence[Path], frames: int, area: Sequence[int]) -> str:
+def _summary(paths: Sequence[Path], frames: int, area: Sequence[int]) -> str:
     names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
     return f"{names}, {console.extent((frames, *area))}"
 

@@ -1,14 +1,13 @@
-"""What each rank does for ``decode`` and ``encode``."""
+"""Loads a model, and decodes or encodes with it on the route of ``fxvae.parallelize``."""
 
 from __future__ import annotations
 
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -16,51 +15,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxvae.api.parallelize import parallelize
 from fxvae.cli import console
 from fxvae.cli.flags import RunFlags
-from fxvae.cli.io import media_out
 from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.launch.comparison import Comparison, distance, full_float32, psnr
 from fxvae.cli.models import conventions
 from fxvae.cli.models.loading import ModelSource
-from fxvae.errors import FxvaeWarning, InputError
-from fxvae.frontend.methods import SplitMethod
+from fxvae.errors import FxvaeWarning, InputError, MissingRankError
 from fxvae.frontend.stream import Stream
-from fxvae.options import Options
+from fxvae.runtime.devices import threads_each
 from fxvae.support import progress
 from fxvae.support.messages import counted
+from fxvae.workers.processes import AGAIN
 
 Function = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    #: None if the job has written it.
-    result: Tensor | None
-    ranks: int
-    hardware: str
+    #: The picture or the latents. If the job has written them, what ``write_frames`` returned.
+    result: Tensor | str
+    #: How many there were, and on what.
+    ranks: str
     first_seconds: float
-    comparison: Comparison | None
+    comparison: Comparison | None = None
 
     def report(self) -> None:
         """Print the figures, and raise if the check failed."""
-        console.report("ranks", f"{self.ranks} on {self.hardware}")
+        console.report("ranks", self.ranks)
         if self.comparison is None:
             console.report("time", f"{self.first_seconds:.2f} s, compiling included")
         else:
             self.comparison.report(self.first_seconds)
-
-
-@dataclass(frozen=True)
-class Video:
-    """Where to write a clip as it is decoded, and how much of it."""
-
-    #: One video file, or one image file for each frame.
-    paths: list[Path]
-    fps: float
-    frames: int
-    height: int
-    width: int
 
 
 @dataclass(frozen=True)
@@ -74,78 +61,90 @@ class Job:
     scaled: bool
     options: dict[str, Any]
     flags: RunFlags
-    #: With this, a model that can stream never holds the whole clip.
-    video: Video | None = None
+    #: Takes a clip's frames of [C, H, W] as they are decoded, if the model can stream.
+    write_frames: Callable[[Iterator[Tensor]], str] | None = None
+
+    def needs_all_to_call(self, device: torch.device) -> bool:
+        """Whether workers cannot do this job. They load no artifact, and never turn HF32 off."""
+        return isinstance(self.source, Exported) or (self.flags.check and device.type == "npu")
 
     @torch.no_grad()
-    def run(self, device: torch.device) -> Outcome | None:
-        """Do this rank's part of the job. Only the first rank returns an outcome."""
-        precision = full_float32(device) if self.flags.check else nullcontext()
+    def run(self, devices: Sequence[torch.device]) -> Outcome | None:
+        """Do the job on the first device, with a worker on each other one.
+
+        In a process group, each rank passes its own device, and only the first gets an outcome.
+        """
+        ranks, threads = self._describe(devices), threads_each(len(devices))
+        precision = full_float32(devices[0]) if self.flags.check else nullcontext()
         with console.progress() as stage, progress.listen(stage), precision:
             stage("loading the model")
-            vae = self.source.load(self.dtype, device)
-            argument = self._argument(vae).to(device, self.dtype)
-            if self.video and (stream := self._stream(vae, argument)):
-                start = time.perf_counter()
-                self._write(self.video, self._frames(vae, stream, argument, self.video, stage))
-                seconds = time.perf_counter() - start
-                return self._outcome(None, device, seconds) if console.is_first_rank() else None
-            split = self._split(vae, device)
-            result, first_seconds = self._timed(split, argument, together=True)
-            self._check_values(result)
-            if self.flags.check:
-                stage("timing the split")
-                result, split_seconds = self._timed(split, argument, together=True)
+            vae = self.source.load(self.dtype, devices[0])
+            argument = self._argument(vae).to(devices[0], self.dtype)
+            with self._split(vae, argument, devices) as split:
+                if isinstance(split, Stream):
+                    stage("decoding and writing frame by frame")
+                    return self._stream(vae, split, argument, ranks)
+                result, first_seconds = self._timed(split, argument, together=True)
+                self._check_values(result)
+                if self.flags.check:
+                    stage("timing the split")
+                    result, split_seconds = self._timed(split, argument, together=True)
             if not console.is_first_rank():
                 return None
             comparison = None
             if self.flags.check:
                 stage("timing one device")
-                comparison = self._compare(vae, argument, result, split_seconds)
-        return self._outcome(self._finish(vae, result.cpu()), device, first_seconds, comparison)
+                with ExitStack() as undo:
+                    undo.callback(torch.set_num_threads, torch.get_num_threads())
+                    torch.set_num_threads(threads)
+                    comparison = self._compare(vae, argument, result, split_seconds)
+        return Outcome(self._finish(vae, result.cpu()), ranks, first_seconds, comparison)
 
-    def _outcome(
-        self,
-        result: Tensor | None,
-        device: torch.device,
-        seconds: float,
-        comparison: Comparison | None = None,
-    ) -> Outcome:
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        hardware = f"{device.type}, {str(self.dtype).removeprefix('torch.')}"
-        if device.type == "cpu":
-            hardware += f", {counted(torch.get_num_threads(), 'thread')} each"
-        return Outcome(result, ranks, hardware, seconds, comparison)
+    def _describe(self, devices: Sequence[torch.device]) -> str:
+        ranks = dist.get_world_size() if dist.is_initialized() else len(devices)
+        text = f"{ranks} on {devices[0].type}, {str(self.dtype).removeprefix('torch.')}"
+        if devices[0].type == "cpu":
+            text += f", {counted(threads_each(len(devices)), 'thread')} each"
+        return text
 
-    def _stream(self, vae: Any, latents: Tensor) -> Stream | None:
-        if self.options.get("strategy") == "overlap":
-            return None
-        holder = SimpleNamespace(vae=vae, decode=self._function(vae))
-        stream = SplitMethod(holder, "decode", Options.parse(self.options)).stream(dim=2)
-        return stream if stream.is_flat(latents) else None
-
-    def _frames(
-        self, vae: Any, stream: Stream, latents: Tensor, video: Video, stage: Callable[[str], None]
-    ) -> Iterator[Tensor]:
-        left = video.frames
-        stage("decoding and writing frame by frame")
-        for latent in latents.split(1, dim=2):
-            pixels = stream.decode(latent)
-            self._check_values(pixels)
-            picture = self._finish(vae, pixels.cpu())[0, :, :left, : video.height, : video.width]
-            left -= picture.shape[1]
-            yield from picture.unbind(1)
-
-    @staticmethod
-    def _write(video: Video, frames: Iterator[Tensor]) -> None:
-        if console.is_first_rank():
-            media_out.write_frames(video.paths, frames, video.fps)
-        deque(frames, maxlen=0)
-
-    def _split(self, vae: Any, device: torch.device) -> Function:
+    @contextmanager
+    def _split(
+        self, vae: Any, argument: Tensor, devices: Sequence[torch.device]
+    ) -> Iterator[Function | Stream]:
+        """Yield the split call, or a stream if the frames can be written as they come."""
         if isinstance(self.source, Exported):
-            return self._function(self.source.bind(vae, self.direction, device, self.options))
-        return torch.compile(self._function(vae), backend="vae_pp", options=self.options)
+            yield self._function(self.source.bind(vae, self.direction, devices[0], self.options))
+            return
+        options = dict(self.options)
+        if len(devices) > 1:
+            options.pop("inputs", None)  # One process has the input, so no two can differ.
+            options["devices"] = devices
+        # This holds the function that `fxvae plan` shows. Messages name it after its class.
+        holder = type(type(vae).__name__, (SimpleNamespace,), {})(model=vae)
+        setattr(holder, self.direction, self._function(vae))
+        try:
+            with parallelize(holder, **options) as handle:
+                may_stream = self.write_frames and options.get("strategy") != "overlap"
+                if may_stream and (stream := handle.stream(dim=2)).is_flat(argument):
+                    yield stream
+                else:
+                    yield getattr(holder, self.direction)
+        except MissingRankError as error:  # A command makes no next call.
+            raise MissingRankError(str(error).replace(AGAIN, "")) from error
+
+    def _stream(self, vae: Any, stream: Stream, latents: Tensor, ranks: str) -> Outcome | None:
+        def frames() -> Iterator[Tensor]:
+            for latent in latents.split(1, dim=2):
+                pixels = stream.decode(latent)
+                self._check_values(pixels)
+                yield from self._finish(vae, pixels.cpu())[0].unbind(1)
+
+        if not console.is_first_rank():
+            deque(frames(), maxlen=0)
+            return None
+        assert self.write_frames
+        start = time.perf_counter()
+        return Outcome(self.write_frames(frames()), ranks, time.perf_counter() - start)
 
     def _function(self, vae: Any) -> Function:
         return conventions.encoder(vae) if self.direction == "encode" else conventions.decoder(vae)

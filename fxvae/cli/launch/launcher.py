@@ -1,125 +1,88 @@
-"""Starting ranks on this machine, as torchrun starts its processes.
+"""Runs a job in new processes that all call, as torchrun's do.
 
-The job, its outcome, the first failure and the ranks' store are files in a private folder: tensors
-passed as arguments would need shared memory, of which a container has little.
+An artifact needs that, as each rank loads its own graphs. So does a trial of ``fxvae check``, whose
+crash must not end the command. The job, its outcome, the first failure and the ranks' store are
+files in a private folder. The ranks write nothing else, so they can be killed at any time.
 """
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import multiprocessing
 import os
-import signal
+import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import NoReturn
 
 import click
 import torch
-from accelerate.utils import patch_environment
-from torch.distributed.elastic.multiprocessing import (
-    DefaultLogsSpecs,
-    SignalException,
-    start_processes,
-)
-from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+import torch.distributed as dist
 
 from fxvae.cli import console
-from fxvae.cli.launch import devices
 from fxvae.cli.launch.job import Job, Outcome
 from fxvae.errors import GroupError
+from fxvae.runtime.devices import backends_for, claim, threads_each
 from fxvae.support.loopback import loopback_interface, store_in
 from fxvae.support.scratch import scratch_folder, signals_held
+from fxvae.workers.pool import EXIT_SECONDS
+from fxvae.workers.processes import ending, kill, start_child
 
-_EXIT_SECONDS = 10
 
-
-def launch(job: Job, device_type: str, ranks: int, timeout: timedelta) -> Outcome:
-    """Run the job in ``ranks`` new processes. The first one to fail ends them all."""
-    click.echo(f"starting {ranks} ranks ...", err=True)
-    cores = torch.get_num_threads()
-    threads = cores if "OMP_NUM_THREADS" in os.environ else max(1, cores // ranks)
-    with scratch_folder("fxvae-") as folder, _contained():
-        torch.save(job, folder / "job")
-        processes = start_processes(
-            "fxvae",
-            _rank_main,
-            args=dict.fromkeys(range(ranks), (folder, device_type, threads, timeout)),
-            envs={rank: _environment(rank, ranks) for rank in range(ranks)},
-            logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
-        )
-        try:
-            result = processes.wait(period=0.1)
-        finally:
-            processes.close()
-        if result and result.failures:
-            raise GroupError(_cause(next(iter(result.failures.values())), folder))
+def launch(job: Job, devices: Sequence[torch.device], timeout: float) -> Outcome:
+    """Run the job in a new process for each device. The first one to fail ends them all."""
+    click.echo(f"starting {len(devices)} ranks ...", err=True)
+    with scratch_folder("fxvae-") as folder, ExitStack() as running:
+        torch.save((job, devices, threads_each(len(devices)), timeout), folder / "job")
+        processes = []
+        with signals_held():
+            for rank in range(len(devices)):
+                process = start_child(f"{__name__}:run_rank", str(folder), {"rank": rank})
+                running.callback(process.wait, EXIT_SECONDS)
+                running.callback(kill, process)
+                processes.append(process)
+        _watch(processes, folder / "failure")
         outcome: Outcome = torch.load(folder / "outcome", weights_only=False)
     return outcome
 
 
-def _environment(rank: int, ranks: int) -> dict[str, str]:
-    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    return {name: str(number) for name, number in numbers.items()}
+def _watch(processes: Sequence[subprocess.Popen[bytes]], failure: Path) -> None:
+    """Wait until all ranks have succeeded, or one has not. Each limits its waits for the others."""
+    while set(statuses := [process.poll() for process in processes]) != {0}:
+        # A rank that a signal has ended comes first, as the others fail because of that.
+        if failed := [(status, rank) for rank, status in enumerate(statuses) if status]:
+            status, rank = min(failed)
+            if status > 0 and failure.exists():
+                raise GroupError(failure.read_text("utf-8"))
+            raise GroupError(f"Rank {rank} {ending(status)}")
+        time.sleep(0.1)
 
 
-def _rank_main(folder: Path, device_type: str, threads: int, timeout: timedelta) -> None:
-    # On Ctrl-C the parent speaks for all. A rank also gets this signal when the parent dies.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    torch.set_num_threads(threads)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
+def run_rank(folder: str, rank: int) -> NoReturn:
+    """Do one rank's part of the job in ``folder``, and exit."""
     try:
-        store = store_in(folder, timeout)
-        with console.plain_warnings(), devices.joined(device_type, timeout, store) as device:
-            job: Job = torch.load(folder / "job", weights_only=False)
-            if outcome := job.run(device):
-                torch.save(outcome, folder / "outcome")
+        job, devices, threads, seconds = torch.load(Path(folder, "job"), weights_only=False)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(devices)))
+        for library in ("GLOO", "NCCL", "HCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback_interface())
+        torch.set_num_threads(threads)
+        device, timeout = claim(devices[rank].type, devices[rank].index), timedelta(seconds=seconds)
+        store, backends = store_in(folder, timeout), backends_for(device.type)
+        dist.init_process_group(
+            backends, timeout=timeout, world_size=len(devices), rank=rank, store=store
+        )
+        with console.plain_warnings():
+            if outcome := job.run([device]):
+                torch.save(outcome, Path(folder, "outcome"))
+        dist.destroy_process_group()
     except Exception as error:
         # Later failures are echoes of the first. A link appears whole, and only once.
-        own = folder / f"failure-{os.environ['RANK']}"
-        own.write_text(console.describe(error), "utf-8")
-        with contextlib.suppress(FileExistsError):
-            (folder / "failure").hardlink_to(own)
+        own = Path(folder, f"failure-{rank}")
+        with suppress(FileExistsError, FileNotFoundError):
+            own.write_text(console.describe(error), "utf-8")
+            Path(folder, "failure").hardlink_to(own)
         sys.stderr.flush()
         os._exit(1)  # A normal exit would tear down the group, which can wait for other ranks.
-
-
-def _cause(failure: ProcessFailure, folder: Path) -> str:
-    rank = failure.local_rank
-    if failure.exitcode < 0:
-        hint = " The system may be out of memory." if failure.exitcode == -signal.SIGKILL else ""
-        return f"Rank {rank} was ended by {failure.signal_name()}.{hint}"
-    if (folder / "failure").exists():
-        return (folder / "failure").read_text("utf-8")
-    return f"Rank {rank} exited with status {failure.exitcode}."
-
-
-@contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """Silence the launcher's logs, and leave none of its ranks or signal handlers behind."""
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    # Multiprocessing frees the locks of a rank that was killed, and then warns that it did.
-    filters = os.environ.get("PYTHONWARNINGS", "") + ",ignore:resource_tracker"
-    others = set(multiprocessing.active_children())
-    logging.disable(logging.CRITICAL)
-    caught = None
-    try:
-        with patch_environment(PYTHONWARNINGS=filters.lstrip(",")):
-            yield
-    except SignalException as error:
-        caught = error.sigval
-    finally:
-        # The launcher loses track of ranks if a signal comes while it starts or stops them.
-        with signals_held():
-            for rank in set(multiprocessing.active_children()) - others:
-                rank.kill()
-                rank.join(_EXIT_SECONDS)
-        logging.disable(logging.NOTSET)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if caught is not None:
-        signal.raise_signal(caught)  # Now it has the effect that it has with one rank.
-        raise click.Abort
+    sys.exit(0)

@@ -1,92 +1,111 @@
-"""The ranks of a command: this process alone, one of torchrun's, or ones that it starts."""
+"""The ranks of a command: this process with any workers that it starts, or those of torchrun."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fxvae.cli import console, outputs
-from fxvae.cli.flags import SplitFlags
+from fxvae.cli.flags import RunFlags, SplitFlags
 from fxvae.errors import GroupError, OptionError
 from fxvae.options import Options
+from fxvae.support.messages import counted
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    import torch
 
     from fxvae.cli.launch.job import Job, Outcome
 
 
 class Ranks:
-    def __init__(self, flags: SplitFlags) -> None:
-        self._flags = flags
-        self._store: Store | None = None
-        self._launched = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
-        self._count = int(os.environ["WORLD_SIZE"]) if self._launched else 1
-        self._timeout = timedelta(seconds=Options().timeout)
+    """Checks the flags that say where a job runs, and runs it there."""
+
+    def __init__(self, split: SplitFlags, run: RunFlags) -> None:
+        self._split, self._run = split, run
+        self._options = Options.parse(split.options)
+        self._is_in_torchrun = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+        #: This process's device, and then those of the ranks that it starts.
+        self._devices: list[torch.device] = []
 
     @contextlib.contextmanager
     def preparing(self, output: Path, inputs: Iterable[Path | None]) -> Iterator[None]:
         """Wrap the checks before ``run``. Under torchrun, one rank's failure is raised on all."""
-        try:
-            self._check_flags()
+        with self._join() if self._is_in_torchrun else contextlib.nullcontext():
             if console.is_first_rank():
                 outputs.check_writable(output, inputs)
             yield
-        except Exception as error:
-            if self._launched:
-                with contextlib.suppress(GroupError):
-                    self._agree(console.describe(error))
-            raise
-        if self._launched:
-            self._agree("")
 
-    def device_type(self, requested: str) -> str:
-        from fxvae.cli.launch import devices
+    def choose_devices(self) -> None:
+        """Find a device for each rank. That imports torch, so quicker checks should come first."""
+        from fxvae.runtime import devices
 
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self._launched else self._count
-        return devices.choose(requested, local)
-
-    def run(self, job: Job, device_type: str) -> Outcome | None:
-        """Run the job on every rank. Under torchrun, only the first has an outcome."""
-        from fxvae.cli.launch import devices, launcher
-
-        if self._launched:
-            with devices.joined(device_type, self._timeout, self._store) as device:
-                return job.run(device)
-        if self._count == 1:
-            return job.run(devices.claim(device_type, 0))
-        return launcher.launch(job, device_type, self._count, self._timeout)
-
-    def _check_flags(self) -> None:
-        options = Options.parse(self._flags.options)
-        self._timeout = timedelta(seconds=options.timeout)
-        if not self._launched:
-            self._count = self._flags.world_size(default=1)
-        elif self._flags.ranks not in (None, self._count):
+        if self._is_in_torchrun:
+            return
+        if not self._run.devices:
+            count = self._split.world_size(default=1)
+            kind = devices.choose(self._run.device, count)
+            self._devices = [devices.numbered(kind, index) for index in range(count)]
+            return
+        self._devices = devices.chosen_devices(self._run.devices)
+        count, kind = len(self._devices), self._devices[0].type
+        if self._split.ranks not in (None, count) or self._run.device not in ("auto", kind):
             raise OptionError(
-                f"--ranks is {self._flags.ranks}, but torchrun started {self._count}. "
-                "Leave --ranks out."
+                f"--devices gives {counted(count, 'rank')} on {kind}. Leave out --ranks and "
+                "--device, which say otherwise."
             )
-        options.check_grid(self._count)
+        replace(self._split, ranks=count).world_size(count)
 
-    def _agree(self, failure: str) -> None:
-        """Tell the other ranks how preparation went, and raise if it went badly on any."""
+    def run(self, job: Job) -> Outcome | None:
+        """Run the job on every rank. Under torchrun, only the first has an outcome."""
         import torch.distributed as dist
 
+        from fxvae.cli.launch import launcher
+        from fxvae.runtime.devices import claim
+
+        first, *others = self._devices
+        if others and job.needs_all_to_call(first):
+            return launcher.launch(job, self._devices, self._options.timeout)
+        claim(first.type, first.index)
+        outcome = job.run(self._devices)
+        if self._is_in_torchrun:  # Not after a failure, when it could wait for a lost rank.
+            dist.destroy_process_group()
+        return outcome
+
+    def _join(self) -> contextlib.AbstractContextManager[object]:
+        """Join torchrun's ranks. Return a block that they all finish, or all raise in."""
+        import torch.distributed as dist
+
+        from fxvae.runtime import devices
+        from fxvae.runtime.sync.consistency import sync_call
+        from fxvae.runtime.sync.groups import find_group
+
+        count = int(os.environ["WORLD_SIZE"])
+        if self._run.devices:
+            raise OptionError("--devices starts ranks of its own. Under torchrun, leave it out.")
+        if self._split.ranks not in (None, count):
+            raise OptionError(
+                f"--ranks is {self._split.ranks}, but torchrun started {count}. Leave --ranks out."
+            )
+        self._options.check_grid(count)
+        kind = devices.choose(self._run.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self._devices = [devices.claim(kind, int(os.environ.get("LOCAL_RANK", 0)))]
+        timeout = timedelta(seconds=self._options.timeout)
         try:
-            store, rank, count = next(dist.rendezvous("env://", timeout=self._timeout))
+            store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+            # Torchrun's store still has the keys of the ranks that it started before a restart.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._store = dist.PrefixStore(f"fxvae-cli/{attempt}", store)
-            self._store.set(f"prepared/{rank}", failure)
-            failures = [self._store.get(f"prepared/{other}").decode() for other in range(count)]
+            store = dist.PrefixStore(f"fxvae-cli/{attempt}", store)
+            backends = devices.backends_for(kind)
+            dist.init_process_group(
+                backends, timeout=timeout, world_size=count, rank=rank, store=store
+            )
         except (RuntimeError, ValueError) as error:
             raise GroupError(
                 f"RANK and WORLD_SIZE are set, but the ranks did not all meet: {error}"
             ) from error
-        for other, message in enumerate(failures):
-            if message:
-                raise GroupError(f"On rank {other}: {message}")
+        return sync_call(find_group(None), self._options.timeout)

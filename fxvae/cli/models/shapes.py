@@ -101,12 +101,6 @@ class Shapes:
                 return (1, self.pixel_channels, length, *area)
         return (1, self.pixel_channels, least, *area)  # The encoder will say what it objects to.
 
-    def decoded_shape(self, latents: Sequence[int]) -> tuple[int, ...]:
-        """Return the shape of the video that these latents decode to."""
-        batch, _, length, *area = latents
-        pixels = (side * self.scale for side in area)
-        return batch, self.pixel_channels, self.video_frames(length), *pixels
-
     def video_frames(self, latent_frames: int) -> int:
         """Return how many frames that many latent frames decode to; 0 if the model refuses."""
         if latent_frames < 1:

@@ -226,9 +226,8 @@ def test_a_whole_pipeline_says_how_its_latents_are_scaled(beside, factor):
     assert_loads_as(source, vae)
 
 
-@pytest.mark.usefixtures("small_presets")
-def test_a_scaling_is_never_guessed(fxvae, refused, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda fn, **_: fn)
+@pytest.mark.usefixtures("small_presets", "unsplit")
+def test_a_scaling_is_never_guessed(fxvae, refused):
     vae, z = ZOO["sd"].build().requires_grad_(False), ZOO["sd"].latent(2, 3)
     save_file(originals.as_latent_diffusion(vae), "vae.safetensors"), torch.save(z, "z.pt")
     made_up = fxvae("decode -m vae.safetensors --size 8x8 -o a.png").stdout

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, GroupError
-from fxvae.runtime import torchrun
+from fxvae.runtime import devices
 from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group, require_backend
 from fxvae.support.once import WARNED
@@ -23,10 +23,10 @@ NPU = torch.device("npu", 0)
 def test_the_group_that_parallelize_starts_gives_ge_its_communicator(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with (
-        mock.patch.object(torchrun, "_claim_accelerator", return_value="npu"),
+        mock.patch.object(devices, "_claim_accelerator", return_value="npu"),
         mock.patch.object(dist, "init_process_group") as start,
     ):
-        torchrun.ensure_group(NPU)
+        devices.ensure_group(NPU)
     with as_rank(1, 2, *start.call_args.args) as group:
         require_backend(find_group(None), NPU)
         graph = lower(one_call(c10d.all_gather_into_tensor.default, 2, group), npu(4))
