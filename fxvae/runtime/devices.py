@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fxvae.errors import GroupError, OptionError
+from fxvae.support._torch.distributed import set_default_backend
 from fxvae.support.messages import counted
 from fxvae.support.once import warn_once
 from fxvae.targets import require_device
@@ -70,6 +71,12 @@ def backends_for(accelerator: str | None) -> str:
     return f"cpu:gloo,{accelerator}:{dist.get_default_backend_for_device(accelerator)}"
 
 
+def start_group(accelerator: str | None, **keywords: Any) -> None:
+    """Start the default group for ranks that have this type of device."""
+    dist.init_process_group(backends := backends_for(accelerator), **keywords)
+    set_default_backend(dist.group.WORLD, backends)
+
+
 def ensure_group(device: torch.device) -> None:
     """Start the default group if a launcher has made this one of several ranks, and it has none.
 
@@ -78,7 +85,7 @@ def ensure_group(device: torch.device) -> None:
     if os.environ.get("WORLD_SIZE", "1") in ("", "0", "1") or dist.is_initialized():
         return
     try:
-        dist.init_process_group(backends_for(_claim_accelerator(device)))
+        start_group(_claim_accelerator(device))
     except (RuntimeError, ValueError) as error:
         raise GroupError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the process group did not start: "

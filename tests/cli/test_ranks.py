@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -19,6 +20,7 @@ from fxvae.cli.flags import RunFlags, SplitFlags
 from fxvae.cli.launch.job import Job
 from fxvae.cli.launch.ranks import Ranks
 from fxvae.runtime import devices
+from fxvae.support._torch.distributed import standalone_group
 from tests.zoo import ZOO
 
 
@@ -83,6 +85,7 @@ def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
     monkeypatch.setattr(devices, "_count", lambda _: 2)
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 5, 8)]))
     monkeypatch.setattr(dist, "init_process_group", calls.join)
+    monkeypatch.setattr(devices, "set_default_backend", mock.Mock())
     monkeypatch.setattr("fxvae.runtime.sync.groups.find_group", calls.find_group)
     for name, value in {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}.items():
         monkeypatch.setenv(name, value)
@@ -92,6 +95,16 @@ def test_each_rank_claims_its_device_before_joining(kind, backend, monkeypatch):
         mock.call.join(backend, timeout=mock.ANY, world_size=8, rank=5, store=mock.ANY),
     ]
     assert calls.require_npu.called == (kind == "npu")
+
+
+@pytest.mark.parametrize("backends", ["gloo", "cpu:gloo"])
+def test_a_group_has_a_default_backend_however_it_is_named(backends):
+    """That of NPUs is named without a device, as "hccl"."""
+    group = standalone_group(backends, dist.HashStore(), [0], 0, "alone", timedelta(seconds=60))
+    try:
+        assert group.name() == "gloo"
+    finally:
+        dist.destroy_process_group(group)
 
 
 def test_a_check_on_npus_turns_hf32_off_in_every_rank():

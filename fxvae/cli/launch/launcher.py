@@ -24,7 +24,7 @@ import torch.distributed as dist
 from fxvae.cli import console
 from fxvae.cli.launch.job import Job, Outcome
 from fxvae.errors import GroupError
-from fxvae.runtime.devices import backends_for, claim, threads_each
+from fxvae.runtime.devices import claim, start_group, threads_each
 from fxvae.support.loopback import loopback_interface, store_in
 from fxvae.support.scratch import scratch_folder, signals_held
 from fxvae.workers.pool import EXIT_SECONDS
@@ -69,10 +69,8 @@ def run_rank(folder: str, rank: int) -> NoReturn:
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback_interface())
         torch.set_num_threads(threads)
         device, timeout = claim(devices[rank].type, devices[rank].index), timedelta(seconds=seconds)
-        store, backends = store_in(folder, timeout), backends_for(device.type)
-        dist.init_process_group(
-            backends, timeout=timeout, world_size=len(devices), rank=rank, store=store
-        )
+        store = store_in(folder, timeout)
+        start_group(device.type, store=store, rank=rank, world_size=len(devices), timeout=timeout)
         with console.plain_warnings():
             if outcome := job.run([device]):
                 torch.save(outcome, Path(folder, "outcome"))

@@ -100,10 +100,7 @@ class Ranks:
             # Torchrun's store still has the keys of the ranks that it started before a restart.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             store = dist.PrefixStore(f"fxvae-cli/{attempt}", store)
-            backends = devices.backends_for(kind)
-            dist.init_process_group(
-                backends, timeout=timeout, world_size=count, rank=rank, store=store
-            )
+            devices.start_group(kind, store=store, rank=rank, world_size=count, timeout=timeout)
         except (RuntimeError, ValueError) as error:
             raise GroupError(
                 f"RANK and WORLD_SIZE are set, but the ranks did not all meet: {error}"

@@ -84,13 +84,19 @@ def standalone_group(
     finally:
         if bound:
             world.bound_device_id = bound
-    # Once any plugin is registered, torch gives a group such as "cpu:gloo" no default backend, and
-    # complains of that as the group ends.
-    names = dict(pair.split(":") for pair in backends.split(","))
-    default = names[max(names, key=lambda device: device != "cpu")]
-    group._set_default_backend(c10d.Backend.backend_type_map[default])
+    set_default_backend(group, backends)
     c10d._world.pg_group_ranks[group] = {each: place for place, each in enumerate(ranks)}
     return group
+
+
+def set_default_backend(group: Any, backends: str) -> None:
+    """Make the last of a group's backends, which is its accelerator's, the default one.
+
+    Once any plugin is registered, torch gives a group such as "cpu:gloo" none, and complains of
+    that as the group ends.
+    """
+    name = backends.rpartition(":")[2]
+    group._set_default_backend(torch.distributed.Backend.backend_type_map[name])
 
 
 def existing_groups() -> list[Any]:

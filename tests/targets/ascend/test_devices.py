@@ -25,6 +25,7 @@ def test_the_group_that_parallelize_starts_gives_ge_its_communicator(monkeypatch
     with (
         mock.patch.object(devices, "_claim_accelerator", return_value="npu"),
         mock.patch.object(dist, "init_process_group") as start,
+        mock.patch.object(devices, "set_default_backend"),
     ):
         devices.ensure_group(NPU)
     with as_rank(1, 2, *start.call_args.args) as group:
