@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fxvae
+from bench.presets import build_preset
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 from tests.models.layers import Recording
 from tests.zoo import ZOO

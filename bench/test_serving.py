@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fxvae
+from bench.presets import build_preset
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.models.presets import build_preset
 
 SHAPE, REQUESTS = (1, 4, 64, 64), 12
 MOST_COST, LEAST_GAIN = 1.05, 1.6
@@ -26,6 +26,10 @@ class Server:
         devices = [self.device, other] if has_worker else None
         self.handle = fxvae.parallelize(self.vae, devices=devices, leader_computes=leader_computes)
         self.decode()
+
+    def first_call(self):
+        """From the one line to the first picture."""
+        return seconds_of(lambda: self.start(True), self.device)
 
     def decode(self):
         return seconds_of(lambda: self.vae.decode(self.z), self.device)
@@ -63,6 +67,25 @@ def test_devices_against_torchrun(device_type, rounds, report):
         )
     report(f"a warm decode through devices= takes {cost:.3f}× that under torchrun")
     assert cost <= MOST_COST
+
+
+def test_devices_against_the_baseline(device_type, baseline, rounds, report):
+    firsts, warm = [], []
+    for _ in range(1 + rounds):  # The first round fills each one's cache of kernels.
+        with (
+            RankPool(Server, 1, device_type, OMP_NUM_THREADS="1") as ours,
+            RankPool(Server, 1, device_type, baseline, OMP_NUM_THREADS="1") as old,
+        ):
+            for pool in (ours, old):
+                pool.call("denoise", 1)  # Neither is timed while the other starts.
+            firsts.append((ours.call("first_call"), old.call("first_call")))
+            warm += [(ours.call("decode"), old.call("decode")) for _ in range(4)]
+    first, later = median_ratio(firsts[1:]), median_ratio(warm)
+    report(
+        f"through devices=, the first call takes {first:.2f}× the baseline's time "
+        f"({firsts[-1][0][0]:.1f} s against {firsts[-1][1][0]:.1f} s), and a warm one {later:.3f}×"
+    )
+    assert max(first, later) <= MOST_COST
 
 
 def test_a_dedicated_rank(device_type, rounds, report):

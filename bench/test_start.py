@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import fxvae
+from bench.presets import build_preset
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.models.presets import build_preset
 
 #: The latent at the first call, and then other rows and columns: odd, not square, or both.
 SIZES = {

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fxvae
+from bench.presets import build_preset
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.models.presets import build_preset
 
 #: A preset, its latent, and the method of `Decoder` that decodes it.
 CALLS = {

@@ -19,7 +19,7 @@ from fxvae.errors import GroupError
 from fxvae.frontend.audit import Audit
 from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
 from fxvae.frontend.generators import resumed_by
-from fxvae.frontend.methods import MethodWrapper, SplitMethod
+from fxvae.frontend.methods import MethodWrapper, SplitMethod, in_split_call
 from fxvae.frontend.models import models_of
 from fxvae.frontend.signatures import signature_of
 from fxvae.options import Options
@@ -44,7 +44,7 @@ class ControlledMethod(SplitMethod):
     ) -> None:
         super().__init__(owner, name, controller.taking_over(options), report)
         self._controller, self._queue = controller, queue
-        #: Keeps the weights on the workers that hooks offload here between two calls.
+        #: Keeps the weights on the workers that hooks offload or cast here between two calls.
         self._offloaded: object = None
 
     def submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Future[Any]:
@@ -60,6 +60,8 @@ class ControlledMethod(SplitMethod):
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._is_removed or is_without_values():
             return self.unsplit(*args, **kwargs)
+        if in_split_call():
+            return super()._call(args, kwargs)
         sources: list[Tensor] = []
         if torch.is_grad_enabled():
             weights = (model.parameters() for model in models_of(self.owner))
@@ -75,9 +77,11 @@ class ControlledMethod(SplitMethod):
 
     @contextmanager
     def _splitting(self, seen: Observation, audit: Audit) -> Iterator[torch.device | None]:
-        with self._queue.turn(), super()._splitting(seen, audit) as device:
-            yield device
-            self._offloaded = self._controller.weights_in_use() if device else None
+        with self._queue.turn():
+            with super()._splitting(seen, audit) as device:
+                yield device
+                loaded = self._controller.weights_in_use()
+            self._offloaded = loaded - self._controller.weights_in_use()
 
 
 class FollowerMethod(MethodWrapper):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -35,6 +35,12 @@ _Failure = Callable[[], Exception]
 
 #: The seconds to wait, once a connection is lost, to learn which rank is the cause.
 _ROLL_CALL = 1.0
+
+
+class _Job(NamedTuple):
+    call: int
+    work: Callable[[], Any]
+    future: Future[Any]
 
 
 class Remote:
@@ -58,7 +64,7 @@ class Channel:
         self.is_reported = False
         #: The call that the thread works for.
         self.call = 0
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._changed = threading.Condition()
         #: The replies so far to each request of this call that has not been settled.
         self._replies: dict[int, dict[int, Message]] = {}
@@ -83,7 +89,8 @@ class Channel:
         """Have the channel's thread do some work for a call, after all that is submitted so far."""
         future: Future[T] = Future()
         in_context = partial(contextvars.copy_context().run, work)
-        self._jobs.put(partial(self._do, call, in_context, future))
+        if not self.failure:  # Or else the thread has ended, and would never let go of the work.
+            self._jobs.put(_Job(call, in_context, future))
         return future
 
     def wait(self, future: Future[T]) -> T:
@@ -107,7 +114,7 @@ class Channel:
         if self.groups:
             self.groups.abort()
         self.pool.interrupt()
-        self._jobs.put(lambda: None)  # It wakes the thread.
+        self._jobs.put(_Job(0, tuple, Future()))  # It wakes the thread.
 
     def join(self) -> None:
         """Wait for the thread of a session that has failed. It leaves the groups as it ends."""
@@ -121,6 +128,8 @@ class Channel:
         with self._changed:
             if self.failure:
                 raise self.failure()
+            idle = self.pool.links.keys() - self._absent()
+            self._progressed.update(dict.fromkeys(idle, time.monotonic()))
             self._replies[number := next(self.pool.numbers)] = {}
         common = {"kind": kind, "number": number, "call": self.call, "free": self._take_freed()}
         for link in self.pool.links.values():
@@ -179,10 +188,12 @@ class Channel:
         timeout = timeout if self.groups else max(timeout, LONGEST_START)
         with self._changed:
             absent = self._absent()
-        # With all replies in, the controller's own device may still wait in a collective.
-        times = [self._progressed[rank] for rank in absent] or [max(self._progressed.values())]
+        times = [self._progressed[rank] for rank in absent]
+        if not times and self.groups and self.groups.device.type != "cpu":
+            # A reply says only that work is queued. This device may still wait in a collective.
+            times = [max(self._progressed.values())]
         is_roll_call_over = now - (self._suspected_at or now) > _ROLL_CALL
-        if now - min(times) > timeout or is_roll_call_over:
+        if now - min(times, default=now) > timeout or is_roll_call_over:
             ranks = absent or list(self.pool.links)
             longest = min(self._heard[rank] for rank in ranks)
             silent = [rank for rank in ranks if self._heard[rank] < longest + 2 * TICK]
@@ -201,12 +212,7 @@ class Channel:
 
     def _work(self) -> None:
         while not self.failure:
-            try:
-                job = self._jobs.get(timeout=TICK)
-            except queue.Empty:
-                job = self._send_freed
-            job()
-            del job  # It holds tensors, and the next may be long in coming.
+            self._do_next()
         while not self._jobs.empty():  # They hold tensors.
             self._jobs.get()
         if self.groups:
@@ -221,19 +227,26 @@ class Channel:
     def _take_freed(self) -> list[int]:
         return [self.freed.popleft() for _ in range(len(self.freed))]
 
-    def _do(self, call: int, work: Callable[[], T], future: Future[T]) -> None:
+    def _do_next(self) -> None:
+        try:
+            call, work, future = self._jobs.get(timeout=TICK)
+        except queue.Empty:
+            self._send_freed()
+            return
         if call != self.call:
             with self._changed:  # Nobody wants the replies to a call that failed or was given up.
                 self.call, self._replies = call, {}
         self.note_progress()
         self._is_working = True
         try:
-            future.set_result(self._outcome(work))
+            result = self._outcome(work)
+            del work  # The caller counts on its tensors being freed when it lets go of them.
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
         finally:
             self._is_working = False
-            del future, work
+            del future
         with self._changed:
             self._changed.notify_all()
 

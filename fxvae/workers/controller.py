@@ -15,6 +15,7 @@ from fxvae.errors import GroupError, InputError, MissingRankError, OptionError
 from fxvae.options import Options
 from fxvae.runtime.devices import chosen_devices
 from fxvae.support.group_info import GroupInfo, GroupSource
+from fxvae.workers.channel import Remote
 from fxvae.workers.pool import Pool
 from fxvae.workers.processes import ProcessPool
 from fxvae.workers.queue import REMOVED
@@ -71,9 +72,9 @@ class Controller(GroupSource):
                 workers.session = Session(workers.pool)
             return workers.session
 
-    def weights_in_use(self) -> object:
-        """Return what keeps the present weights on the workers, for as long as it is held."""
-        return self._workers.session and self._workers.session.weights.in_use()
+    def weights_in_use(self) -> set[Remote]:
+        """Return a handle to the workers' copy of each weight that this process has in memory."""
+        return self._workers.session.weights.in_use() if self._workers.session else set()
 
     def dismiss(self) -> None:
         """End the workers without waiting, as a finalizer must."""

@@ -58,10 +58,10 @@ class RemoteWeights:
                 copy.remote = self._by_contents[key]
         return [copy.remote for _, copy in copies if copy.remote]
 
-    def in_use(self) -> list[Remote]:
+    def in_use(self) -> set[Remote]:
         """Return the handles to all weights that the controller has in memory now."""
         tables = list(self._by_memory.values())
-        return [copy.remote for table in tables for copy in list(table.values()) if copy.remote]
+        return {copy.remote for table in tables for copy in list(table.values()) if copy.remote}
 
     def _copy_of(self, x: Tensor) -> _Copy:
         in_storage = self._by_memory.setdefault(x.untyped_storage(), {})

@@ -20,6 +20,7 @@ def reusing(controller):
     """Make ``devices=`` take these workers and leave them running, as new ones take seconds."""
     with (
         mock.patch.object(Controller, "on", return_value=controller),
+        mock.patch("fxvae.workers.controller._shared", {}),
         mock.patch.multiple(controller, close=mock.DEFAULT, dismiss=mock.DEFAULT),
     ):
         yield

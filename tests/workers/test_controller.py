@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload
+from diffusers.hooks import apply_layerwise_casting
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -238,16 +239,16 @@ def test_an_op_with_a_subgraph_runs_on_the_caller(split):
 
 
 @pytest.fixture
-def sent():
-    """The bytes of each tensor that the controller broadcasts."""
-    with mock.patch.object(Groups, "send", autospec=True, side_effect=Groups.send) as send:
+def sent(monkeypatch):
+    """Returns the bytes of each tensor that the controller has broadcast since the last time."""
+    sizes, send = [], Groups.send
 
-        def since_last_time():
-            sizes = [call.args[2].nbytes for call in send.call_args_list]
-            send.reset_mock()
-            return sizes
+    def counting(self, purpose, x, form):
+        sizes.append(x.nbytes)
+        send(self, purpose, x, form)
 
-        yield since_last_time
+    monkeypatch.setattr(Groups, "send", counting)
+    return lambda: [sizes.pop(0) for _ in range(len(sizes))]
 
 
 def test_a_weight_travels_when_it_changes_and_is_freed_with_the_callers(split, count, sent):
@@ -268,10 +269,18 @@ def test_a_weight_travels_when_it_changes_and_is_freed_with_the_callers(split, c
     assert count()[2] <= held
 
 
-def test_the_workers_keep_weights_that_the_caller_offloads(split, sent):
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda vae: cpu_offload(vae, torch.device("cpu")),
+        lambda vae: apply_layerwise_casting(vae, torch.float16, torch.float32),
+    ],
+    ids=["offloaded", "cast"],
+)
+def test_the_workers_keep_weights_that_the_caller_has_only_during_a_call(split, sent, hook):
     vae, z = Vae(), latent()
+    hook(vae)
     expected = vae.decode(z).sample
-    cpu_offload(vae, torch.device("cpu"))
     split(vae)
     for _ in range(2):
         sent()

@@ -32,13 +32,22 @@ import dataclasses, torch, fxvae
 class Picture:
     sample: torch.Tensor
 
+GAIN = 2
+
+@torch.library.custom_op("script::gain", mutates_args=())
+def gain(x: torch.Tensor) -> torch.Tensor:
+    return x * GAIN
+
+gain.register_fake(torch.empty_like)
+fxvae.register_rule(gain)(lambda x: fxvae.Local())
+
 class Own(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = torch.nn.Conv2d(2, 3, 3, padding=1)
 
     def decode(self, z):
-        return Picture(self.conv(z).tanh())
+        return Picture(gain(self.conv(z)).tanh())
 
 def check():
     z = torch.randn(1, 2, 12, 5)
@@ -47,11 +56,12 @@ def check():
     torch.testing.assert_close(picture.sample, Own.decode(vae, z).sample)
 
 vae = Own()
-handle = fxvae.parallelize(vae, devices=["cpu"] * 3, compiler="eager")
+handle = fxvae.parallelize(vae, devices=["cpu"] * 3, compiler="eager", on_unsupported="error")
 check()
 """,
     """
 vae.conv.weight.data.mul_(2)
+GAIN = 3
 check()
 vae.load_state_dict(Own().state_dict())
 check()
