@@ -128,24 +128,20 @@ def _arrange(path: Path, stored: Tensor, shapes: Shapes, size: SizeFlags) -> Ten
             size.area or stored.shape[0] == 1
         ):
             return _unpack(where, stored, shapes, size)
-        case (b, c, _, _) if video and b == c == channels:
+        case (b, c, _, _) if c == channels and video and (b > 1 or b == c):
             if size.frames is None:
+                clip = "one video" if b == c else "one video with its frames first"
                 raise InputError(
-                    f"{where}: one video, or {b} images. "
+                    f"{where}: {b} images, or {clip}. "
                     "Pass --frames to say which, or save it as [B, C, T, H, W]."
                 )
-            return stored[:, :, None] if size.frames == 1 else stored[None]
-        case (_, c, _, _) if c == channels and not (video and stored.shape[0] > 1):
+            if size.frames == 1:
+                return stored[:, :, None]
+            return stored[None] if b == c else stored.transpose(0, 1)[None]
+        case (_, c, _, _) if c == channels:
             return stored[:, :, None] if video else stored
         case (c, _, _, _) if video and c == channels:
             return stored[None]
-        case (b, c, _, _) if c == channels:
-            if size.frames is None:
-                raise InputError(
-                    f"{where}: {b} images, or one video with its frames first. "
-                    "Pass --frames to say which, or save it as [B, C, T, H, W]."
-                )
-            return stored[:, :, None] if size.frames == 1 else stored.transpose(0, 1)[None]
         case (_, c, t, _, _) if c == channels and (video or t == 1):
             return stored if video else stored[:, :, 0]
         case (_, _, c, _, _) if video and c == channels:  # As CogVideoX's denoiser has them.

@@ -27,24 +27,15 @@ _BT709 = 1  # FFmpeg's number for its matrix, its primaries and its transfer cur
 
 def write(path: Path, picture: Tensor, fps: float) -> str:
     """Write [B, C, (T,) H, W] in [0, 1], to numbered files if one cannot hold it; say what to."""
-    suffix = path.suffix.lower()
-    if suffix in tensor_files.SUFFIXES:
+    if path.suffix.lower() in tensor_files.SUFFIXES:
         with outputs.staged([path]) as (temporary,):
             tensor_files.write_tensor(temporary, "picture", picture, {})
         return f"{path}, {list(picture.shape)}"
 
     # [clips, T, C, H, W]. A batch of stills counts as one clip.
     clips = picture.transpose(1, 2) if picture.ndim == 5 else picture[None]
-    if suffix in _STILLS:
-        clips = clips.flatten(0, 1)[:, None]
     paths = paths_for(path, len(picture), picture.shape[2] if picture.ndim == 5 else None)
-    with outputs.staged(paths) as temporaries:
-        for temporary, clip in zip(temporaries, clips, strict=True):
-            if suffix in _CODECS:
-                _write_video(temporary, clip, _CODECS[suffix], fps)
-            else:
-                _write_image(temporary, clip, fps)
-    return _summary(paths, clips.shape[1], clips.shape[-2:])
+    return _write_clips(paths, clips, (clips.shape[1], *clips.shape[-2:]), fps)
 
 
 def paths_for(path: Path, batch: int, frames: int | None) -> list[Path]:
@@ -63,20 +54,26 @@ def takes_frames(path: Path) -> bool:
 
 def write_frames(path: Path, frames: Iterator[Tensor], count: int, fps: float) -> str:
     """Like :func:`write`, for one clip's frames of [C, H, W] as they come."""
-    paths, first = paths_for(path, 1, count), next(frames)
-    area, frames = first.shape[1:], chain([first], frames)
+    first = next(frames)
+    clip, extent = chain([first], frames), (count, *first.shape[1:])
+    return _write_clips(paths_for(path, 1, count), [clip], extent, fps)
+
+
+def _write_clips(
+    paths: Sequence[Path], clips: Iterable[Iterable[Tensor]], extent: Sequence[int], fps: float
+) -> str:
+    """Write each clip to a file, or each frame if the files are stills. Say what was written."""
+    suffix = paths[0].suffix.lower()
+    if suffix in _STILLS:
+        clips, extent = ([frame] for clip in clips for frame in clip), extent[1:]
     with outputs.staged(paths) as temporaries:
-        if codec := _CODECS.get(path.suffix.lower()):
-            _write_video(temporaries[0], frames, codec, fps)
-        else:
-            for temporary, frame in zip(temporaries, frames, strict=True):
-                _write_image(temporary, [frame], fps)
-    return _summary(paths, count // len(paths), area)
-
-
-def _summary(paths: Sequence[Path], frames: int, area: Sequence[int]) -> str:
+        for temporary, clip in zip(temporaries, clips, strict=True):
+            if suffix in _CODECS:
+                _write_video(temporary, clip, _CODECS[suffix], fps)
+            else:
+                _write_image(temporary, clip, fps)
     names = str(paths[0]) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
-    return f"{names}, {console.extent((frames, *area))}"
+    return f"{names}, {console.extent(extent)}"
 
 
 def _images(clip: Iterable[Tensor], *, alpha: bool) -> Iterator[Image.Image]:
