@@ -11,73 +11,26 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fxvae.errors import (
-    ArtifactError,
-    CaptureError,
-    CompilerError,
-    FxvaeError,
-    FxvaeWarning,
-    GroupError,
-    InputError,
-    MemoryLimitError,
-    MismatchError,
-    MissingRankError,
-    OptionError,
-    PlanError,
-    QueueFullError,
-    RankFailedError,
-    UnsupportedOpError,
-)
+from fxvae import errors
+from fxvae.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from fxvae import compat
-    from fxvae.aot.export import export
-    from fxvae.aot.load import load
-    from fxvae.api.handle import Handle
-    from fxvae.api.inspection import explain, simulate
-    from fxvae.api.parallelize import parallelize
-    from fxvae.debug.api import diff
-    from fxvae.debug.divergence import Divergence
-    from fxvae.debug.report import Diff
-    from fxvae.frontend.stream import Stream
-    from fxvae.ir.local import Local
-    from fxvae.partition.register_rule import register_rule
-    from fxvae.report.explanation import Explanation
-    from fxvae.runtime.observation import Observation, observe
-
-__all__ = [
-    "ArtifactError",
-    "CaptureError",
-    "CompilerError",
-    "Diff",
-    "Divergence",
-    "Explanation",
-    "FxvaeError",
-    "FxvaeWarning",
-    "GroupError",
-    "Handle",
-    "InputError",
-    "Local",
-    "MemoryLimitError",
-    "MismatchError",
-    "MissingRankError",
-    "Observation",
-    "OptionError",
-    "PlanError",
-    "QueueFullError",
-    "RankFailedError",
-    "Stream",
-    "UnsupportedOpError",
-    "compat",
-    "diff",
-    "explain",
-    "export",
-    "load",
-    "observe",
-    "parallelize",
-    "register_rule",
-    "simulate",
-]
+    from fxvae import compat as compat
+    from fxvae.aot.export import export as export
+    from fxvae.aot.load import load as load
+    from fxvae.api.handle import Handle as Handle
+    from fxvae.api.inspection import explain as explain
+    from fxvae.api.inspection import simulate as simulate
+    from fxvae.api.parallelize import parallelize as parallelize
+    from fxvae.debug.api import diff as diff
+    from fxvae.debug.divergence import Divergence as Divergence
+    from fxvae.debug.report import Diff as Diff
+    from fxvae.frontend.stream import Stream as Stream
+    from fxvae.ir.local import Local as Local
+    from fxvae.partition.register_rule import register_rule as register_rule
+    from fxvae.report.explanation import Explanation as Explanation
+    from fxvae.runtime.observation import Observation as Observation
+    from fxvae.runtime.observation import observe as observe
 
 #: These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
@@ -97,6 +50,10 @@ _HOMES = {
     "parallelize": "fxvae.api.parallelize",
     "simulate": "fxvae.api.inspection",
 }
+_PUBLIC = sorted(["compat", *_HOMES, *(name for name in vars(errors) if not name.startswith("_"))])
+
+if not TYPE_CHECKING:  # A type checker cannot compute the list, and goes by the imports above.
+    __all__ = _PUBLIC
 
 
 def __getattr__(name: str) -> Any:
@@ -108,4 +65,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return _PUBLIC

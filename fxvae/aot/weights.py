@@ -101,9 +101,8 @@ def _replacements(state: Mapping[str, Any], manifest: Manifest) -> dict[str, Ten
             f"such as {missing[0]}. {advice}"
         )
     known = {*stored, *(state if manifest.unused_weights is None else manifest.unused_weights)}
-    if foreign := [
-        name for name, x in state.items() if name not in known and isinstance(x, Tensor)
-    ]:
+    tensors = (name for name, x in state.items() if isinstance(x, Tensor))
+    if foreign := [name for name in tensors if name not in known]:
         raise InputError(
             f"The given weights have {len(foreign)} that the exported model lacks, such as "
             f"{foreign[0]}, and whose layers the artifact would not run. {advice}"

@@ -19,12 +19,10 @@ from fxvae.capture.mutation import OnCopies
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves
 
 #: These overwrite their first argument with noise, whatever it held.
-RANDOM_FILLS = frozenset(
-    (
-        *("random_", "uniform_", "normal_", "log_normal_", "bernoulli_"),
-        *("cauchy_", "exponential_", "geometric_"),
-    )
-)
+RANDOM_FILLS = {
+    *("random_", "uniform_", "normal_", "log_normal_", "bernoulli_"),
+    *("cauchy_", "exponential_", "geometric_"),
+}
 
 
 #: These only say what tensor to make, which the tensor that is passed in their place says too.

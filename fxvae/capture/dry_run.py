@@ -89,12 +89,6 @@ class _Layout:
         memory = self.memory
         return memory.shape, memory.strides, memory.start // memory.dtype.itemsize
 
-    def fake(self) -> Tensor:
-        """Return a fake tensor with this layout. It must be called in a fake mode."""
-        memory = self.memory
-        count = memory.stop // memory.dtype.itemsize
-        return memory.view_of(torch.empty(count, dtype=memory.dtype, device=self.device))
-
 
 _layouts: WeakValueDictionary[Hashable, _Layout] = WeakValueDictionary()
 
@@ -113,7 +107,8 @@ class Blank(Tensor):
 
     @staticmethod
     def of(layout: _Layout, run: object, number: int | str, storage_id: int | str) -> Blank:
-        x = without_storage(Blank, *layout.geometry, layout.memory.dtype, layout.device)
+        dtype = layout.memory.dtype
+        x = without_storage(Blank, *layout.geometry, dtype=dtype, device=layout.device)
         x._layout, x._run, x._number, x.storage_id = layout, run, number, storage_id
         return x
 
@@ -255,20 +250,19 @@ class _DryMode(TorchDispatchMode):
         """Run an op on fake tensors, to learn what it returns."""
         fakes: list[Tensor] = []
 
-        def faked(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                fakes.append(x := self._blank(x)._layout.fake())
-            return x
+        def faked(x: Tensor) -> Tensor:
+            layout = self._blank(x)._layout
+            fakes.append(layout.memory.allocate(layout.device))
+            return fakes[-1]
 
-        def result(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
+        def result(x: Tensor) -> _Result:
             storage = x.untyped_storage()
             base = next((i for i, y in enumerate(fakes) if y.untyped_storage() is storage), None)
             return _Result(_Layout.of(x), base, base is not None and x is fakes[base])
 
         with FakeTensorMode(allow_non_fake_inputs=True):
-            returns = map_leaves(result, run_on_fakes(op, *map_leaves(faked, (args, kwargs))))
+            out = run_on_fakes(op, *map_leaves(faked, (args, kwargs), Tensor))
+            returns = map_leaves(result, out, Tensor)
         signature = _described(kinds), _described(returns)
         return _Call(str(op), signature, digest([op, kinds, returns]), returns)
 

@@ -81,10 +81,7 @@ def group_key(group: Group) -> Hashable:
 def fake_like(x: Tensor, keep_offset: bool) -> Tensor:
     """A fake tensor with the type and strides of ``x``. It must be called in a fake mode."""
     memory = Strided.of(x)
-    if keep_offset and memory.start:
-        storage = torch.empty(memory.stop // x.element_size(), dtype=x.dtype, device=x.device)
-        return memory.view_of(storage)
-    return memory.empty(x.device)
+    return memory.allocate(x.device) if keep_offset and memory.start else memory.empty(x.device)
 
 
 def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[bool]) -> list[int]:

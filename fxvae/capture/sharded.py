@@ -49,12 +49,7 @@ class ShardedStorage:
 
     def base(self) -> ShardedTensor:
         """Return the tensor that it was made for."""
-        return ShardedTensor.on(self, self.allocated(torch.device("meta")))
-
-    def allocated(self, device: torch.device) -> Tensor:
-        memory = self.memory
-        flat = torch.empty(memory.stop // memory.dtype.itemsize, dtype=memory.dtype, device=device)
-        return memory.view_of(flat)
+        return ShardedTensor.on(self, self.memory.allocate(torch.device("meta")))
 
     def gathered(self) -> Tensor:
         if self.whole is None:
@@ -62,7 +57,7 @@ class ShardedStorage:
             with torch.inference_mode(False), torch.no_grad():
                 whole = self.owners.gather(self.base())
                 if Strided.of(whole) != self.memory:
-                    whole = self.allocated(self.device).copy_(whole)
+                    whole = self.memory.allocate(self.device).copy_(whole)
             self.whole, self.local = whole, None
         return self.whole
 

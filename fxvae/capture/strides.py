@@ -109,6 +109,11 @@ class Strided:
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
         return self._with_signs(x)
 
+    def allocate(self, device: torch.device) -> Tensor:
+        """Like :meth:`empty`, but as far into its new storage as this view starts."""
+        count = self.stop // self.dtype.itemsize
+        return self.view_of(torch.empty(count, dtype=self.dtype, device=device))
+
     def view_of(self, x: Tensor) -> Tensor:
         """This view of the storage of ``x``, with ``start`` counted from where ``x`` starts."""
         start, size = Strided.of(x).start + self.start, x.element_size()

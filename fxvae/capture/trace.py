@@ -198,7 +198,7 @@ class DynamoGraph:
         with restoring_modes(), torch.inference_mode(), fake_mode:
             torch.set_grad_enabled(self.trains)
             fakes = [
-                x.shards.allocated(x.device)
+                x.shards.memory.allocate(x.device)
                 if isinstance(x, ShardedTensor)
                 else fake_like(x, self._reads_offsets)
                 for x in real
@@ -208,13 +208,13 @@ class DynamoGraph:
             for name, x in zip(self._names, fakes, strict=True):
                 recorder.add_input(name, x)
             # Of sharded inputs in one storage, the first stands for the base of all.
-            held = {i for i in range(len(fakes)) if firsts.get(i, i) == i}
+            owners = {i for i in range(len(fakes)) if firsts.get(i, i) == i}
             given = fakes.copy()
             with recorder:
                 for place, x in sharded.items():
                     fakes[place] = x.within(given[firsts[place]])
                 for group in groups:
-                    held -= group.keys() - share_memory(group, fakes, self.wanted_gradients)
+                    owners -= group.keys() - share_memory(group, fakes, self.wanted_gradients)
             inputs = list(map(recorder.alias, fakes))
             before = [alias.root.node for alias in inputs]
             values = self.with_tensors(values, fakes)
@@ -222,7 +222,7 @@ class DynamoGraph:
             with recorder, grad_mode, watching_functions():
                 returned = list(Tracer(self.module, recorder).run(*values))
 
-            mutated = tuple(i for i in sorted(held) if inputs[i].root.node is not before[i])
+            mutated = tuple(i for i in sorted(owners) if inputs[i].root.node is not before[i])
             parts = [
                 (recorder.alias(x), place)
                 for place, value in enumerate(returned)
@@ -247,7 +247,7 @@ class DynamoGraph:
                 views if sharing is not Sharing.NONE else (),
             )
         recorder.graph.eliminate_dead_code()
-        kept = {index for index, place in enumerate(mutated) if place in sharded}
+        sharded_outputs = {index for index, place in enumerate(mutated) if place in sharded}
         if keeps_state:
             first = len(inputs) - len(mutated)
             wanted = {
@@ -257,7 +257,7 @@ class DynamoGraph:
                 and (self.returned[place] or is_wrapper(returned[place]))
             }
             new = enumerate(bases, len(mutated))
-            kept |= {index for index, alias in new if _can_stay_sharded(alias.memory)} - wanted
+            sharded_outputs |= {i for i, alias in new if _can_stay_sharded(alias.memory)} - wanted
         program = Program(
             recorder.graph,
             recorder.constants,
@@ -265,7 +265,7 @@ class DynamoGraph:
             mutated=mutated,
             dim_orders=tuple(alias.memory.dim_order for alias in outputs),
             sharded_inputs={place: x.shards.spec for place, x in sharded.items()},
-            sharded_outputs=frozenset(kept),
+            sharded_outputs=frozenset(sharded_outputs),
         )
         return program, results
 

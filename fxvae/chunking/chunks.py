@@ -104,13 +104,8 @@ def cut_into_chunks(program: Program, place: int, dim: int, lengths: Sequence[in
     program = remove_dead_code(attend_by_blocks(copy_program(program)))
     cut = Cut(program, place, Timeline.of(dim, ((n, chunk) for chunk, n in enumerate(lengths))))
     timelines = [_checked(cut, output, len(lengths)) for output in program.outputs]
-    results = [
-        [
-            cut.take(x, t.dim, t.pieces[chunk])
-            for x, t in zip(program.outputs, timelines, strict=True)
-        ]
-        for chunk in range(len(lengths))
-    ]
+    timed = list(zip(program.outputs, timelines, strict=True))
+    results = [[cut.take(x, t.dim, t.pieces[k]) for x, t in timed] for k in range(len(lengths))]
     splitter = _Splitter(program, cut, results, tuple(each.dim for each in timelines))
     chunks = [splitter.chunk(number) for number in range(len(lengths))]
     return Chunks(chunks, _cycle(chunks, splitter.reach))
@@ -215,12 +210,9 @@ class _Splitter:
                     info = info_of(node)
                     copies[node] = add_node(graph, node.op, node.target, args, kwargs, info)
                 operands = fx.map_arg((node.args, node.kwargs), hashes.__getitem__)
-                is_constant = node.op == "get_attr"
-                op = (
-                    constant_key(program.constants[str(node.target)])
-                    if is_constant
-                    else node.target
-                )
+                op: Hashable = node.target
+                if node.op == "get_attr":
+                    op = constant_key(program.constants[str(node.target)])
                 hashes[node] = hash((op, repr(operands)))
 
         results, new = self._results[number], [x for x in after if cut.chunk_of[x] == number]

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxvae.chunking.flows import Flow, copied_by, flow_of
 from fxvae.chunking.timeline import ALWAYS, Timeline
-from fxvae.geometry.indices import Indices, locate
+from fxvae.geometry.indices import Indices, along, locate
 from fxvae.ir.builder import add_node
 from fxvae.ir.metadata import NodeInfo, info_of, type_of
 from fxvae.ir.ops import arguments
@@ -63,12 +63,14 @@ class Cut:
         return {x: when for x in self._flows if isinstance(when := self.when(x), Timeline)}
 
     def when(self, x: fx.Node) -> Timeline | int:
+        """Return the timeline of a node, or the one chunk that completes all of it."""
         if x in self._wholes:
             return self.chunk_of[self._wholes[x]]
         timeline = self._flows[x].timeline
         return timeline if len(timeline.runs) > 1 else timeline.last
 
     def fragments(self, x: fx.Node, dim: int, indices: Indices) -> list[fx.Node]:
+        """Return new nodes that, joined along ``dim``, are those indices of ``x``."""
         if x in self._wholes or dim != self._flows[x].timeline.dim:
             return [self.narrow(self._whole(x), dim, run) for run in indices.runs]
         if x not in self._pieces:
@@ -96,6 +98,7 @@ class Cut:
         return self.call(aten.slice.Tensor, new, *bounds, like=new, dim=dim, size=len(span))
 
     def placed(self, new: fx.Node, place: int) -> fx.Node:
+        """Return a fragment. If it is a constant, note the ``place`` that it was moved to."""
         if self.chunk_of[new] != ALWAYS:
             return new
         return self._add(padding_at, (new, place), {}, info_of(new).type)
@@ -104,6 +107,8 @@ class Cut:
         return self._add(op, args, {}, _resized(info_of(like).type, dim, size))
 
     def repeat(self, node: fx.Node, dim: int, size: int, /, **changed: Any) -> fx.Node:
+        """Call the op of ``node`` with some arguments changed, for ``size`` indices of ``dim``."""
+
         def given(name: str, value: Any) -> Any:
             return changed[name] if name in changed else fx.map_arg(value, self._whole)
 
@@ -183,7 +188,7 @@ class Cut:
         info: NodeInfo | None = None,
         kind: str = "call_function",
     ) -> fx.Node:
-        """Equal calls give one node, so that a frame is kept once, however it is reached."""
+        """Add a call. Equal calls share a node, so a frame is kept once, however reached."""
         key = op, repr((args, kwargs))
         if key not in self._made:
             typed = (info or self._info)._replace(type=type_)
@@ -195,8 +200,4 @@ class Cut:
 
 def _resized(type_: Any, dim: int, size: int) -> Any:
     """Return the type, or each of a tuple of them, with another size along ``dim``."""
-
-    def resized(each: TensorType | None) -> TensorType | None:
-        return each and replace(each, shape=(*each.shape[:dim], size, *each.shape[dim + 1 :]))
-
-    return map_leaves(resized, type_)
+    return map_leaves(lambda t: replace(t, shape=along(t.shape, dim, size)), type_, TensorType)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxvae.chunking.framewise import followed_dims
 from fxvae.chunking.timeline import ALWAYS, END, Run, Timeline, latest_of
-from fxvae.geometry.indices import Indices
+from fxvae.geometry.indices import Indices, along
 from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, op_name
@@ -19,36 +19,15 @@ from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.support.trees import leaves
 
+if TYPE_CHECKING:
+    from fxvae.chunking.cut import Cut
+
 aten = torch.ops.aten
 
 #: Ops that may leave all values where they are, with the position of that operand.
 _COPIES: dict[Any, int] = {aten.clone.default: 0, aten.reshape.default: 0, aten.copy.default: 1}
 #: Ops that go by where their operand lies in memory, and so need a copy before them to stay.
 _READ_MEMORY = (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)
-
-
-class Pieces(Protocol):
-    """What a flow needs of the graph that is being written."""
-
-    def when(self, x: fx.Node) -> Timeline | int:
-        """Return the timeline of a node, or the one chunk that completes all of it."""
-
-    def fragments(self, x: fx.Node, dim: int, indices: Indices) -> list[fx.Node]:
-        """Return new nodes that, joined along ``dim``, are those indices of ``x``."""
-
-    def take(self, x: fx.Node, dim: int, indices: Indices) -> fx.Node: ...
-
-    def narrow(self, new: fx.Node, dim: int, span: range) -> fx.Node: ...
-
-    def placed(self, new: fx.Node, place: int) -> fx.Node:
-        """Return a fragment. If it is a constant, note the ``place`` that it was moved to."""
-
-    def call(self, op: Any, *args: Any, like: fx.Node, dim: int, size: int) -> fx.Node: ...
-
-    def repeat(self, node: fx.Node, dim: int, size: int, /, **changed: Any) -> fx.Node:
-        """Call the op of ``node`` with some arguments changed, for ``size`` indices of ``dim``."""
-
-    def reshape(self, new: fx.Node, shape: Sequence[int]) -> fx.Node: ...
 
 
 class Flow(NamedTuple):
@@ -59,26 +38,26 @@ class Flow(NamedTuple):
     is_lazy: bool = False
 
 
-def flow_of(node: fx.Node, pieces: Pieces) -> Flow | None:
+def flow_of(node: fx.Node, cut: Cut) -> Flow | None:
     """Return how a node follows time. None if it needs all of its operands at once."""
-    timelines = {x: t for x in node.all_input_nodes if isinstance(t := pieces.when(x), Timeline)}
+    timelines = {x: t for x in node.all_input_nodes if isinstance(t := cut.when(x), Timeline)}
     if splice := _as_splice(node, timelines):
-        return _spliced(*splice, pieces)
+        return _spliced(*splice, cut)
     if not timelines:
         return None
     first, timeline = next(iter(timelines.items()))
     if node.target is aten.reshape.default:
-        return _reshaped(node, first, timeline, pieces)
+        return _reshaped(node, first, timeline, cut)
     if node.target is operator.getitem:
-        return _item(node, first, timeline, pieces)
+        return _item(node, first, timeline, cut)
     if not isinstance(node.target, OpOverload):
         return None
     # A pad stays with the convolution that reads it, even if it leaves time alone.
-    if node.target is not aten.pad.default and (aligned := _aligned(node, pieces)):
+    if node.target is not aten.pad.default and (aligned := _aligned(node, cut)):
         return aligned
     slides = list(timelines) == [node.args[0]] and _WINDOWS.get(op_name(node).removeprefix("aten."))
-    window = slides(node, timeline.dim, pieces) if slides else None
-    return window and _windowed(node, timeline, window, pieces)
+    window = slides(node, timeline.dim, cut) if slides else None
+    return window and _windowed(node, timeline, window, cut)
 
 
 # Ops that put stretches of their operands side by side.
@@ -107,12 +86,9 @@ def _as_splice(
         dim = named["dim"] % type_of(node).ndim
         span = all_of(node).span
         written = span[named["start"] : named["end"]]
-        before, after = span[: written.start], span[written.stop :]
-        stretches = [
-            Stretch(args[0], before, False),
-            all_of(args[1]),
-            Stretch(args[0], after, False),
-        ]
+        before = Stretch(args[0], span[: written.start], False)
+        after = Stretch(args[0], span[written.stop :], False)
+        stretches = [before, all_of(args[1]), after]
     else:
         return None
     is_along = all(timeline.dim == dim for timeline in timelines.values())
@@ -129,9 +105,9 @@ def copied_by(node: fx.Node) -> fx.Node | None:
     return source if type_of(source) == type_of(node) and type_of(node).ndim else None
 
 
-def _spliced(dim: int, stretches: Sequence[Stretch], pieces: Pieces) -> Flow:
+def _spliced(dim: int, stretches: Sequence[Stretch], cut: Cut) -> Flow:
     def runs(x: fx.Node, span: range) -> list[Run]:
-        when = pieces.when(x)
+        when = cut.when(x)
         return when.within(span) if isinstance(when, Timeline) else [Run(len(span), when)]
 
     def make(indices: Indices) -> list[fx.Node]:
@@ -140,9 +116,9 @@ def _spliced(dim: int, stretches: Sequence[Stretch], pieces: Pieces) -> Flow:
             offset = 0
             for x, span, is_moved in stretches:
                 part = span[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]
-                made = pieces.fragments(x, dim, Indices.join([part])) if part else []
+                made = cut.fragments(x, dim, Indices.join([part])) if part else []
                 if is_moved and timeline.last != ALWAYS:
-                    made = [pieces.placed(new, max(wanted.start, offset)) for new in made]
+                    made = [cut.placed(new, max(wanted.start, offset)) for new in made]
                 found += made
                 offset += len(span)
         return found
@@ -154,38 +130,34 @@ def _spliced(dim: int, stretches: Sequence[Stretch], pieces: Pieces) -> Flow:
 # Ops that treat each frame by itself.
 
 
-def _reshaped(node: fx.Node, x: fx.Node, timeline: Timeline, pieces: Pieces) -> Flow | None:
+def _reshaped(node: fx.Node, x: fx.Node, timeline: Timeline, cut: Cut) -> Flow | None:
     shape = type_of(node).shape
     if not (result := timeline.reshaped(type_of(x).shape, shape)):
         return None
 
     def make(indices: Indices) -> list[fx.Node]:
         chunk = result.latest(indices.runs[0])
-        piece = pieces.take(x, timeline.dim, timeline.pieces[chunk])
-        return [
-            pieces.reshape(piece, [*shape[: result.dim], len(indices), *shape[result.dim + 1 :]])
-        ]
+        piece = cut.take(x, timeline.dim, timeline.pieces[chunk])
+        return [cut.reshape(piece, along(shape, result.dim, len(indices)))]
 
     return Flow(result, make)
 
 
-def _item(node: fx.Node, x: fx.Node, timeline: Timeline, pieces: Pieces) -> Flow:
+def _item(node: fx.Node, x: fx.Node, timeline: Timeline, cut: Cut) -> Flow:
     def make(indices: Indices) -> list[fx.Node]:
-        results, dim = pieces.take(x, timeline.dim, indices), timeline.dim
-        return [
-            pieces.call(node.target, results, node.args[1], like=node, dim=dim, size=len(indices))
-        ]
+        results, dim = cut.take(x, timeline.dim, indices), timeline.dim
+        return [cut.call(node.target, results, node.args[1], like=node, dim=dim, size=len(indices))]
 
     return Flow(timeline, make)
 
 
-def _aligned(node: fx.Node, pieces: Pieces) -> Flow | None:
+def _aligned(node: fx.Node, cut: Cut) -> Flow | None:
     named, results = arguments(node), leaves(info_of(node).type, TensorType)
     operands = [(name, x) for name, value in named.items() for x in leaves(value, fx.Node)]
     if not results or not all(isinstance(info_of(x).type, TensorType) for _, x in operands):
         return None
     dims = {(name, x): followed_dims(node, name, x) for name, x in operands}
-    whens = {key: pieces.when(key[1]) for key in dims}
+    whens = {key: cut.when(key[1]) for key in dims}
     timed = {key: when for key, when in whens.items() if isinstance(when, Timeline)}
     dim, *others = {dims[key][timeline.dim] for key, timeline in timed.items()}
     if others or dim is None or any(t.edges[-1] != results[0].shape[dim] for t in timed.values()):
@@ -195,12 +167,12 @@ def _aligned(node: fx.Node, pieces: Pieces) -> Flow | None:
         def piece(name: str, x: fx.Node) -> fx.Node:
             own = dims[name, x].index(dim) if dim in dims[name, x] else None
             if own is None or type_of(x).shape[own] != results[0].shape[dim]:  # It is broadcast.
-                return pieces.take(x, 0, Indices())
-            return pieces.take(x, own, indices)
+                return cut.take(x, 0, Indices())
+            return cut.take(x, own, indices)
 
         changed = {n: fx.map_arg(named[n], lambda x, n=n: piece(n, x)) for n, _ in operands}  # type: ignore[misc]
         changed |= _resized(node, dim, len(indices))
-        return [pieces.repeat(node, dim, len(indices), **changed)]
+        return [cut.repeat(node, dim, len(indices), **changed)]
 
     least = max((when for when in whens.values() if isinstance(when, int)), default=ALWAYS)
     return Flow(latest_of(dim, list(timed.values()), least), make)
@@ -227,9 +199,9 @@ class _Sliding(NamedTuple):
     is_lazy: bool = False
 
 
-def _windowed(node: fx.Node, timeline: Timeline, window: _Sliding, pieces: Pieces) -> Flow:
+def _windowed(node: fx.Node, timeline: Timeline, window: _Sliding, cut: Cut) -> Flow:
     x, dim, size = node.all_input_nodes[0], timeline.dim, timeline.edges[-1]
-    others = (pieces.when(other) for other in node.all_input_nodes[1:])
+    others = (cut.when(other) for other in node.all_input_nodes[1:])
     least = max((when for when in others if isinstance(when, int)), default=ALWAYS)
 
     def inside(outputs: range) -> range:
@@ -239,7 +211,7 @@ def _windowed(node: fx.Node, timeline: Timeline, window: _Sliding, pieces: Piece
 
     def make(indices: Indices) -> list[fx.Node]:
         return [
-            window.make(pieces.take(x, dim, Indices.join([inside(run)])), run, inside(run))
+            window.make(cut.take(x, dim, Indices.join([inside(run)])), run, inside(run))
             for run in indices.runs
         ]
 
@@ -251,7 +223,7 @@ def _windowed(node: fx.Node, timeline: Timeline, window: _Sliding, pieces: Piece
     return Flow(Timeline.of(dim, ((1, chunk) for chunk in chunks)), make, window.is_lazy)
 
 
-def _pad(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
+def _pad(node: fx.Node, dim: int, cut: Cut) -> _Sliding | None:
     named, place = arguments(node), 2 * (type_of(node).ndim - 1 - dim)
     ends = named["pad"][place : place + 2] or [0, 0]
     if any(ends) and named["mode"] not in ("constant", "replicate"):
@@ -267,14 +239,14 @@ def _pad(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
         if any(ends):
             amounts[place : place + 2] = before, after
         if any(amounts):
-            x = pieces.repeat(node, dim, before + len(given) + after, self=x, pad=amounts)
+            x = cut.repeat(node, dim, before + len(given) + after, self=x, pad=amounts)
         start = wanted.start - given.start + before
-        return pieces.narrow(x, dim, range(start, start + len(outputs)))
+        return cut.narrow(x, dim, range(start, start + len(outputs)))
 
     return _Sliding(sources, make, is_lazy=True)
 
 
-def _convolution(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
+def _convolution(node: fx.Node, dim: int, cut: Cut) -> _Sliding | None:
     named, count, axis = arguments(node), type_of(node).ndim - 2, dim - 2
     if axis < 0:
         return None
@@ -295,20 +267,20 @@ def _convolution(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
         if is_transposed:
             size = (len(given) - 1) * window.stride + window.reach + 1
             start = outputs.start + window.padding - given.start * window.stride
-            made = pieces.repeat(node, dim, size, input=x, **lists)
-            return pieces.narrow(made, dim, range(start, start + len(outputs)))
+            made = cut.repeat(node, dim, size, input=x, **lists)
+            return cut.narrow(made, dim, range(start, start + len(outputs)))
         wanted = sources(outputs)
         if wanted != given:
             ends = given.start - wanted.start, wanted.stop - given.stop
             amounts = [*[0, 0] * (count - 1 - axis), *ends]
             how = {"like": x, "dim": dim, "size": len(wanted)}
-            x = pieces.call(aten.pad.default, x, amounts, "constant", None, **how)  # type: ignore[arg-type]
-        return pieces.repeat(node, dim, len(outputs), input=x, **lists)
+            x = cut.call(aten.pad.default, x, amounts, "constant", None, **how)  # type: ignore[arg-type]
+        return cut.repeat(node, dim, len(outputs), input=x, **lists)
 
     return _Sliding(sources, make)
 
 
-def _pool(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
+def _pool(node: fx.Node, dim: int, cut: Cut) -> _Sliding | None:
     named, axis = arguments(node), dim - type_of(node).ndim
     parameters = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"]
     window = Window(*(per_dim(each, 3)[axis] for each in (*parameters, named.get("dilation", 1))))
@@ -316,11 +288,11 @@ def _pool(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
         return None
     return _Sliding(
         lambda outputs: window.sources(Indices.join([outputs])).runs[0],
-        lambda x, outputs, _: pieces.repeat(node, dim, len(outputs), self=x),
+        lambda x, outputs, _: cut.repeat(node, dim, len(outputs), self=x),
     )
 
 
-def _nearest(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
+def _nearest(node: fx.Node, dim: int, cut: Cut) -> _Sliding | None:
     before, scales = type_of(node.all_input_nodes[0]).shape[dim], arguments(node)["scale_factors"]
     factor, rest = divmod(type_of(node).shape[dim], before)
     if rest or dim < 2 or (scales and scales[dim - 2] != factor):
@@ -328,29 +300,29 @@ def _nearest(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding | None:
 
     def make(x: fx.Node, outputs: range, given: range) -> fx.Node:
         size, start = len(given) * factor, outputs.start - given.start * factor
-        made = pieces.repeat(node, dim, size, input=x, **_resized(node, dim, size))
-        return pieces.narrow(made, dim, range(start, start + len(outputs)))
+        made = cut.repeat(node, dim, size, input=x, **_resized(node, dim, size))
+        return cut.narrow(made, dim, range(start, start + len(outputs)))
 
     return _Sliding(lambda run: range(run.start // factor, (run.stop - 1) // factor + 1), make)
 
 
-def _strided_slice(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding:
+def _strided_slice(node: fx.Node, dim: int, cut: Cut) -> _Sliding:
     named = arguments(node)
     kept = range(named["start"], named["end"], named["step"])
     return _Sliding(
         lambda outputs: range(kept[outputs.start], kept[outputs.stop - 1] + 1),
-        lambda x, run, given: pieces.repeat(node, dim, len(run), self=x, start=0, end=len(given)),
+        lambda x, run, given: cut.repeat(node, dim, len(run), self=x, start=0, end=len(given)),
     )
 
 
-def _select(node: fx.Node, dim: int, pieces: Pieces) -> _Sliding:
+def _select(node: fx.Node, dim: int, cut: Cut) -> _Sliding:
     index = arguments(node)["index"]
     return _Sliding(
-        lambda _: range(index, index + 1), lambda x, *_: pieces.reshape(x, type_of(node).shape)
+        lambda _: range(index, index + 1), lambda x, *_: cut.reshape(x, type_of(node).shape)
     )
 
 
-_WINDOWS: dict[str, Callable[[fx.Node, int, Pieces], _Sliding | None]] = {
+_WINDOWS: dict[str, Callable[[fx.Node, int, Cut], _Sliding | None]] = {
     "pad": _pad,
     "convolution": _convolution,
     "slice": _strided_slice,

@@ -68,9 +68,8 @@ def followed_dims(node: fx.Node, name: str, x: fx.Node) -> Dims:
             return keeping(kept)
         return [kept.index(dim) if dim in kept else None for dim in own]
     if op in _ALONG and len(own) == ndim:
-        return keeping(
-            [dim for dim in own if dim not in listed(named.get("dims", named.get("dim")))]
-        )
+        mixed = listed(named.get("dims", named.get("dim")))
+        return keeping([dim for dim in own if dim not in mixed])
     if op in _PRODUCTS and len(own) > 1:
         is_added = name == "self" and op in ("addmm", "baddbmm")
         summed = -2 if name in ("other", "mat2", "batch2") else -1

@@ -100,7 +100,7 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
     ``fused`` is for a compiler that does not store what it can compute on the way.
     """
     events, nodes = [], list(graph.nodes)
-    held: list[fx.Node] = []
+    arguments: list[fx.Node] = []
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
         read, body = node.all_input_nodes, info_of(node).body
         is_in_place = updates_output_buffer(node) and any(map(updates_output_buffer, read))
@@ -108,9 +108,9 @@ def memory_at_nodes(graph: fx.Graph, fused: bool = False) -> list[int]:
         if fused and (source := _fused_source(node)):
             made = source
         if body is not None:
-            held += (x for x in read if info_of(x).body != body)
+            arguments += (x for x in read if info_of(x).body != body)
             if info_of(following).body != body:
-                read, held = [*read, *held], []
+                read, arguments = [*read, *arguments], []
         events.append(_Event(read, [(node, made)], _workspace(node)))
     return _live_bytes(events)
 

@@ -28,13 +28,12 @@ def seconds(plan: Plan, hardware: Hardware) -> float:
             free, done = done, [arrival] * len(ranks)
             late = set(instruction.results)
         costs = [_seconds(instruction, rank, hardware) for rank in ranks]
+        free = [a + b for a, b in zip(free, costs, strict=True)]
         if late.isdisjoint((*instruction.operands, *instruction.results)):
-            free = [a + b for a, b in zip(free, costs, strict=True)]
             done = list(map(max, done, free))
         else:
             late.update(instruction.results)
             done = [a + b for a, b in zip(done, costs, strict=True)]
-            free = [a + b for a, b in zip(free, costs, strict=True)]
     return max(done)
 
 

@@ -61,13 +61,10 @@ def is_heavy(node: fx.Node) -> bool:
 
 def node_work(node: fx.Node) -> int:
     """The multiply-adds of a node of a typed graph."""
-
-    def shape(argument: Any) -> Any:
-        return type_of(argument).shape if isinstance(argument, fx.Node) else argument
-
     if not is_heavy(node):
         return 0
-    return _MULTIPLY_ADDS[node.target](shape(node), *map_leaves(shape, node.args))
+    args = map_leaves(lambda x: type_of(x).shape, node.args, fx.Node)
+    return _MULTIPLY_ADDS[node.target](type_of(node).shape, *args)
 
 
 def unsplit_work(program: Program) -> int:
@@ -90,5 +87,4 @@ def call_work(call: Call, rank: int) -> int:
 def traffic(step: Step, rank: int) -> int:
     """The bytes that one rank receives from others for one step."""
     fetches = (each for each in step.instructions if isinstance(each, Fetch))
-    attributed = sum(sum(each.attributed_bytes[rank]) for each in fetches if each.attributed_bytes)
-    return attributed + sum(each.bytes_received(rank) for each in step.collectives)
+    return sum(sum(fetch.bytes_by_sender(rank)) for fetch in fetches)

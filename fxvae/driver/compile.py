@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxvae.cost.memory import memory_over_time
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import lower_rank, prepared_at_most
+from fxvae.ir.ops import calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS
 from fxvae.lower.bands import room_left
 from fxvae.lower.oversize import may_be_oversize
@@ -60,7 +61,7 @@ def compile_as_it_is(
 
 def load_kernels_for(module: fx.GraphModule) -> None:
     """Compile fxvae's own kernels that a graph calls, before any rank waits for this one."""
-    if module.graph.find_nodes(op="call_function", target=CONVOLUTION):
+    if calls_to(module.graph, CONVOLUTION):
         with blaming("inductor"):
             from fxvae.targets.schedule.winograd import load_kernel
 

@@ -216,7 +216,7 @@ def _fullest_rank(plan: Plan) -> tuple[int, int]:
 
 
 def _with_state_channels_last(program: Program) -> Program:
-    """Lay out the shards that are kept as convolutions want them. Only graphs ever see those."""
+    """Lay out the sharded outputs as convolutions want them. Only graphs ever see those."""
     orders = (
         (0, *range(2, len(order)), 1)
         if index in program.sharded_outputs and len(order) in (4, 5)

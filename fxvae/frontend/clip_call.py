@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae.geometry.indices import along
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import tree_flatten, tree_unflatten
 
@@ -47,8 +48,7 @@ class ClipCall:
 
     def types(self, frames: int) -> list[TensorType]:
         first, *others = map(TensorType.of, self.tensors)
-        shape = *first.shape[: self.dim], frames, *first.shape[self.dim + 1 :]
-        return [replace(first, shape=shape), *others]
+        return [replace(first, shape=along(first.shape, self.dim, frames)), *others]
 
     @cached_property
     def kind(self) -> Hashable:

@@ -7,30 +7,23 @@ and so breaks the graph at each ``if`` on it.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from fxvae.frontend.models import models_of, modules_of
+from fxvae.frontend.sharing import replace
 
 
 def use_python_scalars(model: Any) -> Callable[[], None]:
     """Replace the scalars, also in lists and tuples. Return a function that restores them."""
-    changes = [
-        (attributes, name, value, _plain(value))
-        for attributes in map(vars, [model, *modules_of(models_of(model))])
-        for name, value in attributes.items()
-        if _has_scalar(value)
-    ]
-    for attributes, name, _, plain in changes:
-        attributes[name] = plain
-
-    def undo() -> None:
-        for attributes, name, value, plain in changes:
-            if attributes.get(name) is plain:  # Or else the user has set it since.
-                attributes[name] = value
-
-    return undo
+    undo = ExitStack()
+    for owner in (model, *modules_of(models_of(model))):
+        for name, value in list(vars(owner).items()):
+            if _has_scalar(value):
+                replace(undo, owner, name, _plain(value))
+    return undo.close
 
 
 def _has_scalar(value: Any) -> bool:

@@ -96,9 +96,8 @@ class Change(NamedTuple):
         """Whether the new value is of a certain kind, or holds one that is."""
 
         def holds(contents: Contents, name: Any) -> bool:
-            if isinstance(inner := contents.get(name), Contents) and any(
-                holds(inner, each) for each in inner
-            ):
+            inner = contents.get(name)
+            if isinstance(inner, Contents) and any(holds(inner, each) for each in inner):
                 return True
             return is_meant(contents.values_held.get(name))
 
@@ -228,9 +227,8 @@ def _values_of(holder: Any, names: Collection[str]) -> dict[Any, Any] | None:
         return {"bit_generator": holder.bit_generator}
     if isinstance(holder, ContextVar):
         return {"value": holder.get(None)}
-    return (
-        _values_of_code(holder) if callable(holder) and is_library(type(holder)) else _own(holder)
-    )
+    is_code = callable(holder) and is_library(type(holder))
+    return _values_of_code(holder) if is_code else _own(holder)
 
 
 def _values_of_code(function: Any) -> dict[Any, Any] | None:

@@ -7,7 +7,6 @@ float32 around each call. Stable Diffusion's do not, though their VAEs say the s
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -44,6 +43,5 @@ def in_float32(models: Sequence[nn.Module]) -> Iterator[None]:
 
 def _weights(models: Sequence[nn.Module]) -> Iterator[Tensor]:
     for model in models:
-        named = model.named_parameters, model.named_buffers
-        for _, weight in itertools.chain(*(each(remove_duplicate=False) for each in named)):
-            yield weight
+        for named in (model.named_parameters, model.named_buffers):
+            yield from (weight for _, weight in named(remove_duplicate=False))

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -156,9 +157,9 @@ def overlap(a: Region, b: Region) -> Region:
     return tuple(i & j for i, j in zip(a, b, strict=True))
 
 
-def along(region: Region, dim: int, indices: Indices) -> Region:
-    """Return ``region`` with its indices along ``dim`` replaced."""
-    return (*region[:dim], indices, *region[dim + 1 :])
+def along(per_dim: Sequence[T], dim: int, entry: T) -> tuple[T, ...]:
+    """Return a region, a shape or the like with its entry for ``dim`` replaced."""
+    return (*per_dim[:dim], entry, *per_dim[dim + 1 :])
 
 
 def converges(have: RankRegions, want: RankRegions) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fxvae.ir.digest import attribute_of, constant_key
 from fxvae.ir.instructions import Buffer
-from fxvae.ir.metadata import NodeInfo, info_of, set_info
+from fxvae.ir.metadata import NodeInfo, info_of, set_info, type_of
 from fxvae.ir.type_inference import result_type
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.graph_module import CollectableModule
@@ -58,7 +58,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
-    def full(self, shape: Sequence[int], fill: float, like: Buffer) -> fx.Proxy:
+    def full(self, shape: Sequence[int], fill: float, like: Buffer | TensorType) -> fx.Proxy:
         where = {"dtype": like.dtype, "device": like.device}
         return self.call(torch.ops.aten.full.default, list(shape), fill, **where)
 
@@ -105,14 +105,9 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
         return super().create_arg(a)
 
     def create_node(
-        self,
-        kind: str,
-        target: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        name: str | None = None,
-        type_expr: Any = None,
+        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> fx.Node:
+        """Append the node that FX asks for, as when a proxy of several results is indexed."""
         return self._append(kind, target, args, kwargs, result_type(target, args, kwargs))
 
     def _append(self, kind: str, target: Any, args: Any, kwargs: Any, type_: Any) -> fx.Node:
@@ -136,3 +131,13 @@ def add_call(graph: fx.Graph, info: NodeInfo, op: Any, /, *args: Any, **kwargs: 
 def call_like(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Create a call in the graph of ``like``, with the same record but for its type."""
     return add_call(like.graph, info_of(like), op, *args, **kwargs)
+
+
+def proxy_type(x: Any) -> TensorType:
+    """The type of the tensor that a proxy stands for."""
+    return type_of(x.node)
+
+
+def as_dtype(x: Any, dtype: torch.dtype) -> Any:
+    """Cast a proxy, unless it has that dtype already."""
+    return x if proxy_type(x).dtype == dtype else torch.ops.aten.to.dtype(x, dtype)

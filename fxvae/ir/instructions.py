@@ -81,11 +81,8 @@ class Call:
 
     def on(self, buffers: Mapping[Buffer, Buffer]) -> Call:
         """The same call, with each buffer that is a key of ``buffers`` replaced by its value."""
-
-        def swapped(argument: Any) -> Any:
-            return buffers.get(argument, argument) if isinstance(argument, Buffer) else argument
-
-        return Call.of(self.function, *map_leaves(swapped, (self.args, self.kwargs, self.returns)))
+        parts = self.args, self.kwargs, self.returns
+        return Call.of(self.function, *map_leaves(lambda x: buffers.get(x, x), parts, Buffer))
 
     def runs_on(self, rank: int) -> bool:
         return not self.results or any(0 not in result.shapes[rank] for result in self.results)

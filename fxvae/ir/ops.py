@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -84,3 +84,18 @@ def op_name(node: fx.Node) -> str:
 def outputs_of(graph: fx.Graph) -> list[fx.Node]:
     """The nodes that a graph returns, as a flat tuple."""
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def calls_to(graph: fx.Graph, op: Any) -> list[fx.Node]:
+    """The nodes that call ``op``, in the graph's order."""
+    return list(graph.find_nodes(op="call_function", target=op))
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
+    """Yield some nodes and all that they are computed from, once each and in no fixed order."""
+    pending = list(dict.fromkeys(nodes))
+    found = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        pending += (x for x in node.all_input_nodes if x not in found)
+        found.update(node.all_input_nodes)

@@ -19,7 +19,7 @@ _MOST_KNOWN = 2**13
 
 def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The type of a call's result. The op runs on meta tensors, once for each set of types."""
-    args, kwargs = map_leaves(_type, (args, dict(kwargs)))
+    args, kwargs = map_leaves(type_of, (args, dict(kwargs)), fx.Node)
     if op is operator.getitem:
         return args[0][args[1]]
     key = op, repr((args, kwargs))
@@ -28,10 +28,6 @@ def result_type(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             _KNOWN.clear()
         _KNOWN[key] = _infer(op, args, kwargs)
     return _KNOWN[key]
-
-
-def _type(argument: Any) -> Any:
-    return type_of(argument) if isinstance(argument, fx.Node) else argument
 
 
 def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxvae.geometry.indices import Indices, Region, Segment, extents, locate, volume
+from fxvae.geometry.indices import Indices, Region, Segment, along, extents, locate, volume
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer
 
@@ -59,8 +59,7 @@ class Assembler:
 
         def part(block: int | None, at: range) -> Any:
             if block is None:
-                padding = *shape[:dim], len(at), *shape[dim + 1 :]
-                return self.builder.full(padding, self.fill or 0, self.like)
+                return self.builder.full(along(shape, dim, len(at)), self.fill or 0, self.like)
             if len(at) == len(held[block]):
                 return tensors[block]
             return aten.slice.Tensor(tensors[block], dim, at.start, at.stop)

@@ -62,21 +62,12 @@ def fit_in_memory(
     each stretch, and ``finish`` on each graph before it is judged. ``reserved`` bytes of the limit
     stay free.
     """
-    if options.memory_limit or unsafe_calls(module.graph):
-        return _fit(module, options, optimize, finish, reserved)
-    whole = finish(module) if finish else module
-    if finish and (unsafe := unsafe_calls(whole.graph)):
-        raise refusal(unsafe[0], 'Its Winograd form is to blame, so pass convolution="direct".')
-    return whole
+    if not options.memory_limit and not unsafe_calls(module.graph):
+        whole = finish(module) if finish else module
+        if finish and (unsafe := unsafe_calls(whole.graph)):
+            raise refusal(unsafe[0], 'Its Winograd form is to blame, so pass convolution="direct".')
+        return whole
 
-
-def _fit(
-    module: fx.GraphModule,
-    options: Options,
-    optimize: Optimize,
-    finish: Callable[[fx.GraphModule], fx.GraphModule] | None,
-    reserved: int,
-) -> fx.GraphModule:
     limit = options.memory_limit or math.inf
     announce("fitting into the memory limit" if options.memory_limit else "dividing large tensors")
     curve, room = memory_at_nodes(module.graph), limit / _HEADROOM - reserved

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from fxvae.geometry.indices import Indices, along, converges, extents, volume
-from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.builder import GraphBuilder, as_dtype, proxy_type
 from fxvae.ir.collective import TOKEN, Collective, Content, Fragment, length
 from fxvae.ir.instructions import Buffer, Fetch, Transfer
-from fxvae.ir.metadata import annotate, type_of
+from fxvae.ir.metadata import annotate
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.support._torch.distributed import functional_collectives
 
@@ -46,7 +46,8 @@ class Exchanger:
             for source, _, region in () if stacked else transfer.route.arriving(rank):
                 chunk = Fragment(operand, source, region)
                 if inbox and (source != rank or (is_shared and inbox.holds(chunk))):
-                    blocks.append(Block(_cast(inbox.chunk(chunk), transfer.result.dtype), region))
+                    received = as_dtype(inbox.chunk(chunk), transfer.result.dtype)
+                    blocks.append(Block(received, region))
                 elif source == rank:
                     own = assembler.build([shards[operand]], region)
                     blocks.append(Block(_as_received(own) if is_shared else own, region))
@@ -54,7 +55,8 @@ class Exchanger:
                 if volume(regions[rank]):
                     blocks.append(Block(lookup(buffer), regions[rank]))
             built = assembler.build(blocks, transfer.route.want[rank])
-            results.append(_cast(built, transfer.result.dtype))
+            # A tensor may travel in the wider dtype of those that it goes with.
+            results.append(as_dtype(built, transfer.result.dtype))
         return results
 
     def _communicate(self, fetch: Fetch, collective: Collective, shards: Sequence[Block]) -> _Inbox:
@@ -66,9 +68,9 @@ class Exchanger:
 
         def flat(content: Content) -> Any:
             if content is None:
-                return _cast(token, collective.dtype)
+                return as_dtype(token, collective.dtype)
             part = assembler.build([shards[content.operand]], content.region)
-            return aten.reshape.default(_cast(part, collective.dtype), [length(content)])
+            return aten.reshape.default(as_dtype(part, collective.dtype), [length(content)])
 
         contents = collective.sent(rank)
         parts = list(map(flat, contents))
@@ -90,15 +92,10 @@ class Exchanger:
         return inbox
 
 
-def _cast(x: Any, dtype: torch.dtype) -> Any:
-    """Cast only if needed. A tensor may travel in the wider dtype of those that it goes with."""
-    return x if type_of(x.node).dtype == dtype else aten.to.dtype(x, dtype)
-
-
 def _as_received(x: Any) -> Any:
     """``x`` with the strides that it would have after a collective."""
-    flat = aten.contiguous.default(aten.reshape.default(x, [type_of(x.node).numel]))
-    return aten.reshape.default(flat, type_of(x.node).shape)
+    flat = aten.contiguous.default(aten.reshape.default(x, [proxy_type(x).numel]))
+    return aten.reshape.default(flat, proxy_type(x).shape)
 
 
 class _Inbox:

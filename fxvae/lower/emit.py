@@ -102,17 +102,16 @@ class Scope:
     def run(self, call: Call) -> None:
         if not call.runs_on(self._rank):
             return
-        args, kwargs = map_leaves(self._passed_on, call.arguments(self._rank, self.lookup))
+        args, kwargs = map_leaves(self._constant, call.arguments(self._rank, self.lookup), fx.Node)
         if is_opaque(call.function):
-            types = map_leaves(lambda buffer: buffer and buffer.on(self._rank), call.returns)
+            types = map_leaves(lambda buffer: buffer.on(self._rank), call.returns, Buffer)
             self.bind(call.returns, self._builder.call_as(types, call.function, args, kwargs))
         else:
             self.bind(call.returns, call.function(*args, **kwargs))
 
-    def _passed_on(self, argument: Any) -> Any:
-        if isinstance(argument, fx.Node):  # A subgraph or a generator.
-            return self._builder.attribute(self._constants[str(argument.target)])
-        return argument
+    def _constant(self, node: fx.Node) -> fx.Proxy:
+        """Pass on a subgraph or a generator of the program."""
+        return self._builder.attribute(self._constants[str(node.target)])
 
 
 def _unshared(program: Program, outputs: Sequence[fx.Proxy]) -> list[Any]:

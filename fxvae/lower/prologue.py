@@ -18,7 +18,7 @@ from fxvae.cost.memory import storages
 from fxvae.ir.builder import add_node
 from fxvae.ir.digest import constant_key
 from fxvae.ir.metadata import NodeInfo, info_of, type_of, updates_output_buffer
-from fxvae.ir.ops import is_random, outputs_of
+from fxvae.ir.ops import ancestors, is_random, outputs_of
 from fxvae.ir.types import TensorType, body_format
 from fxvae.ir.winograd import WEIGHTS
 from fxvae.support.trees import map_leaves
@@ -56,7 +56,7 @@ class Recipe:
     def __call__(self, *weights: Tensor) -> Tensor:
         values: list[Tensor] = [*weights, *self._constants]
         for op, *given in self._calls:
-            args, kwargs = map_leaves(lambda x: values[x.number] if type(x) is _Ref else x, given)
+            args, kwargs = map_leaves(lambda ref: values[ref.number], given, _Ref)
             values.append(op(*args, **kwargs))
         return values[-1]
 
@@ -139,23 +139,20 @@ class Prologue:
         return self._channels_last and has_taps and base not in self._laid_out
 
     def _recipe(self, result: fx.Node, memory_format: torch.memory_format | None) -> Recipe | None:
-        nodes = _ancestors(result)
+        nodes = sorted(ancestors([result]))
         sources = [node for node in nodes if node.op == "placeholder"]
         if not sources or not _is_worth_keeping(result, sources):
             return None
-        held = [node for node in nodes if node.op == "get_attr"]
+        attributes = [node for node in nodes if node.op == "get_attr"]
         computed = [node for node in nodes if node.op == "call_function"]
-        refs = {node: _Ref(number) for number, node in enumerate([*sources, *held, *computed])}
-
-        def referred(x: Any) -> Any:
-            return refs[x] if isinstance(x, fx.Node) else x
-
-        calls: list[Any] = [
-            (node.target, *map_leaves(referred, (node.args, node.kwargs))) for node in computed
-        ]
+        refs = {
+            node: _Ref(number) for number, node in enumerate([*sources, *attributes, *computed])
+        }
+        written = [(node.target, node.args, node.kwargs) for node in computed]
+        calls = map_leaves(refs.__getitem__, written, fx.Node)
         if memory_format is not None:
             calls.append((aten.clone.default, (refs[result],), {"memory_format": memory_format}))
-        constants = [self._constants[str(node.target)] for node in held]
+        constants = [self._constants[str(node.target)] for node in attributes]
         key = repr(calls), *map(constant_key, constants)
         places = tuple(self._places[node] for node in sources)
         return Recipe(key, places, type_of(result), constants, calls)
@@ -163,7 +160,7 @@ class Prologue:
 
 def can_prepare(node: fx.Node, weights: Container[fx.Node]) -> bool:
     """Whether a prologue would keep what is made from ``node``, if these inputs are weights."""
-    nodes = _ancestors(node)
+    nodes = sorted(ancestors([node]))
     sources = [each for each in nodes if each.op == "placeholder"]
     is_fixed = all(_may_be_fixed(each, weights) for each in nodes)
     return is_fixed and bool(sources) and _is_worth_keeping(node, sources)
@@ -174,16 +171,6 @@ def _may_be_fixed(node: fx.Node, weights: Container[fx.Node]) -> bool:
         return node in weights or (node.op == "get_attr" and bool(info_of(node).type))
     is_pure = getattr(node.target, "namespace", "aten") == "aten" or node.target is WEIGHTS
     return is_pure and not is_random(node) and not updates_output_buffer(node)
-
-
-def _ancestors(node: fx.Node) -> list[fx.Node]:
-    """A node and all that it is computed from, in the graph's order."""
-    found, pending = {node}, [node]
-    while pending:
-        new = set(pending.pop().all_input_nodes) - found
-        found |= new
-        pending += new
-    return sorted(found)
 
 
 def _is_worth_keeping(node: fx.Node, weights: Sequence[fx.Node]) -> bool:

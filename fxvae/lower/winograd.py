@@ -16,6 +16,7 @@ from fxvae.cost.memory import size_of
 from fxvae.cost.winograd import Forms
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer
 from fxvae.lower import winograd_formula
 from fxvae.lower.prologue import can_prepare
@@ -46,7 +47,7 @@ class Winograd:
         """The convolutions of a typed graph that get a form."""
         inputs = graph.find_nodes(op="placeholder")
         weights = {inputs[place] for place in self.weights}
-        convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
+        convolutions = calls_to(graph, aten.convolution.default)
         # Weights that are transformed on every call would cost more than the form saves.
         return {
             node: layer

@@ -16,12 +16,12 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch import fx
 
 from fxvae.geometry.winograd import Axis, Matrix
-from fxvae.ir.metadata import type_of
+from fxvae.ir.builder import as_dtype, proxy_type
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import Layer
+from fxvae.partition.strategies.formulas import accumulation_dtype
 
 aten = torch.ops.aten
 
@@ -36,7 +36,8 @@ _WIDE_INPUT_BITS = 64
 
 def product_dtype(x: TensorType) -> torch.dtype:
     """The dtype of operands and products. bfloat16 has too few digits for them."""
-    return torch.float16 if x.dtype.itemsize < 4 and x.device.type != "cpu" else _wide(x.dtype)
+    is_half = x.dtype.itemsize < 4 and x.device.type != "cpu"
+    return torch.float16 if is_half else accumulation_dtype(x.dtype)
 
 
 def convolve(layer: Layer, x: Any, weight: Any, bias: Any, dtype: torch.dtype) -> Any:
@@ -48,28 +49,31 @@ def convolve(layer: Layer, x: Any, weight: Any, bias: Any, dtype: torch.dtype) -
     for start, axis in layer.axes[rows].strips(count):
         axes = *layer.axes[:rows], axis, *layer.axes[rows + 1 :]
         y = _strip(axes, aten.slice.Tensor(x, 1 + rows, start, start + axis.inputs), weight, scales)
-        strips.append(_as(y if bias is None else aten.add.Tensor(y, bias), layer.input.dtype))
+        strips.append(as_dtype(y if bias is None else aten.add.Tensor(y, bias), layer.input.dtype))
     return _channels_second(aten.cat.default(strips, 1 + rows) if count > 1 else strips[0])
 
 
 def _transformed(layer: Layer, weight: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     """The kernel of the grouped convolution, and the factor for each channel of its result."""
-    x, scales = _as(_channels_last(weight), _wide(dtype)), None
+    x, scales = as_dtype(_channels_last(weight), accumulation_dtype(dtype)), None
     for dim, axis in enumerate(layer.axes, 1):
         if axis.algorithm:
             taps = [aten.slice.Tensor(x, dim, i, i + 1) for i in range(axis.taps)]
             x = aten.cat.default(_times(axis.algorithm.weigh, taps))
     if dtype == torch.float16:
-        sums = aten.sum.dim_IntList(aten.abs.default(x), list(range(1, _type(x).ndim)), True)
+        sums = aten.sum.dim_IntList(aten.abs.default(x), list(range(1, proxy_type(x).ndim)), True)
         scales = _scale_for(sums, _WEIGHT_BITS)
         x = aten.div.Tensor(x, scales)
-        scales = _as(aten.reshape.default(scales, [-1]), torch.bfloat16)  # Exact, and as small.
-    return _channels_second(_as(x, dtype)), scales
+        scales = as_dtype(
+            aten.reshape.default(scales, [-1]), torch.bfloat16
+        )  # Exact, and as small.
+    return _channels_second(as_dtype(x, dtype)), scales
 
 
 def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
-    dtype, ones = _type(weight).dtype, [1] * len(axes)
-    x, amounts = _as(x, _wide(dtype)), [0, 0]
+    dtype, ones = proxy_type(weight).dtype, [1] * len(axes)
+    wide = accumulation_dtype(dtype)
+    x, amounts = as_dtype(x, wide), [0, 0]
     padding: list[int] = []
     for axis in reversed(axes):  # The library pads only what stays direct, and both ends alike.
         before = -axis.first_input
@@ -79,7 +83,7 @@ def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
     if any(amounts):
         x = aten.constant_pad_nd.default(x, amounts)
     largest = aten.amax.default(aten.abs.default(x), [-1], True)
-    is_bad = aten.logical_not.default(aten.le.Scalar(largest, torch.finfo(_wide(dtype)).max))
+    is_bad = aten.logical_not.default(aten.le.Scalar(largest, torch.finfo(wide).max))
     largest = aten.masked_fill.Scalar(largest, is_bad, 0)
     peak = aten.amax.default(aten.reshape.default(largest, [-1]), [0], True)
     if scales is None:
@@ -89,14 +93,14 @@ def _strip(axes: Sequence[Axis], x: Any, weight: Any, scales: Any) -> Any:
     x = aten.div.Tensor(aten.masked_fill.Scalar(x, is_bad, 0), own)
     for dim, axis in enumerate(axes, 1):
         x = _spread(x, dim, axis)
-    groups = _type(x).shape[-1] // _type(weight).shape[1]
+    groups = proxy_type(x).shape[-1] // proxy_type(weight).shape[1]
     settings = ones, padding, ones, False, [0] * len(axes), groups
-    x = aten.convolution.default(_channels_second(_as(x, dtype)), weight, None, *settings)
-    x = _as(_channels_last(x), _wide(dtype))
+    x = aten.convolution.default(_channels_second(as_dtype(x, dtype)), weight, None, *settings)
+    x = as_dtype(_channels_last(x), wide)
     x = x if scales is None else aten.mul.Tensor(x, scales)
     for dim, axis in reversed(list(enumerate(axes, 1))):
         x = _combine(x, dim, axis)
-    is_spoilt = aten.gt.Scalar(_window_sums(_as(is_bad, _wide(dtype)), axes, padding), 0)
+    is_spoilt = aten.gt.Scalar(_window_sums(as_dtype(is_bad, wide), axes, padding), 0)
     return aten.masked_fill.Scalar(aten.mul.Tensor(x, own), is_spoilt, math.nan)
 
 
@@ -121,7 +125,7 @@ def _spread(x: Any, dim: int, axis: Axis) -> Any:
 def _combine(x: Any, dim: int, axis: Axis) -> Any:
     if not axis.algorithm:
         return x
-    *shape, channels = _type(x).shape
+    *shape, channels = proxy_type(x).shape
     width = channels // axis.products
     products = [aten.slice.Tensor(x, -1, at, at + width) for at in range(0, channels, width)]
     outputs = [aten.unsqueeze.default(y, dim + 1) for y in _times(axis.algorithm.combine, products)]
@@ -149,22 +153,10 @@ def _scale_for(largest: Any, bits: int) -> Any:
     return aten.pow.Scalar(2.0, aten.sub.Tensor(exponent, bits))
 
 
-def _type(x: fx.Proxy) -> TensorType:
-    return type_of(x.node)
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _as(x: Any, dtype: torch.dtype) -> Any:
-    return x if _type(x).dtype == dtype else aten.to.dtype(x, dtype)
-
-
 def _channels_last(x: Any) -> Any:
-    return aten.permute.default(x, [0, *range(2, _type(x).ndim), 1])
+    return aten.permute.default(x, [0, *range(2, proxy_type(x).ndim), 1])
 
 
 def _channels_second(x: Any) -> Any:
-    last = _type(x).ndim - 1
+    last = proxy_type(x).ndim - 1
     return aten.permute.default(x, [0, last, *range(1, last)])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxvae.geometry.indices import Shape
+from fxvae.geometry.indices import Shape, along
 from fxvae.ir.instructions import Buffer, Call, Instruction, PerRank
 from fxvae.ir.ops import is_elementwise
 from fxvae.partition.redistribute import join
@@ -78,7 +78,7 @@ def _same_dim(old: Shape, new: Shape, dim: int) -> int | None:
 
 
 def _on_part(call: Call, whole: Buffer, part: Buffer, length: int, dim: int) -> Call:
-    shapes = tuple((*shape[:dim], length, *shape[dim + 1 :]) for shape in call.returns.shapes)
+    shapes = tuple(along(shape, dim, length) for shape in call.returns.shapes)
     result = replace(call.returns, shapes=shapes)
     if call.function is aten.reshape.default:
         return Call.of(call.function, (part, PerRank(map(list, shapes))), {}, result)

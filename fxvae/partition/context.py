@@ -119,15 +119,13 @@ class RuleContext:
     def new_results(self, layout: Layout | None = None, owner: int | None = None) -> RuleResult:
         """Make a value with a new buffer for each result. Those of another shape are replicated."""
 
-        def new(type_: TensorType | None) -> Value | None:
-            if type_ is None:
-                return None
+        def new(type_: TensorType) -> Value:
             fitting = layout if layout and layout.shape == type_.shape else None
             value = Value(type_, fitting or Layout(type_.shape, self.builder.grid), owner=owner)
             value.materialized[value.regions, None] = Buffer.holding(value.regions, type_)
             return value
 
-        return map_leaves(new, info_of(self.node).type)
+        return map_leaves(new, info_of(self.node).type, TensorType)
 
     def compute(self, layout: Layout, function: Callable[..., Any], *args: object) -> Value:
         """Make the shards of the result by calling another op, or a formula made of ops."""
@@ -142,7 +140,7 @@ class RuleContext:
         return self.builder.call(trim, buffer, bounds, returns=Buffer.holding(kept, buffer))
 
     def _with_values(self, tree: Any) -> Any:
-        return map_leaves(lambda a: self._values[a] if isinstance(a, fx.Node) else a, tree)
+        return map_leaves(self._values.__getitem__, tree, fx.Node)
 
     def _substitute(self, changed: dict[str, object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the arguments with some replaced by name, positional wherever that is allowed."""

@@ -16,7 +16,7 @@ from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, calls_to
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
@@ -63,9 +63,9 @@ def input_shardings(program: Program, world_size: int, options: Options) -> list
     kernels = _kernel_sources(program)
     data = (node for node in compress(program.inputs, program.activations) if node not in kernels)
     activations = [node for node in data if type_of(node).ndim >= min_ndim and type_of(node).numel]
-    held = {program.inputs[place]: each.layout for place, each in program.sharded_inputs.items()}
-    types = [type_of(node) for node in [x for x in activations if x not in held] or activations]
-    earlier = max(held.values(), key=lambda layout: math.prod(layout.shape), default=None)
+    sharded = {program.inputs[i]: spec.layout for i, spec in program.sharded_inputs.items()}
+    types = [type_of(node) for node in [x for x in activations if x not in sharded] or activations]
+    earlier = max(sharded.values(), key=lambda layout: math.prod(layout.shape), default=None)
     main = max(types, key=lambda type_: type_.numel, default=None)
     working = options.working_ranks(world_size)
 
@@ -126,7 +126,7 @@ def _seam_cost(program: Program, rows: int, cols: int, options: Options) -> floa
     hardware = options.hardware_for(program.device.type)
     compute = unsplit_work(program) / hardware.multiply_adds_per_second / (rows * cols)
     halo = 0.0
-    for node in program.graph.find_nodes(op="call_function", target=aten.convolution.default):
+    for node in calls_to(program.graph, aten.convolution.default):
         x, weight = (type_of(arguments(node)[name]) for name in ("input", "weight"))
         halo += x.nbytes / max(x.shape[-1], 1) * (weight.shape[-1] // 2) / rows
     return max(halo / hardware.link_bytes_per_second / compute if compute else 0, _LEAST_SEAM_COST)

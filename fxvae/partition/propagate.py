@@ -33,12 +33,12 @@ def propagate(
     builder = PlanBuilder(input_sharding.grid, options, may_overlap)
     values: dict[fx.Node, Any] = {}
     given: dict[fx.Node, Buffer] = {}
-    held = {program.inputs[place]: spec for place, spec in program.sharded_inputs.items()}
+    specs = {program.inputs[place]: spec for place, spec in program.sharded_inputs.items()}
     steps = []
     for node in program.graph.nodes:
-        if node in held:
-            values[node] = _held(node, held[node], given)
-            builder.remember(held[node].layout)
+        if node in specs:
+            values[node] = _sharded_input(node, specs[node], given)
+            builder.remember(specs[node].layout)
         elif node.op in ("placeholder", "get_attr"):
             values[node] = _given(node, input_sharding, given)
         elif node.target is operator.getitem:
@@ -73,10 +73,12 @@ def propagate(
     )
 
 
-def _held(node: fx.Node, spec: ShardSpec, given: dict[fx.Node, Buffer]) -> Value:
+def _sharded_input(node: fx.Node, spec: ShardSpec, given: dict[fx.Node, Buffer]) -> Value:
+    """Make the value of an input that arrives sharded, and enter its buffer in ``given``."""
     given[node] = buffer = Buffer.holding(spec.regions, type_of(node))
-    parts: dict[tuple[RankRegions, float | None], Buffer] = {(spec.regions, None): buffer}
-    return Value(type_of(node), spec.layout, materialized=parts, held=spec.regions)
+    value = Value(type_of(node), spec.layout, arrival=spec.regions)
+    value.materialized[spec.regions, None] = buffer
+    return value
 
 
 def _given(node: fx.Node, sharding: InputSharding, given: dict[fx.Node, Buffer]) -> Value | fx.Node:

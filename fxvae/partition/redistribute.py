@@ -73,7 +73,8 @@ class FetchBatch:
     def _transfer(self, request: RegionRequest) -> Buffer:
         value, regions, fill = request
         have = value.layout.replicated().shards if value.gathered else value.regions
-        way = (value.held and local_route(value.held, regions, value.shape)) or route(have, regions)
+        local = value.arrival and local_route(value.arrival, regions, value.shape)
+        way = local or route(have, regions)
         if not way.is_local and (found := self._slice_earlier(request)):
             return found
         (source,) = self._fetch_now(RegionRequest(value, way.have))
@@ -118,9 +119,8 @@ class FetchBatch:
         starts = [0] * len(regions)
         for (part, share), buffer in zip(wanted, buffers, strict=True):
             stops = [start + len(own[dim]) for start, own in zip(starts, share, strict=True)]
-            if part and self._made.pop(
-                served := _canonical(RegionRequest(part, share, fill)), None
-            ):
+            served = part and _canonical(RegionRequest(part, share, fill))
+            if served and self._made.pop(served, None):
                 bounds = PerRank([(dim, *ends)] for ends in zip(starts, stops, strict=True))
                 view = Buffer.holding(share, buffer)
                 self._views[served] = self._call(trim, result, bounds, returns=view)

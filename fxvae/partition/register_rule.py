@@ -31,9 +31,8 @@ def register_rule(op: Any) -> Callable[[F], F]:
         ...     return fxvae.Local(halo={-2: radius, -1: radius})
     """
     op = custom_op_overload(op)
-    if not isinstance(op, OpOverload | OpOverloadPacket) and not (
-        isinstance(op, str) and "::" in op
-    ):
+    is_name = isinstance(op, str) and "::" in op
+    if not is_name and not isinstance(op, OpOverload | OpOverloadPacket):
         raise InputError(
             f"register_rule needs an op from torch.ops or a name such as 'mylib::blur', not {op!r}."
             " A plain Python function needs no rule: the ops inside it are split."

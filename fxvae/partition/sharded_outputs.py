@@ -18,23 +18,22 @@ _WIDEST_HALOS = 8
 def shard_spec_for(
     program: Program, index: int, value: Value, input_sharding: InputSharding
 ) -> ShardSpec | None:
-    """Return how the output at ``index`` is kept. None if every rank gets all of it."""
+    """Return how the output at ``index`` stays sharded. None if every rank gets all of it."""
     layout = _layout(program, index, value, input_sharding)
     if layout.is_replicated or value.owner is not None:
-        is_held = index < len(program.mutated)
-        return ShardSpec(layout, layout.shards) if is_held else None
+        is_mutated = index < len(program.mutated)
+        return ShardSpec(layout, layout.shards) if is_mutated else None
     return ShardSpec(layout, _with_halo(value) if layout == value.layout else layout.shards)
 
 
 def _layout(program: Program, index: int, value: Value, input_sharding: InputSharding) -> Layout:
-    """State goes back to the cuts that it came with, so that the next call has the same plan."""
+    """Choose an output's layout. State keeps its cuts, so that the next call has the same plan."""
     if index < len(program.mutated):
         return program.sharded_inputs[program.mutated[index]].layout
     if isinstance(value.lazy, Filled) and value.ndim >= 4 and input_sharding.activations:
         return input_sharding.layout(value.type)  # A workspace, or a cache that starts as zeros.
-    alike = [
-        held.layout for held in program.sharded_inputs.values() if held.layout.shape == value.shape
-    ]
+    layouts = (spec.layout for spec in program.sharded_inputs.values())
+    alike = [layout for layout in layouts if layout.shape == value.shape]
     is_free = not alike or value.layout in alike or value.layout.is_replicated
     return value.layout if is_free else alike[0]
 

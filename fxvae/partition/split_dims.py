@@ -8,6 +8,7 @@ from itertools import compress
 import torch
 
 from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import calls_to
 from fxvae.ir.program import Program
 from fxvae.options import Options
 
@@ -24,8 +25,7 @@ def with_dims_for(program: Program, options: Options) -> Options:
         return options
     data = compress(program.inputs, program.activations)
     most_dims = max((type_of(node).ndim for node in data), default=0)
-    target = torch.ops.aten.convolution.default
-    convolutions = program.graph.find_nodes(op="call_function", target=target)
+    convolutions = calls_to(program.graph, torch.ops.aten.convolution.default)
     if most_dims == 3 and any(type_of(node).ndim == 3 for node in convolutions):
         return replace(options, split_dims=(-1,))
     return options

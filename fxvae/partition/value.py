@@ -63,7 +63,7 @@ class Value:
     #: Under tile parallelism, the one rank that computes it.
     owner: int | None = None
     #: For an input that arrives sharded, the regions of the buffer that it comes in.
-    held: RankRegions | None = None
+    arrival: RankRegions | None = None
 
     @staticmethod
     def of(layout: Layout, shards: Buffer) -> Value:
@@ -101,7 +101,7 @@ RuleResult = Value | tuple[Value | None, ...]
 
 def map_values(function: Callable[[Value], object], tree: Any) -> Any:
     """Apply ``function`` to each value inside nested arguments, and leave the rest as it is."""
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf, tree)
+    return map_leaves(function, tree, Value)
 
 
 class RegionRequest(NamedTuple):

@@ -74,7 +74,7 @@ class Verifier:
             self._checked.add(key)
             if _holds_on_meta(call, arguments, expected):
                 continue
-            args, kwargs = map_leaves(self._fake, arguments)
+            args, kwargs = map_leaves(self._fake, arguments, TensorType)
             try:
                 returned = call.function(*args, **kwargs)
             except Exception as error:
@@ -82,14 +82,12 @@ class Verifier:
             actual = _result_types(call, returned)
             _require(actual == expected, f"rank {rank} would make {actual}, not {expected}")
 
-    def _fake(self, argument: object) -> object:
-        """Replace a type by a fake tensor. Those are slow to make, so each is made once."""
-        if not isinstance(argument, TensorType):
-            return argument
-        if argument not in self._fakes:
+    def _fake(self, type_: TensorType) -> Tensor:
+        """Return a fake tensor of a type. Those are slow to make, so each is made once."""
+        if type_ not in self._fakes:
             with self._fake_mode:
-                self._fakes[argument] = argument.on("cpu").empty()
-        return self._fakes[argument]
+                self._fakes[type_] = type_.on("cpu").empty()
+        return self._fakes[type_]
 
     @cached_property
     def _fake_mode(self) -> FakeTensorMode:

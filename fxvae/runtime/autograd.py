@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress, count
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from fxvae.capture.results import Results
 from fxvae.driver.compile import compile_as_it_is
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import lower_rank
@@ -31,6 +32,8 @@ from fxvae.targets.target import Runner
 Backward = Callable[
     [Sequence[Tensor], Sequence[Tensor], list[int]], tuple[Sequence[Tensor], Collection[int]]
 ]
+#: A call that has run: its backward, how its results are made, what it saved, and its outputs.
+_Call = tuple[Backward, Results, Sequence[Tensor], Sequence[Tensor]]
 
 _SAME_GRADIENTS = "Every rank must call backward, for the same calls and the same tensors."
 
@@ -48,12 +51,9 @@ def training_graphs(planned: PartitionedProgram, group: GroupInfo) -> TrainingGr
     with without_autocast():
         graphs = differentiate(module, planned.results.wanted, shares, group)
     # The plan is verified for all ranks. So backward is, if it undoes the plan's collectives.
-    forward = [
-        each
-        for each in schedule_of(planned.plan, group.rank)
-        if each.dtype.is_floating_point or each.dtype.is_complex
-    ]
-    expected = list(map(_reversed, reversed(forward)))
+    forward = schedule_of(planned.plan, group.rank)
+    carrying = [each for each in forward if each.dtype.is_floating_point or each.dtype.is_complex]
+    expected = list(map(_reversed, reversed(carrying)))
     found = exchanges_in(graphs.backward.graph)
     mirrored, sums = found[: len(expected)], found[len(expected) :]
     if mirrored != expected or any(each.kind != "all_reduce" for each in sums):
@@ -140,46 +140,29 @@ def attach(
         x.clone() if x.is_inference() or x.untyped_storage().data_ptr() in overwritten else x
         for x in saved
     ]
-    wanted = planned.results.wanted
-    call = _Derivative(
-        backward, planned.results.differentiable_outputs, planned.results.reaches, wanted
-    )
+    wanted = compress(inputs, planned.results.wanted)
     with torch.enable_grad():
-        *results, _ = _Split.apply(call, saved, results, *compress(inputs, wanted))  # type: ignore[no-untyped-call]
+        *results, _ = _Split.apply((backward, planned.results, saved, results), *wanted)  # type: ignore[no-untyped-call]
     return planned.results.finish(inputs, results)
-
-
-class _Derivative(NamedTuple):
-    backward: Backward
-    #: For each output: whether it has a history, and the inputs that its gradient reaches.
-    differentiable: Sequence[bool]
-    reaches: Sequence[frozenset[int]]
-    #: For each input, whether it needs a gradient.
-    wanted: Sequence[bool]
 
 
 class _Split(torch.autograd.Function):
     """Returns the results, and last an empty tensor that stands for their history in backward."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        call: _Derivative,
-        saved: Sequence[Tensor],
-        results: Sequence[Tensor],
-        *inputs: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.call, ctx.types = call, list(map(TensorType.of, results))
+    def forward(ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.run_backward, ctx.results, saved, results = call
+        ctx.types = list(map(TensorType.of, results))
+        ctx.differentiable = ctx.results.differentiable_outputs
         history = torch.empty(0, device="cpu")
         ctx.save_for_backward(history, *(x.detach() for x in saved))
         outputs = tuple(x.detach() for x in results)  # Autograd forbids writing to a view.
-        ctx.mark_non_differentiable(*compress(outputs, (not each for each in call.differentiable)))
+        ctx.mark_non_differentiable(*compress(outputs, (not each for each in ctx.differentiable)))
         ctx.set_materialize_grads(False)  # An output that the loss does not use reaches no input.
         return *outputs, history
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: _Derivative = ctx.call
         history, *saved = ctx.saved_tensors
         given = {place: x for place, x in enumerate(gradients[:-1]) if x is not None}
         if has_tangent(given.values()) or any(map(is_transformed, given.values())):
@@ -192,19 +175,14 @@ class _Split(torch.autograd.Function):
                 as_plain_tensor(given[place]).contiguous()
                 if place in given
                 else type_.empty().zero_()
-                for place, type_ in compress(enumerate(ctx.types), call.differentiable)
+                for place, type_ in compress(enumerate(ctx.types), ctx.differentiable)
             ]
-            found, seeded = call.backward(list(map(as_plain_tensor, saved)), seeds, list(given))
+            found, seeded = ctx.run_backward(list(map(as_plain_tensor, saved)), seeds, list(given))
         if torch.is_grad_enabled():  # Under create_graph=True.
             found = _FirstDerivatives.apply(found, history, *given.values())  # type: ignore[no-untyped-call]
-        reached = frozenset[int]().union(*(call.reaches[place] for place in seeded))
-        places = compress(count(), call.wanted)
-        return (
-            None,
-            None,
-            None,
-            *(x if i in reached else None for i, x in zip(places, found, strict=True)),
-        )
+        reached = frozenset[int]().union(*(ctx.results.reaches[place] for place in seeded))
+        places = compress(count(), ctx.results.wanted)
+        return None, *(x if i in reached else None for i, x in zip(places, found, strict=True))
 
 
 class _FirstDerivatives(torch.autograd.Function):

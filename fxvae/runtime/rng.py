@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fxvae.support.buffers import tensor_of
+
 
 def random_state(device: torch.device) -> tuple[Tensor, ...]:
     if device.type in ("cpu", "meta"):
@@ -60,7 +62,7 @@ class Generators:
             self.set([after if mine == first else mine for mine, first, after in moved])
 
     def set(self, state: list[str]) -> None:
-        states = [torch.frombuffer(bytearray(b64decode(s)), dtype=torch.uint8) for s in state]
+        states = [tensor_of(b64decode(text)) for text in state]
         for other, own in zip(self._others, states, strict=False):
             other.set_state(own)
         set_random_state(self._device, tuple(states[len(self._others) :]))

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fxvae.ir.metadata import annotate, type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, calls_to
 from fxvae.ir.program import Program
 from fxvae.simplify.blocks import Blocks
 from fxvae.simplify.constants import evaluate
@@ -34,7 +34,7 @@ def attend_by_blocks(program: Program, fewest_queries: int = 0) -> Program:
     For a causal mask that also halves the work. Where a block has less than ``fewest_queries``,
     equal blocks share a call, under a mask that has one row for each of them.
     """
-    calls = program.graph.find_nodes(op="call_function", target=_ATTENTION)
+    calls = calls_to(program.graph, _ATTENTION)
     Rewriter(program).apply(calls, partial(_by_blocks, fewest_queries=fewest_queries))
     return program
 
@@ -45,9 +45,9 @@ def _by_blocks(rewriter: Rewriter, node: fx.Node, fewest_queries: int) -> Replac
     if mask is None or named["dropout_p"] or named["is_causal"] or type_of(mask).ndim < 2:
         return None
     counts = type_of(query).shape[-2], type_of(key).shape[-2]
-    if type_of(mask).shape[-2:] != counts or not (
-        blocks := _blocks_of(evaluate([mask], rewriter.constants).get(mask))
-    ):
+    if type_of(mask).shape[-2:] != counts:
+        return None
+    if not (blocks := _blocks_of(evaluate([mask], rewriter.constants).get(mask))):
         return None
 
     if len(groups := _groups(node, list(blocks), fewest_queries)) < len(blocks):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.grid import Cuts
-from fxvae.geometry.indices import Shape
+from fxvae.geometry.indices import Shape, along
 from fxvae.ir.ops import is_elementwise
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
@@ -65,7 +65,7 @@ class Blocks:
     def picked(self, dim: int, blocks: Sequence[int], cuts: Cuts) -> Blocks:
         """Select some blocks along ``dim``, and place them between ``cuts``."""
         index = torch.tensor(blocks, dtype=torch.int64, device="cpu")
-        return Blocks(self.values.index_select(dim, index), _along(self.cuts, dim, cuts))
+        return Blocks(self.values.index_select(dim, index), along(self.cuts, dim, cuts))
 
     def at(self, cuts: Sequence[Cuts]) -> Tensor:
         """The values on a finer grid. Dims align from the end, and those of size 1 broadcast."""
@@ -88,7 +88,7 @@ def on_blocks(op: Any, type_: TensorType, args: Any, kwargs: dict[str, Any]) -> 
     cuts = _common_cuts(type_.shape, leaves((args, kwargs), Blocks))
     if math.prod(_counts(cuts)) > _MOST_BLOCKS:
         return None
-    args, kwargs = map_leaves(lambda x: x.at(cuts) if isinstance(x, Blocks) else x, (args, kwargs))
+    args, kwargs = map_leaves(lambda x: x.at(cuts), (args, kwargs), Blocks)
     return Blocks(op(*args, **kwargs).expand(_counts(cuts)), cuts).merged()
 
 
@@ -156,12 +156,12 @@ def _slice_scatter(
         return base
     if step != 1 and len(written) > 1:
         return None
-    shifted = _along(source.cuts, dim, tuple(written.start + cut for cut in source.cuts[dim]))
+    shifted = along(source.cuts, dim, tuple(written.start + cut for cut in source.cuts[dim]))
     cuts = tuple(_union(own + other) for own, other in zip(base.cuts, shifted, strict=True))
     first, last = (bisect_left(cuts[dim], shifted[dim][end]) for end in (0, -1))
     inside = tuple(cut - written.start for cut in cuts[dim][first : last + 1])
     values = base.at(cuts).clone(memory_format=torch.contiguous_format)
-    values.narrow(dim, first, last - first).copy_(source.at(_along(cuts, dim, inside)))
+    values.narrow(dim, first, last - first).copy_(source.at(along(cuts, dim, inside)))
     return Blocks(values, cuts).merged()
 
 
@@ -203,7 +203,3 @@ def _union(edges: Iterable[int]) -> Cuts:
 
 def _counts(cuts: Sequence[Cuts]) -> list[int]:
     return [len(each) - 1 for each in cuts]
-
-
-def _along(cuts: tuple[Cuts, ...], dim: int, other: Cuts) -> tuple[Cuts, ...]:
-    return (*cuts[:dim], other, *cuts[dim + 1 :])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import ancestors, is_random
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.simplify.blocks import Blocks, on_blocks
@@ -35,16 +35,13 @@ def evaluate(results: Collection[fx.Node], constants: Mapping[str, Any]) -> dict
 
     In place of a result that would cost too much, it gives the last values on the way there.
     """
-    needed, stack = set(results), list(results)
-    while stack:
-        if not _is_computable(node := stack.pop()):
-            return {}
-        stack += (x for x in node.all_input_nodes if x not in needed)
-        needed.update(node.all_input_nodes)
+    if not all(map(_is_computable, ancestors(results))):
+        return {}
+    needed = sorted(ancestors(results))
     readers = Counter(x for node in needed for x in node.all_input_nodes) + Counter(results)
     budget = _BUDGET + _BUDGET_PER_NODE * len(needed)
     values: dict[fx.Node, Tensor | Blocks] = {}
-    for node in sorted(needed):
+    for node in needed:
         is_ready = budget > 0 and all(x in values for x in node.all_input_nodes)
         if not is_ready or (value := _compute(node, values, constants)) is None:
             continue
@@ -82,7 +79,7 @@ def _compute(
         found = on_blocks(op, type_of(node), *map_leaves(_as_blocks, call))
         if found or not is_small:
             return found
-        args, kwargs = map_leaves(lambda x: x.dense() if isinstance(x, Blocks) else x, call)
+        args, kwargs = map_leaves(Blocks.dense, call, Blocks)
     result: Tensor = op(*args, **kwargs)
     return result
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxvae.ir.builder import add_call
 from fxvae.ir.metadata import NodeInfo, annotate, info_of, set_info, type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, calls_to
 from fxvae.ir.program import Program
 
 aten = torch.ops.aten
@@ -70,8 +70,7 @@ def rewrites(op: Any) -> Callable[[Rewrite], Callable[[Program], Program]]:
 
     def as_pass(rewrite: Rewrite) -> Callable[[Program], Program]:
         def run(program: Program) -> Program:
-            calls = program.graph.find_nodes(op="call_function", target=op)
-            Rewriter(program).apply(calls, rewrite)
+            Rewriter(program).apply(calls_to(program.graph, op), rewrite)
             return program
 
         return run

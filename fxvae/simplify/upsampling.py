@@ -63,10 +63,8 @@ def nearest_repeats(size: int, new: int, scale: float | None) -> bool:
 
 def _upsampled(x: fx.Node) -> tuple[fx.Node, list[int]] | None:
     """The source of ``x`` and the factors, if ``x`` is an upsampling, perhaps cast afterwards."""
-    if (
-        x.target is aten._to_copy.default
-        and type_of(x).device == type_of(x.all_input_nodes[0]).device
-    ):
+    is_cast = x.target is aten._to_copy.default
+    if is_cast and type_of(x).device == type_of(x.all_input_nodes[0]).device:
         x = x.all_input_nodes[0]
     if x.target not in _NEAREST:
         return None

@@ -12,27 +12,31 @@ from torch import Tensor
 _BRANCHES = (list, tuple, dict)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply ``function`` inside plain lists, tuples and dicts; named tuples are leaves."""
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type[Any] = object) -> Any:
+    """Apply ``function`` to the leaves of one ``kind``, and leave the others as they are.
+
+    It looks inside plain lists, tuples and dicts. Named tuples are leaves.
+    """
     if isinstance(tree, list):
-        return _mapped(function, tree)
+        return _mapped(function, tree, kind)
     if type(tree) is tuple:
-        return tuple(_mapped(function, tree))
+        return tuple(_mapped(function, tree, kind))
     if isinstance(tree, dict):
-        return {key: map_leaves(function, item) for key, item in tree.items()}
-    return function(tree)
+        return {key: map_leaves(function, item, kind) for key, item in tree.items()}
+    return function(tree) if isinstance(tree, kind) else tree
 
 
-def _mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """Most items are leaves, and every node of every graph comes here: those skip a call."""
-    return [map_leaves(function, x) if isinstance(x, _BRANCHES) else function(x) for x in items]
+def _mapped(function: Callable[[Any], Any], items: Iterable[Any], kind: type[Any]) -> list[Any]:
+    """Map each item. Those that stay as they are skip a call, as every graph's nodes come here."""
+    visited = kind, *_BRANCHES
+    return [map_leaves(function, x, kind) if isinstance(x, visited) else x for x in items]
 
 
 def leaves(tree: Any, kind: type[Any]) -> list[Any]:
     """Return the leaves of ``tree`` of one kind, in order."""
     found: list[Any] = []
-    map_leaves(found.append, tree)
-    return [leaf for leaf in found if isinstance(leaf, kind)]
+    map_leaves(found.append, tree, kind)
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], result: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fxvae.cost.memory import storages
 from fxvae.errors import OptionError
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, calls_to
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support._torch.graph_module import with_code
 from fxvae.targets.donation import take_donations
@@ -60,7 +60,7 @@ def _flatten_cats(graph: fx.Graph) -> None:
 
     Cache, padding and halo are joined one dim at a time, which would copy the shard for each.
     """
-    for node in reversed(graph.find_nodes(op="call_function", target=aten.cat.default)):
+    for node in reversed(calls_to(graph, aten.cat.default)):
         inner: list[fx.Node] = []
         parts = list(_parts(node, (0,) * type_of(node).ndim, inner)) if node.users else []
         if inner and all(type_of(part).dtype == type_of(node).dtype for part, _ in parts):

@@ -12,7 +12,7 @@ from torch import fx
 from fxvae.geometry.window import per_dim
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, calls_to
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def transpose_for_onednn(graph: fx.Graph, memory_format: torch.memory_format) ->
         view = call_like(x, aten.transpose.int, x, 3, 4)
         return call_like(x, aten.contiguous.default, view, memory_format=memory_format)
 
-    for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
+    for conv in calls_to(graph, aten.convolution.default):
         if not _gains_by_transposing(conv):
             continue
         args = arguments(conv)

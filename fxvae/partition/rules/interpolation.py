@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import torch
 
-from fxvae.geometry.indices import Indices
+from fxvae.geometry.indices import Indices, along
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.ir.metadata import info_of
@@ -163,7 +163,7 @@ def _unsharded_call(op: RuleContext) -> Resize:
 def _resample(op: RuleContext, shard: Buffer, dim: int, taps: Taps, out: Layout) -> Buffer:
     """Resize one dim of each rank's shard with explicit taps."""
     pairs = zip(shard.shapes, out.shards, strict=True)
-    shapes = tuple((*shape[:dim], len(own[dim]), *shape[dim + 1 :]) for shape, own in pairs)
+    shapes = tuple(along(shape, dim, len(own[dim])) for shape, own in pairs)
     local = PerRank(taps.local(own[dim]) if own[dim] else None for own in out.shards)
     args = shard, dim, local, op.type.ndim, shard.dtype, op.target in _MAXIMA
     return op.builder.call(apply_taps, *args, returns=Buffer(shapes, shard.dtype, shard.device))

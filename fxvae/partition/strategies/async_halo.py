@@ -73,13 +73,13 @@ def overlap_halo_exchange(
 
 
 def _joins_state(x: Value, is_part: bool = False) -> bool:
-    """Whether some of the frames of ``x`` were kept by an earlier graph."""
+    """Whether some of the frames of ``x`` are sharded outputs of an earlier graph."""
     match x.lazy:
         case Reindexed(source) | Squeezed(source):
             return _joins_state(source, is_part)
         case Joined(parts):
             return any(_joins_state(part, is_part=True) for part in parts)
-    return is_part and x.held is not None
+    return is_part and x.arrival is not None
 
 
 def _depth(op: RuleContext, window: Window) -> int:

@@ -34,9 +34,8 @@ def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     except GroupError as error:
         raise sync.common(error) from None
     if name == "hccl" and None not in everyone:
-        backend_of(group.process_group, device).get_hccl_comm_name(
-            ranks[group.rank], init_comm=True
-        )
+        backend = backend_of(group.process_group, device)
+        backend.get_hccl_comm_name(ranks[group.rank], init_comm=True)
 
 
 def refuse_shared(identities: Mapping[int, str | None]) -> None:

@@ -67,9 +67,7 @@ class StoreAllGather:
 
     @staticmethod
     def of(group: dist.ProcessGroup) -> StoreAllGather:
-        if group not in _instances:
-            _instances.setdefault(group, StoreAllGather(group))
-        return _instances[group]
+        return _instances.get(group) or _instances.setdefault(group, StoreAllGather(group))
 
     def exchange(self, note: Any, after: Epoch | None, timeout: float) -> Epoch:
         """Post ``note`` in the epoch that follows ``after``, or else in the open one."""
@@ -87,12 +85,8 @@ class StoreAllGather:
             now_open, missing, interruption = json.loads(state)
             if now_open != number:
                 is_verdict = now_open == number + 1 and (missing or not absent)
-                return Epoch(
-                    number,
-                    notes,
-                    missing if is_verdict or interruption else [self.rank],
-                    interruption,
-                )
+                late = missing if is_verdict or interruption else [self.rank]
+                return Epoch(number, notes, late, interruption)
             overdue = deadline.overdue(absent)
             if overdue or not absent:
                 if self._close(state, number, overdue):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, is_random
+from fxvae.ir.ops import ancestors, arguments, is_random
 from fxvae.ir.program import Program
 
 aten = torch.ops.aten
@@ -86,9 +86,9 @@ def find_unread(program: Program, place: int) -> Unread | None:
     is_read[0] = True
     if is_read.all():
         return None
-    held = {i: numbers[x] for i, x in enumerate(program.outputs) if x in numbers}
-    masks = {i: ~is_read[each] for i, each in held.items()}
-    copies = {i: (mask, held[i][mask] - 1) for i, mask in masks.items() if mask.any()}
+    returned = {i: numbers[x] for i, x in enumerate(program.outputs) if x in numbers}
+    masks = {i: ~is_read[each] for i, each in returned.items()}
+    copies = {i: (mask, returned[i][mask] - 1) for i, mask in masks.items() if mask.any()}
     return Unread(~is_read[1:].view(type_.shape), copies)
 
 
@@ -134,16 +134,10 @@ def _move(
 
 def _evaluate(program: Program, nodes: list[fx.Node]) -> dict[fx.Node, Any] | None:
     """Return the values of ``nodes``. None unless they are the same in every call."""
-    needed, pending = set(), list(nodes)
-    while pending:
-        node = pending.pop()
-        if node.op == "placeholder" or is_random(node):
-            return None
-        if node not in needed:
-            needed.add(node)
-            pending += node.all_input_nodes
+    if any(node.op == "placeholder" or is_random(node) for node in ancestors(nodes)):
+        return None
     values: dict[fx.Node, Any] = {}
-    for node in sorted(needed):
+    for node in sorted(ancestors(nodes)):
         if callable(node.target):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = node.target(*args, **kwargs)

@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T", bound=Tensor)
-
 #: As a subclass's ``__torch_function__``, this sends all calls straight to the dispatcher.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-
-
-def without_storage(
-    kind: type[T],
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> T:
-    """Return a tensor of a subclass that handles all ops itself, and so needs no memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+#: Makes a tensor of a subclass that handles all ops itself, and so needs no memory. It takes the
+#: class, the shape, the strides and the offset.
+without_storage = Tensor._make_wrapper_subclass
 
 
 def restride_in_place(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
@@ -45,7 +34,7 @@ class Hollow(Tensor):
 
     @classmethod
     def like(cls, meta: Tensor, device: torch.device) -> Self:
-        made: Self = Tensor._make_wrapper_subclass(
+        made = without_storage(
             cls,
             meta.shape,
             meta.stride(),

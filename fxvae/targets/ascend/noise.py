@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.errors import CompilerError
-from fxvae.ir.ops import is_random, op_name
+from fxvae.ir.ops import ancestors, is_random, op_name
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import FakeTensor, FakeTensorMode
@@ -27,11 +27,16 @@ def take_out_noise(
     ]
     if not draws:
         return tuple, list(inputs)
-    needed = set(draws).union(*map(_operands, draws))
+    for draw in draws:
+        if any(node.op == "placeholder" for node in ancestors([draw])):
+            raise CompilerError(
+                f"GE cannot draw what eager draws for {describe(draw)}, which reads a computed "
+                'tensor. If it is a dropout, call eval(). Or pass compiler="ascend_aclgraph".'
+            )
     results = [x for each in draws for x in _tensors_of(each)]
     own = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    for node in sorted(needed.union(results)):
+    for node in sorted(ancestors([*draws, *results])):
         copies[node] = own.node_copy(node, copies.__getitem__)
     own.output(tuple(copies[x] for x in results))
     drawing = fx.GraphModule(gm, own)
@@ -50,21 +55,6 @@ def take_out_noise(
     with fake_mode:
         examples = [type_.empty() for type_ in types]
     return lambda: [x.contiguous() for x in drawing()], [*inputs, *examples]
-
-
-def _operands(draw: fx.Node) -> set[fx.Node]:
-    """All that a random op is computed from, which must not include an input of the graph."""
-    found, pending = set(), list(draw.all_input_nodes)
-    while pending:
-        if (node := pending.pop()).op == "placeholder":
-            raise CompilerError(
-                f"GE cannot draw what eager draws for {describe(draw)}, which reads a computed "
-                'tensor. If it is a dropout, call eval(). Or pass compiler="ascend_aclgraph".'
-            )
-        if node not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
 
 
 def _tensors_of(draw: fx.Node) -> list[fx.Node]:

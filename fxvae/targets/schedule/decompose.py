@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxvae.ir.builder import GraphBuilder
+from fxvae.ir.builder import GraphBuilder, as_dtype, proxy_type
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, is_elementwise
 from fxvae.ir.types import TensorType
@@ -30,42 +30,34 @@ Decomposition = Callable[[fx.Node, GraphBuilder, dict[str, Any]], fx.Proxy | Non
 
 def decompose(graph: fx.Graph) -> None:
     builder = GraphBuilder(graph=graph)
-
-    def proxied(x: Any) -> Any:
-        return builder.proxy(x) if isinstance(x, fx.Node) else x
-
     for node in list(graph.nodes):
         if decomposition := _DECOMPOSITIONS.get(node.target):
             builder.info = info_of(node)
             with graph.inserting_before(node):
-                args = map_leaves(proxied, arguments(node))
+                args = map_leaves(builder.proxy, arguments(node), fx.Node)
                 new = decomposition(node, builder, args)
             if new is not None:
                 node.replace_all_uses_with(new.node)
                 graph.erase_node(node)
 
 
-def _type(x: fx.Proxy) -> TensorType:
-    return type_of(x.node)
-
-
 def _cast(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
-    is_idle = _type(args["self"]) == type_of(node) and not args["copy"]
+    is_idle = proxy_type(args["self"]) == type_of(node) and not args["copy"]
     return args["self"] if is_idle else None
 
 
 def _copy(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
     source, type_ = args["src"], type_of(node)
-    if not isinstance(source, fx.Proxy) or _type(source).device != type_.device:
+    if not isinstance(source, fx.Proxy) or proxy_type(source).device != type_.device:
         return None
-    return aten.clone.default(aten.expand.default(_as(source, type_.dtype), type_.shape))
+    return aten.clone.default(aten.expand.default(as_dtype(source, type_.dtype), type_.shape))
 
 
 def _scaling(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
     """Many blocks divide their result by a factor that is 1."""
     x, factor = args["self"], args["other"]
     is_one = isinstance(factor, int | float) and factor == 1
-    is_idle = is_one and isinstance(x, fx.Proxy) and _type(x) == type_of(node)
+    is_idle = is_one and isinstance(x, fx.Proxy) and proxy_type(x) == type_of(node)
     # The result must not come to share its memory with an input, or with another result.
     return x if is_idle and is_elementwise(x.node.target) and len(x.node.users) == 1 else None
 
@@ -82,20 +74,14 @@ def _reduction(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx
 
 def _pad(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
     x, amounts = args["self"], args["pad"]
-    if (
-        args.get("mode", "constant") != "constant"
-        or min(amounts, default=0) < 0
-        or not any(amounts)
-    ):
+    is_constant = args.get("mode", "constant") == "constant"
+    if not is_constant or min(amounts, default=0) < 0 or not any(amounts):
         return None
 
     def padding(dim: int, width: int) -> list[fx.Proxy]:
-        shape, type_ = list(_type(x).shape), _type(x)
+        shape = list(proxy_type(x).shape)
         shape[dim] = width
-        where = {"dtype": type_.dtype, "device": type_.device}
-        return (
-            [builder.call(aten.full.default, shape, args["value"] or 0, **where)] if width else []
-        )
+        return [builder.full(shape, args["value"] or 0, proxy_type(x))] if width else []
 
     for later, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
         if before or after:
@@ -112,7 +98,7 @@ def _group_norm(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> f
     moments = _moments(x, list(range(2, type_.ndim)))
     shapes = [batch, groups, channels // groups], [batch, channels, *[1] * len(pixels)]
     factors = norm.scale_and_shift(moments, (args["weight"], args["bias"]), args["eps"], *shapes)
-    return _as(aten.addcmul.default(factors[1], x, factors[0]), type_.dtype)
+    return as_dtype(aten.addcmul.default(factors[1], x, factors[0]), type_.dtype)
 
 
 def _trailing_norm(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
@@ -130,11 +116,7 @@ def _trailing_norm(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -
 
 
 def _widened(x: Any) -> Any:
-    return _as(x, accumulation_dtype(_type(x).dtype))
-
-
-def _as(x: Any, dtype: torch.dtype) -> Any:
-    return x if dtype == _type(x).dtype else aten.to.dtype(x, dtype)
+    return as_dtype(x, accumulation_dtype(proxy_type(x).dtype))
 
 
 def _moments(x: Any, dims: list[int]) -> tuple[Any, Any]:
@@ -149,7 +131,7 @@ def _convolution(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> 
     conv = aten.convolution.default(*(args | {"bias": None}).values())
 
     def biased(x: fx.Proxy) -> fx.Proxy:
-        shape = [-1, *[1] * (_type(x).ndim - 2)]
+        shape = [-1, *[1] * (proxy_type(x).ndim - 2)]
         return aten.add.Tensor(x, aten.reshape.default(args["bias"], shape))
 
     user, *others = node.users

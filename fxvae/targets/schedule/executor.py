@@ -50,10 +50,8 @@ class Executor:
         ends: dict[Storage, int] = {}
         for storage, life in schedule.lifetimes().items():
             first = self._instructions[life.start]
-            if storage not in self._hosts and storage not in (
-                *first.step.returned,
-                *schedule.donated,
-            ):
+            is_given = storage in first.step.returned or storage in schedule.donated
+            if not is_given and storage not in self._hosts:
                 first.allocate.append(storage)
             ends[self._hosts.get(storage, storage)] = life[-1]
         for storage, end in ends.items():
@@ -67,7 +65,7 @@ class Executor:
         for allocate, call, step, free in self._instructions:
             for new in allocate:
                 memory[new] = _allocated(new)
-            args, kwargs = map_leaves(tensor, (list(step.args), step.kwargs))
+            args, kwargs = map_leaves(tensor, (list(step.args), step.kwargs), View)
             _store(memory, step.returns, call(*args, **kwargs))
             del args, kwargs
             for dead in free:
@@ -83,9 +81,7 @@ def _launch(kernel: Compiled, numbers: Sequence[int], *tensors: Tensor) -> None:
     kernel([*numbers, *tensors])
 
 
-def _tensor(memory: _Memory, hosts: Mapping[Storage, Storage], x: Any) -> Any:
-    if not isinstance(x, View):
-        return x
+def _tensor(memory: _Memory, hosts: Mapping[Storage, Storage], x: View) -> Tensor:
     return restrided(memory[hosts.get(x.storage, x.storage)], x.shape, x.strides, x.offset)
 
 

@@ -24,12 +24,10 @@ from fxvae.targets.schedule.views import RESHAPES
 
 aten = torch.ops.aten
 
-REDUCTIONS = frozenset(
-    (
-        *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
-        *(aten.var.correction, aten.var_mean.correction, aten.linalg_vector_norm.default),
-    )
-)
+REDUCTIONS = {
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
+    *(aten.var.correction, aten.var_mean.correction, aten.linalg_vector_norm.default),
+}
 CASTS = frozenset((aten.to.dtype, aten._to_copy.default))
 #: These are tagged as elementwise, but are no arithmetic.
 _COPIES = frozenset((aten.clone.default, aten.contiguous.default))

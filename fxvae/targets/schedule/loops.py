@@ -179,7 +179,7 @@ class _Body:
         for x in node.all_input_nodes:
             if x not in self._values:
                 self._values[x] = self._input(operands[x])
-        args: Any = map_leaves(self._leaf, node.args)
+        args, kwargs = map_leaves(self._values.__getitem__, (node.args, node.kwargs), fx.Node)
         if is_broadcast(node):
             value = args[0]
         elif node.target in CASTS:
@@ -194,31 +194,24 @@ class _Body:
         elif self._takes_number(node):
             value = self._with_number(node, *args)
         else:
-            value = self._op(node.target, *args, **map_leaves(self._leaf, node.kwargs))
+            value = self._op(node.target, *args, **kwargs)
         self._values[node] = value
 
     def ops(self, reduced: list[int]) -> tuple[Op, ...]:
         """The finished ops, in which each reduction names the loops ``reduced``."""
 
         def finished(op: Op) -> Op:
-            args, kwargs = map_leaves(self._numbered, (op.args, op.kwargs))
-            return Op(
-                op.target, args, kwargs | ({"dim": reduced} if op.target in REDUCTIONS else {})
-            )
+            args, kwargs = map_leaves(self._numbered, (op.args, op.kwargs), Value)
+            dims = {"dim": reduced} if op.target in REDUCTIONS else {}
+            return Op(op.target, args, kwargs | dims)
 
         return tuple(map(finished, self._ops))
 
     def value(self, node: fx.Node) -> Value:
-        numbered: Value = self._numbered(self._values[node])
-        return numbered
+        return self._numbered(self._values[node])
 
-    def _numbered(self, x: Any) -> Any:
-        if not isinstance(x, Value):
-            return x
+    def _numbered(self, x: Value) -> Value:
         return Value(~x.number if x.number < 0 else len(self.inputs) + x.number)
-
-    def _leaf(self, x: Any) -> Any:
-        return self._values[x] if isinstance(x, fx.Node) else x
 
     def _input(self, view: View, is_shared: bool = True) -> Value:
         if not is_shared or view not in self.inputs:

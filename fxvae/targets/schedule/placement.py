@@ -103,9 +103,9 @@ class Placement:
             is_view = user.target in _VIEWS or user.target is aten.contiguous.default
             if user.op == "output" or (may_alias(user) and (user in self.pinned or not is_view)):
                 self.pinned.add(node)
-            if (
-                user.target in (aten.convolution.default, CONVOLUTION) and user.args[0] is node
-            ) or (user in self._convolved and _keeps_channels(user, node)):
+            convolves = user.target in (aten.convolution.default, CONVOLUTION)
+            passes_on = user in self._convolved and _keeps_channels(user, node)
+            if (convolves and user.args[0] is node) or passes_on:
                 self._convolved.add(node)
 
 

@@ -101,7 +101,7 @@ class _Scheduler:
     def output(self, node: fx.Node) -> View:
         view: View = self._values[node]
         is_constant = view.storage in self.constants
-        view = self._copied(view, row_major(len(view.shape))) if is_constant else view
+        view = self._copied(view) if is_constant else view
         view.storage.is_private = False
         return view
 
@@ -152,16 +152,13 @@ class _Scheduler:
         if not (view := x.reshaped(shape)):
             order = row_major(len(shape))
             window = self._placement.window(node, order)
-            view = (
-                window if window and window.reshaped(x.shape) else View.dense(type_of(node), order)
-            )
+            is_usable = window and window.reshaped(x.shape)
+            view = window if window and is_usable else View.dense(type_of(node), order)
             self._copy(view.reshaped(x.shape), x)
         self._bind(node, view)
 
     def contiguous(self, node: fx.Node) -> None:
-        self._bind(
-            node, self._dense(self._first(node), _asked_order(node) or row_major(_ndim(node)))
-        )
+        self._bind(node, self._dense(self._first(node), _asked_order(node)))
 
     def clone(self, node: fx.Node) -> None:
         """Copy only if the memory matters. A model's own ``contiguous()`` seldom does."""
@@ -183,14 +180,13 @@ class _Scheduler:
         type_ = type_of(node)
         number = self._number(arguments(node)["fill_value"], replace(type_, shape=()))
         view = number.broadcast_to(type_.shape)
-        is_pinned = node in self._placement.pinned
-        self._bind(node, self._copied(view, row_major(type_.ndim)) if is_pinned else view)
+        self._bind(node, self._copied(view) if node in self._placement.pinned else view)
 
     def empty(self, node: fx.Node) -> None:
         self._bind(node, View.dense(type_of(node), row_major(_ndim(node))))
 
     def scatter(self, node: fx.Node) -> None:
-        base, source = map(self._value, node.args[:2])
+        base, source = self._value(node.args[:2])
         if not self._may_overwrite(base) or source.storage is base.storage:
             base = self._copied(base, base.order)
         window = base.through(_SCATTERS[node.target], *node.args[2:], **node.kwargs)
@@ -198,13 +194,12 @@ class _Scheduler:
         self._bind(node, base)
 
     def all_reduce(self, node: fx.Node) -> None:
-        x = self._dense(self._first(node), row_major(_ndim(node)))
+        x = self._dense(self._first(node))
         if not self._may_overwrite(x):
-            x = self._copied(x, row_major(_ndim(node)))
+            x = self._copied(x)
         x.storage.is_private = False
-        self.steps.append(
-            ScheduledCall(functional_collectives.all_reduce_.default, (x, *node.args[1:]))
-        )
+        in_place = functional_collectives.all_reduce_.default
+        self.steps.append(ScheduledCall(in_place, (x, *node.args[1:])))
         self._bind(node, x)
 
     def wait(self, node: fx.Node) -> None:
@@ -216,61 +211,57 @@ class _Scheduler:
 
     def convolution(self, node: fx.Node) -> None:
         order = channels_last(_ndim(node))
-        x, *others = map_leaves(self._value, node.args)
+        x, *others = self._value(node.args)
         op, args = choose_kernel(node, (self._dense(x, order), *others))
         self._call(node, op, args, {}, order)
 
     def winograd(self, node: fx.Node) -> None:
         """The kernel takes pixels at any strides, and may write over its addend."""
         order, layer = (0, *range(2, _ndim(node)), 1), layer_of(node)
-        x, weights, bias, addend = map(self._value, node.args[:4])
+        x, weights, bias, addend = self._value(node.args[:4])
 
         def by_pixel(view: View) -> View:
             return view if view.strides[1] == 1 else self._dense(view, order)
 
         x, addend = by_pixel(x), addend and by_pixel(addend)
-        weights = self._dense(weights, row_major(len(weights.shape)))
+        weights = self._dense(weights)
         is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
         out = addend if is_spare else View.dense(type_of(node), order)
         workspace = View.dense(workspace_of(node), (0,))
-        self.steps.append(
-            ScheduledCall(convolve, (layer, x, weights, bias, addend, out, workspace))
-        )
+        args = layer, x, weights, bias, addend, out, workspace
+        self.steps.append(ScheduledCall(convolve, args))
         self._bind(node, out)
 
     def call(self, node: fx.Node) -> None:
         """Call an op as eager would. Its results are copied if they are not laid out as guessed."""
         is_aten = getattr(node.target, "namespace", None) == "aten"
 
-        def passed(x: Any) -> Any:
-            if not isinstance(x, View):
-                return x
+        def passed(x: View) -> View:
             # Only ATen takes any strides. Its attention would then build the whole matrix.
             is_attention = node.target is aten.scaled_dot_product_attention.default
             needs_order = node.target in _REINTERPRETING or (is_attention and x.strides[-1] != 1)
             if not is_aten or needs_order:
-                x = self._dense(x, row_major(len(x.shape)))
+                x = self._dense(x)
             x.storage.is_private &= is_heavy(node)  # The op may keep it, or return a view of it.
             return x
 
-        args, kwargs = map_leaves(passed, map_leaves(self._value, (node.args, node.kwargs)))
+        args, kwargs = map_leaves(passed, self._value((node.args, node.kwargs)), View)
         is_like_first = args and isinstance(args[0], View) and not is_collective(node)
         follows = is_like_first and not is_heavy(node) and not may_alias(node)
         self._call(node, node.target, args, kwargs, args[0].order if follows else ())
 
     def _call(self, node: fx.Node, op: Any, args: Any, kwargs: Any, order: Order) -> None:
-        def result(type_: Any) -> View | None:
-            if not isinstance(type_, TensorType):
-                return None
+        def result(type_: TensorType) -> View:
             own = order if len(order) == type_.ndim else row_major(type_.ndim)
             return View.dense(type_, own, is_private=is_heavy(node))
 
-        returns = map_leaves(result, info_of(node).type)
+        returns = map_leaves(result, info_of(node).type, TensorType)
         self.steps.append(ScheduledCall(op, args, kwargs, returns))
         self._bind(node, returns)
 
-    def _value(self, argument: Any) -> Any:
-        return self._values[argument] if isinstance(argument, fx.Node) else argument
+    def _value(self, tree: Any) -> Any:
+        """Replace each node among some arguments by its value."""
+        return map_leaves(self._values.__getitem__, tree, fx.Node)
 
     def _first(self, node: fx.Node) -> View:
         view: View = self._values[node.all_input_nodes[0]]
@@ -306,11 +297,12 @@ class _Scheduler:
         self._copy(view, x)
         self._bind(node, view)
 
-    def _dense(self, view: View, order: Order) -> View:
-        return view.as_dense(order) or self._copied(view, order)
+    def _dense(self, view: View, order: Order | None = None) -> View:
+        """Return ``view`` if it is dense in ``order``, by default row-major, and else a copy."""
+        return view.as_dense(order or row_major(len(view.shape))) or self._copied(view, order)
 
-    def _copied(self, view: View, order: Order) -> View:
-        copy = View.dense(view.type, order)
+    def _copied(self, view: View, order: Order | None = None) -> View:
+        copy = View.dense(view.type, order or row_major(len(view.shape)))
         self._copy(copy, view)
         return copy
 

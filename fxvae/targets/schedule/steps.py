@@ -63,9 +63,8 @@ class Schedule:
         for time, storages in enumerate([*used, _storages(list(self.outputs))]):
             for storage in storages:
                 if storage not in given:
-                    lives[storage] = range(
-                        lives[storage].start if storage in lives else time, time + 1
-                    )
+                    first = lives[storage].start if storage in lives else time
+                    lives[storage] = range(first, time + 1)
         return lives
 
 

@@ -19,19 +19,15 @@ aten = torch.ops.aten
 Order = tuple[int, ...]
 
 #: Views that keep the elements in index order, and so can be undone.
-RESHAPES = frozenset(
-    (
-        *(aten.reshape.default, aten.view.default, aten.alias.default, aten.detach.default),
-        *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-    )
-)
+RESHAPES = {
+    *(aten.reshape.default, aten.view.default, aten.alias.default, aten.detach.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+}
 #: The other views that mean the same in any memory format.
-REARRANGEMENTS = frozenset(
-    (
-        *(aten.slice.Tensor, aten.select.int, aten.expand.default),
-        *(aten.permute.default, aten.transpose.int, aten.t.default),
-    )
-)
+REARRANGEMENTS = {
+    *(aten.slice.Tensor, aten.select.int, aten.expand.default),
+    *(aten.permute.default, aten.transpose.int, aten.t.default),
+}
 
 _ANY_MEMORY = torch.empty(2**62, dtype=torch.uint8, device="meta")
 

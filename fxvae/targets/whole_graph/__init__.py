@@ -39,9 +39,7 @@ class WholeGraphTarget(Target):
 
     def describe(self, module: fx.GraphModule, device: torch.device) -> Code:
         """Number the bodies. Frames and bands that are equal share one."""
-        calls = [
-            x for x in outline(module, self.channels_last).graph.nodes if x.op == "call_module"
-        ]
+        calls = outline(module, self.channels_last).graph.find_nodes(op="call_module")
         numbers = {name: n for n, name in enumerate(dict.fromkeys(call.target for call in calls))}
         names = {info_of(call).body: f"body {numbers[call.target]}" for call in calls}
         kernels = {x: names[body] for x in module.graph.nodes if (body := info_of(x).body) in names}

@@ -8,7 +8,7 @@ from torch import fx
 from fxvae.cost.memory import size_of
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, is_elementwise
+from fxvae.ir.ops import arguments, calls_to, is_elementwise
 from fxvae.ir.types import body_format
 from fxvae.ir.winograd import CONVOLUTION
 
@@ -24,7 +24,7 @@ def compute_halos_apart(graph: fx.Graph) -> None:
     Inductor stores an activation that has two readers, and then copies it beside its halo. With one
     reader left, it is written straight there.
     """
-    for halo in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+    for halo in calls_to(graph, aten.slice.Tensor):
         (x,) = halo.all_input_nodes
         is_joined = any(user.target is aten.cat.default for user in x.users)
         if is_joined and is_elementwise(x.target) and 0 < size_of(halo) <= size_of(x) * _THIN:
@@ -55,7 +55,7 @@ def scatter_inner_cats(graph: fx.Graph) -> None:
     Inductor stores every ``cat`` but no scatter, so a shard would be copied once for each dim that
     is joined.
     """
-    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+    for cat in calls_to(graph, aten.cat.default):
         if [user.target for user in cat.users] != [aten.cat.default]:
             continue
         type_, start = type_of(cat), 0
@@ -81,8 +81,8 @@ def join_channels_last(graph: fx.Graph) -> None:
     Convolutions run channels-last, but a ``cat`` takes the format in which it was traced. So a
     shard would be transposed on its way to its halo, and then transposed back.
     """
-    convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-    on_kernel = graph.find_nodes(op="call_function", target=CONVOLUTION)
+    convolutions = calls_to(graph, aten.convolution.default)
+    on_kernel = calls_to(graph, CONVOLUTION)
     pending = [node.all_input_nodes[0] for node in (*convolutions, *on_kernel)]
     for node in on_kernel:  # Inductor gives an op that it does not know the strides of the trace.
         x = node.all_input_nodes[0]
