@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from fxvae.ir.ops import aten
 
 #: A call to record: its op, its positional arguments and its keywords.
 CanonicalCall = tuple[Any, tuple[Any, ...], dict[str, Any]]

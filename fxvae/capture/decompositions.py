@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, decompositions, eager_definition
-
-aten = torch.ops.aten
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:

@@ -26,6 +26,7 @@ from fxvae.capture.subclasses import is_wrapper
 from fxvae.capture.trace import restoring_modes
 from fxvae.errors import CaptureError
 from fxvae.ir.metadata import Source
+from fxvae.ir.ops import aten
 from fxvae.ir.program import Program
 from fxvae.support._torch.dispatch import (
     DATA_DEPENDENT_ERRORS,
@@ -161,7 +162,7 @@ class _DirectRecorder(Recorder):
     ) -> Any:
         if op is torch.ops.prim.device.default:
             return op(*args)
-        if op is not torch.ops.aten.lift_fresh.default:  # Its argument is a constant.
+        if op is not aten.lift_fresh.default:  # Its argument is a constant.
             args, kwargs = map_leaves(self.stand_in, (args, kwargs))
         was_nested, self._is_nested = self._is_nested, True
         try:

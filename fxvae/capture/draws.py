@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fxvae.capture.inputs import write_back
 from fxvae.capture.mutation import OnCopies
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_leaves
 
 #: These overwrite their first argument with noise, whatever it held.
@@ -42,7 +43,7 @@ def run_draw(
 ) -> list[Tensor]:
     """Run a call to :data:`draw` in ATen ops."""
     _, packet, overload = op_name.split(".")
-    op = getattr(getattr(torch.ops.aten, packet), overload)
+    op = getattr(getattr(aten, packet), overload)
     strides, named = json.loads(text)
     if generator is not None:
         named["generator"] = generator

@@ -24,6 +24,7 @@ from fxvae.capture.subclasses import unwrapped
 from fxvae.errors import CaptureError
 from fxvae.ir.digest import digest
 from fxvae.ir.fingerprint import fingerprints
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import (
     FakeTensorMode,
     OpOverload,
@@ -33,8 +34,6 @@ from fxvae.support._torch.dispatch import (
 )
 from fxvae.support._torch.subclass import NO_TORCH_FUNCTION, restride_in_place, without_storage
 from fxvae.support.trees import map_leaves, tensors_in
-
-aten = torch.ops.aten
 
 #: The results of at most this many distinct calls are remembered.
 _MOST_CALLS = 2**14

@@ -16,10 +16,9 @@ from torch import fx
 from fxvae.capture.strides import Strided
 from fxvae.errors import CaptureError
 from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import SIGN_VIEWS
-
-aten = torch.ops.aten
 
 #: Appends a call with a result of the given type to the graph.
 Append = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], fx.Node]

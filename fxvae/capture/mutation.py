@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, by_name, schema_of, tree_leaves, tree_map
-
-aten = torch.ops.aten
 
 
 @cache

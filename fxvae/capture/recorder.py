@@ -25,6 +25,7 @@ from fxvae.errors import CaptureError
 from fxvae.ir.builder import add_node
 from fxvae.ir.local import Local
 from fxvae.ir.metadata import NodeInfo, Source, annotate, info_of, type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType, body_format
 from fxvae.support._torch.dispatch import (
     OpOverload,
@@ -36,8 +37,6 @@ from fxvae.support._torch.dispatch import (
     tree_leaves,
     tree_map,
 )
-
-aten = torch.ops.aten
 
 
 class Recorder(TorchDispatchMode):

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxvae.capture.strides import Strided
 from fxvae.errors import InputError
 from fxvae.geometry.layout import ShardSpec
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, is_composite, tree_leaves, tree_map
 from fxvae.support._torch.subclass import Hollow
 
@@ -127,7 +128,7 @@ class ShardedTensor(Hollow):
         return tree_map(lambda x: written.get(id(x), x), op(*args, **kwargs))
 
     def _restrided(self, op: OpOverload, args: Any, kwargs: Any) -> ShardedTensor:
-        if op.overloadpacket in (torch.ops.aten.set_, torch.ops.aten.resize_):
+        if op.overloadpacket in (aten.set_, aten.resize_):
             raise InputError(
                 f'{op} gives a tensor other memory, which one under state="sharded" cannot take. '
                 "Make a new tensor."

@@ -26,13 +26,11 @@ from fxvae.ir.gradients import (
     with_history,
 )
 from fxvae.ir.metadata import Source, info_of, type_of
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import aten, is_random
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.autograd import is_inside_function
 from fxvae.support._torch.dispatch import OpOverload, tree_map
 from fxvae.support.trees import leaves
-
-aten = torch.ops.aten
 
 
 class _Hook(NamedTuple):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxvae.chunking.cut import Cut, padding_at
@@ -17,7 +16,7 @@ from fxvae.errors import InputError
 from fxvae.ir.builder import add_node
 from fxvae.ir.digest import constant_key, digest, program_digest
 from fxvae.ir.metadata import NodeInfo, info_of, type_of
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import aten, is_random
 from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
 from fxvae.simplify.block_attention import attend_by_blocks
@@ -151,7 +150,7 @@ def _slices_first(graph: fx.Graph) -> list[fx.Node]:
     """Put each slice right after its source, so that no order depends on who asked for it first."""
     places: dict[fx.Node, tuple[Any, ...]] = {}
     for place, node in enumerate(graph.nodes):
-        is_slice = node.target is torch.ops.aten.slice.Tensor
+        is_slice = node.target is aten.slice.Tensor
         places[node] = (*places[node.args[0]], *node.args[1:]) if is_slice else (place,)
     return sorted(places, key=places.__getitem__)
 
@@ -216,9 +215,9 @@ class _Splitter:
                 hashes[node] = hash((op, repr(operands)))
 
         results, new = self._results[number], [x for x in after if cut.chunk_of[x] == number]
-        for x in (x for x in new if x.target is torch.ops.aten.slice.Tensor):
+        for x in (x for x in new if x.target is aten.slice.Tensor):
             with graph.inserting_after(view := copies[x]):  # A view would keep all frames alive.
-                clone = torch.ops.aten.clone.default
+                clone = aten.clone.default
                 copies[x] = add_node(graph, "call_function", clone, (view,), {}, info_of(x))
         graph.output(tuple(copies[x] for x in (*results, *new)))
         given = len(program.inputs)

@@ -14,12 +14,10 @@ from fxvae.chunking.timeline import ALWAYS, Timeline
 from fxvae.geometry.indices import Indices, along, locate
 from fxvae.ir.builder import add_node
 from fxvae.ir.metadata import NodeInfo, info_of, type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import map_leaves
-
-aten = torch.ops.aten
 
 
 def padding_at(x: torch.Tensor, place: int) -> torch.Tensor:

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import fx
 
 from fxvae.chunking.framewise import followed_dims
@@ -14,7 +13,7 @@ from fxvae.chunking.timeline import ALWAYS, END, Run, Timeline, latest_of
 from fxvae.geometry.indices import Indices, along
 from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, op_name
+from fxvae.ir.ops import arguments, aten, op_name
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.support.trees import leaves
@@ -22,7 +21,6 @@ from fxvae.support.trees import leaves
 if TYPE_CHECKING:
     from fxvae.chunking.cut import Cut
 
-aten = torch.ops.aten
 
 #: Ops that may leave all values where they are, with the position of that operand.
 _COPIES: dict[Any, int] = {aten.clone.default: 0, aten.reshape.default: 0, aten.copy.default: 1}

@@ -11,18 +11,15 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from fxvae.ir.instructions import Buffer, Fetch, Instruction
 from fxvae.ir.metadata import info_of, type_of, updates_output_buffer
-from fxvae.ir.ops import is_aliasing, is_elementwise
+from fxvae.ir.ops import aten, is_aliasing, is_elementwise
 from fxvae.ir.plan import Plan
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
-
-aten = torch.ops.aten
 
 #: Views that a reshape must copy.
 _SCATTERED = (aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)

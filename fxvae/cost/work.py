@@ -12,13 +12,12 @@ from torch import fx
 from fxvae.geometry.indices import Shape
 from fxvae.ir.instructions import Call, Fetch
 from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Step
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, Layer
 from fxvae.support.trees import map_leaves
-
-aten = torch.ops.aten
 
 
 def _convolution(out: Shape, x: Shape, weight: Shape, *rest: Any) -> int:

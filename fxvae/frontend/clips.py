@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from fxvae.capture.direct import Recording, record
 from fxvae.capture.dry_run import DryRun, ListedOp
 from fxvae.chunking.chunks import Chunks, NotCausal, cut_into_chunks
@@ -19,7 +17,7 @@ from fxvae.frontend.guard import Guard
 from fxvae.frontend.models import models_of
 from fxvae.frontend.sandbox import Sandbox, SandboxRun, Stateful, giving_reasons
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import calls_to
+from fxvae.ir.ops import aten, calls_to
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.runtime.cache import memo
@@ -149,7 +147,7 @@ class Clips:
         program, given = recording.program, len(call.tensors)
         if len(recording.inputs) != given + len(run.weights):
             raise NotCausal("it reads other tensors each time that it runs")
-        convolutions = calls_to(program.graph, torch.ops.aten.convolution.default)
+        convolutions = calls_to(program.graph, aten.convolution.default)
         for x, weight in (map(type_of, node.all_input_nodes[:2]) for node in convolutions):
             if x.dtype != weight.dtype:
                 raise NotCausal(f"it would convolve {x} with weights of {weight}")

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxvae.ir.digest import attribute_of, constant_key
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import NodeInfo, info_of, set_info, type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.type_inference import result_type
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.graph_module import CollectableModule
@@ -60,7 +61,7 @@ class GraphBuilder(fx.proxy.GraphAppendingTracer):
 
     def full(self, shape: Sequence[int], fill: float, like: Buffer | TensorType) -> fx.Proxy:
         where = {"dtype": like.dtype, "device": like.device}
-        return self.call(torch.ops.aten.full.default, list(shape), fill, **where)
+        return self.call(aten.full.default, list(shape), fill, **where)
 
     def input(self, name: str, type_: TensorType) -> fx.Proxy:
         return self.proxy(self._append("placeholder", name, (), {}, type_))
@@ -140,4 +141,4 @@ def proxy_type(x: Any) -> TensorType:
 
 def as_dtype(x: Any, dtype: torch.dtype) -> Any:
     """Cast a proxy, unless it has that dtype already."""
-    return x if proxy_type(x).dtype == dtype else torch.ops.aten.to.dtype(x, dtype)
+    return x if proxy_type(x).dtype == dtype else aten.to.dtype(x, dtype)

@@ -14,12 +14,10 @@ from torch import Tensor, fx
 
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import annotate, info_of
-from fxvae.ir.ops import opaque, outputs_of
+from fxvae.ir.ops import aten, opaque, outputs_of
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.support.trees import leaves
-
-aten = torch.ops.aten
 
 
 @torch.library.custom_op("fxvae::with_history", mutates_args=(), tags=(torch.Tag.pointwise,))

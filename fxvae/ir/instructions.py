@@ -12,7 +12,7 @@ import torch
 from fxvae.geometry.indices import RankRegions, Shape, extents
 from fxvae.geometry.routing import Route
 from fxvae.ir.collective import Collective
-from fxvae.ir.ops import aliasing, is_aliasing
+from fxvae.ir.ops import aliasing, aten, is_aliasing
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
 
@@ -104,7 +104,7 @@ class Call:
 def trim(x: Any, bounds: Sequence[tuple[int, int, int]]) -> Any:
     """Slice ``x`` by each ``(dim, start, stop)`` of ``bounds``."""
     for dim, start, stop in bounds:
-        x = torch.ops.aten.slice.Tensor(x, dim, start, stop)
+        x = aten.slice.Tensor(x, dim, start, stop)
     return x
 
 

@@ -10,12 +10,14 @@ from torch import fx
 
 from fxvae.support._torch.dispatch import HigherOrderOperator, OpOverload, by_name, schema_of
 
+aten = torch.ops.aten
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: A plan also calls Python functions that are made of ops. ATen's schemas and tags say nothing of
 #: those, so the decorators below enter them here.
 _ALIASING: set[Any] = set()
-_ELEMENTWISE: set[Any] = {torch.ops.aten._to_copy.default}
+_ELEMENTWISE: set[Any] = {aten._to_copy.default}
 _OPAQUE: set[Any] = set()
 
 

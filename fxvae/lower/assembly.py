@@ -13,8 +13,7 @@ from torch import Tensor
 from fxvae.geometry.indices import Indices, Region, Segment, along, extents, locate, volume
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer
-
-aten = torch.ops.aten
+from fxvae.ir.ops import aten
 
 #: With more segments than this, one gather by index beats a concatenation of slices.
 _MOST_SEGMENTS = 16

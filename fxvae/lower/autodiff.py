@@ -21,6 +21,7 @@ from fxvae.capture.draws import draw, run_draw
 from fxvae.capture.recorder import Recorder
 from fxvae.ir.gradients import gate
 from fxvae.ir.metadata import Source, info_of, type_of
+from fxvae.ir.ops import aten
 from fxvae.lower.collective_gradients import AllGather, AllToAll, dense, sum_across_ranks
 from fxvae.lower.saved_tensors import TrainingGraphs as TrainingGraphs
 from fxvae.lower.saved_tensors import split_joint_graph
@@ -28,7 +29,7 @@ from fxvae.support._torch.dispatch import FakeTensorMode
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.group_info import GroupInfo
 
-aten, c10d = torch.ops.aten, functional_collectives
+c10d = functional_collectives
 
 #: Their kernels count on strides that a shard need not have, so they are decomposed.
 _DECOMPOSED = (aten.native_group_norm, aten.native_group_norm_backward, aten.native_layer_norm)

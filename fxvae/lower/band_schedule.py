@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import torch
 from torch import fx
 
 from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer
 from fxvae.ir.metadata import SHARED, NodeInfo, Task, info_of
-from fxvae.ir.ops import is_collective
+from fxvae.ir.ops import aten, is_collective
 from fxvae.ir.plan import Plan
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.lower.emit import Scope, given_proxies, info_for
@@ -93,7 +92,7 @@ class BandScheduler:
                 # Its band sets a copy aside as late as it can, so that the rest can go.
                 latest = max(maker, Task(self._stage - 1, maker.band))
                 self._builder.info = own._replace(task=latest)
-                piece = torch.ops.aten.clone.default(assembler.build([shard], region))
+                piece = aten.clone.default(assembler.build([shard], region))
                 self._builder.info = own
             else:
                 piece = assembler.build([shard], region)

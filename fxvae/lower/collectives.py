@@ -14,10 +14,9 @@ from fxvae.ir.builder import GraphBuilder, as_dtype, proxy_type
 from fxvae.ir.collective import TOKEN, Collective, Content, Fragment, length
 from fxvae.ir.instructions import Buffer, Fetch, Transfer
 from fxvae.ir.metadata import annotate
+from fxvae.ir.ops import aten
 from fxvae.lower.assembly import Assembler, Block
 from fxvae.support._torch.distributed import functional_collectives
-
-aten = torch.ops.aten
 
 
 class Exchanger:

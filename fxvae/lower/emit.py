@@ -14,14 +14,12 @@ from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, Fetch, OutputBuffer
 from fxvae.ir.metadata import NodeInfo, annotate, info_of, updates_output_buffer
-from fxvae.ir.ops import is_opaque
+from fxvae.ir.ops import aten, is_opaque
 from fxvae.ir.plan import Plan, Step
 from fxvae.ir.program import Program
 from fxvae.lower.collectives import Exchanger
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
-
-aten = torch.ops.aten
 
 
 def emit(

@@ -12,16 +12,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, filterfalse, pairwise
 
-import torch
 from torch import fx
 
 from fxvae.cost.memory import size_of, storages
 from fxvae.cost.work import is_heavy
 from fxvae.ir.metadata import annotate, info_of, updates_output_buffer
-from fxvae.ir.ops import is_collective, is_elementwise
+from fxvae.ir.ops import aten, is_collective, is_elementwise
 from fxvae.ir.winograd import CONVOLUTION
-
-aten = torch.ops.aten
 
 #: A caller holds all arguments until a call returns, by when the new caches exist too. With this
 #: many bodies in an iteration, only the old caches of one body live longer than they are needed.

@@ -8,17 +8,14 @@ from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import annotate, info_of, type_of
-from fxvae.ir.ops import outputs_of
+from fxvae.ir.ops import aten, outputs_of
 from fxvae.ir.subgraph import Subgraph
 from fxvae.ir.types import TensorType, body_format
 from fxvae.lower.find_loops import weight_of
-
-aten = torch.ops.aten
 
 _SLICES = (aten.slice.Tensor, aten.select.int)
 #: The value number and the type of each result of a body.

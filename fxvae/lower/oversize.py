@@ -9,19 +9,16 @@ from __future__ import annotations
 import math
 import operator
 
-import torch
 from torch import fx
 
 from fxvae.capture.draws import draw
 from fxvae.errors import UnsupportedOpError
 from fxvae.ir.metadata import info_of
-from fxvae.ir.ops import is_aliasing, is_collective, is_elementwise, op_name
+from fxvae.ir.ops import aten, is_aliasing, is_collective, is_elementwise, op_name
 from fxvae.ir.plan import SAFE_ELEMENTS, Plan
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves
-
-aten = torch.ops.aten
 
 #: Besides views, elementwise ops and collectives. ATen runs these on iterators that divide a large
 #: tensor, or picks 64-bit indices by the size. So does Inductor.

@@ -18,12 +18,10 @@ from fxvae.cost.memory import storages
 from fxvae.ir.builder import add_node
 from fxvae.ir.digest import constant_key
 from fxvae.ir.metadata import NodeInfo, info_of, type_of, updates_output_buffer
-from fxvae.ir.ops import ancestors, is_random, outputs_of
+from fxvae.ir.ops import ancestors, aten, is_random, outputs_of
 from fxvae.ir.types import TensorType, body_format
 from fxvae.ir.winograd import WEIGHTS
 from fxvae.support.trees import map_leaves
-
-aten = torch.ops.aten
 
 #: What is larger than this many times its weights depends on the size of the input, or was stored
 #: small on purpose.

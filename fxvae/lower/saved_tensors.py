@@ -6,13 +6,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from fxvae.cost.memory import may_alias, size_of
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import is_collective, is_elementwise, is_random, outputs_of
+from fxvae.ir.ops import aten, is_collective, is_elementwise, is_random, outputs_of
 from fxvae.support._torch.dispatch import OpOverload
 
 
@@ -72,7 +71,7 @@ def _is_recomputed(node: fx.Node, forward: set[fx.Node], needed: set[fx.Node]) -
     if is_collective(maker) or is_random(maker) or not isinstance(maker.target, OpOverload):
         return False
     # The derivative of amax looks for its result, which another kernel may round past.
-    is_searched = any(x.target is torch.ops.aten.eq.Tensor for x in node.users if x not in forward)
+    is_searched = any(x.target is aten.eq.Tensor for x in node.users if x not in forward)
     if is_searched and not may_alias(node):
         return False
     extra = sum(size_of(x) for x in node.all_input_nodes if x not in needed)

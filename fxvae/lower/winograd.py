@@ -9,19 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxvae.cost.memory import size_of
 from fxvae.cost.winograd import Forms
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.metadata import info_of
-from fxvae.ir.ops import calls_to
+from fxvae.ir.ops import aten, calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer
 from fxvae.lower import winograd_formula
 from fxvae.lower.prologue import can_prepare
-
-aten = torch.ops.aten
 
 #: The CPU's kernel multiplies this many tiles at once, and a strip is a number of such blocks.
 _BLOCK = 6

@@ -19,11 +19,10 @@ import torch
 
 from fxvae.geometry.winograd import Axis, Matrix
 from fxvae.ir.builder import as_dtype, proxy_type
+from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import Layer
 from fxvae.partition.strategies.formulas import accumulation_dtype
-
-aten = torch.ops.aten
 
 #: An input is divided into strips of this many bytes, and into no more strips than this.
 _STRIP_BYTES, _MOST_STRIPS = 2**22, 6

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from fxvae.cost.work import is_heavy
 from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, trim
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Plan
 
 #: Copies may take this much of the memory that they free.
@@ -85,7 +84,7 @@ def _copying(instruction: Instruction) -> list[Instruction]:
         slicing = Fetch((replace(instruction.transfers[0], result=view),), None)
     else:
         slicing = Call.of(trim, instruction.args, {}, view)
-    return [slicing, Call.of(torch.ops.aten.clone.default, (view,), {}, result)]
+    return [slicing, Call.of(aten.clone.default, (view,), {}, result)]
 
 
 def _size(buffer: Buffer) -> int:

@@ -13,8 +13,6 @@ from itertools import accumulate, pairwise
 from operator import neg
 from typing import Any
 
-import torch
-
 from fxvae.cost.hardware import Hardware
 from fxvae.cost.memory import memory_over_time
 from fxvae.cost.work import call_work, is_heavy
@@ -22,13 +20,11 @@ from fxvae.geometry.indices import Indices, RankRegions, Shape, along, everythin
 from fxvae.geometry.routing import Route, route
 from fxvae.ir.collective import build_collective
 from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction, OutputBuffer, PerRank, Transfer
-from fxvae.ir.ops import aliasing
+from fxvae.ir.ops import aliasing, aten
 from fxvae.ir.plan import Plan
 from fxvae.optimize.code_motion import hoisted, pruned
 from fxvae.optimize.sink_concat import Parts, find_parts
 from fxvae.options import Options
-
-aten = torch.ops.aten
 
 #: How many parts must come from different layers. Fewer mean two branches, or a short clip.
 _FEWEST_PARTS = 3

@@ -10,14 +10,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
-
 from fxvae.geometry.indices import Shape, along
 from fxvae.ir.instructions import Buffer, Call, Instruction, PerRank
-from fxvae.ir.ops import is_elementwise
+from fxvae.ir.ops import aten, is_elementwise
 from fxvae.partition.redistribute import join
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)

@@ -6,22 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-import torch
-
 from fxvae.errors import UnsupportedOpError
 from fxvae.geometry.layout import Layout
 from fxvae.ir.caller_op import on_caller
 from fxvae.ir.gradients import has_custom_backward
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Rewrite
 from fxvae.ir.provenance import describe
 from fxvae.partition.context import RuleContext
 from fxvae.partition.value import RuleResult, Value, map_values
 from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
-
-aten = torch.ops.aten
 
 
 def gather_and_run(op: RuleContext, why: str) -> RuleResult:

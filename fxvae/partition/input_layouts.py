@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-import torch
 from torch import fx
 
 from fxvae.cost.work import unsplit_work
@@ -16,12 +15,10 @@ from fxvae.geometry.grid import Cuts, Grid, choose_grid, even_cuts
 from fxvae.geometry.indices import Shape
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, calls_to
+from fxvae.ir.ops import arguments, aten, calls_to
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
-
-aten = torch.ops.aten
 
 #: Among equally balanced grids, the one with the shortest seams wins even if they seem free.
 _LEAST_SEAM_COST = 0.01

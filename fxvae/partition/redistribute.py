@@ -12,16 +12,14 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import RankRegions, bounds_within, converges, volume
 from fxvae.geometry.routing import local_route, route
 from fxvae.geometry.views import before_concat, before_reindex, before_squeeze, is_inside
 from fxvae.ir.instructions import Buffer, Call, PerRank, Transfer, trim
+from fxvae.ir.ops import aten
 from fxvae.partition.value import Filled, Joined, RegionRequest, Reindexed, Squeezed, Value
-
-aten = torch.ops.aten
 
 
 class FetchBatch:

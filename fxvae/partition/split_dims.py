@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import compress
 
-import torch
-
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import calls_to
+from fxvae.ir.ops import aten, calls_to
 from fxvae.ir.program import Program
 from fxvae.options import Options
 
@@ -25,7 +23,7 @@ def with_dims_for(program: Program, options: Options) -> Options:
         return options
     data = compress(program.inputs, program.activations)
     most_dims = max((type_of(node).ndim for node in data), default=0)
-    convolutions = calls_to(program.graph, torch.ops.aten.convolution.default)
+    convolutions = calls_to(program.graph, aten.convolution.default)
     if most_dims == 3 and any(type_of(node).ndim == 3 for node in convolutions):
         return replace(options, split_dims=(-1,))
     return options

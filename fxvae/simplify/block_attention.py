@@ -15,13 +15,11 @@ import torch
 from torch import fx
 
 from fxvae.ir.metadata import annotate, type_of
-from fxvae.ir.ops import arguments, calls_to
+from fxvae.ir.ops import arguments, aten, calls_to
 from fxvae.ir.program import Program
 from fxvae.simplify.blocks import Blocks
 from fxvae.simplify.constants import evaluate
 from fxvae.simplify.rewriter import Replacement, Rewriter
-
-aten = torch.ops.aten
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 #: More blocks than this would be many small kernels.

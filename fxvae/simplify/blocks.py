@@ -18,11 +18,9 @@ from torch import Tensor
 
 from fxvae.geometry.grid import Cuts
 from fxvae.geometry.indices import Shape, along
-from fxvae.ir.ops import is_elementwise
+from fxvae.ir.ops import aten, is_elementwise
 from fxvae.ir.types import TensorType
 from fxvae.support.trees import leaves, map_leaves
-
-aten = torch.ops.aten
 
 #: The most blocks that an elementwise op may make by broadcasting.
 _MOST_BLOCKS = 2**22

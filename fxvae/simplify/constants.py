@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import ancestors, is_random
+from fxvae.ir.ops import ancestors, aten, is_random
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.simplify.blocks import Blocks, on_blocks
 from fxvae.simplify.rewriter import Replacement, Rewriter
 from fxvae.support.trees import leaves, map_leaves
-
-aten = torch.ops.aten
 
 _WRITES = (aten.slice_scatter.default, aten.select_scatter.default)
 #: The most elements of a tensor that is computed in full.

@@ -5,14 +5,11 @@ That is most of the work of a causal video VAE on a single frame.
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
-
-aten = torch.ops.aten
 
 
 @rewrites(aten.convolution.default)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.ir.types import TensorType
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
-
-aten = torch.ops.aten
 
 _TIME = 2
 #: Ops that pick or repeat frames, when they change nothing else.

@@ -11,10 +11,8 @@ from torch import fx
 
 from fxvae.ir.builder import add_call
 from fxvae.ir.metadata import NodeInfo, annotate, info_of, set_info, type_of
-from fxvae.ir.ops import arguments, calls_to
+from fxvae.ir.ops import arguments, aten, calls_to
 from fxvae.ir.program import Program
-
-aten = torch.ops.aten
 
 #: The node that replaces another, and what was done, for reports.
 Replacement = tuple[fx.Node, str]

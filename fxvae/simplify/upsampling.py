@@ -9,10 +9,8 @@ import torch
 from torch import fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
-
-aten = torch.ops.aten
 
 _NEAREST = (
     aten.upsample_nearest2d.vec,

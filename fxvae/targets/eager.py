@@ -14,14 +14,12 @@ from torch import Tensor, fx
 from fxvae.cost.memory import storages
 from fxvae.errors import OptionError
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, calls_to
+from fxvae.ir.ops import arguments, aten, calls_to
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support._torch.graph_module import with_code
 from fxvae.targets.donation import take_donations
 from fxvae.targets.onednn import transpose_for_onednn
 from fxvae.targets.target import Code, Runner, Target
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)

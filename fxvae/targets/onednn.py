@@ -12,9 +12,7 @@ from torch import fx
 from fxvae.geometry.window import per_dim
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, calls_to
-
-aten = torch.ops.aten
+from fxvae.ir.ops import arguments, aten, calls_to
 
 #: A CPU gives one clip to oneDNN only if channels × frames × rows is above this.
 _SMALL = 20480

@@ -10,13 +10,12 @@ from torch import Tensor
 from fxvae.geometry.indices import Indices
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Dims, Operand, broadcast, fetch_aligned
 from fxvae.partition.value import RuleResult, Value
-
-aten = torch.ops.aten
 
 
 @rule(aten.scaled_dot_product_attention.default)

@@ -13,12 +13,11 @@ from torch import Tensor
 from fxvae.geometry.indices import Indices, Shape, along, locate
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.instructions import PerRank
+from fxvae.ir.ops import aten
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies import aligned
 from fxvae.partition.value import Filled, Joined, RegionRequest, RuleResult, Value
-
-aten = torch.ops.aten
 
 #: A tensor, and the index at which it starts in the result.
 Part = tuple[Value, int]

@@ -8,13 +8,12 @@ from __future__ import annotations
 from functools import partial
 from itertools import pairwise
 
-import torch
-
 from fxvae.geometry.grid import even_cuts
 from fxvae.geometry.indices import Indices, RankRegions, along, everything, overlap, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import SAFE_ELEMENTS, Payload, Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.registry import rule
@@ -22,8 +21,6 @@ from fxvae.partition.strategies.async_halo import Patch, overlap_halo_exchange
 from fxvae.partition.strategies.windowed import Windowed, shard_windowed
 from fxvae.partition.value import RegionRequest, RuleResult, Value
 from fxvae.support.units import in_bytes
-
-aten = torch.ops.aten
 
 
 @rule(aten.convolution.default, always=True)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import torch
-
+from fxvae.ir.ops import aten
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
 from fxvae.partition.value import RuleResult, Value
-
-aten = torch.ops.aten
 
 
 @rule(aten.embedding.default)

@@ -8,12 +8,11 @@ torch's kernels disagree on it, since a shard may get another kernel than the un
 
 from __future__ import annotations
 
-import torch
-
 from fxvae.geometry.indices import Indices, along
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.instructions import Buffer, PerRank
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
@@ -21,8 +20,6 @@ from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, taps_along
 from fxvae.partition.value import RuleResult, Value
 from fxvae.simplify.upsampling import nearest_repeats
 from fxvae.support._torch.dispatch import OpOverload
-
-aten = torch.ops.aten
 
 _MAXIMA = (aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 _ANTIALIASED = tuple(

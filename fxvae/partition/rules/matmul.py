@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
@@ -19,8 +20,6 @@ from fxvae.partition.strategies.aligned import Dims, Operand, broadcast, fetch_a
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import PartialReduction
 from fxvae.partition.value import RuleResult, Value
-
-aten = torch.ops.aten
 
 #: The names of the two factors, and of the term that is added to their product.
 _ARGUMENTS = {

@@ -13,15 +13,13 @@ import torch
 from torch import Tensor
 
 from fxvae.ir.instructions import PerRank
-from fxvae.ir.ops import elementwise
+from fxvae.ir.ops import aten, elementwise
 from fxvae.partition.context import RuleContext, require_unsharded
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards, keep_shards_except
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.partition.strategies.partial_reduce import moments, reduce_over
 from fxvae.partition.value import RuleResult, Value
-
-aten = torch.ops.aten
 
 #: A variance and a mean, or a weight and a bias.
 Pair = Sequence[Tensor | None]

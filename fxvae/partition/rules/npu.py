@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-import torch
-
 from fxvae.geometry.layout import Layout
 from fxvae.ir.instructions import Buffer
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded
 from fxvae.partition.registry import rule
@@ -19,7 +18,6 @@ from fxvae.partition.rules.norm import normalise_groups, normalise_trailing
 from fxvae.partition.strategies.aligned import Dims, Operand, fetch_aligned
 from fxvae.partition.value import RuleResult, Value
 
-aten = torch.ops.aten
 T = TypeVar("T", Buffer, Value)
 
 #: Arguments with a value for each pair of query and key, in their last two dims.

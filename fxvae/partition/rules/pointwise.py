@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import aten, is_random
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import keep_shards_except
 from fxvae.partition.value import RuleResult
-
-aten = torch.ops.aten
 
 
 @rule(

@@ -14,14 +14,13 @@ from torch import Tensor
 
 from fxvae.geometry.indices import Indices
 from fxvae.ir.instructions import Buffer, PerRank
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
 from fxvae.partition.strategies.windowed import Windowed, shard_windowed
 from fxvae.partition.value import RuleResult
-
-aten = torch.ops.aten
 
 _MAX_POOLS = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2, aten.max_pool3d.default: 3}
 _INDEXED = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.ops import aten
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import shard_shapes
@@ -27,8 +28,6 @@ from fxvae.partition.strategies.partial_reduce import (
 )
 from fxvae.partition.value import RuleResult, Value
 from fxvae.support._torch.dispatch import OpOverloadPacket
-
-aten = torch.ops.aten
 
 
 def _reduced_dims(op: RuleContext) -> list[int]:

@@ -10,18 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import starmap
 
-import torch
-
 from fxvae.geometry.indices import Indices, everything
 from fxvae.geometry.layout import DimSharding, Layout
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
 from fxvae.partition.rules.shape import squeezed
 from fxvae.partition.strategies.aligned import keep_shards, keep_shards_except
 from fxvae.partition.value import Filled, Reindexed, RuleResult, Value
-
-aten = torch.ops.aten
 
 
 def reindexed(

@@ -10,12 +10,11 @@ from fxvae.geometry.indices import Shape, extents
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.geometry.reshape import reshaped
 from fxvae.ir.instructions import PerRank
+from fxvae.ir.ops import aten
 from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards
 from fxvae.partition.value import Filled, RuleResult, Squeezed, Value
-
-aten = torch.ops.aten
 
 
 def shard_shapes(layout: Layout) -> PerRank:

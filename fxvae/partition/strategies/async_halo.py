@@ -14,14 +14,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, RankRegions, Region, along, volume
 from fxvae.geometry.layout import Layout
 from fxvae.geometry.window import Window
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.ops import aliasing
+from fxvae.ir.ops import aliasing, aten
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.windowed import Windowed
 from fxvae.partition.value import Joined, RegionRequest, Reindexed, Squeezed, Value
@@ -145,4 +144,4 @@ def _overwrite(shard: Tensor, strip: Tensor, dim: int, bounds: tuple[int, int] |
     """Write a recomputed strip into the shard. ``bounds`` is its start and length."""
     if bounds is None:
         return shard
-    return torch.ops.aten.slice_scatter.default(shard, strip, dim, bounds[0], sum(bounds))
+    return aten.slice_scatter.default(shard, strip, dim, bounds[0], sum(bounds))

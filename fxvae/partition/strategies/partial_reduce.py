@@ -19,11 +19,10 @@ from fxvae.geometry.indices import Indices, RankRegions, volume
 from fxvae.geometry.layout import Layout
 from fxvae.ir.gradients import with_history
 from fxvae.ir.instructions import Buffer
+from fxvae.ir.ops import aten
 from fxvae.ir.plan import Payload, Rewrite
 from fxvae.partition.context import RuleContext
 from fxvae.partition.strategies.formulas import accumulation_dtype, along_dim
-
-aten = torch.ops.aten
 
 Formula = Callable[..., object]
 #: Called as ``reduce(x, dims, keepdim)``.

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, Shape
+from fxvae.ir.ops import aten
 from fxvae.ir.types import body_format
 from fxvae.support._torch.dispatch import OpOverload, schema_of
-
-aten = torch.ops.aten
 
 #: A probe keeps this many channels. The CPU's kernels for channels-last need more than three.
 _CHANNELS = 4

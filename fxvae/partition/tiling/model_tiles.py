@@ -10,19 +10,16 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-import torch
 from torch import fx
 
 from fxvae.cost.work import is_heavy, node_work, unsplit_work
 from fxvae.ir.metadata import annotate, info_of, type_of
-from fxvae.ir.ops import is_random
+from fxvae.ir.ops import aten, is_random
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.support.trees import leaves
-
-aten = torch.ops.aten
 
 #: Stand in for the window of a node that reads the uncropped input, or several windows.
 _ALL, _MIXED = "all", "mixed"

@@ -12,18 +12,16 @@ from fractions import Fraction
 from itertools import pairwise, product
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxvae.errors import OptionError
 from fxvae.geometry.indices import Shape
 from fxvae.ir.builder import add_call
 from fxvae.ir.metadata import NodeInfo, type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.program import Program
 from fxvae.partition.input_layouts import InputSharding
 from fxvae.partition.tiling.model_tiles import with_owners
-
-aten = torch.ops.aten
 
 #: An interval along one axis, in fractions of the image, so that it holds at every resolution.
 _Span = tuple[Fraction, Fraction]

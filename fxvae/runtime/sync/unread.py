@@ -14,10 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import ancestors, arguments, is_random
+from fxvae.ir.ops import ancestors, arguments, aten, is_random
 from fxvae.ir.program import Program
-
-aten = torch.ops.aten
 
 #: The ops that compute nothing, with the arguments whose elements they put in the result.
 _MOVES: dict[Any, list[str]] = {

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, decompositions
 from fxvae.targets.ascend.legalize import Ints, Rewrites
-
-aten = torch.ops.aten
 
 REWRITES = Rewrites()
 

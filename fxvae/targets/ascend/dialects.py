@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, is_composite
 from fxvae.targets.ascend import arithmetic, attention, check, movement, spatial
 from fxvae.targets.ascend.legalize import Dialect
-
-aten = torch.ops.aten
 
 #: The ATen ops whose GE converter is implemented. Many others have one that only raises.
 CONVERTED = frozenset(

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from fxvae.errors import CompilerError
 from fxvae.ir.metadata import info_of
+from fxvae.ir.ops import aten
 from fxvae.ir.provenance import describe
 from fxvae.support._torch.dispatch import (
     FakeTensor,
@@ -28,7 +29,6 @@ from fxvae.support._torch.dispatch import (
 )
 from fxvae.support.trees import leaves
 
-aten = torch.ops.aten
 Rewrite = Callable[..., Any]
 Ints = Sequence[int]
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxvae.ir.ops import aten
 from fxvae.targets.ascend.legalize import Ints, Rewrites
 
-aten, prims = torch.ops.aten, torch.ops.prims
+prims = torch.ops.prims
 
 REWRITES = Rewrites()
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.window import per_dim
+from fxvae.ir.ops import aten
 from fxvae.targets.ascend.legalize import Ints, Rewrites
-
-aten = torch.ops.aten
 
 REWRITES = Rewrites()
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from fxvae.ir.builder import GraphBuilder, as_dtype, proxy_type
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, is_elementwise
+from fxvae.ir.ops import arguments, aten, is_elementwise
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION
 from fxvae.partition.rules import norm
@@ -20,8 +20,6 @@ from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.support.trees import map_leaves
 from fxvae.targets.schedule.fusion import REDUCTIONS, reduced_dims
 from fxvae.targets.schedule.views import RESHAPES
-
-aten = torch.ops.aten
 
 #: Takes the node, a builder, and the op's arguments by name, with proxies for tensors.
 #: Returns the new result, or None to leave the op as it is.

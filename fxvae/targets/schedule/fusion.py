@@ -10,19 +10,16 @@ import operator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-import torch
 from torch import fx
 
 from fxvae.cost.work import is_heavy
 from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, is_collective, is_elementwise
+from fxvae.ir.ops import arguments, aten, is_collective, is_elementwise
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.symbolic import has_code_for
 from fxvae.support.trees import leaves
 from fxvae.targets.schedule.views import RESHAPES
-
-aten = torch.ops.aten
 
 REDUCTIONS = {
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),

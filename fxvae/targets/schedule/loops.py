@@ -12,7 +12,7 @@ from torch import fx
 
 from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.ir.types import TensorType
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.support.trees import map_leaves
@@ -28,8 +28,6 @@ from fxvae.targets.schedule.kernel import (
     Value,
 )
 from fxvae.targets.schedule.views import Order, View
-
-aten = torch.ops.aten
 
 #: Typical sizes of the outer loops that are not reduced: frames, rows and columns. Every kernel has
 #: all of these loops, so it serves a window that has padding around it in any dims.

@@ -9,18 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-import torch
 from torch import fx
 
 from fxvae.cost.memory import may_alias
 from fxvae.cost.work import is_heavy
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments
+from fxvae.ir.ops import arguments, aten
 from fxvae.ir.winograd import CONVOLUTION
 from fxvae.targets.schedule.fusion import Fusion
 from fxvae.targets.schedule.views import REARRANGEMENTS, RESHAPES, Order, View, channels_last
-
-aten = torch.ops.aten
 
 _VIEWS = RESHAPES | REARRANGEMENTS
 

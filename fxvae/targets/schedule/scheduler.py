@@ -18,7 +18,7 @@ from fxvae.cost.memory import may_alias
 from fxvae.cost.work import is_heavy
 from fxvae.ir.digest import attribute_of
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, is_collective, outputs_of
+from fxvae.ir.ops import arguments, aten, is_collective, outputs_of
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, layer_of, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
@@ -41,8 +41,6 @@ from fxvae.targets.schedule.views import (
     row_major,
 )
 from fxvae.targets.schedule.winograd import convolve
-
-aten = torch.ops.aten
 
 _SCATTERS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Shape
+from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType
-
-aten = torch.ops.aten
 
 #: Dims from the outermost in memory to the innermost.
 Order = tuple[int, ...]

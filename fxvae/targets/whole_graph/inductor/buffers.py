@@ -8,10 +8,8 @@ from torch import fx
 from fxvae.cost.memory import may_alias
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import is_elementwise
+from fxvae.ir.ops import aten, is_elementwise
 from fxvae.ir.types import TensorType
-
-aten = torch.ops.aten
 
 #: An operand is worth a buffer of its own if each of its elements is read this often.
 _REUSE = 64

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
 from fxvae.cost.memory import size_of
 from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
-from fxvae.ir.ops import arguments, calls_to, is_elementwise
+from fxvae.ir.ops import arguments, aten, calls_to, is_elementwise
 from fxvae.ir.types import body_format
 from fxvae.ir.winograd import CONVOLUTION
-
-aten = torch.ops.aten
 
 #: The largest share of a shard that is worth computing twice.
 _THIN = 1 / 4
