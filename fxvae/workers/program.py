@@ -16,7 +16,7 @@ from fxvae.support.messages import listed
 from fxvae.targets.donation import Donated
 from fxvae.workers.caller_ops import CallerOp
 from fxvae.workers.channel import Channel, Remote
-from fxvae.workers.group import Dense
+from fxvae.workers.group import Dense, Groups
 from fxvae.workers.switches import switches
 from fxvae.workers.weights import RemoteWeights
 from fxvae.workers.wire import encode, encode_program
@@ -63,7 +63,7 @@ class RemoteProgram:
             "role": graph.role,
             "inputs": numbers,
             "data": encode(self._data),
-            "switches": switches(),
+            "switches": switches(self._groups.device),
         }
         self._channel.send("load", header, constants)
 
@@ -84,8 +84,7 @@ class RemoteProgram:
         )
 
     def __call__(self, *given: Any) -> Sequence[Tensor]:
-        channel, groups = self._channel, self._channel.groups
-        assert groups
+        channel, groups = self._channel, self._groups
         inputs = [x.take() if isinstance(x, Donated) else x for x in given]
         numbers = self._numbers(inputs)
         # Let go of the donated handles, so that this request already frees those that were last.
@@ -98,7 +97,7 @@ class RemoteProgram:
             "inputs": numbers,
             "staying": [(place, remote.number) for place, remote in staying.items()],
             "random": random,
-            "switches": switches(),
+            "switches": switches(groups.device),
         }
         channel.send("run", header)
         for place, form in self._data.items():
@@ -113,10 +112,14 @@ class RemoteProgram:
             setattr(outputs[place], REMOTE, remote)
         return outputs
 
+    @property
+    def _groups(self) -> Groups:
+        assert self._channel.groups
+        return self._channel.groups
+
     def _fetch(self, random: list[str] | None) -> list[Tensor]:
         """Get the outputs from the first worker, once all workers have finished."""
-        channel, groups, forms = self._channel, self._channel.groups, self._outputs
-        assert groups
+        channel, groups, forms = self._channel, self._groups, self._outputs
         outputs = [x.empty("meta" if i in self._staying else None) for i, x in enumerate(forms)]
         wanted = {place: form for place, form in enumerate(forms) if place not in self._staying}
         if not (wanted or random):

@@ -9,27 +9,35 @@ from typing import Any
 
 import torch
 
-#: Under ``torch.backends``.
-_ATTRIBUTES = (
-    "cuda.matmul.fp32_precision",
-    "cudnn.conv.fp32_precision",
-    "cudnn.benchmark",
-    "cudnn.deterministic",
-    "cudnn.enabled",
-    "mkldnn.enabled",
-)
+#: Attributes under ``torch``, by the type of device whose kernels they choose.
+_ATTRIBUTES = {
+    "cpu": (
+        "backends.mkldnn.enabled",
+        "backends.mkldnn.conv.fp32_precision",
+        "backends.mkldnn.matmul.fp32_precision",
+    ),
+    "cuda": (
+        "backends.cuda.matmul.fp32_precision",
+        "backends.cuda.matmul.allow_fp16_accumulation",
+        "backends.cudnn.conv.fp32_precision",
+        "backends.cudnn.benchmark",
+        "backends.cudnn.deterministic",
+        "backends.cudnn.enabled",
+    ),
+    "npu": ("npu.conv.allow_hf32", "npu.matmul.allow_hf32"),
+}
 
 
-def switches() -> dict[str, Any]:
-    found = {name: operator.attrgetter(name)(torch.backends) for name in _ATTRIBUTES}
+def switches(device: torch.device) -> dict[str, Any]:
+    found = {name: operator.attrgetter(name)(torch) for name in _ATTRIBUTES.get(device.type, ())}
     return found | {"default_dtype": str(torch.get_default_dtype()).removeprefix("torch.")}
 
 
 @contextmanager
-def switched(wanted: Mapping[str, Any]) -> Iterator[None]:
+def switched(device: torch.device, wanted: Mapping[str, Any]) -> Iterator[None]:
     """Give this process the switches of another, for the length of the block."""
     with ExitStack() as undo:
-        for name, own in switches().items():
+        for name, own in switches(device).items():
             if wanted.get(name, own) != own:
                 undo.callback(_set, name, own)
                 _set(name, wanted[name])
@@ -39,6 +47,6 @@ def switched(wanted: Mapping[str, Any]) -> Iterator[None]:
 def _set(name: str, value: Any) -> None:
     owner, _, switch = name.rpartition(".")
     if owner:
-        setattr(operator.attrgetter(owner)(torch.backends), switch, value)
+        setattr(operator.attrgetter(owner)(torch), switch, value)
     else:
         torch.set_default_dtype(getattr(torch, value))

@@ -146,7 +146,10 @@ class Worker:
             return None
         self._serving = kind, time.monotonic()
         try:
-            with switched(header.get("switches", {})), hashing_weights_once(self._hashes):
+            with (
+                switched(self._device, header.get("switches", {})),
+                hashing_weights_once(self._hashes),
+            ):
                 reply = getattr(self, f"_on_{kind}")(header, tensors, inputs) or {}
         except Exception as error:
             is_lost = self._groups.is_lost if self._groups else kind == "join"

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -105,13 +104,3 @@ def test_a_group_has_a_default_backend_however_it_is_named(backends):
         assert group.name() == "gloo"
     finally:
         dist.destroy_process_group(group)
-
-
-def test_a_check_on_npus_turns_hf32_off_in_every_rank():
-    def needs_all(device_type, check):
-        job = Job("decode", None, torch.float32, None, True, {}, RunFlags("auto", check, 0))
-        return job.needs_all_to_call(SimpleNamespace(type=device_type))
-
-    assert needs_all("npu", check=True)
-    assert not needs_all("npu", check=False)
-    assert not needs_all("cuda", check=True)

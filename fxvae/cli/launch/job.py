@@ -64,9 +64,9 @@ class Job:
     #: Takes a clip's frames of [C, H, W] as they are decoded, if the model can stream.
     write_frames: Callable[[Iterator[Tensor]], str] | None = None
 
-    def needs_all_to_call(self, device: torch.device) -> bool:
-        """Whether workers cannot do this job. They load no artifact, and never turn HF32 off."""
-        return isinstance(self.source, Exported) or (self.flags.check and device.type == "npu")
+    def needs_all_to_call(self) -> bool:
+        """Whether each rank must run the job itself, as each loads its own part of an artifact."""
+        return isinstance(self.source, Exported)
 
     @torch.no_grad()
     def run(self, devices: Sequence[torch.device]) -> Outcome | None:

@@ -68,7 +68,7 @@ class Ranks:
         from fxvae.runtime.devices import claim
 
         first, *others = self._devices
-        if others and job.needs_all_to_call(first):
+        if others and job.needs_all_to_call():
             return launcher.launch(job, self._devices, self._options.timeout)
         claim(first.type, first.index)
         outcome = job.run(self._devices)
