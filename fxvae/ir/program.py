@@ -51,7 +51,13 @@ class Program:
 
     @property
     def device(self) -> torch.device:
-        """Where the work happens: the device of the largest output, or input if there is none."""
+        """Where the work happens: on an accelerator, if an output or an input is on one.
+
+        Otherwise it is the device of the largest output, or input if there is none.
+        """
+        for node in (*self.outputs, *self.inputs):
+            if (device := type_of(node).device).type not in ("cpu", "meta"):
+                return device
         types = map(type_of, self.outputs or self.inputs)
         largest = max(types, key=lambda type_: type_.numel, default=None)
         return largest.device if largest else torch.device("cpu")

@@ -20,10 +20,17 @@ from fxvae.support._torch.distributed import functional_collectives
 
 
 class Exchanger:
-    """Writes the fetches of one rank, in order."""
+    """Writes the fetches of one rank, in order.
 
-    def __init__(self, builder: GraphBuilder, rank: int, group_name: str) -> None:
+    If ``device`` is an accelerator, tensors on the CPU travel through it. So all collectives are of
+    one backend, and a group needs none for the CPU.
+    """
+
+    def __init__(
+        self, builder: GraphBuilder, rank: int, group_name: str, device: torch.device
+    ) -> None:
         self._builder = builder
+        self._accelerator = None if device.type in ("cpu", "meta") else device
         self._rank = rank
         self._group_name = group_name
         #: Part of the last collective's result, for the next one to send.
@@ -40,13 +47,13 @@ class Exchanger:
             # Kernels add up in the order of memory. So that ranks with the same region get the same
             # bits from it, a rank's own piece must then lie as it does on the others.
             is_shared = converges(transfer.route.have, transfer.route.want)
-            stacked = inbox and inbox.stacked(operand, transfer)
-            blocks = [stacked] if stacked else []
+            stacked, home = inbox and inbox.stacked(operand, transfer), transfer.result.device
+            blocks = [stacked._replace(tensor=_move(stacked.tensor, home))] if stacked else []
             for source, _, region in () if stacked else transfer.route.arriving(rank):
                 chunk = Fragment(operand, source, region)
                 if inbox and (source != rank or (is_shared and inbox.holds(chunk))):
-                    received = as_dtype(inbox.chunk(chunk), transfer.result.dtype)
-                    blocks.append(Block(received, region))
+                    received = _move(inbox.chunk(chunk), home)
+                    blocks.append(Block(as_dtype(received, transfer.result.dtype), region))
                 elif source == rank:
                     own = assembler.build([shards[operand]], region)
                     blocks.append(Block(_as_received(own) if is_shared else own, region))
@@ -61,6 +68,7 @@ class Exchanger:
     def _communicate(self, fetch: Fetch, collective: Collective, shards: Sequence[Block]) -> _Inbox:
         rank, like = self._rank, fetch.transfers[0].source
         assembler = Assembler(self._builder, like)
+        like = replace(like, device=self._accelerator or like.device)
         if (token := self.token) is None:
             token = self._builder.full([TOKEN], 0, replace(like, dtype=torch.float32))
             annotate(token.node, is_first_token=True)
@@ -69,6 +77,7 @@ class Exchanger:
             if content is None:
                 return as_dtype(token, collective.dtype)
             part = assembler.build([shards[content.operand]], content.region)
+            part = _move(part, like.device)
             return aten.reshape.default(as_dtype(part, collective.dtype), [length(content)])
 
         contents = collective.sent(rank)
@@ -89,6 +98,11 @@ class Exchanger:
         if not collective.dtype.is_floating_point:  # Gradients must pass along the chain too.
             self.token = aten.add.Tensor(token, aten.ne.Scalar(self.token, 0))
         return inbox
+
+
+def _move(x: Any, device: torch.device) -> Any:
+    """Copy to ``device`` only if needed."""
+    return x if proxy_type(x).device == device else aten._to_copy.default(x, device=device)
 
 
 def _as_received(x: Any) -> Any:

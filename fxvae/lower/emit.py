@@ -32,7 +32,7 @@ def emit(
     """
     program = plan.program
     builder = GraphBuilder(device or program.device)
-    exchanger = Exchanger(builder, rank, group_name)
+    exchanger = Exchanger(builder, rank, group_name, program.device)
     scope = Scope(builder, program, rank, given_proxies(plan, builder, rank))
     for step in plan.steps:
         builder.info = info_for(step)
