@@ -20,7 +20,7 @@ from fxvae.frontend.audit import Audit
 from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
 from fxvae.frontend.generators import resumed_by
 from fxvae.frontend.methods import MethodWrapper, SplitMethod, in_split_call
-from fxvae.frontend.models import models_of
+from fxvae.frontend.models import first_weight, models_of
 from fxvae.frontend.signatures import signature_of
 from fxvae.options import Options
 from fxvae.runtime.observation import Observation
@@ -52,7 +52,9 @@ class ControlledMethod(SplitMethod):
         self.__signature__.bind(*args, **kwargs)
         # The caller goes on, and may well write its next latents into the same memory.
         args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
-        devices = (x.device for x in tensors_in((args, kwargs)) if not (x.is_cpu or x.is_meta))
+        tensors = *tensors_in((args, kwargs)), first_weight(models_of(self.owner))
+        known = *(x.device for x in tensors), self._controller.device
+        devices = (device for device in known if device and device.type not in ("cpu", "meta"))
         call = partial(self._call, args, kwargs)
         return self._queue.submit(_as_this_thread(call, next(devices, None)))
 

@@ -72,6 +72,11 @@ class Controller(GroupSource):
                 workers.session = Session(workers.pool)
             return workers.session
 
+    @property
+    def device(self) -> torch.device | None:
+        """This process's device, if the controller has chosen it."""
+        return self._workers.pool.device if self._workers.pool else None
+
     def weights_in_use(self) -> set[Remote]:
         """Return a handle to the workers' copy of each weight that this process has in memory."""
         return self._workers.session.weights.in_use() if self._workers.session else set()

@@ -6,10 +6,14 @@ after a lost connection new ones can be made.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -21,17 +25,31 @@ from fxvae.ir.types import TensorType
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.sync import recovery
 from fxvae.support._torch.distributed import (
+    backend_name,
     backend_of,
     collectives_started,
     existing_groups,
+    open_communicator,
     set_timeout,
     standalone_group,
 )
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.loopback import loopback_interface
+from fxvae.workers.link import TICK
 
 #: The seconds that a worker gets at least to start and to connect, however short ``timeout`` is.
 LONGEST_START = 120.0
+#: The controller's watchdog ends a collective that waits too long, so NCCL's must never come first.
+#: It would tell a job's default group too, whose monitor then ends the process.
+_NCCL_TIMEOUT = timedelta(days=30)
+#: What torch reads as it makes an NCCL group. With these it neither ends the process after an error
+#: in the group, nor holds up the group's end for a minute to write a trace.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+}
 
 
 @dataclass(frozen=True)
@@ -73,9 +91,18 @@ class Rendezvous:
 
 
 class Groups:
-    """One process's groups. Every process makes them at the same time, under the same ``name``."""
+    """One process's groups. Every process makes them at the same time, under the same ``name``.
 
-    def __init__(self, rendezvous: Rendezvous, name: str, device: torch.device) -> None:
+    Making them raises as soon as ``is_given_up`` says that another process will not come.
+    """
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        name: str,
+        device: torch.device,
+        is_given_up: Callable[[], bool],
+    ) -> None:
         self.device, self._rendezvous = device, rendezvous
         #: Whether the processes may be out of step, so that the groups can no longer be used.
         self.is_lost = False
@@ -88,7 +115,7 @@ class Groups:
         try:
             for purpose, some in members.items():
                 if rendezvous.rank in some:
-                    self._join(purpose, some, f"{name}-{purpose}")
+                    self._join(purpose, some, f"{name}-{purpose}", is_given_up)
         except BaseException:
             self.leave()
             raise
@@ -147,6 +174,15 @@ class Groups:
             self.is_lost |= not is_in_step or recovery.is_lost_connection(error)
             raise
 
+    @contextmanager
+    def completing(self) -> Iterator[None]:
+        """Wrap launches on this thread's stream, and wait for them even if the block raises."""
+        try:
+            yield
+        finally:
+            if not self.is_lost:  # Or they may never end, until the groups are aborted.
+                self.wait_for_device()
+
     def wait_for_device(self) -> None:
         """Wait until the work of this thread's stream is done, or has been aborted."""
         if self.device.type != "cpu":
@@ -155,34 +191,65 @@ class Groups:
     def abort(self) -> None:
         """End the collectives that a device waits in. Any thread may call this."""
         self.is_lost = True
-        if self.device.type != "cpu":  # Gloo notices a closed connection by itself.
-            for group in list(self._groups.values()):
+        if self.device.type == "cpu":  # Gloo notices a closed connection by itself.
+            return
+        # An abort frees memory, which waits for the other groups' kernels. So all begin at once.
+        aborts = []
+        for group in list(self._groups.values()):
+            try:
+                aborts.append(_in_thread(group.abort, "fxvae-abort"))
+            except RuntimeError:  # No thread starts while Python exits.
                 with suppress(RuntimeError):
                     group.abort()
+        wait(aborts, self._rendezvous.timeout)
 
     def leave(self) -> None:
         """Destroy the groups, and so close their sockets and end their threads."""
         self.abort()
         while self._groups:
-            with suppress(RuntimeError, ValueError):  # It is broken or gone already.
+            with suppress(RuntimeError, ValueError, KeyError):  # It is broken or gone already.
                 dist.destroy_process_group(self._groups.popitem()[1])
 
-    def _join(self, purpose: str, ranks: Sequence[int], name: str) -> None:
-        """Make a group and open its communicator, which no abort would reach inside a graph."""
-        at = self._rendezvous
-        # NCCL's watchdog would answer a timeout by ending the process.
-        environment = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-        if at.is_local:
+    def _join(
+        self, purpose: str, ranks: Sequence[int], name: str, is_given_up: Callable[[], bool]
+    ) -> None:
+        """Make a group, and wait until its communicator is open.
+
+        That waits for all ranks, and no abort reaches it. So it happens before any graph, and on a
+        thread that can be left behind.
+        """
+        environment = dict(_NCCL_SETTINGS)
+        if self._rendezvous.is_local:
             # NCCL reads its interface once in a process, and a job may need another.
             libraries = ["GLOO"] if dist.is_initialized() else ["GLOO", "NCCL", "HCCL"]
             environment |= {f"{each}_SOCKET_IFNAME": loopback_interface() for each in libraries}
-        patience = timedelta(seconds=max(at.timeout, LONGEST_START))
+        patience = max(self._rendezvous.timeout, LONGEST_START)
+        deadline = time.monotonic() + patience
         with patch_environment(**environment):
-            group = standalone_group(at.backends, at.store, ranks, at.rank, name, patience)
+            opening = _in_thread(partial(self._open, purpose, ranks, name, patience), "fxvae-join")
+            while not wait([opening], TICK).done:
+                if is_given_up() or time.monotonic() > deadline:
+                    raise MissingRankError("Not all ranks have joined the process group.")
+        opening.result()
+
+    def _open(self, purpose: str, ranks: Sequence[int], name: str, patience: float) -> None:
+        at, timeout = self._rendezvous, timedelta(seconds=patience)
+        torch.get_device_module(self.device).set_device(self.device)
+        group = standalone_group(at.backends, at.store, ranks, at.rank, name, timeout)
+        try:
             self._groups[purpose] = group
+            backend = backend_of(group, self.device)
+            if backend_name(group, self.device) == "nccl":
+                set_timeout(backend, _NCCL_TIMEOUT)
+                open_communicator(backend, self.device)
             self._broadcast(purpose, torch.zeros(1, device=self.device))
-        if self.device.type == "cpu":
-            set_timeout(backend_of(group, self.device), timedelta(seconds=at.timeout))
+            self.wait_for_device()
+            if self.device.type == "cpu":
+                set_timeout(backend, timedelta(seconds=at.timeout))
+        finally:
+            if self.is_lost:  # This thread was left behind, so no other one ends what it has made.
+                self._groups[purpose] = group
+                self.leave()
 
     def _broadcast(self, purpose: str, flat: Tensor) -> None:
         if flat.numel():  # A single element may have any stride.
@@ -193,3 +260,17 @@ class Groups:
         if self.is_lost:
             raise MissingRankError("The ranks have lost their process group.")
         return self._groups[purpose]
+
+
+def _in_thread(work: Callable[[], None], name: str) -> Future[None]:
+    """Start work that may never end, on a thread that does not keep the process alive."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

@@ -95,7 +95,9 @@ class Session(ControlledGroup):
             self.channel.wait(sent)
             if self._pool.rendezvous.controller_computes and self.channel.groups:
                 own = compile_part(planned, self.channel.groups.computing, inputs)
-            self._do(partial(remote.confirm, planned, own))
+            # This launches nothing, so other controllers may go on while the workers compile.
+            confirm = partial(remote.confirm, planned, own)
+            self.channel.wait(self.channel.submit(self._call, confirm))
         return Loaded(remote, program.device, {}, (), None, planned, nodes=len(program.graph.nodes))
 
     def _is_for_workers(self, program: Program) -> bool:
@@ -122,7 +124,10 @@ class Session(ControlledGroup):
         return self.channel.wait(self.channel.submit(self._call, self._joined(work)))
 
     def _joined(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Wrap work for the channel's thread, to run in the groups and on this thread's stream."""
+        """Wrap work for the channel's thread, to run in the groups and on this thread's stream.
+
+        It ends once the device has done what it launched.
+        """
         device = self._device
         if device is None:
             return work
@@ -133,7 +138,8 @@ class Session(ControlledGroup):
                 self._join(device)
             if stream is None:
                 return work()
-            with self._launching(), stream:
+            assert self.channel.groups
+            with self._launching(), stream, self.channel.groups.completing():
                 return work()
 
         return run
@@ -147,12 +153,13 @@ class Session(ControlledGroup):
         replies = channel.ask("ready", {"device": device.type}, self._pool.greeting)
         theirs = {rank: reply.header["identity"] for rank, reply in replies.items()}
         refuse_shared({rendezvous.rank: identity_of(device), **theirs})
-        channel.send("join", {"name": (name := f"fxvae-{secrets.token_hex(8)}")})
-        try:
-            channel.groups = Groups(rendezvous, name, device)
-        except Exception as error:
-            channel.fail(partial(MissingRankError, f"The ranks could not connect: {error}"))
-            raise
+        with self._launching():  # Joining launches a collective, and changes the environment.
+            channel.send("join", {"name": (name := f"fxvae-{secrets.token_hex(8)}")})
+            try:
+                channel.groups = Groups(rendezvous, name, device, lambda: bool(channel.failure))
+            except Exception as error:
+                channel.fail(partial(MissingRankError, f"The ranks could not connect: {error}"))
+                raise
         channel.note_progress()
 
     @contextmanager
@@ -167,12 +174,10 @@ class Session(ControlledGroup):
     def _run(
         self, executable: Executable, inputs: Sequence[Any], is_inference: bool
     ) -> Sequence[Tensor]:
-        """Run a call, and return once it is complete on every rank and on this one's device."""
+        """Run a call, and return once every worker has answered."""
         with torch.inference_mode(is_inference), torch.no_grad():
             outputs = executable.run(*inputs)
         self.channel.settle()
-        if self.channel.groups:
-            self.channel.groups.wait_for_device()
         return outputs
 
     def _provide(self, op: OpOverload) -> None:

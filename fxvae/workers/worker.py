@@ -164,7 +164,10 @@ class Worker:
         return {"identity": identity_of(self._device)}
 
     def _on_join(self, header: Any, *_: Any) -> None:
-        self._groups = Groups(self._rendezvous, header["name"], self._device)
+        def is_given_up() -> bool:  # Before any op, the only answer is an abort or the link's end.
+            return not self._answers.empty()
+
+        self._groups = Groups(self._rendezvous, header["name"], self._device, is_given_up)
 
     def _on_define(self, header: Any, tensors: Sequence[Tensor], _: Any) -> None:
         own, _ = custom_ops.describe(decode(["op", header["op"]], self._device), self._device.type)

@@ -34,6 +34,11 @@ def collectives_started(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
+def open_communicator(backend: Any, device: torch.device) -> None:
+    """Open NCCL's communicator without launching a kernel. It returns once all ranks have come."""
+    backend.eager_connect_single_device(device)
+
+
 def timeout_of(backend: Any) -> Any:
     return backend.options._timeout
 
