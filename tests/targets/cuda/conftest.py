@@ -1,21 +1,16 @@
 import os
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
+
+from tests.targets.cuda.device import Log
 
 if "libcuda.so.1" not in os.environ.get("LD_PRELOAD", ""):
     collect_ignore_glob = ["test_*.py"]  # Only `make test-cuda` has the stand-in.
 
 
 @pytest.fixture(autouse=True)
-def _inductor_for_an_h100():
-    import triton
-    from torch._inductor.runtime import triton_helpers
-
-    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
+def _inductor_settings():
     settings = {
         # A graph that is found on disk would not be generated.
         "fx_graph_cache": False,
@@ -24,8 +19,20 @@ def _inductor_for_an_h100():
         "joint_graph_constant_folding": False,
     }
     with (
-        mock.patch.object(triton_helpers, "set_driver_to_gpu"),
         torch._inductor.config.patch(settings),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _log_file(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("nccl") / "calls").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANDIN_LOG", str(path))
+        yield
+
+
+@pytest.fixture
+def log():
+    return Log()

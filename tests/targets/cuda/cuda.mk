@@ -3,18 +3,18 @@ CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 CUDA_STANDIN := $(abspath $(CUDA_VENV))/libcuda.so.1
 # Inductor gets a cache of its own, so that nothing made for the stand-in reaches a real GPU.
-CUDA_PYTEST = LD_PRELOAD=$(CUDA_STANDIN) TORCHINDUCTOR_CACHE_DIR=$(abspath $(CUDA_VENV))/inductor \
+CUDA_PYTEST = LD_PRELOAD=$(CUDA_STANDIN) TRITON_LIBCUDA_PATH=$(abspath $(CUDA_VENV)) \
+	TORCHINDUCTOR_CACHE_DIR=$(abspath $(CUDA_VENV))/inductor \
 	TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1 \
 	$(CUDA_VENV)/bin/python -m pytest -q -n $(JOBS) --dist worksteal
+CUDA_INTERPRETED := tests/targets/cuda/test_values.py tests/targets/cuda/test_copies.py
 
 .PHONY: test-cuda
 
 # Triton either compiles or interprets, and chooses when it is imported.
 test-cuda: $(CUDA_STANDIN)
-	TRITON_INTERPRET=0 $(CUDA_PYTEST) tests/targets/cuda/test_code.py \
-		tests/targets/cuda/test_counts.py
-	TRITON_INTERPRET=1 $(CUDA_PYTEST) tests/targets/cuda/test_values.py \
-		tests/targets/cuda/test_copies.py
+	TRITON_INTERPRET=0 $(CUDA_PYTEST) tests/targets/cuda $(addprefix --ignore ,$(CUDA_INTERPRETED))
+	TRITON_INTERPRET=1 STANDIN_COPIES=1 $(CUDA_PYTEST) $(CUDA_INTERPRETED)
 
 $(CUDA_VENV)/.cuda: pyproject.toml tests/targets/cuda/cuda.mk
 	$(PYTHON) -m venv $(CUDA_VENV)
