@@ -7,9 +7,9 @@ import torch
 
 from fxvae.cli.models.presets import PRESETS
 from fxvae.driver.plan import partition
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
+from tests.splitting import skip, visit_graphs
 
 #: Later frames repeat the third, so a short clip scales as a long one does.
 JOBS = {

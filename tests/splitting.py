@@ -6,12 +6,11 @@ from functools import cached_property
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fxvae.api.inspection import finish_simulated, run_simulated
 from fxvae.capture.direct import record
-from fxvae.capture.sharded import plain_tensor
 from fxvae.driver.partitioned import CapturedGraph
-from fxvae.driver.plan import partition, plan_graph
-from fxvae.frontend.offline import visit_graphs, with_state
+from fxvae.driver.plan import plan_graph
+from fxvae.frontend.offline import OfflineRanks, blank_results
+from fxvae.frontend.simulation import SimulatedRanks
 from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
@@ -66,24 +65,53 @@ def _parsed(grid, options):
     return ranks, Options.for_ranks(options | ({} if ranks is grid else {"grid": grid}), ranks)
 
 
-def run_split(fn, *args, grid, **options):
-    """Simulate and explain in one trace of Dynamo's, by default with the eager compiler."""
-    ranks, parsed = _parsed(grid, {"compiler": "eager", **options})
-    plans, returned = [], []
+class KeepingOutputs(SimulatedRanks):
+    """Simulated ranks that keep what each of them returns, and give no warnings."""
 
-    def step(dynamo_graph, values, options, state):
-        planned = partition(dynamo_graph, values, ranks, options)
-        inputs, plan = dynamo_graph.tensors(values), planned.plan
-        plans.append(planned)
-        outputs = run_simulated(planned, inputs)
+    def __init__(self, size, options):
+        super().__init__(size, options)
+        self.returned, self.warned = [], None
+
+    def run_all(self, planned, inputs):
+        outputs, plan = super().run_all(planned, inputs), planned.plan
         whole = [i for i in range(len(plan.outputs)) if i not in plan.shard_specs]
         # Later code may write to them.
-        returned.append([[own[i].clone() for i in whole] for own in outputs])
-        return finish_simulated(planned, inputs, outputs, state)
+        self.returned.append([[own[i].clone() for i in whole] for own in outputs])
+        return outputs
 
-    visit = with_state(("simulated", ranks), parsed, step)
-    result = map_tensors(plain_tensor, visit_graphs(fn, args, visit, options=parsed))
-    return Outcome(result, Explanation(plans), returned, plans)
+
+class _Visiting(OfflineRanks):
+    def __init__(self, visit, options, fullgraph):
+        super().__init__(1, options or Options())
+        self._visit, self._fullgraph = visit, fullgraph
+
+    def traced(self, function, backend):
+        return torch.compile(function, backend=backend, dynamic=False, fullgraph=self._fullgraph)
+
+    def run(self, graph, values, options):
+        self.plans.append(None)
+        return self._visit(graph, values)
+
+
+@torch.no_grad()
+def visit_graphs(fn, args, visit, options=None, fullgraph=False):
+    """Call ``fn`` as the backend traces it, with ``visit(graph, values)`` for each graph."""
+    return _Visiting(visit, options, fullgraph).call_function(fn, args, {})
+
+
+def skip(planned, graph, values):
+    """Results for a graph that is only planned: zeros, or real ones before a graph break."""
+    if graph.graph_break and planned.captured.device.type != "meta":
+        return list(torch.fx.Interpreter(graph.module).run(*values))
+    return blank_results(planned, graph.tensors(values))
+
+
+@torch.no_grad()
+def run_split(fn, *args, grid, **options):
+    """Simulate and explain in one trace of Dynamo's, by default with the eager compiler."""
+    ranks = KeepingOutputs(*_parsed(grid, {"compiler": "eager", **options}))
+    result = ranks.call_function(fn, args, {})
+    return Outcome(result, Explanation(ranks.plans), ranks.returned, ranks.plans)
 
 
 @torch.no_grad()
@@ -100,7 +128,8 @@ def run_scheduled(fn, *args, grid, **options):
     program = replace(recording.program, activations=activations)
     planned = plan_graph(CapturedGraph(program, parsed, recording.results), ranks)
     with interpreted():
-        outputs = [own[: len(planned.plan.outputs)] for own in run_simulated(planned, inputs)]
+        returned = SimulatedRanks(ranks, parsed).run_all(planned, inputs)
+    outputs = [own[: len(planned.plan.outputs)] for own in returned]
     real = dict(
         zip(map(id, recording.outputs), planned.results.finish(inputs, outputs[0]), strict=True)
     )

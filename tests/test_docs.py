@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from fxvae.driver.plan import lower_rank, partition
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import OPTIONS, Options
 from tests.listing import graph_text, module_text, plan_text
+from tests.splitting import skip, visit_graphs
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from fxvae.driver import passes
 from fxvae.driver.plan import partition
 from fxvae.errors import PlanError
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.plan import Plan
 from fxvae.ir.program import Program
 from fxvae.lower.emit import emit
@@ -24,7 +23,7 @@ from fxvae.lower.outline import outline
 from fxvae.options import Options
 from fxvae.partition.search import choose_plan
 from tests.listing import graph_text, module_text, plan_text
-from tests.splitting import run_split
+from tests.splitting import run_split, skip, visit_graphs
 
 GOLDEN = Path(__file__).with_name("golden")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from fxvae.aot import folder, owners, packages
@@ -21,6 +22,7 @@ from fxvae.aot.store import GraphStore
 from fxvae.aot.tracing import Example, TracedExample, trace
 from fxvae.aot.weights import Weights
 from fxvae.errors import InputError, OptionError
+from fxvae.frontend.offline import as_parallelized, owner_of
 from fxvae.options import Options
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support.progress import announce
@@ -42,6 +44,7 @@ def export(
 
     Args:
         fn: The function or module to export, such as ``vae.decode``. It must trace to one graph.
+            A long clip is replayed from a short one, as under ``parallelize``.
         examples: The calls that the artifact will serve. Each is a tensor, a tuple of arguments, or
             a pair ``(args, kwargs)``. Of a tensor, only the shape, dtype and type of device count.
         path: The folder to write. It may replace an empty folder or an earlier artifact.
@@ -75,7 +78,10 @@ def write_artifact(
     stored = _stored_options(options)
     signature = Signature.of(fn)
     calls, modules = _distinct(examples, signature), owners.find_modules(fn)
-    with folder.staged(path) as root:
+    # Offloaded weights must stay in place until they are written.
+    with as_parallelized(owner_of(fn)) as home, folder.staged(path) as root:
+        if home is not None:
+            calls = [Example.of(send_to_device((c.args, c.kwargs), home), signature) for c in calls]
         warned: set[str] = set()
         traces = [trace(fn, call, world_size, options, warned) for call in calls]
         device = _device_of(traces)
@@ -135,7 +141,7 @@ def _distinct(examples: Sequence[Any], signature: Signature) -> list[Example]:
 
 
 def _device_of(traces: Sequence[TracedExample]) -> torch.device:
-    first, *others = (traced.planned.plan.program.device for traced in traces)
+    first, *others = (traced.plans[0].plan.program.device for traced in traces)
     if other := next((device for device in others if device != first), None):
         raise InputError(f"The examples run on {first} and on {other}. Put all on one device.")
     return first

@@ -1,7 +1,7 @@
 """Refuses a function that keeps state for a later call, which an artifact would drop.
 
 Where Dynamo traces the function whole, ``support/_torch/assignments.py`` finds that state. Any
-other function runs in a sandbox.
+other function, and a long clip, runs in a sandbox.
 """
 
 from __future__ import annotations
@@ -14,12 +14,16 @@ from torch import nn
 
 from fxvae.aot.owners import function_name
 from fxvae.capture.direct import Recording, record
+from fxvae.capture.dry_run import dry_run
 from fxvae.chunking.chunks import NotCausal
 from fxvae.errors import CaptureError
+from fxvae.frontend.replay import Replay
 from fxvae.frontend.sandbox import Sandbox, Stateful
 from fxvae.ir.digest import program_digest
 from fxvae.partition.registry import has_rule
 from fxvae.support._torch.dispatch import tree_flatten
+
+_UNNAMED = "whatever makes its second call differ"
 
 
 def check_stateless(fn: Callable[..., Any], state: Sequence[object]) -> None:
@@ -31,6 +35,16 @@ def check_stateless(fn: Callable[..., Any], state: Sequence[object]) -> None:
             "returning, or update a buffer in place. If only a first call assigns it, as to fill a "
             "cache, make that call before the export."
         )
+
+
+def state_of_replay(replay: Replay) -> list[str]:
+    """Name the state of a replayed call. That can only be a new attribute that the next reads."""
+    args, kwargs = replay.call.with_frames(replay.call.frames)
+
+    def repeats(copy: Callable[..., Any]) -> bool:
+        return dry_run(copy, args, kwargs).key == dry_run(copy, args, kwargs).key
+
+    return [] if replay.sandbox.run(repeats)[0] else [_UNNAMED]
 
 
 def record_with_state(
@@ -65,5 +79,5 @@ def record_with_state(
     state += kept
     # A new attribute is harmless, unless the next call asks for it.
     if may_differ and not state and not sandbox.run(repeats)[0]:
-        state.append("whatever makes its second call differ")
+        state.append(_UNNAMED)
     return recording, state

@@ -13,11 +13,8 @@ from fxvae.aot.packages import write_package
 from fxvae.aot.portable import write_portable
 from fxvae.aot.reader import Portable
 from fxvae.aot.tracing import TracedExample
-from fxvae.driver.plan import lower_rank
 from fxvae.ir.digest import graph_key
-from fxvae.lower.outline import outline
 from fxvae.options import Options
-from fxvae.runtime.sync.recovery import schedule_of
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets import choose_target
 from fxvae.targets.whole_graph.bodies import bodies_of
@@ -34,16 +31,15 @@ class GraphStore:
 
     def write(self, stem: str, traced: TracedExample, rank: int) -> tuple[Files, list[Files]]:
         """Save one rank's graph. Return its files, and those of each body that it calls."""
-        plan, bodies = traced.planned.plan, []
-        group = GroupInfo(rank=rank, size=plan.grid.size)
-        module = outline(lower_rank(traced.planned, rank, GROUP_ALIAS), channels_last=False)
+        group, bodies = GroupInfo(rank=rank, size=traced.plans[0].plan.grid.size), []
+        module, schedule = traced.graph(rank)
         for _, body, inputs in bodies_of(module, traced.inputs, channels_last=False):
             if (key := (rank, graph_key(body, inputs))) not in self._bodies:
                 name = f"bodies/{len(self._bodies)}"
                 write_portable(self._root / f"{name}.pt2", body, ())
                 self._bodies[key] = self._compile(name, inputs, group)
             bodies.append(self._bodies[key])
-        write_portable(self._root / f"{stem}.pt2", module, schedule_of(plan, rank))
+        write_portable(self._root / f"{stem}.pt2", module, schedule)
         if bodies:  # An entry graph runs op by op.
             return {"portable": f"{stem}.pt2"}, bodies
         return self._compile(stem, traced.inputs, group), bodies

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,22 +12,28 @@ from torch import Tensor, fx, nn
 
 from fxvae.aot import owners, results
 from fxvae.aot.arguments import Signature, flatten, stored_type
-from fxvae.aot.manifest import Files, ProgramEntry, Tree
-from fxvae.aot.state import check_stateless, record_with_state
+from fxvae.aot.manifest import GROUP_ALIAS, Files, ProgramEntry, Tree
+from fxvae.aot.state import check_stateless, record_with_state, state_of_replay
+from fxvae.aot.unrolling import unroll
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.driver.partitioned import CapturedGraph, PartitionedProgram
-from fxvae.driver.plan import partition, plan_graph
+from fxvae.driver.plan import lower_rank, partition, plan_graph
 from fxvae.errors import CaptureError, InputError
-from fxvae.frontend.offline import skip, visit_graphs
+from fxvae.frontend.offline import OfflineRanks, blank_results
+from fxvae.frontend.replay import Replay
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.ir.metadata import type_of
+from fxvae.ir.types import TensorType
+from fxvae.lower.outline import outline
 from fxvae.options import Options
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.report.summary import warn_of_plan
+from fxvae.runtime.sync.recovery import Exchange, schedule_of
 from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
+from fxvae.support.trees import tensors_in
 
 
 @dataclass(frozen=True)
@@ -60,17 +67,27 @@ class TracedExample:
     """An example call and its plan, with the tensors that its graph took and returned."""
 
     example: Example
-    planned: PartitionedProgram
+    #: That of its one graph, or those of a replay's chunks and deliveries.
+    plans: Sequence[PartitionedProgram]
     inputs: list[Tensor]
     #: Placeholders for the graph's outputs. ``result`` is what the function built from them.
     outputs: list[Tensor]
     result: Any
+    replay: Replay | None = None
 
     @property
     def weights(self) -> list[Tensor]:
         """The tensors that are read or returned, but are neither arguments nor graph outputs."""
         others = set(map(id, (*self.example.tensors, *self.outputs)))
         return [x for x in (*self.inputs, *_tensors_in(self.result)) if id(x) not in others]
+
+    def graph(self, rank: int) -> tuple[fx.GraphModule, Sequence[Exchange]]:
+        """Return a rank's graph with its bodies outlined, and its collectives in order."""
+        if self.replay:
+            return unroll(self.replay, self.plans, rank)
+        (planned,) = self.plans
+        module = outline(lower_rank(planned, rank, GROUP_ALIAS), channels_last=False)
+        return module, schedule_of(planned.plan, rank)
 
     def entry(
         self, name_of: Callable[[Tensor], str], written: Sequence[tuple[Files, list[Files]]]
@@ -82,13 +99,16 @@ class TracedExample:
         def refer(x: Tensor) -> Tree:
             return known.get(id(x)) or {"weight": name_of(x)}
 
-        plan, captured = self.planned.plan, self.planned.captured
+        plan, captured = self.plans[0].plan, self.plans[0].captured
         types = map(type_of, captured.outputs[len(captured.mutated) :])
+        if self.replay:
+            types = map(TensorType.of, self.outputs)
+        digests = ((program_digest(p.captured), plan_digest(p.plan)) for p in self.plans)
         return ProgramEntry(
             arguments=self.example.arguments,
             devices=[x.device.type for x in self.example.tensors],
             grid=list(plan.grid),
-            plan_hash=digest([program_digest(captured), plan_digest(plan)]),
+            plan_hash=digest(chain.from_iterable(digests)),
             inputs=list(map(refer, self.inputs)),
             mutated=list(captured.mutated),
             outputs=[stored_type(type_.dtype, type_.shape) for type_ in types],
@@ -111,7 +131,7 @@ def trace(
     uncached = replace(options, weight_cache="off", state="whole")
     graph_break, failure = dynamo_errors()
     try:
-        traced = _by_dynamo(fn, example, world_size, uncached)
+        traced = _ExportedRanks(fn, example, world_size, uncached).trace()
     except graph_break as error:
         if options.strategy == "overlap":
             raise CaptureError(
@@ -121,35 +141,57 @@ def trace(
     except failure as error:
         raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
 
-    warn_of_plan(traced.planned, warned)
-    _check_constants(traced.planned.plan.program.constants.values())
+    for planned in traced.plans:
+        warn_of_plan(planned, warned)
+        _check_constants(planned.plan.program.constants.values())
     return traced
 
 
-def _by_dynamo(
-    fn: Callable[..., Any], example: Example, world_size: int, options: Options
-) -> TracedExample:
-    """Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes."""
-    visits = []
-    state: list[str] = []
+class _ExportedRanks(OfflineRanks):
+    """Plans an example on the route of a real call: as a replay, or else as one graph of Dynamo's.
 
-    def visit(dynamo_graph: DynamoGraph, values: Sequence[Any]) -> list[Any]:
-        check_stateless(fn, state)
-        inputs = _with_values(dynamo_graph.tensors(values))
-        planned = partition(dynamo_graph, values, world_size, options, Sharing.NONE)
-        if set(map(id, dynamo_graph.read_as_numbers(values))) & set(map(id, example.tensors)):
+    Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], example: Example, size: int, options: Options
+    ) -> None:
+        super().__init__(size, options)
+        self._fn, self._example = fn, example
+        self._assigned: list[str] = []
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        self._replay: Replay | None = None
+
+    def trace(self) -> TracedExample:
+        example = self._example
+        with torch.no_grad():
+            result = self.call(self._fn, example.args, example.kwargs)
+        return TracedExample(example, self.plans, self._inputs, self._outputs, result, self._replay)
+
+    def traced(self, function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+        function = without_assignments(function, self._assigned)
+        return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+
+    def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
+        check_stateless(self._fn, self._assigned)
+        self._inputs = _with_values(graph.tensors(values))
+        self.plans.append(planned := partition(graph, values, self.size, options, Sharing.NONE))
+        if set(map(id, graph.read_as_numbers(values))) & set(map(id, self._example.tensors)):
             raise CaptureError(
                 "Cannot export a function that reads a tensor argument as a Python number or a "
                 "size, as the artifact would keep the example's value. Pass a Python number."
             )
-        outputs = skip(planned, dynamo_graph, values)
-        visits.append((planned, inputs, [x for x in outputs if isinstance(x, Tensor)]))
+        outputs = blank_results(planned, self._inputs)
+        self._outputs = [x for x in outputs if isinstance(x, Tensor)]
         return outputs
 
-    traced = without_assignments(getattr(fn, "unsplit", fn), state) if callable(fn) else fn
-    result = visit_graphs(traced, example.args, visit, example.kwargs, options, fullgraph=True)
-    ((planned, inputs, outputs),) = visits
-    return TracedExample(example, planned, inputs, outputs, result)
+    def replay(self, replay: Replay, options: Options) -> Any:
+        check_stateless(self._fn, state_of_replay(replay))
+        self._inputs, self._replay = _with_values(list(replay.inputs)), replay
+        result = super().replay(replay, options)
+        self._outputs = tensors_in(result)
+        return result
 
 
 def _directly(
@@ -177,7 +219,7 @@ def _directly(
     inputs, program = _with_values(recording.inputs), recording.program
     graph = CapturedGraph(program, with_dims_for(program, options), recording.results)
     return TracedExample(
-        example, plan_graph(graph, world_size), inputs, recording.outputs, recording.result
+        example, [plan_graph(graph, world_size)], inputs, recording.outputs, recording.result
     )
 
 

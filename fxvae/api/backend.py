@@ -9,7 +9,8 @@ from torch import fx
 
 from fxvae.api.debugging import report_plans_on_request
 from fxvae.errors import FxvaeError
-from fxvae.frontend.backend import compile_graph
+from fxvae.frontend.backend import Backend
+from fxvae.frontend.ranks import RealRanks
 from fxvae.options import Options
 from fxvae.runtime.dispatch import device_of
 from fxvae.runtime.sync import heartbeat
@@ -55,7 +56,7 @@ def vae_pp(
 
         spare_a_recompile()
         return refuse
-    return compile_graph(module, example_inputs, parsed)
+    return Backend(parsed, RealRanks())(module, example_inputs)
 
 
 vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().

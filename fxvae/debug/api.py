@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from itertools import zip_longest
 from typing import Any
 
-from fxvae.capture.trace import DynamoGraph
-from fxvae.debug.definitions import check_definitions
+import torch
+
 from fxvae.debug.findings import Findings, Variant
-from fxvae.debug.numeric import compare
-from fxvae.debug.origins import Origins
+from fxvae.debug.ranks import ComparedRanks
 from fxvae.debug.report import Diff
-from fxvae.driver.plan import partition
-from fxvae.errors import InputError, OptionError
-from fxvae.frontend.offline import skip_with_state, visit_graphs, with_state
+from fxvae.errors import OptionError
 from fxvae.options import Options
-from fxvae.runtime.state import State, shards_of
 from fxvae.support.progress import announce
 
 
@@ -33,6 +29,7 @@ def diff(
     """Show what sharding ``fn(*args)`` over ``world_size`` ranks does to each node of its graph.
 
     Like :func:`fxvae.explain` it needs no process group, and the tensors may be on the meta device.
+    Of a long clip it shows each distinct chunk once.
 
     Args:
         fn: The function or module to inspect, such as ``vae.decode``.
@@ -92,10 +89,9 @@ def investigate(
     # Each variant leaves its own shards between two graphs, so then each needs a call of its own.
     is_sharded = any(variant.options.state == "sharded" for variant in variants)
     for together in [[each] for each in variants] if is_sharded else [variants]:
-        options = together[0].options
-        step = partial(_visit, together, numeric, tolerance)
-        visit_graphs(fn, args, with_state(object(), options, step), options=options)
-    if len({tuple(len(origins.captured) for origins in each.graphs) for each in variants}) > 1:
+        with torch.no_grad():
+            ComparedRanks(together, variants, numeric, tolerance).call(fn, args, {})
+    if not _are_comparable(variants):
         raise OptionError(
             "These options divide the call into different graphs, so its nodes cannot be compared. "
             "Make a diff of each."
@@ -104,35 +100,16 @@ def investigate(
     return Findings(title, variants)
 
 
-def _visit(
-    variants: Sequence[Variant],
-    numeric: bool,
-    tolerance: float | None,
-    source: DynamoGraph,
-    values: Sequence[Any],
-    options: Options,
-    state: State,
-) -> list[Any]:
-    """Stand in for one graph. ``options`` are the first variant's, as they apply to that graph."""
-    inputs = source.tensors(values)
-    if numeric and any(x.is_meta for x in inputs):
-        raise InputError(
-            "numeric=True compares values, and tensors on the meta device have none. Pass a "
-            "real model and input; a small size will do."
-        )
-    for variant in variants:
-        own = options if variant is variants[0] else variant.options
-        planned = partition(source, values, variant.world_size, own, is_report=True)
-        variant.graphs.append(Origins(planned))
-    if not numeric:
-        return skip_with_state(planned, source, values, state)
-    announce("comparing")
-    wholes = shards_of(inputs)
-    definitions = check_definitions(source, values, variants[0].graphs[-1], tolerance)
-    for variant in variants:
-        verdict, outputs = compare(variant.graphs[-1], wholes, tolerance)
-        variant.verdicts.append(definitions.merged(verdict))
-    return state.finish(planned, inputs, outputs, "")
+def _are_comparable(variants: Sequence[Variant]) -> bool:
+    """Whether all have the same graphs, but for the ops that gather sharded results at the end."""
+    for runs in zip_longest(*(variant.runs for variant in variants)):
+        graphs = [run.origins for run in runs if run]
+        is_gather = len(graphs) < len(runs) and graphs[0].planned.role == "op"
+        if not is_gather and [len(x.captured) for x in graphs] != [len(graphs[0].captured)] * len(
+            runs
+        ):
+            return False
+    return True
 
 
 def _title(fn: Any) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
-from fxvae.cost.memory import memory_at_nodes
 from fxvae.debug import notation
 from fxvae.debug.divergence import Divergence, finite_or_none
 from fxvae.debug.listings import PER_RANK, STAGES, Lines, listing
@@ -18,6 +18,7 @@ from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.debug.view import Selection, Side
 from fxvae.ir.metadata import info_of
+from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
 from fxvae.support.messages import counted
@@ -29,19 +30,39 @@ FORMAT = 1
 _JSON_KEYS = {"reports": "fates", "shard_map": "picture"}
 
 
+class Run(NamedTuple):
+    """One run of a graph, or of a chunk of a clip, with the numeric check's verdict on it."""
+
+    origins: Origins
+    verdict: Verdict | None = None
+
+
 @dataclass
 class Variant:
     """One set of options, with its plan for each graph of the call."""
 
     world_size: int
     options: Options
+    #: In the order of the call.
+    runs: list[Run] = field(default_factory=list)
+    remarks: Sequence[str] = ()
+    #: The types of the call's tensors, if it is a replay, whose chunks take only some frames.
+    clip: Sequence[TensorType] = ()
+    #: Each distinct graph, once :meth:`fold` has found them.
     graphs: list[Origins] = field(default_factory=list)
-    #: One for each graph, if the ranks were run.
+    #: One for each of those, on all its runs, if the ranks were run.
     verdicts: list[Verdict] = field(default_factory=list)
+
+    def fold(self, groups: Iterable[Sequence[int]]) -> None:
+        """Make one graph of each group of runs, which are given by their places."""
+        for places in groups:
+            self.graphs.append(self.runs[places[0]].origins)
+            if verdicts := [found for place in places if (found := self.runs[place].verdict)]:
+                self.verdicts.append(reduce(Verdict.merged, verdicts))
 
     @cached_property
     def explanation(self) -> Explanation:
-        return Explanation([origins.planned for origins in self.graphs])
+        return Explanation([run.origins.planned for run in self.runs], self.remarks)
 
     @property
     def label(self) -> str:
@@ -55,7 +76,7 @@ class Variant:
 
     @property
     def divergence(self) -> Divergence | None:
-        return next((verdict.first for verdict in self.verdicts if verdict.first), None)
+        return next((found.first for _, found in self.runs if found and found.first), None)
 
     def error(self, node: Node) -> float | None:
         return self.verdicts[node.graph].errors.get(node.name) if self.verdicts else None
@@ -110,15 +131,42 @@ class Findings:
     def __init__(self, title: str, variants: Sequence[Variant]) -> None:
         self.title = title
         self.variants = variants
-        self.nodes = report_nodes([variant.graphs for variant in variants])
+        # Gathers that end the call under only one variant count in its totals, and have no nodes.
+        groups: dict[tuple[Origins, ...], list[int]] = defaultdict(list)
+        for place, runs in enumerate(zip(*(variant.runs for variant in variants), strict=False)):
+            groups[tuple(run.origins for run in runs)].append(place)
+        for variant in variants:
+            variant.fold(groups.values())
+        #: How often the call runs each distinct graph.
+        self.runs = list(map(len, groups.values()))
+        self.nodes = report_nodes([variant.graphs for variant in variants], self.runs)
         self._listings: dict[Side, list[Lines]] = {}
 
     @property
     def inputs(self) -> str:
         """The types of the call's inputs, without the weights."""
+        if clip := self.variants[0].clip:
+            return ", ".join(map(notation.type_text, clip))
         program = self.variants[0].graphs[0].planned.captured
         data = compress(program.inputs, program.activations)
         return ", ".join(notation.type_text(info_of(node).type) for node in data)
+
+    @property
+    def graphs(self) -> list[dict[str, Any]]:
+        """The role of each distinct graph, and how often it runs, as JSON data."""
+        pairs = zip(self.variants[0].graphs, self.runs, strict=True)
+        return [{"role": origins.planned.role, "runs": runs} for origins, runs in pairs]
+
+    @property
+    def replay(self) -> str | None:
+        """A sentence on how often each chunk runs, if the call is a replay."""
+        runs = [each["runs"] for each in self.graphs if each["role"] == "chunk"]
+        if not runs:
+            return None
+        return (
+            f"The clip is replayed in {sum(runs)} chunks. The {len(runs)} distinct ones are shown, "
+            f"and run {', '.join(f'{n}×' for n in runs)}. Totals count every run."
+        )
 
     def code(self, side: Side) -> list[Lines]:
         """Return the listing of each node on one side of the diff."""
@@ -130,36 +178,36 @@ class Findings:
 
     def totals(self, number: int) -> dict[str, Any]:
         """Return the summary of one variant, as JSON data."""
-        variant = self.variants[number]
-        reports = [node.reports[number] for node in self.nodes]
+        variant, plan = self.variants[number], self.variants[number].explanation
+        reports = [node.reports[number] for node in self.nodes for _ in range(node.runs)]
         rewrites = {}
         for name in REWRITES:
             if some := [report for report in reports if name in report.rewrites]:
                 # A node's traffic counts once, for the last of its rewrites.
                 own = [report for report in some if report.rewrites[-1] == name]
+                received = [0] * variant.world_size, *(report.bytes_received for report in own)
                 rewrites[name] = {
                     "nodes": len(some),
                     "collectives": sum(len(report.collectives) for report in own),
-                    "bytes_received": _per_rank(sum, (r.bytes_received for r in own), variant),
+                    "bytes_received": list(map(sum, zip(*received, strict=True))),
                 }
-        programs = (origins.planned.plan.program for origins in variant.graphs)
         return {
             "label": variant.label,
             "world_size": variant.world_size,
-            "grid": variant.explanation.grid,
-            "work": _per_rank(sum, (r.work for r in reports), variant),
-            "work_share": variant.explanation.work_share,
-            "collectives": variant.explanation.collectives,
-            "bytes_received": _per_rank(sum, (r.bytes_received for r in reports), variant),
-            "peak_memory": _per_rank(max, (r.memory for r in reports), variant),
-            "unsplit_peak_memory": max(max(memory_at_nodes(each.graph)) for each in programs),
+            "grid": plan.grid,
+            "work": plan.work,
+            "work_share": plan.work_share,
+            "collectives": plan.collectives,
+            "bytes_received": plan.bytes_received,
+            "peak_memory": plan.peak_memory,
+            "unsplit_peak_memory": plan.unsplit_peak_memory,
             "rewrites": rewrites,
-            "prepared_weights": variant.explanation.prepared_weights,
-            "sharded_state": variant.explanation.sharded_state,
-            "kernels": variant.explanation.kernels,
-            "graph_breaks": variant.explanation.graph_breaks,
-            "notes": variant.explanation.notes,
-            "warnings": variant.explanation.warnings,
+            "prepared_weights": plan.prepared_weights,
+            "sharded_state": plan.sharded_state,
+            "kernels": plan.kernels,
+            "graph_breaks": plan.graph_breaks,
+            "notes": [*filter(None, [self.replay]), *plan.notes],
+            "warnings": plan.warnings,
             "verdict": variant.verdict,
             "divergence": variant.divergence and variant.divergence.to_dict(),
         }
@@ -174,6 +222,7 @@ class Findings:
             "inputs": self.inputs,
             "view": view.to_dict(),
             "variants": [self.totals(number) for number in range(len(self.variants))],
+            "graphs": self.graphs,
             "legend": MEANINGS,
             "nodes": nodes,
             "pictures": [shard_map.to_dict() for shard_map in maps],
@@ -201,8 +250,3 @@ class Findings:
 
 def _json_fields(record: Node | NodeReport) -> dict[str, Any]:
     return {_JSON_KEYS.get(name, name): value for name, value in vars(record).items()}
-
-
-def _per_rank(merge: Callable[..., int], rows: Iterable[Sequence[int]], of: Variant) -> list[int]:
-    """Reduce rows that have one number for each rank. With no rows, each rank gets 0."""
-    return list(map(merge, zip([0] * of.world_size, *rows, strict=True)))

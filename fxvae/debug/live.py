@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 
-from fxvae.debug.findings import Findings, Variant
+from fxvae.debug.findings import Findings, Run, Variant
 from fxvae.debug.origins import Origins
 from fxvae.debug.report import Diff
 from fxvae.driver.partitioned import PartitionedProgram
@@ -17,7 +17,7 @@ def write_report(folder: str, planned: PartitionedProgram) -> None:
 
     A folder that cannot be written only warns: an error on one rank would leave the others waiting.
     """
-    variant = Variant(planned.plan.grid.size, planned.options, [Origins(planned)])
+    variant = Variant(planned.plan.grid.size, planned.options, [Run(Origins(planned))])
     try:
         path = _claim(Path(folder).expanduser())
         report = Diff(Findings(f"Graph {path.stem}", [variant]))

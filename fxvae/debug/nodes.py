@@ -77,7 +77,7 @@ class NodeReport:
 class Node:
     """A node of the captured program, with a report for each set of options."""
 
-    #: Which of the graphs between graph breaks it is in. Names are unique within one.
+    #: Which of the graphs or chunks it is in. Names are unique within one.
     graph: int
     name: str
     op: str
@@ -88,18 +88,20 @@ class Node:
     shapes: tuple[tuple[int, ...], ...]
     type: str
     reports: tuple[NodeReport, ...]
+    #: How often the call runs its graph, as a clip does a chunk that repeats.
+    runs: int = 1
     #: The index of an earlier node that this one repeats, on other data.
     repeats: int | None = None
 
 
-def report_nodes(variants: Sequence[Sequence[Origins]]) -> list[Node]:
+def report_nodes(variants: Sequence[Sequence[Origins]], runs: Sequence[int]) -> list[Node]:
     """Report on the nodes of all graphs. ``variants[v][g]`` is graph ``g`` under options ``v``."""
     nodes: list[Node] = []
     first: dict[Hashable, int] = {}
     for graph, plans in enumerate(zip(*variants, strict=True)):
         code, reports = listing(plans[0], "captured", 0), zip(*map(_reports, plans), strict=True)
         for captured, lines, own in zip(plans[0].captured, code, reports, strict=True):
-            node = _node(graph, captured, own)
+            node = replace(_node(graph, captured, own), runs=runs[graph])
             earlier = first.setdefault(_repeat_key(node, lines[0]), len(nodes))
             nodes.append(node if earlier == len(nodes) else replace(node, repeats=earlier))
     return nodes

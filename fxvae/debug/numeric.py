@@ -49,9 +49,13 @@ class Verdict:
     winograd: dict[str, float] = field(default_factory=dict)
 
     def merged(self, later: Verdict) -> Verdict:
-        """Combine this with the verdict on a later stage of the pipeline."""
-        errors = later.errors | {n: max(e, later.errors.get(n, 0)) for n, e in self.errors.items()}
-        return Verdict(errors, self.wrong | later.wrong, self.first or later.first, later.winograd)
+        """Combine this with the verdict on a later stage of the pipeline, or on a later run."""
+        errors, forms = _worst(self.errors, later.errors), _worst(self.winograd, later.winograd)
+        return Verdict(errors, self.wrong | later.wrong, self.first or later.first, forms)
+
+
+def _worst(earlier: dict[str, float], later: dict[str, float]) -> dict[str, float]:
+    return later | {name: max(error, later.get(name, 0)) for name, error in earlier.items()}
 
 
 @dataclass(eq=False)

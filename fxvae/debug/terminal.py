@@ -48,7 +48,9 @@ def _heading(findings: Findings, view: Selection) -> list[str]:
 def _nodes(findings: Findings, view: Selection) -> Iterator[list[str]]:
     """Yield one block of lines for each node shown, or for each run of folded nodes."""
     nodes, before, after = findings.nodes, findings.code(view.before), findings.code(view.after)
-    repeats = Counter(node.repeats for node in nodes)
+    runs: Counter[int | None] = Counter()
+    for node in nodes:
+        runs[node.repeats] += node.runs
 
     def folded_as(index: int) -> str | None:
         node = nodes[index]
@@ -67,7 +69,8 @@ def _nodes(findings: Findings, view: Selection) -> Iterator[list[str]]:
             yield [_fold([(nodes[index], folded_as(index)) for index in run])]
             continue
         for index in run:
-            title = _title(findings, view, nodes[index], repeats[index] if view.fold else 0)
+            count = nodes[index].runs + (runs[index] if view.fold else 0)
+            title = _title(findings, view, nodes[index], count)
             yield [*title, *_changes(before[index], after[index])]
 
 
@@ -79,10 +82,10 @@ def _fold(run: Sequence[tuple[Node, str | None]]) -> str:
     return _styled(f"  ⋯ {what} {plural('node', len(run))}: {names}", dim=True)
 
 
-def _title(findings: Findings, view: Selection, node: Node, repeats: int) -> Iterator[str]:
+def _title(findings: Findings, view: Selection, node: Node, runs: int) -> Iterator[str]:
     """Yield the lines above a node's code: where it is, its rewrites, and its layouts."""
-    call, times = f"call {node.call}", f"×{repeats + 1}"
-    notes = node.source, call if node.call > 1 else "", times if repeats else ""
+    call, times = f"call {node.call}", f"×{runs}"
+    notes = node.source, call if node.call > 1 else "", times if runs > 1 else ""
     where = _styled(node.module or node.name, bold=True)
     yield where + _styled("".join(f"  {note}" for note in notes if note), dim=True)
     is_pair = view.before.variant != view.after.variant or view.before.rank != view.after.rank

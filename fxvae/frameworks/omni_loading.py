@@ -8,7 +8,7 @@ from typing import Any
 
 from fxvae.api.parallelize import parallelize
 from fxvae.errors import GroupError, InputError
-from fxvae.frontend.methods import in_split_call
+from fxvae.frontend.route import in_split_call
 
 
 @contextmanager

@@ -11,10 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
-from fxvae.driver.partitioned import PartitionedProgram
-from fxvae.report.summary import GraphFacts, is_mostly_split, warn_of_plan
+from fxvae.report.summary import GraphFacts, is_mostly_split
 from fxvae.runtime.observation import record_unsplit
 from fxvae.support._torch import frames
 from fxvae.support.messages import counted
@@ -36,7 +34,8 @@ class Audit:
     #: A generator's own lines are never in a graph, so that alone is no news.
     is_item: bool = False
     expects_graph: bool = True
-    warned: set[str] = field(default_factory=lambda: WARNED)
+    #: The subjects that need no further warning. With None, the audit gives none at all.
+    warned: set[str] | None = field(default_factory=lambda: WARNED)
     graphs: list[GraphFacts] = field(default_factory=list)
     #: Why Dynamo left code out of the graphs. It says so only as it first meets the code.
     obstacles: list[str] = field(default_factory=list)
@@ -45,6 +44,8 @@ class Audit:
 
     def close(self) -> None:
         """Give the gravest warning that applies."""
+        if self.warned is None:
+            return
         no_graph = self._no_graph()
         if no_graph or self.unsplit_layers or self.exhausted_limit:
             record_unsplit()
@@ -141,22 +142,15 @@ def auditing(audit: Audit) -> Iterator[None]:
     audit.close()
 
 
-def note_graph(graph: GraphFacts, warned: set[str] = WARNED) -> None:
+def note_graph(graph: GraphFacts) -> None:
     """Note that a graph has run."""
     audit = _current.get()
     if audit is None and graph.graph_break:
-        audit = _audit_compiled_call(warned)
+        audit = _audit_compiled_call()
     if audit is None:
-        Audit(warned=warned, graphs=[graph]).close()
+        Audit(graphs=[graph]).close()
     else:
         audit.graphs.append(graph)
-
-
-def warn_of_gathers(planned: PartitionedProgram, warned: set[str] = WARNED) -> None:
-    """Warn of a plan's gathers and graph break. For callers that keep no plans between calls."""
-    warn_of_plan(planned, warned)
-    if planned.graph_break and planned.role == "graph":
-        note_graph(GraphFacts.of(planned), warned)
 
 
 def note_unsplit_layer(name: str) -> None:
@@ -164,21 +158,17 @@ def note_unsplit_layer(name: str) -> None:
         audit.unsplit_layers.append(name)
 
 
-def _note_obstacle(backend: Any, cause: str) -> None:
-    if (
-        backend.__module__ == "fxvae.frontend.offline"
-    ):  # It plans or simulates, and has its own errors.
-        return
-    if audit := _current.get() or _audit_compiled_call(WARNED):
+def _note_obstacle(cause: str) -> None:
+    if audit := _current.get() or _audit_compiled_call():
         audit.obstacles.append(cause)
         audit.exhausted_limit = frames.exhausted_limit()
 
 
-def _audit_compiled_call(warned: set[str]) -> Audit | None:
+def _audit_compiled_call() -> Audit | None:
     """Audit the rest of the call that a bare ``torch.compile`` is making."""
     if (title := frames.compiled_function()) is None:
         return None
-    audit = Audit(title, warned=warned, exhausted_limit=frames.exhausted_limit())
+    audit = Audit(title, exhausted_limit=frames.exhausted_limit())
 
     def end(succeeded: bool) -> None:
         _current.set(None)

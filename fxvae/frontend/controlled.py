@@ -19,8 +19,9 @@ from fxvae.errors import GroupError
 from fxvae.frontend.audit import Audit
 from fxvae.frontend.derivatives import CONTROLLER_HAS_NO_BACKWARD, refusing_backward
 from fxvae.frontend.generators import resumed_by
-from fxvae.frontend.methods import MethodWrapper, SplitMethod, in_split_call
+from fxvae.frontend.methods import MethodWrapper, SplitMethod
 from fxvae.frontend.models import first_weight, models_of
+from fxvae.frontend.route import in_split_call
 from fxvae.frontend.signatures import signature_of
 from fxvae.options import Options
 from fxvae.runtime.observation import Observation

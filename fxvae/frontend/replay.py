@@ -6,7 +6,7 @@ clip only makes more passes, and a guard says for how long that holds.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -25,7 +25,9 @@ from fxvae.frontend.clip_call import ClipCall
 from fxvae.frontend.clips import SHORT, Clips, FrameLoop, Recorded, Sample
 from fxvae.frontend.derivatives import records_gradients
 from fxvae.frontend.models import models_of, modules_of
+from fxvae.frontend.sandbox import Sandbox
 from fxvae.ir.metadata import type_of
+from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.chunked import Cursor, dense
@@ -70,12 +72,42 @@ class Replay:
     #: What the call returns, with blanks for its tensors.
     result: Any
     inputs: Sequence[Tensor]
+    call: ClipCall
+    #: Runs the model's code again, for a check.
+    sandbox: Sandbox
 
     def run(self, options: Options) -> Any:
         chunks = self.plan.chunks
         allocate = self._allocate if options.output == "all" else partial(dense, chunks[0])
-        outputs = iter(self.plan.recorded.function(chunks, self.inputs, Cursor(allocate=allocate)))
-        return map_tensors(lambda _: next(outputs), self.result)
+        function = self.plan.recorded.function
+        return self.returning(function(chunks, self.inputs, Cursor(allocate=allocate)))
+
+    def returning(self, outputs: Sequence[Tensor]) -> Any:
+        """Return what the call returns, with these tensors in it."""
+        remaining = iter(outputs)
+        return map_tensors(lambda _: next(remaining), self.result)
+
+    def step_through(
+        self, run: Callable[[int, Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]
+    ) -> list[Any]:
+        """Pass each chunk to ``run``, and then each delivery. Return the outputs of the clip.
+
+        ``run`` takes the number of a step, as ``plan_chunks`` counts them, and its inputs. It alone
+        looks into the state, which so need not be tensors. The ``inputs`` may be FX proxies.
+        """
+        clip, *others = inputs
+        dims, dim = self.plan.chunks[0].dims, self.call.dim
+        state: list[Any] = []
+        pieces, start = [], 0
+        for number, chunk in enumerate(self.plan.chunks):
+            stop = start + type_of(chunk.program.inputs[0]).shape[dim]
+            frames = aten.contiguous.default(aten.slice.Tensor(clip, dim, start, stop))
+            outputs = run(2 * number, [frames, *others, *(state[i] for i in chunk.reads)])
+            kept = outputs[len(dims) : len(chunk.program.outputs)]
+            state, start = [*(state[i] for i in chunk.carries), *kept], stop
+            pieces.append(outputs[: len(dims)])
+        delivered = [run(2 * number + 1, each) for number, each in enumerate(pieces)]
+        return [aten.cat.default([each[i] for each in delivered], d) for i, d in enumerate(dims)]
 
     def _allocate(self, types: Sequence[TensorType]) -> list[Tensor]:
         """Make results that lie and share memory as they would on one device."""
@@ -90,18 +122,26 @@ class Replay:
 
 
 def find_replay(
-    clips: Clips, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_report: bool = False
+    clips: Clips,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    obstacle: Callable[[torch.device], str | None],
+    *,
+    keeps: bool,
 ) -> Replay | Traced:
-    """Return how to make a call. For a report, nothing is set up for later calls."""
+    """Return how to make a call. ``obstacle`` may give the caller's own reason against a replay.
+
+    With ``keeps``, the model and the guard are set up for later calls.
+    """
     call = ClipCall.of(args, kwargs)
     if call is None or call.frames <= _MOST_TRACED or not _has_video_layers(clips.owner):
         return Traced()
-    if reason := _obstacle(clips, call):
+    if reason := obstacle(call.tensors[0].device) or _obstacle(clips, call):
         return Traced(reason)
     key, state = ("replay", call.kind, call.frames), clips.sandbox.state()
     if found := clips.guard.find(key, call, state):
         known, result = found.value
-        replay = Replay(known, result, [*call.tensors, *found.weights])
+        replay = Replay(known, result, [*call.tensors, *found.weights], call, clips.sandbox)
         return Traced(_TRAINS) if records_gradients(replay.inputs) else replay
     # Tracing whole is always right, so a refusal needs no guard. It stands until a change shows.
     traced: Traced | None = clips.memo.get((key, state))
@@ -118,29 +158,35 @@ def find_replay(
     if isinstance(plan, Traced):
         clips.memo.put((key, clips.sandbox.state()), plan)
         return plan
-    if not is_report:
+    if keeps:
         outcome.add_attributes()
         with suppress(NotCausal):  # The next call finds those attributes, and may then differ.
             following = clips.dry_run(call, call.frames) if outcome.additions else outcome
             if following.run.key == run.key and not following.additions:
                 value = plan, following.run.result
                 clips.guard.keep(key, value, call, call.frames, following, plan.passes.fewest)
-    return Replay(plan, run.result, [*call.tensors, *run.weights])
+    return Replay(plan, run.result, [*call.tensors, *run.weights], call, clips.sandbox)
 
 
 def _has_video_layers(owner: Any) -> bool:
     return any(isinstance(each, nn.Conv3d) for each in modules_of(models_of(owner)))
 
 
-def _obstacle(clips: Clips, call: ClipCall) -> str | None:
-    """Return what rules out a replay, if that shows without running the model's code."""
-    options = clips.options
+def obstacle_in(options: Options, device: torch.device) -> str | None:
+    """Return why these options rule out a replay, if they do."""
     if options.memory_limit:
         return "memory_limit must also cover the whole result, of which no chunk's plan knows"
     if options.strategy != "exact" or options.shapes != "generic":
         return 'a replay needs strategy="exact" and shapes="generic"'
-    if not choose_target(options, call.tensors[0].device).frees_donations:
+    if not choose_target(options, device).frees_donations:
         return "its compiler would keep the state of two frames at once"
+    return None
+
+
+def _obstacle(clips: Clips, call: ClipCall) -> str | None:
+    """Return what rules out a replay, if that shows without running the model's code."""
+    if reason := obstacle_in(clips.options, call.tensors[0].device):
+        return reason
     weights = (weight for model in models_of(clips.owner) for weight in model.parameters())
     if records_gradients(chain(call.tensors, weights)):
         return _TRAINS

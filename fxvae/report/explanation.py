@@ -82,6 +82,12 @@ class Explanation:
         """The predicted peak of each rank's activations, in bytes."""
         return tuple(map(self._peak, range(self.world_size)))
 
+    @property
+    def unsplit_peak_memory(self) -> int:
+        """The predicted peak of the activations on one device, op by op."""
+        peak = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
+        return peak + self._clip(0).delivered
+
     @cached_property
     def prepared_weights(self) -> tuple[int, ...]:
         """The bytes that each rank is predicted to keep between calls, besides the weights."""
@@ -192,8 +198,7 @@ class Explanation:
 
     def __str__(self) -> str:
         rows, cols = self.grid
-        unsplit = max(max(memory_at_nodes(plan.program.graph)) for plan in self._plans)
-        unsplit += self._clip(0).delivered
+        unsplit = self.unsplit_peak_memory
         ranks: list[tuple[str, ...]] = [
             ("rank", "work", "received", "peak memory (predicted)", "prepared weights")
         ]

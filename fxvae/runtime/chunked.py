@@ -80,7 +80,7 @@ _Planner = Callable[[Program, Hashable, ShardSpecs, Role], PartitionedProgram]
 def plan_chunks(
     chunks: Sequence[Chunk], world_size: int, options: Options
 ) -> list[PartitionedProgram]:
-    """Plan a whole clip, for a report."""
+    """Plan each chunk of a whole clip and then its delivery, for ranks that are not real."""
     plans: dict[Hashable, PartitionedProgram] = {}
 
     def plan(program: Program, key: Hashable, specs: ShardSpecs, role: Role) -> PartitionedProgram:

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from fxvae.capture.sharded import (
     ShardedStorage,
     ShardedTensor,
     is_sharded,
-    plain_tensor,
     sharded_among,
 )
 from fxvae.capture.strides import Strided
@@ -31,7 +29,6 @@ from fxvae.runtime.loading import ControlledGroup
 from fxvae.support._torch import frames
 from fxvae.support._torch.dispatch import OpOverload, schema_of, tree_flatten, tree_unflatten
 from fxvae.support.once import warn_once
-from fxvae.support.trees import map_tensors
 
 #: Makes the function that runs a graph on some ranks, which may be real, simulated or planned.
 Compile = Callable[[DynamoGraph, Options], Callable[..., list[Any]]]
@@ -113,12 +110,6 @@ class State:
                 )
             raise
         return gathered
-
-    def delivered(self, result: Any) -> Any:
-        """Return a call's result in plain tensors, which are where the option ``output`` says."""
-        output = self._options.output
-        deliver = plain_tensor if output == "all" else partial(self.gather, output=output)
-        return map_tensors(deliver, result)
 
     def split(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Within a compiled call all ranks run the same code, so an op needs no gather."""

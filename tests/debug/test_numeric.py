@@ -22,7 +22,7 @@ def compared(report):
 def test_a_missing_halo_is_pinned_to_its_node_and_seams(faulty):
     found = faulty.divergence
     assert (found.node, found.op, found.module) == ("blur", "diff_test.blur", "suspect")
-    assert found.source.startswith("models.py:")
+    assert found.source.startswith("faulty.py:")
     assert found.ranks == (0, 1, 2, 3, 4, 5)
     assert (found.on_seam, found.seams) == (True, ((12,), (10, 20)))
     assert "on a seam, within 1 of the cuts at row 12 and columns 10, 20" in str(faulty)

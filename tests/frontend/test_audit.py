@@ -15,7 +15,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import nn
 
 import fxvae
-from fxvae.frontend.audit import GraphFacts, note_graph
+from fxvae.frontend.audit import Audit, GraphFacts
 from fxvae.support._torch.frames import user_place
 from fxvae.support.once import WARNED
 from fxvae.support.units import in_bytes
@@ -199,9 +199,9 @@ def test_each_call_is_split_or_gets_one_warning():
 )
 def test_a_picture_is_never_said_to_have_nothing_to_cut(function, is_split):
     (planned,) = run_split(function, latent(), grid=2).partitions
-    facts = GraphFacts.of(planned, None)
+    facts = GraphFacts.of(planned)
     with our_warnings() as said:
-        note_graph(facts, set())
+        Audit(warned=set(), graphs=[facts]).close()
     assert not said
     assert facts.is_split or not is_split
 

@@ -96,7 +96,7 @@ def _simulate(function, arguments, ranks, options):
         plans.append(planned.plan)
         return planned
 
-    with mock.patch("fxvae.api.inspection.partition", noting):
+    with mock.patch("fxvae.frontend.simulation.partition", noting):
         return fxvae.simulate(function, *arguments, world_size=ranks, **options), plans
 
 

@@ -10,14 +10,13 @@ import torch.distributed as dist
 
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
-from fxvae.frontend.offline import visit_graphs
 from fxvae.options import Options
 from tests.gpu import runner, wheels
 from tests.gpu.replay import COLLECTIVES, replay
 from tests.gpu.report import Report
 from tests.ranks import on_ranks
 from tests.smallest import SMALLEST
-from tests.splitting import relative_error
+from tests.splitting import relative_error, visit_graphs
 
 MACHINE, PARTS = {"device": "a GPU"}, ["first", "second", "third"]
 RIGHT = {"what": "a model", "error": 1e-6, "allowed": 1e-4, "share": 1.0, "allowed share": 1.25}

@@ -18,16 +18,15 @@ import torch.distributed as dist
 from torch._inductor import config as inductor_config
 
 import fxvae
+from fxvae.api.backend import vae_pp
 from fxvae.cli.models.presets import build_preset, cast
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
-from fxvae.frontend.backend import vae_pp
-from fxvae.frontend.offline import visit_graphs
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
 from tests.gpu.replay import replay
 from tests.smallest import SMALLEST
-from tests.splitting import relative_error, run_split
+from tests.splitting import relative_error, run_split, visit_graphs
 from tests.zoo import ZOO
 
 #: For a CPU, where only the kit is under test: models of one resolution, which have few kernels.

@@ -151,14 +151,12 @@ def _workload(
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     """Return the function and its argument, with real values only if they are to be run."""
     from fxvae.cli.io import workload
-    from fxvae.cli.models import conventions
     from fxvae.cli.models.shapes import Shapes
     from fxvae.runtime import devices
 
     if device is None:
-        return workload.on_meta(source, model.dtype, size, encode=encode)[1:]
+        return workload.on_meta(source, model.dtype, size, encode=encode)
     argument = workload.made_up_input(Shapes.of(source), size, encode=encode)
     place = devices.claim(devices.choose(device, 1), 0)
     vae = source.load(model.dtype, place)
-    function = conventions.encoder(vae) if encode else conventions.decoder(vae)
-    return function, argument.to(place, model.dtype)
+    return workload.method_of(vae, encode=encode), argument.to(place, model.dtype)

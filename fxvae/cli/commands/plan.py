@@ -43,17 +43,14 @@ def plan(
 
     with console.progress() as stage:
         stage("building the model")
-        import torch
 
-        from fxvae.api.inspection import explain_method
+        from fxvae.api.inspection import explain
         from fxvae.cli.io import workload
-        from fxvae.options import Options
         from fxvae.support import progress
 
-        vae, function, argument = workload.on_meta(source, model.dtype, size, encode=encode)
-        options = Options.for_ranks(split.options, world_size)
-        with progress.listen(stage), torch.no_grad():
-            explanation = explain_method(function, vae, [argument], world_size, options)
+        function, argument = workload.on_meta(source, model.dtype, size, encode=encode)
+        with progress.listen(stage):
+            explanation = explain(function, argument, world_size=world_size, **split.options)
 
     console.report("model", source)
     console.report("pixels" if encode else "latents", f"{list(argument.shape)}, {model.dtype_name}")

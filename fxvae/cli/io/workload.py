@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -27,8 +28,14 @@ def made_up_input(
 
 def on_meta(
     source: ModelSource, dtype: torch.dtype, size: SizeFlags, *, encode: bool
-) -> tuple[Any, Callable[[Tensor], Tensor], Tensor]:
-    """Return the model, the function and its argument, with no weights read or allocated."""
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Return the method and its argument, with no weights read or allocated."""
     vae = source.skeleton(dtype)
     argument = made_up_input(Shapes(vae), size, encode=encode, device="meta")
-    return vae, (conventions.encoder if encode else conventions.decoder)(vae), argument.to(dtype)
+    return method_of(vae, encode=encode), argument.to(dtype)
+
+
+def method_of(vae: Any, *, encode: bool) -> Callable[[Tensor], Tensor]:
+    """Return the commands' decoder or encoder as a method of the model, so that it can replay."""
+    function = conventions.encoder(vae) if encode else conventions.decoder(vae)
+    return MethodType(lambda _, x: function(x), vae)

@@ -119,12 +119,15 @@ function listen() {
 }
 
 function start() {
-  const { variants, inputs, nodes } = report;
-  const graphs = nodes.at(-1).graph + 1;
+  const { variants, inputs } = report;
+  const runsOf = (role) =>
+    report.graphs.reduce((sum, each) => sum + (each.role === role ? each.runs : 0), 0);
+  const [graphs, chunks] = ["graph", "chunk"].map(runsOf);
   const facts = [
     inputs,
     variants.length === 1 && variants[0].label,
     graphs > 1 && `${graphs} graphs`,
+    chunks > 0 && `${chunks} chunks`,
   ];
   byId("subtitle").textContent = facts.filter(Boolean).join(" · ");
   byId("rewrite").append(

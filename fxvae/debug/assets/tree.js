@@ -107,7 +107,10 @@ function drawModule(module) {
   const costs = (side) => {
     const reports = module.nodes.map((node) => reportOf(node, view[side]));
     const rewrites = new Set(reports.filter((r) => !r.plain).flatMap((r) => r.rewrites));
-    const received = reports.reduce((sum, each) => sum + each.bytes_received[view[side].rank], 0);
+    const received = reports.reduce(
+      (sum, each, i) => sum + module.nodes[i].runs * each.bytes_received[view[side].rank],
+      0,
+    );
     return html(
       "span",
       { class: `costs ${side}` },
@@ -149,11 +152,12 @@ function drawFold(run) {
 
 function drawNode(node) {
   const [old, now] = SIDES.map((name) => codeOf(node, view[name]));
-  const copies = view.fold ? repeatCounts.get(node.index)?.length : 0;
+  const copies = (view.fold && repeatCounts.get(node.index)) || [];
+  const runs = copies.reduce((sum, each) => sum + each.runs, node.runs);
   const notes = [
     node.source,
     node.call > 1 && `call ${node.call}`,
-    copies && `runs ${copies + 1}×`,
+    runs > 1 && `runs ${runs}×`,
   ];
   const side = (name, kind, lines, others) =>
     html(

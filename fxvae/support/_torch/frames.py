@@ -27,8 +27,8 @@ with explaining_missing_names():
     from torch._dynamo import convert_frame, eval_frame, exc, utils
     from torch._dynamo.callback import callback_handler
 
-#: Each is called with the backend and the cause, when Dynamo leaves code out of a graph.
-listeners: list[Callable[[Any, str], None]] = []
+#: Each is called with the cause, when Dynamo leaves code out of a graph.
+listeners: list[Callable[[str], None]] = []
 
 #: Why a function is not one graph, by its file, name and line. Dynamo's rewritten code keeps those.
 _causes: dict[tuple[str, str, int], str] = {}
@@ -152,9 +152,8 @@ def _note_tallies() -> None:
 
 
 def _on_end(_: object) -> None:
-    if not (found := _frame_of_ours()):
+    if not (code := _frame_of_ours()):
         return
-    backend, code = found
     breaks, refusals, compiled = _before
     error = sys.exception()
     if len(convert_frame.output_codes.seen) > compiled:
@@ -172,27 +171,26 @@ def _on_end(_: object) -> None:
     else:
         return
     _causes[_key(code)] = cause
-    _tell(backend, cause)
+    _tell(cause)
 
 
 def _on_log(record: logging.LogRecord) -> bool:
     """Notice a frame past the recompile limit. Dynamo logs it, but runs no callback."""
-    if str(record.msg).startswith("torch._dynamo hit config") and (found := _frame_of_ours()):
-        backend, code = found
+    if str(record.msg).startswith("torch._dynamo hit config") and (code := _frame_of_ours()):
         cause = f"{_name(code)}() reached Dynamo's limit of recompiles ({_start_of(code)})"
         if frame := next(filter(_is_compiled_call, _stack()), None):
             _exhausted[frame.f_locals["self"]] = cause
-        _tell(backend, cause)
+        _tell(cause)
     return True
 
 
-def _tell(backend: Any, cause: str) -> None:
+def _tell(cause: str) -> None:
     for listener in listeners:
-        listener(backend, cause)
+        listener(cause)
 
 
-def _frame_of_ours() -> tuple[Any, CodeType] | None:
-    """Return the backend and the code that Dynamo is compiling, if the backend is fxvae's."""
+def _frame_of_ours() -> CodeType | None:
+    """Return the code that Dynamo is compiling, if the backend is fxvae's."""
     frames = (frame for frame in _stack() if frame.f_code is convert_frame._compile.__code__)
     if (frame := next(frames, None)) is None:
         return None
@@ -201,7 +199,7 @@ def _frame_of_ours() -> tuple[Any, CodeType] | None:
         backend = backend._torchdynamo_orig_backend
     backend = getattr(backend, "compiler_fn", backend)
     is_ours = str(getattr(backend, "__module__", "")).startswith("fxvae.")
-    return (backend, frame.f_locals["code"]) if is_ours else None
+    return frame.f_locals["code"] if is_ours else None
 
 
 def _stack() -> Iterator[FrameType]:

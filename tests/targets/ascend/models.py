@@ -8,7 +8,6 @@ from torch import fx
 
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import partition
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.frontend.scalars import use_python_scalars
 from fxvae.ir.metadata import type_of
 from fxvae.lower.emit import emit
@@ -16,6 +15,7 @@ from fxvae.options import Options
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.targets.ascend import dialects
 from fxvae.targets.ascend.legalize import legalize
+from tests.splitting import skip, visit_graphs
 from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu
 from tests.zoo import ZOO, unwrap
 

@@ -10,7 +10,6 @@ from torch._inductor.codecache import PyCodeCache
 
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import lower_rank, partition
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.ops import is_collective
 from fxvae.ir.types import TensorType
@@ -20,6 +19,7 @@ from fxvae.targets.schedule import compile_schedule
 from fxvae.targets.schedule.copies import MOST_STORAGES
 from fxvae.targets.schedule.copy_kernel import copy_all
 from fxvae.targets.whole_graph import inductor
+from tests.splitting import skip, visit_graphs
 from tests.targets.cuda.generation import generating, workload
 
 #: Not the current device, so that a tensor which is made on that one shows.

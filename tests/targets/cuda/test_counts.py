@@ -7,8 +7,8 @@ from torch import nn
 from fxvae.cli.models.presets import PRESETS
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import lower_rank, partition
-from fxvae.frontend.offline import skip, visit_graphs
 from fxvae.options import Options
+from tests.splitting import skip, visit_graphs
 from tests.targets.cuda.counting import counting_graphs, counting_schedules
 
 RANKS, DEVICE = 4, torch.device("cuda:3")

@@ -1,0 +1,150 @@
+"""The route of a call: how a model's method becomes graphs or chunks for some ranks.
+
+Real calls take it, and so do ``explain``, ``simulate``, ``diff`` and ``export``. They differ only
+in the :class:`Ranks` at its end, so what is shown is what runs.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from fxvae.capture.sharded import plain_tensor
+from fxvae.frontend.audit import Audit, auditing
+from fxvae.frontend.backend import Backend
+from fxvae.frontend.clips import Clips
+from fxvae.frontend.generators import resumed_by
+from fxvae.frontend.layers import Layers
+from fxvae.frontend.models import models_of, modules_of
+from fxvae.frontend.offloading import weights_in_place
+from fxvae.frontend.ranks import Ranks
+from fxvae.frontend.replay import Replay, Traced, find_replay
+from fxvae.frontend.signatures import signature_of
+from fxvae.frontend.traces import Trace, Traces
+from fxvae.options import Options
+from fxvae.runtime.state import State
+from fxvae.support.trees import map_tensors
+
+#: Sets up a call, or one item of a generator, by :func:`splitting` and whatever else it needs.
+Splitting = Callable[[Audit], AbstractContextManager[torch.device | None]]
+
+_is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
+
+
+class Route:
+    """Makes the calls of one ``method`` of ``owner``, and keeps their traces and recordings."""
+
+    def __init__(
+        self, method: Callable[..., Any], owner: Any, name: str, options: Options, ranks: Ranks
+    ) -> None:
+        self.method, self._owner, self._name = method, owner, name
+        self._options, self._ranks = options, ranks
+        self.title = f"{type(owner).__name__}.{name}"
+        self._is_generator = inspect.isgeneratorfunction(method)
+        self._keeps_state = options.state == "sharded" and options.strategy == "exact"
+        #: Whether the option ``output`` applies after the call, which may then have graph breaks.
+        self._delivers_late = self._keeps_state and options.output != "all"
+        of_graphs = replace(options, output="all") if self._delivers_late else options
+        self._traces = Traces(method, name, partial(Backend, of_graphs, ranks, self._delivers_late))
+        self.clips = Clips(method, owner, options)
+        self._layers = Layers()
+        #: It is held for the sake of the gathers that it has compiled.
+        self._state: State | None = None
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], around: Splitting) -> Any:
+        """Replay a long clip from the chunks of a short one. Trace any other call with Dynamo."""
+        audit, ranks = Audit(self.title, sees_layers=True), self._ranks
+        with self.calling(args, kwargs, around(audit)) as (args, kwargs):
+            way = self._way(args, kwargs)
+            if isinstance(way, Replay):
+                return ranks.replay(way, self._options)
+            ranks.remark(way.remarks)
+            trace = self._traces.of_call((args, kwargs))
+            with self._compiling_layers():
+                result = (self.method if self._is_generator else trace.call)(*args, **kwargs)
+            if inspect.isgenerator(result):
+                audit.expects_graph = False
+                return self._items(result, trace, around, has_run=bool(audit.graphs))
+            return self._delivered(result)
+
+    @contextmanager
+    def calling(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        context: AbstractContextManager[torch.device | None],
+    ) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
+        """Enter a call's context, and yield its arguments as they are passed on."""
+        # Dynamo traces again for each way to spell the same arguments, so there is only one.
+        bound = signature_of(self.method).bind(*args, **kwargs)
+        bound.apply_defaults()
+        with context as device:
+            given = bound.args, bound.kwargs
+            yield given if device is None else send_to_device(given, device)
+
+    def clear(self) -> None:
+        """Free all that was traced and compiled."""
+        self._traces.clear()
+        self.clips.clear()
+        self._state = None
+
+    def _way(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Replay | Traced:
+        if self._is_generator:
+            return Traced()
+        ranks = self._ranks
+        return find_replay(self.clips, args, kwargs, ranks.obstacle, keeps=ranks.keeps_replays)
+
+    def _compiling_layers(self) -> AbstractContextManager[None]:
+        return self._layers.compilable(modules_of(models_of(self._owner)))
+
+    def _items(
+        self, generator: Generator[Any, Any, Any], trace: Trace, around: Splitting, has_run: bool
+    ) -> Generator[Any, Any, Any]:
+        """Yield a generator's items, each from a split call. In between, the model is plain."""
+
+        def run(step: Callable[[], Any]) -> Any:
+            return step()
+
+        compiled = trace.compile(run, self._name)
+
+        def resume(step: Callable[[], Any]) -> Any:
+            nonlocal has_run
+            audit = Audit(self.title, sees_layers=True, is_item=True, expects_graph=not has_run)
+            with around(audit), self._compiling_layers():
+                item, *rest = compiled(step)
+                has_run |= bool(audit.graphs)
+                return self._delivered(item), *rest
+
+        return (yield from resumed_by(resume, generator))
+
+    def _delivered(self, result: Any) -> Any:
+        """Return a result in plain tensors, which are where the option ``output`` says."""
+        if self._delivers_late:
+            self._state = self._ranks.state(self._options)
+            return map_tensors(partial(self._state.gather, output=self._options.output), result)
+        return map_tensors(plain_tensor, result) if self._keeps_state else result
+
+
+@contextmanager
+def splitting(owner: Any, audit: Audit) -> Iterator[torch.device | None]:
+    """Set up a split call, and yield the device that hooks would send its arguments to."""
+    token = _is_inside.set(True)
+    try:
+        with auditing(audit), weights_in_place(models_of(owner)) as device:
+            yield device
+    finally:
+        _is_inside.reset(token)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def in_split_call() -> bool:
+    """Return whether a split method is running. Under Dynamo: whether the trace is for one."""
+    return _is_inside.get()

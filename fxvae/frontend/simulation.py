@@ -1,0 +1,102 @@
+"""Runs a call on ranks that are simulated in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxvae.capture.trace import DynamoGraph
+from fxvae.driver.compile import compile_as_it_is, compile_rank
+from fxvae.driver.partitioned import PartitionedProgram
+from fxvae.driver.plan import lower_rank, partition
+from fxvae.frontend.audit import note_graph
+from fxvae.frontend.offline import OfflineRanks
+from fxvae.frontend.replay import Replay
+from fxvae.options import Options
+from fxvae.report.summary import GraphFacts, warn_of_plan
+from fxvae.runtime.autograd import attach, output_mask, training_graphs
+from fxvae.runtime.chunked import plan_chunks
+from fxvae.runtime.dispatch import refuse_tangents
+from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
+from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
+from fxvae.runtime.state import shards_of
+from fxvae.support.group_info import GroupInfo
+
+
+class SimulatedRanks(OfflineRanks):
+    """Ranks whose graphs run in lockstep. A call returns what the first of them gets."""
+
+    def __init__(self, size: int, options: Options) -> None:
+        super().__init__(size, options)
+        self.warned = set()
+
+    def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
+        self.plans.append(planned := partition(graph, values, self.size, options))
+        inputs = graph.tensors(values)
+        refuse_tangents(inputs)
+        if planned.graph_break and planned.role == "graph":
+            note_graph(GraphFacts.of(planned))
+        if not graph.trains:
+            return self.finish(planned, inputs, self._outputs(planned, shards_of(inputs)))
+        backward = partial(_backward, planned, random_state(planned.plan.program.device))
+        results = self._outputs(planned, inputs)[: len(planned.plan.outputs)]
+        # Later code may write to an argument of which autograd would have saved nothing.
+        pairs = zip(inputs, planned.captured.activations, strict=True)
+        saved = [x.detach().clone() if is_data else x for x, is_data in pairs]
+        return attach(planned, inputs, results, saved, backward)
+
+    def replay(self, replay: Replay, options: Options) -> Any:
+        self.plans += (plans := plan_chunks(replay.plan.chunks, self.size, options))
+        refuse_tangents(replay.inputs)
+        outputs = replay.step_through(
+            lambda n, given: self._outputs(plans[n], given), replay.inputs
+        )
+        return replay.returning(outputs)
+
+    def run_all(self, planned: PartitionedProgram, inputs: Sequence[Any]) -> list[Sequence[Tensor]]:
+        """Return each rank's outputs. A sharded input is a tuple of the shards of all ranks."""
+        ranks = range(self.size)
+        given = [[x[rank] if isinstance(x, tuple) else x for x in inputs] for rank in ranks]
+        return _run(planned, [lower_rank(planned, rank) for rank in ranks], given)
+
+    def _outputs(self, planned: PartitionedProgram, inputs: Sequence[Any]) -> list[Any]:
+        """Return the first rank's outputs. One that stays sharded has the shards of all ranks."""
+        if self.warned is not None:
+            warn_of_plan(planned, self.warned)
+        by_output = enumerate(zip(*self.run_all(planned, inputs), strict=True))
+        return [each if i in planned.plan.shard_specs else each[0] for i, each in by_output]
+
+
+def _run(
+    planned: PartitionedProgram,
+    modules: Sequence[fx.GraphModule],
+    inputs: Sequence[Sequence[Tensor]],
+    is_backward: bool = False,
+) -> list[Sequence[Tensor]]:
+    compile_ = partial(compile_as_it_is if is_backward else compile_rank, planned)
+    ranks = [
+        partial(compile_(with_simulated_collectives(module), own), *own)
+        for module, own in zip(modules, inputs, strict=True)
+    ]
+    return run_in_lockstep(ranks, planned.plan.program.device, planned.options.timeout)
+
+
+def _backward(
+    planned: PartitionedProgram,
+    state: tuple[Tensor, ...],
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    seeded: list[int],
+) -> tuple[Sequence[Tensor], list[int]]:
+    """Run forward again and then backward. Saving nothing costs less if backward never comes."""
+    plan, size = planned.plan, planned.plan.grid.size
+    adjoints = [training_graphs(planned, GroupInfo(None, rank, size)) for rank in range(size)]
+    with keeping_random_state(plan.program.device):
+        set_random_state(plan.program.device, state)
+        returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
+    first_saved = len(plan.outputs) + bool(plan.collectives)
+    given = [[*own[first_saved:], *seeds, output_mask(planned, seeded)] for own in returned]
+    return _run(planned, [each.backward for each in adjoints], given, is_backward=True)[0], seeded
