@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import sys
 from unittest import mock
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import fxvae
+from tests.models.served import misbehave
 from tests.splitting import relative_error
 from tests.upstream.frameworks.common import repository, split_over
 from tests.workers.processes import assert_end, workers_of
@@ -88,12 +88,10 @@ def test_the_node_gives_a_vae_that_is_split(nodes, vae):
 
 @torch.inference_mode()
 def test_a_worker_that_runs_out_of_memory_leads_to_the_retry_in_tiles(nodes, vae):
-    @torch.compiler.disable
     def overflow(_, args):
-        if os.getpid() != parent and args[0].shape[-1] > 128:
-            raise torch.OutOfMemoryError("no room")
+        return misbehave(args[0], "memory", 1) if args[0].shape[-1] > 128 else args
 
-    parent, z = os.getpid(), torch.randn(1, 4, 4, 130)
+    z = torch.randn(1, 4, 4, 130)
     vae.first_stage_model.decoder.register_forward_pre_hook(overflow)
     ours = split(nodes, vae, "cpu cpu")
     ours.decode_tiled_ = retry = mock.Mock(wraps=ours.decode_tiled_)
