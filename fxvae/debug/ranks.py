@@ -34,7 +34,9 @@ class ComparedRanks(OfflineRanks):
         numeric: bool,
         tolerance: float | None,
     ) -> None:
-        super().__init__(variants[0].world_size, variants[0].options)
+        # Tiles need a trace whose sizes can change, which serves any other variant too.
+        traced = max(variants, key=lambda variant: variant.options.strategy == "overlap")
+        super().__init__(variants[0].world_size, traced.options)
         self.state(self.options).ranks = self  # Another call's shards may be for other options.
         self._variants, self._compared = variants, compared
         self._numeric, self._tolerance = numeric, tolerance
@@ -50,14 +52,18 @@ class ComparedRanks(OfflineRanks):
         return None
 
     def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
-        """``options`` are the first variant's, as they apply to this graph."""
-        plans = [self.plan(graph, values, self.size, options)]
-        plans += (self.plan(graph, values, v.world_size, v.options) for v in self._variants[1:])
+        """``options`` are the call's, as they apply to this graph."""
+        plans = [
+            self.plan(
+                graph, values, v.world_size, options if v.options is self.options else v.options
+            )
+            for v in self._variants
+        ]
+        self.plans.append(plans[0])
         inputs = self._checked(graph.tensors(values))
         if not self._numeric:
             self._note([self._runs(plans)])
-            return super().run(graph, values, options)
-        self.plans.append(plans[0])
+            return self.skip(plans[0], graph, values)
         definitions = check_definitions(graph, values, self._origins_of(plans[0]), self._tolerance)
         runs, outputs = self._compare(self._runs(plans), shards_of(inputs), definitions)
         self._note([runs])

@@ -1,8 +1,10 @@
 """All that tames Dynamo and looks into a model.
 
-``methods`` wraps a method such as ``decode``, and ``controlled`` one that a single process calls.
-A call is either traced (``traces``, ``backend``, ``compiled_function``) or replayed from a short
-clip (``replay``, ``stream``, ``clips``, under a ``guard``). ``audit`` warns of what was not split.
+Every call of a method takes the one ``route``, on which it is either traced (``traces``,
+``backend``) or replayed from a short clip (``replay``, ``stream``, ``clips``, under a ``guard``).
+Its graphs and chunks go to ``ranks``: real ones (``compiled_function``), or those that this process
+only plans for (``offline``) or simulates (``simulation``). ``methods`` wraps a method such as
+``decode``, and ``controlled`` one that a single process calls. ``audit`` warns of unsplit code.
 
 May import ``workers`` and the layers below it. The partitioner never imports this folder.
 """

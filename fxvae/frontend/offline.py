@@ -87,11 +87,17 @@ class OfflineRanks(Ranks):
         return run
 
     def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
+        """Plan one call of a graph, and return its results."""
+        self.plans.append(planned := self.plan(graph, values, self.size, options))
+        return self.skip(planned, graph, values)
+
+    def skip(
+        self, planned: PartitionedProgram, graph: DynamoGraph, values: Sequence[Any]
+    ) -> list[Any]:
         """Return a graph's results: zeros, or real ones where the code after a break may read them.
 
         A tensor that stays sharded holds all its values in place of a shard.
         """
-        self.plans.append(planned := self.plan(graph, values, self.size, options))
         program, inputs = planned.captured, graph.tensors(values)
         is_read = (graph.graph_break or graph.is_eager) and program.device.type != "meta"
         if not (program.sharded_inputs or program.sharded_outputs):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from fxvae.runtime.rng import keeping_random_state, random_state, set_random_sta
 from fxvae.runtime.simulator import run_in_lockstep, with_simulated_collectives
 from fxvae.runtime.state import shards_of
 from fxvae.support.group_info import GroupInfo
+from fxvae.targets.target import Runner
 
 
 class SimulatedRanks(OfflineRanks):
@@ -32,6 +33,8 @@ class SimulatedRanks(OfflineRanks):
     def __init__(self, size: int, options: Options) -> None:
         super().__init__(size, options)
         self.warned = set()
+        #: Each rank's graph of a chunk that may run again, by the id of its plan.
+        self._chunks: dict[int, list[Runner]] = {}
 
     def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
         self.plans.append(planned := partition(graph, values, self.size, options))
@@ -60,7 +63,11 @@ class SimulatedRanks(OfflineRanks):
         """Return each rank's outputs. A sharded input is a tuple of the shards of all ranks."""
         ranks = range(self.size)
         given = [[x[rank] if isinstance(x, tuple) else x for x in inputs] for rank in ranks]
-        return _run(planned, [lower_rank(planned, rank) for rank in ranks], given)
+        if (runners := self._chunks.get(id(planned))) is None:
+            runners = _compiled(planned, (lower_rank(planned, rank) for rank in ranks), given)
+            if planned.role in ("chunk", "delivery"):
+                self._chunks[id(planned)] = runners
+        return _run(planned, runners, given)
 
     def _outputs(self, planned: PartitionedProgram, inputs: Sequence[Any]) -> list[Any]:
         """Return the first rank's outputs. One that stays sharded has the shards of all ranks."""
@@ -70,17 +77,20 @@ class SimulatedRanks(OfflineRanks):
         return [each if i in planned.plan.shard_specs else each[0] for i, each in by_output]
 
 
-def _run(
+def _compiled(
     planned: PartitionedProgram,
-    modules: Sequence[fx.GraphModule],
+    modules: Iterable[fx.GraphModule],
     inputs: Sequence[Sequence[Tensor]],
-    is_backward: bool = False,
+    compile_: Callable[..., Runner] = compile_rank,
+) -> list[Runner]:
+    pairs = zip(map(with_simulated_collectives, modules), inputs, strict=True)
+    return [compile_(planned, module, own) for module, own in pairs]
+
+
+def _run(
+    planned: PartitionedProgram, runners: Sequence[Runner], inputs: Sequence[Sequence[Tensor]]
 ) -> list[Sequence[Tensor]]:
-    compile_ = partial(compile_as_it_is if is_backward else compile_rank, planned)
-    ranks = [
-        partial(compile_(with_simulated_collectives(module), own), *own)
-        for module, own in zip(modules, inputs, strict=True)
-    ]
+    ranks = [partial(run, *own) for run, own in zip(runners, inputs, strict=True)]
     return run_in_lockstep(ranks, planned.plan.program.device, planned.options.timeout)
 
 
@@ -96,7 +106,9 @@ def _backward(
     adjoints = [training_graphs(planned, GroupInfo(None, rank, size)) for rank in range(size)]
     with keeping_random_state(plan.program.device):
         set_random_state(plan.program.device, state)
-        returned = _run(planned, [each.forward for each in adjoints], [inputs] * size)
+        forwards = _compiled(planned, [each.forward for each in adjoints], [inputs] * size)
+        returned = _run(planned, forwards, [inputs] * size)
     first_saved = len(plan.outputs) + bool(plan.collectives)
     given = [[*own[first_saved:], *seeds, output_mask(planned, seeded)] for own in returned]
-    return _run(planned, [each.backward for each in adjoints], given, is_backward=True)[0], seeded
+    backwards = _compiled(planned, [each.backward for each in adjoints], given, compile_as_it_is)
+    return _run(planned, backwards, given)[0], seeded

@@ -29,8 +29,8 @@ def run(tmp_path_factory):
 
 
 def test_it_writes_all_forms_and_allocates_no_activations(run):
-    # One activation of this size would take terabytes.
-    flags = "--size 400000x400000 -n 4 --rank 3 --rewrite halo --against grid=4x1"
+    # One activation of this size would take 18 GB. A larger one would be cut into bands.
+    flags = "--size 24000x24000 -n 4 --rank 3 --rewrite halo --against grid=4x1"
     result = run(f"{flags} --html a.html --json a.json")
     assert result.exit_code == 0, result.output
     assert "--- planned, rank 3 (4 ranks on a 2×2 grid)" in result.stdout

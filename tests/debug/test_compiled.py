@@ -91,6 +91,11 @@ def test_sharded_state_is_compared_with_whole():
     assert max(sharded["bytes_received"]) < max(whole["bytes_received"])
 
 
+def test_overlapping_tiles_are_refused_as_another_graph():
+    with pytest.raises(fxvae.OptionError, match="different graphs"):
+        fxvae.diff(blocks(), X, world_size=2, against={"strategy": "overlap", "margin": 1})
+
+
 def test_winograd_rounding_is_not_taken_for_a_wrong_rule():
     options = {"world_size": 2, "numeric": True, "convolution": "winograd"}
     report = fxvae.diff(blocks().bfloat16(), X.bfloat16(), tolerance=0, **options)

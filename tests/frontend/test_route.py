@@ -17,6 +17,7 @@ from fxvae.cli import main
 from fxvae.cli.models import conventions
 from fxvae.ir.digest import digest, plan_digest, program_digest
 from fxvae.report.explanation import Explanation
+from tests.models.layers import Recording
 from tests.models.looping import Looping, latents
 from tests.ranks import on_ranks
 from tests.zoo import ZOO
@@ -130,6 +131,14 @@ def test_simulated_ranks_take_the_route(name):
     model, z = CASES[name]()
     split = fxvae.simulate(model.decode, z, world_size=4, grid=(2, 2))
     torch.testing.assert_close(split, model.decode(z))
+
+
+@torch.no_grad()
+def test_simulated_ranks_compile_a_repeating_chunk_once():
+    short, long = Recording(), Recording()
+    for frames, compiler in ((9, short), (20, long)):
+        fxvae.simulate(Looping().decode, latents(frames), world_size=2, compiler=compiler)
+    assert short.nodes == long.nodes > 0
 
 
 def test_a_plain_function_is_planned_as_torch_compile_runs_it():
