@@ -238,7 +238,7 @@ class Groups:
         group = standalone_group(at.backends, at.store, ranks, at.rank, name, timeout)
         try:
             self._groups[purpose] = group
-            backend = backend_of(group, self.device)
+            backend = backend_of(self._group(purpose), self.device)
             if backend_name(group, self.device) == "nccl":
                 set_timeout(backend, _NCCL_TIMEOUT)
                 open_communicator(backend, self.device)
