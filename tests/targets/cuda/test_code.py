@@ -94,7 +94,8 @@ def test_winograd_kernels_compile_for_sm_90(shapes):
     x = torch.empty(1, 16, 18, 12, dtype=torch.bfloat16, device=DEVICE)
     with generating() as generated:
         planned, *_ = scheduled(layer, x, grid=GRID, convolution="winograd", shapes=shapes)
-        assert not scheduled(layer, x, grid=GRID)[0].winograd_layers, "auto has measured no GPU"
+        auto, *_ = scheduled(layer, x, grid=GRID)
+    assert not auto.decisions.winograd_layers, "auto has measured no GPU"
     assert planned.decisions.winograd_layers
     assert any("fp16" in code.source for code in generated)
     assert_all_compile(generated)
