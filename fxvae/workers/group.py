@@ -262,9 +262,9 @@ class Groups:
         return self._groups[purpose]
 
 
-def _in_thread(work: Callable[[], None], name: str) -> Future[None]:
+def _in_thread(work: Callable[[], object], name: str) -> Future[object]:
     """Start work that may never end, on a thread that does not keep the process alive."""
-    future: Future[None] = Future()
+    future: Future[object] = Future()
 
     def run() -> None:
         try:
