@@ -79,8 +79,8 @@ def test_winograd_forms_lower_when_they_are_asked_for(dims, dtype):
     args = to_npu(layer, torch.empty(1, 16, *(5, 13, 9)[-dims:]), dtype=dtype)
     variants = ({"grid": (2, 1), "convolution": each} for each in ("auto", "winograd"))
     (auto, _), (asked, inputs) = partitions(layer, args, 2, *variants)
-    assert not auto.winograd_layers
-    assert asked.winograd_layers
+    assert not auto.decisions.winograd_layers
+    assert asked.decisions.winograd_layers
     with as_rank(0, 2) as group, ge_graphs() as graphs:
         compile_rank(asked, lower_rank(asked, 0, group, torch.device("cpu")), inputs)
     assert sum(graph.types[f"Conv{dims}D"] for graph in graphs) == 1
