@@ -1,6 +1,7 @@
 """``fxvae diff``, and ``FXVAE_DEBUG_DIR``."""
 
 import json
+import resource
 import shlex
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def run(tmp_path_factory):
 def test_it_writes_all_forms_and_allocates_no_activations(run):
     # One activation of this size would take 18 GB. A larger one would be cut into bands.
     flags = "--size 24000x24000 -n 4 --rank 3 --rewrite halo --against grid=4x1"
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = run(f"{flags} --html a.html --json a.json")
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**20  # In KiB.
     assert result.exit_code == 0, result.output
     assert "--- planned, rank 3 (4 ranks on a 2×2 grid)" in result.stdout
     assert "+++ planned, rank 3 (4 ranks on a 4×1 grid)" in result.stdout
