@@ -1,14 +1,19 @@
 """Gives the workers an op of the user's that is declared local, so that it can run on shards.
 
-A Python kernel may read any setting. So it is pickled by value, with all that it names in its own
-package and in the user's other files, before every call. A worker that this process has started
-loads each new pickle. A rank of a job takes none, and only checks that its own op pickles alike.
+A Python kernel may read any setting. So before every call it is pickled by value, with all that it
+names in its own package and in the user's other files. With that go the environment variables that
+it names, and the plain globals of the installed modules that it uses.
+
+A worker that this process has started takes over each change. A rank of a job takes no pickle, and
+only checks that its own op has the same digest.
 """
 
 from __future__ import annotations
 
 import importlib
 import io
+import json
+import os
 import pkgutil
 import sys
 import sysconfig
@@ -35,14 +40,19 @@ def describe(op: OpOverload, device_type: str) -> tuple[dict[str, Any], bytes]:
     kernels = python_kernels(op, device_type)
     if not kernels and not has_compiled_kernel(op, device_type):
         raise InputError("its kernel is neither C++ nor a torch.library.custom_op")
-    pickled = _by_value(kernels)
+    pickled, imported = _by_value(kernels)
+    settings = {
+        "environment": _variables_named_in(pickled),
+        "globals": {module.__name__: _plain_globals(module) for module in imported},
+    }
     modules = {op.namespace, *(getattr(kernel, "__module__", "") for kernel in kernels)}
     return {
         "name": op.name(),
         "schema": "(" + str(schema_of(op)).partition("(")[2],
         "modules": sorted(modules & sys.modules.keys() - {"__main__"}),
         "libraries": sorted(torch.ops.loaded_libraries),
-        "digest": xxhash.xxh3_64_hexdigest(pickled),
+        **settings,
+        "digest": xxhash.xxh3_64_hexdigest(pickled + json.dumps(settings, sort_keys=True).encode()),
     }, pickled
 
 
@@ -54,6 +64,11 @@ def define(description: Mapping[str, Any], pickled: bytes) -> None:
         with suppress(ImportError):
             importlib.import_module(module)
     name, kernels = description["name"], cloudpickle.loads(pickled)
+    for variable in _variables_named_in(pickled):
+        del os.environ[variable]
+    os.environ.update(description["environment"])
+    for module, values in description["globals"].items():
+        vars(importlib.import_module(module)).update(values)
     if kernels and name not in _kernels:
 
         def kernel(place: int) -> Callable[..., Any]:
@@ -67,7 +82,18 @@ def define(description: Mapping[str, Any], pickled: bytes) -> None:
     _kernels[name] = kernels
 
 
-def _by_value(kernels: list[Callable[..., Any]]) -> bytes:
+def _variables_named_in(pickled: bytes) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if os.fsencode(name) in pickled}
+
+
+def _plain_globals(module: ModuleType) -> dict[str, Any]:
+    plain = (bool, int, float, str, type(None))
+    return {name: x for name, x in vars(module).items() if type(x) in plain and name[:2] != "__"}
+
+
+def _by_value(kernels: list[Callable[..., Any]]) -> tuple[bytes, set[ModuleType]]:
+    """Pickle some kernels. Also return the installed modules that the pickle only refers to."""
+    imported: set[ModuleType] = set()
     packages = {str(getattr(kernel, "__module__", "")).partition(".")[0] for kernel in kernels}
     by_value = cloudpickle.list_registry_pickle_by_value
 
@@ -84,10 +110,13 @@ def _by_value(kernels: list[Callable[..., Any]]) -> bytes:
                 if module and module.__name__ not in by_value() and is_users(module):
                     cloudpickle.register_pickle_by_value(module)
                     undo.callback(cloudpickle.unregister_pickle_by_value, module)
+                elif module and module.__name__ not in by_value():
+                    imported.add(module)
             elif home and home.__name__ != "__main__":
                 # Such as a Triton kernel, which cannot be pickled but can be imported.
                 name = str(getattr(value, "__name__", ""))
                 if vars(home).get(name) is value:
+                    imported.add(home)
                     return pkgutil.resolve_name, (f"{home.__name__}:{name}",)
             return super().reducer_override(value)
 
@@ -96,4 +125,5 @@ def _by_value(kernels: list[Callable[..., Any]]) -> bytes:
             Pickler(buffer := io.BytesIO()).dump(kernels)
         except Exception as error:
             raise InputError(f"its kernel reads what cannot be pickled: {error}") from error
-    return buffer.getvalue()
+    shared = {*sys.stdlib_module_names, "__main__", "torch", "fxvae", "cloudpickle"}
+    return buffer.getvalue(), {m for m in imported if m.__name__.partition(".")[0] not in shared}

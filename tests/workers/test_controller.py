@@ -2,10 +2,12 @@
 
 import ctypes
 import importlib.util
+import os
 import sys
 import threading
 from unittest import mock
 
+import filelock
 import pytest
 import torch
 import torch.nn.functional as F
@@ -219,6 +221,27 @@ def test_a_local_op_runs_on_shards_and_follows_what_its_kernel_reads(split, monk
         assert_follows_gain(vae, monkeypatch)
     assert not said
     assert_shared(handle)
+
+
+@torch.library.custom_op("fxvae_tests::configured", mutates_args=())
+def configured(x: torch.Tensor) -> torch.Tensor:
+    return x * float(os.environ.get("FXVAE_TEST_GAIN", 1)) + getattr(filelock, "offset", 0)
+
+
+configured.register_fake(torch.empty_like)
+fxvae.register_rule(configured)(lambda x: fxvae.Local())
+
+
+def test_a_local_op_follows_the_environment_and_the_settings_of_a_library(split, monkeypatch):
+    split(vae := Custom(configured), on_unsupported="error")
+    for change in (
+        lambda: monkeypatch.setenv("FXVAE_TEST_GAIN", "3"),
+        lambda: monkeypatch.setattr(filelock, "offset", 2.0, raising=False),
+        lambda: monkeypatch.delenv("FXVAE_TEST_GAIN"),
+        lambda: monkeypatch.setattr(filelock, "offset", 0),
+    ):
+        change()
+        torch.testing.assert_close(vae.decode(z := latent()), plain(vae)(z))
 
 
 def test_a_local_op_that_cannot_travel_runs_on_the_caller(split, monkeypatch):
