@@ -17,7 +17,7 @@ from fxvae.runtime.sync import heartbeat
 from fxvae.support._torch import frames
 from fxvae.support._torch.dynamo import spare_a_recompile
 from fxvae.targets.whole_graph.cache import forget_compiled
-from fxvae.workers.controller import shared_controller
+from fxvae.workers.controller import dismiss_shared, shared_controller
 
 # torch.compile imports this module before its first trace, which may be long, or give no graph.
 heartbeat.start()
@@ -59,4 +59,10 @@ def vae_pp(
     return Backend(parsed, RealRanks())(module, example_inputs)
 
 
-vae_pp.reset = forget_compiled  # type: ignore[attr-defined]  # For torch.compiler.reset().
+def _reset() -> None:
+    """Free what the backend holds for compiled functions, as ``torch.compiler.reset()`` asks."""
+    forget_compiled()
+    dismiss_shared()
+
+
+vae_pp.reset = _reset  # type: ignore[attr-defined]

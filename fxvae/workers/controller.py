@@ -114,5 +114,14 @@ def shared_controller(options: Options, home: torch.device) -> Controller:
     return controller
 
 
+def dismiss_shared() -> None:
+    """End the workers of all compiled functions. A later call starts new ones."""
+    with _sharing:
+        controllers = list(_shared.values())
+        _shared.clear()
+    for controller in controllers:
+        controller.dismiss()
+
+
 _shared: weakref.WeakValueDictionary[Hashable, Controller] = weakref.WeakValueDictionary()
 _sharing = threading.Lock()

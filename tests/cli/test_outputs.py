@@ -162,7 +162,8 @@ def test_a_signal_ends_the_ranks_too(number, all_call, saved, monkeypatch, capfd
     assert not psutil.wait_procs(started, 60)[1]
     assert everything() == before
     if number == signal.SIGKILL:
-        (error,) = [row for row in capfd.readouterr().err.splitlines() if row[-4:] != " ..."]
+        error, *others = (row for row in capfd.readouterr().err.splitlines() if row[-4:] != " ...")
+        assert not others, error
         assert error.endswith("was ended by SIGKILL. The system may be out of memory.")
 
 

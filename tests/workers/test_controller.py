@@ -25,7 +25,7 @@ from tests.fuzz.changes.generate import generate
 from tests.models.decoder import our_warnings
 from tests.models.layers import Causal, Doubling
 from tests.models.served import Vae, assert_decodes, latent, plain
-from tests.workers.processes import reusing, start_workers
+from tests.workers.processes import assert_end, reusing, start_workers, workers_of
 
 GAIN = 2.0
 LOCK = threading.Lock()
@@ -372,6 +372,7 @@ def test_a_model_with_no_weights_is_refused(split):
 
 def test_the_backend_starts_workers_which_its_functions_share():
     vae, z = Broken(), latent()
+    others = workers_of()
     twin, options = Broken(), {"devices": ["cpu"] * 2, "compiler": "eager"}
     decode, encode = (
         torch.compile(method, backend="vae_pp", options=options)
@@ -389,3 +390,6 @@ def test_the_backend_starts_workers_which_its_functions_share():
     assert seen.explanation.world_size == 2
     with pytest.raises(fxvae.FxvaeError, match="record no gradients"):
         picture.sum().backward()
+    started = set(workers_of()) - set(others)
+    torch.compiler.reset()
+    assert_end(started)

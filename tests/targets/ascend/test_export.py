@@ -33,7 +33,7 @@ def test_ge_gets_from_an_artifact_what_it_gets_from_the_backend(tmp_path):
     traced = trace(model.decode, Example((z,), {}, {}, [z]), 3, Options(), set())
     with as_rank(1, 3) as group:
         inputs = on_npu(traced.inputs)
-        theirs = lower(emit(traced.planned.plan, 1, group), inputs)
+        theirs = lower(emit(traced.plans[0].plan, 1, group), inputs)
         with (
             ge_graphs() as graphs,
             FakeTensorMode(allow_non_fake_inputs=True),
