@@ -1,5 +1,6 @@
 """A command that fails or is stopped leaves every file as it was, and nothing of its own."""
 
+import gc
 import multiprocessing
 import os
 import shlex
@@ -38,6 +39,7 @@ def forked(function, *arguments):
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         function(*arguments)
 
+    gc.collect()  # Or the fork would warn of what earlier tests have left open.
     child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     return child
