@@ -1,6 +1,6 @@
 """A command that fails or is stopped leaves every file as it was, and nothing of its own."""
 
-import gc
+import logging
 import multiprocessing
 import os
 import shlex
@@ -37,9 +37,10 @@ def forked(function, *arguments):
     def run():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        # The command does this through a variable, which diffusers reads only as it is imported.
+        logging.getLogger("diffusers").setLevel(logging.CRITICAL)
         function(*arguments)
 
-    gc.collect()  # Or the fork would warn of what earlier tests have left open.
     child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     return child
