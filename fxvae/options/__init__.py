@@ -172,3 +172,5 @@ class Options:
 
 
 OPTIONS: Mapping[str, Declaration] = {f.name: f.metadata["declaration"] for f in fields(Options)}
+#: The options that a worker has for itself, where all others come with each program.
+WORKER_OPTIONS = ("compiler", "compiler_options", "mode", "timeout")

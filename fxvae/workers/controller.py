@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from fxvae.errors import GroupError, InputError, MissingRankError, OptionError
-from fxvae.options import Options
+from fxvae.options import WORKER_OPTIONS, Options
 from fxvae.runtime.devices import chosen_devices
 from fxvae.support.group_info import GroupInfo, GroupSource
 from fxvae.workers.channel import Remote
@@ -105,7 +105,7 @@ def check_ranks(options: Options, processes: int, controller_computes: bool) -> 
 
 def shared_controller(options: Options, home: torch.device) -> Controller:
     """Return the controller of all compiled functions that have these devices and this compiler."""
-    key = repr(options.plain("devices", "compiler", "compiler_options", "mode", "timeout"))
+    key = repr(options.plain("devices", *WORKER_OPTIONS))
     with _sharing:
         if (controller := _shared.get(key)) is None:
             devices = chosen_devices(options.devices, home)

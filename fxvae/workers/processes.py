@@ -19,7 +19,7 @@ import cloudpickle
 import torch
 
 from fxvae.errors import OptionError
-from fxvae.options import Options
+from fxvae.options import WORKER_OPTIONS, Options
 from fxvae.runtime.devices import backends_for, threads_each
 from fxvae.support.buffers import tensor_of
 from fxvae.support.loopback import store_in
@@ -107,7 +107,7 @@ class ProcessPool(Pool):
 def _pickled(options: Options) -> torch.Tensor:
     """Pickle the options that each rank has for itself, as a compiler may be a function."""
     try:
-        own = options.plain("compiler", "compiler_options", "mode", "timeout")
+        own = options.plain(*WORKER_OPTIONS)
         return tensor_of(cloudpickle.dumps(own))
     except Exception as error:
         raise OptionError(f"The compiler or its options cannot go to a worker: {error}") from error

@@ -18,7 +18,7 @@ from fxvae.driver.plan import plan_graph
 from fxvae.errors import FxvaeWarning, MismatchError, MissingRankError
 from fxvae.ir.digest import plan_digest
 from fxvae.ir.fingerprint import hashing_weights_once, weight_fingerprints
-from fxvae.options import Options
+from fxvae.options import WORKER_OPTIONS, Options
 from fxvae.runtime.loading import Loaded, compile_part
 from fxvae.runtime.observation import Observation, observing, record
 from fxvae.runtime.rng import Generators
@@ -196,7 +196,7 @@ class Worker:
             self._joined.receive("inputs", Dense.of(x), None if is_borrowed else x)
 
     def _on_load(self, header: Any, constants: Sequence[Tensor], inputs: list[Any]) -> Any:
-        own = self._options.plain("compiler", "compiler_options", "mode", "timeout")
+        own = self._options.plain(*WORKER_OPTIONS)
         options = replace(Options.parse(header["options"]), **own)
         program = decode_program(header["program"], constants, self._device)
         group, data = self._joined.computing, decode(header["data"], self._device)
