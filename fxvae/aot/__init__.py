@@ -1,4 +1,4 @@
-"""Ahead-of-time artifacts: ``export`` writes one, and ``load`` runs it. See docs/export.md.
+"""Ahead-of-time artifacts: ``export`` writes one, and ``load`` runs it. See docs/reference.md.
 
 An artifact is a ``folder`` with a ``manifest``, the ``weights``, and one graph for each rank and
 example call. ``store`` writes each graph in ``portable`` form, which ``reader`` reads back, and on

@@ -64,7 +64,7 @@ class ProgramEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The contents of ``manifest.json``. docs/export.md documents each field."""
+    """The contents of ``manifest.json``. docs/reference.md documents each field."""
 
     function: str
     #: The names of the function's positional parameters, and the defaults that are scalars.

@@ -37,7 +37,7 @@ def vae_pp(
     Args:
         module: The graph, which ``torch.compile`` passes.
         example_inputs: Its inputs, which ``torch.compile`` passes.
-        options: The ``options`` of ``torch.compile``. docs/usage.md lists them.
+        options: The ``options`` of ``torch.compile``. docs/reference.md lists them.
         mode: The ``mode`` of ``torch.compile``. It applies where the compiler is Inductor.
 
     Example:

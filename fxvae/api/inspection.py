@@ -27,7 +27,7 @@ def explain(fn: Callable[..., Any], *args: Any, world_size: int, **options: Any)
         fn: The function to plan, such as ``vae.decode``.
         args: Its arguments. They, and the weights, may be on the meta device.
         world_size: The number of ranks. No process group is needed.
-        options: Those of the backend. docs/usage.md lists them.
+        options: Those of the backend. docs/reference.md lists them.
 
     Example:
         >>> plan = fxvae.explain(vae.decode, torch.empty(1, 4, 128, 128), world_size=8)

@@ -48,7 +48,7 @@ _COMPILER = takes.one_of(
 
 @dataclass(frozen=True)
 class Options:
-    """Validated options, in which ``"auto"`` may be None. docs/usage.md says what each means."""
+    """Validated options, in which ``"auto"`` may be None. docs/reference.md explains each."""
 
     grid: Grid | None = _option(None, takes.GRID, "How the ranks are arranged. Default: auto.")
     group: ProcessGroup | DeviceMesh | GroupSource | None = _option(

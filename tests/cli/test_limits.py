@@ -33,7 +33,7 @@ def test_files_and_comparisons_have_the_same_limits(refused, saved):
 
 
 def test_the_manual_states_the_limits():
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text("utf-8")
     for limit in (limits.SIDE, limits.PLANNED_SIDE, limits.FRAMES, limits.PIXELS, limits.RANKS):
         assert f"{limit:,}" in manual
 

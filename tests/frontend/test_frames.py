@@ -4,7 +4,6 @@ import gc
 import threading
 import warnings
 from collections import namedtuple
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,7 +17,6 @@ import fxvae
 from fxvae.frontend import clips
 from fxvae.runtime import loading
 from fxvae.runtime.chunked import Cursor
-from tests.frontend.test_manual import run
 from tests.models.layers import Causal
 from tests.models.looping import Looping, counting, is_replayed, latents
 from tests.ranks import on_ranks
@@ -50,17 +48,6 @@ def test_the_default_compiler_and_a_new_length():
     with counting(loading, "compile_rank") as compiled, counting(clips, "record") as traced:
         assert_levels(list(handle.frames(z=latents(9))), plain(latents(9)))
     assert compiled.call_count == traced.call_count == 0
-
-
-def test_the_fragments_of_the_manual(capsys):
-    model, z, writer = Looping(), latents(6), mock.Mock()
-    expected = model.decode(z)
-    parallelize = partial(fxvae.parallelize, compiler="eager")
-    with mock.patch.object(fxvae, "parallelize", lambda vae, devices: parallelize(vae)):
-        run("streaming.md", "handle.frames", vae=model, latents=z, writer=writer)
-    assert_levels([torch.from_numpy(x)[None] for (x,), _ in writer.write.call_args_list], expected)
-    run("pipelines.md", "on_progress", vae=model, latents=z, stop_requested=threading.Event())
-    assert capsys.readouterr().out.endswith("100%\n")
 
 
 Pair = namedtuple("Pair", "loss pixels")

@@ -1,4 +1,4 @@
-# For whoever has one GPU. docs/gpu.md has the parts, and the way to a machine with no network.
+# For whoever has one GPU. docs/architecture.md has the parts, and the way to a machine with no network.
 DEVICE ?= cuda
 PARTS ?= *
 GPU_OUT ?= build/gpu

@@ -1,4 +1,4 @@
-"""The sharding rules, with one file for each family of ops. docs/rules.md says how to add one.
+"""The sharding rules, one file for each family of ops. docs/architecture.md says how to add one.
 
 A rule states the layout of its result, and the region of each operand that each rank needs. It
 never emits a collective. Rules may import each other, ``strategies/``, the machinery of

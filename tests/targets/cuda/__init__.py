@@ -1,1 +1,1 @@
-"""The CUDA path on a machine with no GPU: `make test-cuda`. docs/gpu.md says what that proves."""
+"""The CUDA path with no GPU: `make test-cuda`. docs/architecture.md says what that proves."""

@@ -1,4 +1,4 @@
-# The CUDA path with no GPU. docs/gpu.md says what that proves.
+# The CUDA path with no GPU. docs/architecture.md says what that proves.
 CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 CUDA_STANDIN := $(abspath $(CUDA_VENV))/libcuda.so.1

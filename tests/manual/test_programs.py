@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
+from tests.manual.pages import ROOT, block, blocks
 from tests.zoo import ZOO
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -19,6 +20,7 @@ LOCAL = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 NO_COMPILER = LOCAL | {"CXX": "no-compiler"}
 #: What a call says when it takes long to compile.
 PROGRESS = r"fxvae is .*, \d+ s into this new shape"
+UNDER_TORCHRUN = block("multi-gpu.md", "init_process_group")
 CHECK = """
 import fxvae
 with torch.no_grad(), fxvae.observe() as seen:
@@ -32,14 +34,8 @@ assert seen.explanation.kernels and kernel_cache._loaded
 """
 
 
-def first_example(page, under=""):
-    return re.search(rf"{under}.*?```python\n(.*?)```", page.read_text(), re.S)[1]
-
-
 @pytest.mark.parametrize(("kind", "backend"), [("cpu", "gloo"), ("cuda", "nccl"), ("npu", "hccl")])
-def test_the_example_puts_model_input_and_group_on_the_ranks_device(
-    kind, backend, monkeypatch, pytestconfig
-):
+def test_the_example_puts_model_input_and_group_on_the_ranks_device(kind, backend, monkeypatch):
     """Torch and diffusers are mocks that report one kind of machine."""
     torch, diffusers = mock.MagicMock(), mock.MagicMock()
     torch.cuda.is_available.return_value = kind == "cuda"
@@ -49,15 +45,14 @@ def test_the_example_puts_model_input_and_group_on_the_ranks_device(
     modules = {"torch": torch, "torch.distributed": torch.distributed, "diffusers": diffusers}
     monkeypatch.setenv("LOCAL_RANK", "1")
     with mock.patch.dict(sys.modules, modules):
-        exec(first_example(pytestconfig.rootpath / "docs/usage.md"), {})
+        exec(UNDER_TORCHRUN, {})
     assert mock.call.get_device_module(kind).set_device(1) in torch.mock_calls
     torch.distributed.init_process_group.assert_called_once_with(backend)
     diffusers.AutoencoderKL.from_pretrained().to.assert_called_once_with(kind)
     torch.randn().to.assert_called_once_with(kind)
 
 
-def run_example(page, folder, ending, environment, launcher=()):
-    example = first_example(page)
+def run_example(example, folder, ending, environment, launcher=()):
     (model,) = re.findall(r'from_pretrained\("(.+?)"\)', example)
     ZOO["sd"].build().save_pretrained(folder / model)  # A folder of that name comes first.
     (folder / "example.py").write_text(example + ending)
@@ -74,22 +69,20 @@ def run_example(page, folder, ending, environment, launcher=()):
 
 
 @pytest.mark.slow
-def test_the_first_example_runs_compiled_kernels_and_warns_of_nothing(tmp_path, pytestconfig):
-    page = pytestconfig.rootpath / "README.md"
-    said = run_example(page, tmp_path, CHECK + CHECK_KERNELS, LOCAL)
+def test_the_first_example_runs_compiled_kernels_and_warns_of_nothing(tmp_path):
+    said = run_example(blocks("README.md")[0], tmp_path, CHECK + CHECK_KERNELS, LOCAL)
     assert not [line for line in said.splitlines() if not re.match(PROGRESS, line)]
 
 
 @pytest.mark.slow
-def test_the_example_for_torchrun_runs_with_no_compiler(tmp_path, pytestconfig):
-    page, launcher = pytestconfig.rootpath / "docs/usage.md", [*TORCHRUN, "--nproc-per-node=2"]
-    run_example(page, tmp_path, CHECK, NO_COMPILER, launcher)
+def test_the_example_for_torchrun_runs_with_no_compiler(tmp_path):
+    run_example(UNDER_TORCHRUN, tmp_path, CHECK, NO_COMPILER, [*TORCHRUN, "--nproc-per-node=2"])
 
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_the_streaming_server_runs(tmp_path, pytestconfig):
-    example = first_example(pytestconfig.rootpath / "docs/streaming.md", "## A streaming server")
+def test_the_streaming_server_runs(tmp_path):
+    example = (ROOT / "examples/streaming_server.py").read_text()
     case = ZOO["wan21"]
     (model,) = re.findall(r'from_pretrained\("(.+?)"', example)
     vae, z = case.build(), case.latent(8, 6, 3)

@@ -1,22 +1,22 @@
-"""The manual's fragments, as they stand, on two ranks with the names that they take for granted."""
+"""The manual's fragments that need a process group, or a process of their own."""
 
-import re
+from contextlib import chdir
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
 
 import fxvae
+from tests.manual.pages import assert_same, run
 from tests.ranks import on_ranks
+from tests.smallest import SMALLEST
 from tests.targets.schedule.interpreter import interpreted
 from tests.zoo import ZOO
 
-DOCS = Path(__file__).parents[2] / "docs"
 #: With the fewest blocks, as each fragment traces it again.
 SD = replace(
     ZOO["sd"], config={**ZOO["sd"].config, "block_out_channels": (8, 8, 8), "layers_per_block": 0}
@@ -25,58 +25,36 @@ SD = replace(
 pytestmark = pytest.mark.slow
 
 
-def run(page, holding, **given):
-    """Run the page's one fragment that has this text in it, and return the names that it sets."""
-    fragments = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S)
-    (fragment,) = (each for each in fragments if holding in each)
-    names = {"torch": torch, "dist": dist, "F": F, "Path": Path, "fxvae": fxvae, **given}
-    exec(fragment, names)
-    return SimpleNamespace(**names)
-
-
 def model():
     vae, z = SD.build(), SD.latent(12, 10)
     with torch.no_grad():
         return vae, z, vae.decode(z).sample
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-
-
-@torch.no_grad()
-def test_looking_before_running(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    vae, z, expected = model()
-    looked = run("usage.md", "fxvae.explain", vae=vae, z=z)
-    assert looked.plan.world_size == 8
-    assert_same(looked.image, expected)
-    run("diff.md", "fxvae.diff", vae=vae, z=z)
-    assert "up_blocks" in Path("diff.html").read_text("utf-8")
-
-
 def options_of_a_pipeline():
     vae, z, expected = model()
-    pipe = SimpleNamespace(vae=vae)
+    pipe = mock.Mock(spec=["vae", "to"], vae=vae)
+    pipe.side_effect = lambda *_, **__: SimpleNamespace(images=[vae.decode(z).sample])
+    ran = run("multi-gpu.md", "# on every rank", pipe=pipe, device="cpu", prompt="")
+    assert ran.handle.was_split
+    assert_same(ran.image, expected)
     for page, holding in [
-        ("memory.md", "memory_limit"),
-        ("streaming.md", 'state="sharded"'),
+        ("reference.md", 'state="sharded"'),
         ("frameworks.md", "parallelize_decoder"),
-        ("pipelines.md", "warm_up"),
     ]:
-        run(page, holding, pipe=pipe, vae=vae, group=dist.group.WORLD)
-        assert run("pipelines.md", "observe()", vae=vae, latents=z).seen.was_split
-        assert_same(vae.decode(z).sample, expected)
+        run(page, holding, vae=vae, group=dist.group.WORLD)
+        with fxvae.observe() as seen:
+            assert_same(vae.decode(z).sample, expected)
+        assert seen.was_split
 
 
 def training():
     (vae, z, image), (alone, _, _) = model(), model()
     with torch.enable_grad():
         batches = [(z, image.flip(-1))]
-        run("training.md", "optimiser", vae=vae, batches=batches, perceptual_loss=F.mse_loss)
+        run("reference.md", "optimiser", vae=vae, batches=batches, perceptual_loss=F.mse_loss)
         F.mse_loss(alone.decode(z).sample, image.flip(-1)).backward()
     assert_same(vae.decoder.conv_in.weight.grad, alone.decoder.conv_in.weight.grad)
-    run("training.md", "split_dims", nhwc_decoder=nn.Linear(4, 3), token_decoder=nn.Linear(4, 3))
 
 
 def a_server():
@@ -99,6 +77,19 @@ def test_under_torchrun(fragments):
     assert all(on_ranks(2, count_schedules, fragments))
 
 
+def load_and_decode(folder, z):
+    with chdir(folder):
+        return run("reference.md", "fxvae.load", z=z).image
+
+
+def test_export(tmp_path):
+    vae, z = SMALLEST["sd"].build(), SMALLEST["sd"].latent(32, 32)
+    with chdir(tmp_path):
+        run("reference.md", "fxvae.export", vae=vae)
+    for image in on_ranks(2, load_and_decode, tmp_path, z):
+        assert_same(image, vae.decode(z).sample)
+
+
 def rules():
     @torch.library.custom_op("mylib::rms_norm", mutates_args=())
     def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -116,8 +107,8 @@ def rules():
 
     for op in (rms_norm, blur, fused):
         op.register_fake(lambda x, *_: torch.empty_like(x))
-    run("rules.md", "fxvae.Local")
-    run("rules.md", "fused_group_norm_silu")
+    run("reference.md", "fxvae.Local")
+    run("reference.md", "fused_group_norm_silu")
 
     def function(x, w):
         return fused(blur(rms_norm(x, w), 2), 2, w, w)

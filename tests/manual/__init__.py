@@ -1,0 +1,1 @@
+"""The manual's code, run as it stands on tiny models."""
