@@ -1,9 +1,9 @@
 """The ``fxvae`` command.
 
 ``commands`` has one module for each subcommand, and ``flags`` the flags that they share. ``io``
-reads and writes files, and ``launch`` starts or joins the ranks. Commands import torch and
-diffusers only once they run, so that help and typing mistakes are answered at once. Nothing else in
-fxvae imports this folder.
+reads and writes files, ``launch`` starts or joins the ranks, and ``contest`` measures several ways
+to run a model. Commands import torch and diffusers only once they run, so that help and typing
+mistakes are answered at once. Nothing else in fxvae imports this folder.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import click
 
 from fxvae.cli import console
+from fxvae.cli.commands.bench import bench
 from fxvae.cli.commands.check import check
 from fxvae.cli.commands.decode import decode
 from fxvae.cli.commands.diff import diff
@@ -50,7 +51,7 @@ class _Commands(click.Group):
 @click.group(
     "fxvae",
     cls=_Commands,
-    commands=[check, decode, diff, encode, export, plan],
+    commands=[bench, check, decode, diff, encode, export, plan],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="fxvae")

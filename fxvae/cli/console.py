@@ -15,12 +15,18 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import click
+from click.core import ParameterSource
 
 from fxvae.errors import FxvaeError
 
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def is_given(parameter: str) -> bool:
+    """Whether the command line has the flag for one of the command's parameters."""
+    return click.get_current_context().get_parameter_source(parameter) != ParameterSource.DEFAULT
 
 
 def report(label: str, text: object) -> None:
@@ -94,10 +100,11 @@ def _line_by_line() -> Stage:
 @contextlib.contextmanager
 def _on_a_terminal() -> Iterator[Stage]:
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     terminal = Console(stderr=True)
-    columns = "{task.description:<20}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    name = TextColumn("{task.description:<20}", markup=False)
+    columns = name, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     redirect = sys.stdout.isatty()
     with Progress(*columns, console=terminal, transient=True, redirect_stdout=redirect) as bar:
         terminal.show_cursor()  # A rank that is killed could not bring it back.

@@ -221,6 +221,11 @@ def output_flag(metavar: str, help: str) -> Callable[[Command], Command]:
     return click.option("--output", "-o", type=path, required=True, metavar=metavar, help=help)
 
 
+def json_flag(help: str) -> Callable[[Command], Command]:
+    path = click.Path(path_type=Path)
+    return click.option("--json", "json_path", type=path, metavar="FILE", help=help)
+
+
 model_flags = _bundle(
     "model",
     ModelFlags,
@@ -280,24 +285,37 @@ split_flags = _bundle(
     names=["ranks", *_OPTIONS_WITH_FLAGS],
 )
 
+_DEVICES = click.option(
+    "--devices",
+    type=_devices,
+    metavar="all|DEVICE,...",
+    help="In place of --ranks and --device: all accelerators, or such as cuda:2,cuda:3.",
+)
+_SEED = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    default=0,
+    metavar="N",
+    help="Of a made-up input, and of any noise that the model draws.",
+)
+
 run_flags = _bundle(
     "run",
     RunFlags,
     device_flag(),
-    click.option(
-        "--devices",
-        type=_devices,
-        metavar="all|DEVICE,...",
-        help="In place of --ranks and --device: all accelerators, or such as cuda:2,cuda:3.",
-    ),
+    _DEVICES,
     click.option(
         "--check", is_flag=True, help="Also run one device, and print the error and both times."
     ),
-    click.option(
-        "--seed",
-        type=click.IntRange(0, 2**32 - 1),
-        default=0,
-        metavar="N",
-        help="Of a made-up input, and of any noise that the model draws.",
-    ),
+    _SEED,
+)
+
+#: For a command that always checks.
+checked_run_flags = _bundle(
+    "run",
+    functools.partial(RunFlags, check=True),
+    device_flag(),
+    _DEVICES,
+    _SEED,
+    names=["device", "devices", "seed"],
 )

@@ -17,15 +17,21 @@ import torch
 _NEGLIGIBLE = 2**25
 
 
+def trim() -> None:
+    """Give the gaps in the heap back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def trimmer(device: torch.device, peak: Callable[[], int]) -> Callable[[], None]:
     """Return a function that trims the heap if the process has grown by ``peak`` bytes from now."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu":
         return lambda: None
-    process, trim = psutil.Process(), ctypes.CDLL(None).malloc_trim
+    process = psutil.Process()
     most = process.memory_info().rss + max(peak(), _NEGLIGIBLE)
 
     def trim_if_grown() -> None:
         if process.memory_info().rss > most:
-            trim(0)
+            trim()
 
     return trim_if_grown

@@ -62,7 +62,7 @@ def unsplit(monkeypatch):
 
         return nullcontext(SimpleNamespace(frames=frames))
 
-    monkeypatch.setattr("fxvae.cli.launch.job.parallelize", plain)
+    monkeypatch.setattr("fxvae.cli.launch.calls.parallelize", plain)
 
 
 @pytest.fixture

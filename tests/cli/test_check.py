@@ -8,22 +8,23 @@ import torch
 from click.testing import CliRunner
 
 from fxvae.cli import main
-from fxvae.cli.commands.check import _hashes_exactly, _jobs
+from fxvae.cli.commands.check import _hashes_exactly, _tasks, _trials
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.models.loading import locate
 from fxvae.ir import row_sums
 
 
 def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):
-    jobs = list(_jobs(locate(saved("ltx")), torch.bfloat16, SizeFlags((32, 32), None), {}, "npu"))
-    assert [(job.direction, *job.options.values()) for job in jobs] == [
+    tasks = list(_tasks(locate(saved("ltx")), torch.bfloat16, SizeFlags((32, 32), None)))
+    trials = [(t.direction, *x.values()) for t in tasks for x in _trials(t.direction, {}, "npu")]
+    assert trials == [
         ("decode", "eager"),
         ("decode", "ascend_ge"),
         ("decode", "ascend_aclgraph"),
         ("decode", "ascend_ge", "all_gather"),
         ("encode", "ascend_ge"),
     ]
-    assert jobs[-1].input.shape == (1, 3, 9, 32, 32)
+    assert tasks[-1].input.shape == (1, 3, 9, 32, 32)
 
 
 @pytest.mark.exhaustive
@@ -31,7 +32,7 @@ def test_the_report_lists_each_trial(fxvae, saved):
     flags = "--size 32x32 --device cpu --compiler eager --exchange all_gather"
     report = fxvae(f"check -m {saved('tiny')} {flags}").stdout
     assert f"torch {torch.__version__}" in report
-    assert report.count("| exact |") == 2
+    assert report.count("| exact ") == 2
 
 
 @pytest.mark.exhaustive
@@ -39,7 +40,7 @@ def test_a_failed_trial_is_reported_and_the_rest_still_run(saved):
     flags = "--size 32x32 -n 1 --compiler eager --exchange all_gather --compiler-option bad=1"
     result = CliRunner().invoke(main, shlex.split(f"check -m {saved('tiny')} {flags}"))
     assert result.exit_code == 1
-    assert result.stdout.count("| FAILED |") == 2
+    assert result.stdout.count("| FAILED ") == 2
     assert "takes no compiler_options" in result.stdout
 
 

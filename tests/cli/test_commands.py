@@ -19,6 +19,7 @@ from fxvae import observe
 from fxvae.cli import console
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.io import media_in, media_out
+from fxvae.cli.launch import job
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.job import Job
 from fxvae.cli.models import conventions
@@ -140,7 +141,7 @@ def test_check_refuses_a_wrong_result(dtype, refused, saved, monkeypatch):
 @pytest.mark.usefixtures("unsplit")
 @pytest.mark.parametrize(("flag", "allowed"), [("--check", False), ("", True)])
 def test_check_turns_tf32_off_for_both_sides(flag, allowed, fxvae, saved, monkeypatch, request):
-    switches, seen, timed = (torch.backends.cudnn, torch.backends.cuda.matmul), [], Job._timed
+    switches, seen, timed = (torch.backends.cudnn, torch.backends.cuda.matmul), [], job.timed
 
     def spy(*args, **kwargs):
         seen.extend(switch.allow_tf32 for switch in switches)
@@ -148,7 +149,7 @@ def test_check_turns_tf32_off_for_both_sides(flag, allowed, fxvae, saved, monkey
 
     torch.set_float32_matmul_precision("high")
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    monkeypatch.setattr(Job, "_timed", spy)
+    monkeypatch.setattr(job, "timed", spy)
     fxvae(f"decode -m {saved('sd')} --size 16x16 {flag} -o a.png")
     assert set(seen) == {allowed}
     assert all(switch.allow_tf32 for switch in switches)

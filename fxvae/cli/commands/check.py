@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import importlib.metadata
 import os
-import platform
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from fxvae.cli import flags
-from fxvae.cli.flags import RunFlags, SizeFlags, SplitFlags
+from fxvae.cli import console, flags
+from fxvae.cli.flags import SizeFlags, SplitFlags
 from fxvae.cli.models.loading import ModelSource, locate
-from fxvae.errors import FxvaeError, GroupError, OptionError
+from fxvae.errors import FxvaeError, OptionError
 from fxvae.options import Options
 from fxvae.support.messages import counted
 
 if TYPE_CHECKING:
     import torch
 
-    from fxvae.cli.launch.job import Job, Outcome
+    from fxvae.cli.contest.contender import Task
 
-_COLUMNS = ("model", "call", "options", "result", "error", "allowed", "compile", "split", "plain")
-_PACKAGES = ("fxvae", "torch", "torch-npu", "diffusers")
+#: The warm calls of each trial.
+_ROUNDS = 2
 # Three latent frames of most video models: the first, the second, and one in the steady state.
 _FRAMES = 9
 
@@ -65,47 +62,44 @@ def check(
 
     import torch
 
-    from fxvae.cli.launch import launcher
+    from fxvae.cli.contest import report
+    from fxvae.cli.contest.contender import Contender
+    from fxvae.cli.contest.turns import Contest
     from fxvae.runtime import devices
 
     device = devices.choose(device, ranks)
     places = [devices.numbered(device, index) for index in range(ranks)]
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
-    jobs = [
-        job
-        for source in sources
-        for job in _jobs(source, getattr(torch, dtype), size, split.options, device)
-    ]
+    tasks = [task for source in sources for task in _tasks(source, getattr(torch, dtype), size)]
 
-    for label, text in _machine(device):
+    for label, text in report.machine(places[0]).items():
         click.echo(f"- {label}: {text}")
-    click.echo(f"- run: {counted(ranks, 'rank')}, {dtype}")
-    for source in sources:
-        click.echo(f"- model: {source}")
-    failures = []
-    if device == "npu" and not _hashes_exactly(places[0]):
-        failures.append(
-            "- hash: the device's 64-bit integers differ from a CPU's, so a change of the weights "
-            'may go unnoticed. Pass weight_cache="off".'
-        )
-    click.echo("\n" + _row(*_COLUMNS) + "\n" + _row(*["---"] * len(_COLUMNS)))
-    for job in jobs:
-        options = ", ".join(f"{name}={value}" for name, value in job.options.items())
-        title = job.source.name, f"{job.direction} {list(job.input.shape)}", options
-        try:
-            cells = _figures(launcher.launch(job, places, timeout))
-            cause = "differs from one device by more than rounding"
-        except GroupError as error:
-            cells, cause = ["FAILED", *"-----"], str(error)
-        click.echo(_row(*title, *cells))
-        if cells[0] != "exact":
-            failures.append(f"- {', '.join(title)}: {cause}")
+    click.echo(f"- run: {counted(ranks, 'rank')}")
+    passed = []
+    if device == "npu":
+        passed.append(_hashes_exactly(places[0]))
+        if not passed[-1]:
+            click.echo(
+                "- hash: the device's 64-bit integers differ from a CPU's, so a change of the "
+                'weights may go unnoticed. Pass weight_cache="off".'
+            )
+    for task in tasks:
+        contenders = [Contender("unmodified", "eager", places[:1])]
+        for options in _trials(task.direction, split.options, device):
+            name = ", ".join(f"{name}={value}" for name, value in options.items())
+            contenders.append(Contender(name, "fxvae", places, options, all_call=True))
+        with console.progress() as stage:
+            contest = Contest(task, timeout, stage, most_rounds=_ROUNDS)
+            # One at a time, so that no trial fails for the memory or the ports of another.
+            rows = [row for each in contenders for row in contest.run([each])]
+        click.echo(f"\n{report.title(task)}\n\n{report.table(rows)}")
+        passed.append(not rows[0].failure)
+        passed += (row.verdict == "exact" for row in rows[1:])
 
-    click.echo("\nErrors are relative to the largest value. Plain is one device, eager. Both warm.")
-    if failures:
-        click.echo("\n".join(["", *failures]))
-        trials = len(jobs) + (device == "npu")
-        raise FxvaeError(f"{len(failures)} of {trials} trials failed. Please report the above.")
+    click.echo(f"\n{report.LEGEND}")
+    if not all(passed):
+        failed = passed.count(False)
+        raise FxvaeError(f"{failed} of {len(passed)} trials failed. Please report the above.")
 
 
 def _hashes_exactly(device: torch.device) -> bool:
@@ -119,12 +113,10 @@ def _hashes_exactly(device: torch.device) -> bool:
     return own == expected
 
 
-def _jobs(
-    source: ModelSource, dtype: torch.dtype, size: SizeFlags, given: Mapping[str, Any], device: str
-) -> Iterator[Job]:
-    """Return the trials of one model. An option that the user gave is not varied."""
+def _tasks(source: ModelSource, dtype: torch.dtype, size: SizeFlags) -> Iterator[Task]:
+    """Yield a model's decode, and its encode if it has one."""
+    from fxvae.cli.contest.contender import Task
     from fxvae.cli.io import workload
-    from fxvae.cli.launch import job
     from fxvae.cli.models.shapes import Shapes
 
     shapes = Shapes.of(source)
@@ -134,50 +126,17 @@ def _jobs(
         lengths = (shapes.video_frames(length) for length in range(1, _FRAMES + 1))
         size = dataclasses.replace(size, frames=next((n for n in lengths if n >= _FRAMES), None))
 
-    compilers = ["ascend_ge", "ascend_aclgraph"] if device == "npu" else ["inductor"]
-    trials: list[tuple[Literal["decode", "encode"], dict[str, Any]]] = [
-        ("decode", {"compiler": compiler, **given}) for compiler in ("eager", *compilers)
-    ]
-    trials.append(("decode", {"compiler": compilers[0], "exchange": "all_gather", **given}))
+    yield Task(source, dtype, "decode", workload.made_up_input(shapes, size, encode=False))
     if hasattr(source.architecture.model_class, "encode"):
-        trials.append(("encode", {"compiler": compilers[0], **given}))
-    for index, (direction, options) in enumerate(trials):
-        if (direction, options) not in trials[:index]:
-            tensor = workload.made_up_input(shapes, size, encode=direction == "encode")
-            run = RunFlags(device, check=True, seed=0)
-            yield job.Job(direction, source, dtype, tensor, True, options, run)
+        yield Task(source, dtype, "encode", workload.made_up_input(shapes, size, encode=True))
 
 
-def _figures(outcome: Outcome) -> list[str]:
-    found = outcome.comparison
-    assert found is not None
-    return [
-        "exact" if found.error <= found.limit else "WRONG",
-        f"{found.error:.1e}",
-        f"{found.limit:.1e}",
-        f"{max(0.0, outcome.first_seconds - found.split_seconds):.1f} s",
-        f"{found.split_seconds:.3f} s ({found.plain_seconds / found.split_seconds:.2f}x)",
-        f"{found.plain_seconds:.3f} s",
-    ]
-
-
-def _machine(device: str) -> Iterator[tuple[str, str]]:
-    import torch
-
-    versions = [f"Python {platform.python_version()}"]
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{package} {importlib.metadata.version(package)}")
-    if device == "npu":
-        from fxvae.targets.ascend import vendor
-
-        versions.append(f"CANN {vendor.cann_version()}")
-    yield "software", ", ".join(versions)
-    yield "host", f"{platform.platform()}, {os.cpu_count()} cores"
-    if device != "cpu":
-        module = torch.get_device_module(device)
-        yield "devices", f"{module.device_count()} x {module.get_device_name(0)}"
-
-
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+def _trials(direction: str, given: Mapping[str, Any], device: str) -> list[dict[str, Any]]:
+    """Return the options of each trial. One that the user gave is not varied."""
+    compilers = ["ascend_ge", "ascend_aclgraph"] if device == "npu" else ["inductor"]
+    varied = [{"compiler": compilers[0]}]
+    if direction == "decode":
+        varied = [{"compiler": compiler} for compiler in ("eager", *compilers)]
+        varied.append({"compiler": compilers[0], "exchange": "all_gather"})
+    trials = [{**options, **given} for options in varied]
+    return [options for index, options in enumerate(trials) if options not in trials[:index]]

@@ -8,7 +8,15 @@ from pathlib import Path
 import click
 
 from fxvae.cli import console, outputs
-from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags, model_flags, size_flags, split_flags
+from fxvae.cli.flags import (
+    ModelFlags,
+    SizeFlags,
+    SplitFlags,
+    json_flag,
+    model_flags,
+    size_flags,
+    split_flags,
+)
 
 
 @click.command()
@@ -16,13 +24,7 @@ from fxvae.cli.flags import ModelFlags, SizeFlags, SplitFlags, model_flags, size
 @size_flags
 @click.option("--encode", is_flag=True, help="Plan the encoder, not the decoder.")
 @click.option("--nodes", is_flag=True, help="Also list every node of the graph.")
-@click.option(
-    "--json",
-    "json_path",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Also write the plan as JSON.",
-)
+@json_flag("Also write the plan as JSON.")
 @split_flags
 def plan(
     model: ModelFlags,

@@ -11,11 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-from click.core import ParameterSource
-
 from fxvae.aot.folder import read_checked
 from fxvae.aot.manifest import MANIFEST, WEIGHTS, Manifest
+from fxvae.cli import console
 from fxvae.cli.models.loading import ModelSource
 from fxvae.cli.models.presets import PRESETS, Architecture, cast
 from fxvae.errors import ArtifactError, FxvaeError, InputError
@@ -41,12 +39,15 @@ class Exported(ModelSource):
     def remark(self) -> str:
         return ", ".join(filter(None, ["exported", self.model["remark"]]))
 
+    def require_method(self, method: str) -> None:
+        if method != self.model["method"]:
+            raise ArtifactError(f"{self.name} cannot {method}. {self.manifest.contents}")
+
     def bind(self, vae: Any, method: str, device: torch.device, options: Mapping[str, Any]) -> Any:
         """Return a copy of ``vae`` in which the artifact takes the place of ``method``."""
         from fxvae.aot.load import load
 
-        if method != self.model["method"]:
-            raise ArtifactError(f"{self.name} cannot {method}. {self.manifest.contents}")
+        self.require_method(method)
         artifact = load(self.folder, device=device, warm_up=False, **options)
         bound = copy.copy(vae)
         setattr(bound, method, functools.wraps(getattr(vae, method))(functools.partial(artifact)))
@@ -97,7 +98,7 @@ def with_defaults(
         return model, size, split, run
     manifest = source.manifest
     inputs = [next(iter(entry.arguments.values()))["tensor"] for entry in manifest.programs]
-    if click.get_current_context().get_parameter_source("dtype_name") is ParameterSource.DEFAULT:
+    if not console.is_given("dtype_name"):
         model = replace(model, dtype_name=inputs[0]["dtype"])
     has_ranks = split.ranks or run.devices or "grid" in split.options or "WORLD_SIZE" in os.environ
     if not has_ranks:

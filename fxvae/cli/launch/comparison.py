@@ -1,10 +1,11 @@
-"""Compares a split call with the plain one, for ``--check``."""
+"""Compares the result of a call with that of the unmodified model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,33 @@ def full_float32(device: torch.device) -> Iterator[None]:
         yield
 
 
+def least_limit(dtype: torch.dtype) -> float:
+    """Return the error that counts as rounding in any model."""
+    return max(1e-4, 2 * torch.finfo(dtype).eps)
+
+
+def rounding_limit(
+    vae: Any, plain: Callable[[Tensor], Tensor], argument: Tensor, expected: Tensor, seed: int
+) -> float:
+    """Return the error that counts as rounding in this model, which is left in a wider dtype.
+
+    ``expected`` is what ``plain`` gives under ``seed``.
+    """
+    least = least_limit(argument.dtype)
+    torch.manual_seed(seed + 1)
+    if distance(plain(argument), expected) > least:  # A wider dtype would draw other noise.
+        return least
+    wider = torch.float64 if argument.dtype == torch.float32 else torch.float32
+    lacks_it = wider == torch.float64 and argument.device.type == "npu"
+    device = "cpu" if lacks_it else argument.device
+    vae.to(device, wider)
+    # If one device is off by e, and the split by up to 2e, they differ by up to 3e.
+    return max(least, 3 * distance(expected, plain(argument.to(device, wider))))
+
+
 def psnr(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return float("nan")
     actual, expected = actual.cpu().double(), expected.cpu().double()
     noise = (actual - expected).square().mean()
     return float(10 * torch.log10((expected.max() - expected.min()).square() / noise))

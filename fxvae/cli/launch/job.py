@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxvae.api.handle import Handle
-from fxvae.api.parallelize import parallelize
 from fxvae.cli import console
 from fxvae.cli.flags import RunFlags
 from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.io.media_in import Padded
-from fxvae.cli.launch.comparison import Comparison, distance, full_float32, psnr
+from fxvae.cli.launch.calls import (
+    Direction,
+    Function,
+    argument_for,
+    function_of,
+    options_on,
+    parallelized,
+    timed,
+)
+from fxvae.cli.launch.comparison import (
+    Comparison,
+    distance,
+    full_float32,
+    least_limit,
+    psnr,
+    rounding_limit,
+)
+from fxvae.cli.launch.launcher import own_device
 from fxvae.cli.launch.pieces import Pieces, marking_decoder
 from fxvae.cli.launch.values import check_values
 from fxvae.cli.models import conventions
 from fxvae.cli.models.loading import ModelSource
-from fxvae.errors import MissingRankError
 from fxvae.runtime.devices import threads_each
 from fxvae.runtime.observation import observe
 from fxvae.support import progress
 from fxvae.support.messages import counted
-from fxvae.workers.processes import AGAIN
 
 T = TypeVar("T")
-Function = Callable[[Tensor], Tensor]
 
 _STAGES = {"decode": "decoding", "encode": "encoding"}
 
@@ -60,7 +70,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Job:
-    direction: Literal["decode", "encode"]
+    direction: Direction
     source: ModelSource
     dtype: torch.dtype
     #: Latents, a picture in [0, 1], or a file that has one.
@@ -95,11 +105,11 @@ class Job:
             with self._split(vae, devices) as split:
                 call = partial(split, argument)
                 with observe(on_progress=show):
-                    result, first_seconds = self._timed(call, devices[0], together=True)
+                    result, first_seconds = self._timed(call, devices[0])
                 self._check_values(result)
                 if self.flags.check:
                     stage("timing the split")
-                    result, split_seconds = self._timed(call, devices[0], together=True)
+                    result, split_seconds = self._timed(call, devices[0])
             if not console.is_first_rank():
                 return None
             comparison = None
@@ -110,6 +120,10 @@ class Job:
                     torch.set_num_threads(threads)
                     comparison = self._compare(vae, argument, result, split_seconds)
         return Outcome(self._finish(vae, result.cpu()), ranks, first_seconds, comparison)
+
+    def run_as_rank(self, devices: Sequence[torch.device]) -> Outcome | None:
+        """Do one rank's part, where the launcher has started a process on each of ``devices``."""
+        return self.run([own_device(devices)])
 
     def _describe(self, devices: Sequence[torch.device]) -> str:
         ranks = dist.get_world_size() if dist.is_initialized() else len(devices)
@@ -126,54 +140,35 @@ class Job:
         self, vae: Any, devices: Sequence[torch.device], stage: console.Stage
     ) -> tuple[Tensor | str, float]:
         """Return the result and the seconds of a job that reads or writes as it goes."""
-        function = marking_decoder(vae) if self.write_frames else self._function(vae)
-        with self._parallelized(vae, function, devices) as (handle, split):
+        function = marking_decoder(vae) if self.write_frames else function_of(vae, self.direction)
+        keywords = options_on(devices, self.options)
+        with parallelized(vae, self.direction, function, keywords) as (handle, split):
             show = partial(stage, _STAGES[self.direction])
             pieces = Pieces(vae, handle, devices[0], self.dtype, show)
             if isinstance(self.input, Padded):
                 may_stream = self.options.get("strategy") != "overlap"
                 encode = partial(pieces.encoded, self.input, split, may_stream)
-                latents, seconds = self._timed(encode, devices[0], together=True)
+                latents, seconds = self._timed(encode, devices[0])
                 self._check_values(latents)
                 return self._finish(vae, latents), seconds
             assert self.write_frames
             write = self.write_frames if console.is_first_rank() else _drop
             clips = pieces.decoded(self._argument(vae))
-            return self._timed(partial(write, clips), devices[0], together=True)
+            return self._timed(partial(write, clips), devices[0])
 
     @contextmanager
     def _split(self, vae: Any, devices: Sequence[torch.device]) -> Iterator[Function]:
         if isinstance(self.source, Exported):
-            yield self._function(self.source.bind(vae, self.direction, devices[0], self.options))
+            bound = self.source.bind(vae, self.direction, devices[0], self.options)
+            yield function_of(bound, self.direction)
         else:
-            with self._parallelized(vae, self._function(vae), devices) as (_, split):
+            plain, keywords = function_of(vae, self.direction), options_on(devices, self.options)
+            with parallelized(vae, self.direction, plain, keywords) as (_, split):
                 yield split
-
-    @contextmanager
-    def _parallelized(
-        self, vae: Any, function: Function, devices: Sequence[torch.device]
-    ) -> Iterator[tuple[Handle, Function]]:
-        options = dict(self.options)
-        if len(devices) > 1:
-            options.pop("inputs", None)  # One process has the input, so no two can differ.
-            options["devices"] = devices
-        # Messages name the function after the class of what holds it.
-        holder = type(type(vae).__name__, (SimpleNamespace,), {})(model=vae)
-        setattr(holder, self.direction, function)
-        try:
-            with parallelize(holder, **options) as handle:
-                yield handle, getattr(holder, self.direction)
-        except MissingRankError as error:  # A command makes no next call.
-            raise MissingRankError(str(error).replace(AGAIN, "")) from error
-
-    def _function(self, vae: Any) -> Function:
-        return conventions.encoder(vae) if self.direction == "encode" else conventions.decoder(vae)
 
     def _argument(self, vae: Any) -> Tensor:
         tensor = self.input.whole() if isinstance(self.input, Padded) else self.input
-        if self.direction == "encode":
-            return conventions.to_pixels(vae, tensor)
-        return conventions.unscale_latents(vae, tensor) if self.scaled else tensor
+        return argument_for(vae, self.direction, tensor, self.scaled)
 
     def _finish(self, vae: Any, result: Tensor) -> Tensor:
         if self.direction == "decode":
@@ -183,38 +178,18 @@ class Job:
     def _check_values(self, result: Tensor) -> None:
         check_values(result, self.dtype, is_finite=bool(result.isfinite().all()))
 
-    def _timed(
-        self, work: Callable[[], T], device: torch.device, *, together: bool = False
-    ) -> tuple[T, float]:
-        synchronize = torch.get_device_module(device).synchronize
-        torch.manual_seed(self.flags.seed)
-        if together and dist.is_initialized():
-            dist.all_reduce(torch.zeros(1, device=device))  # A barrier, on this device.
-        synchronize()
-        start = time.perf_counter()
-        result = work()
-        synchronize()
-        return result, time.perf_counter() - start
+    def _timed(self, work: Callable[[], T], device: torch.device) -> tuple[T, float]:
+        return timed(work, device, self.flags.seed, together=True)
 
     def _compare(self, vae: Any, argument: Tensor, result: Tensor, seconds: float) -> Comparison:
-        plain = self._function(vae)
-        torch.manual_seed(self.flags.seed + 1)
-        warm_up = plain(argument)
-        expected, plain_seconds = self._timed(partial(plain, argument), argument.device)
-        error = distance(result, expected)
-        limit = max(1e-4, 2 * torch.finfo(self.dtype).eps)
+        plain, seed = function_of(vae, self.direction), self.flags.seed
+        plain(argument)
+        expected, plain_seconds = timed(partial(plain, argument), argument.device, seed)
+        error, limit = distance(result, expected), least_limit(self.dtype)
         if self.options.get("strategy") == "overlap":
             return Comparison(seconds, plain_seconds, error, limit, psnr(result, expected))
-        draws_noise = distance(warm_up, expected) > limit
-        if error > limit and not draws_noise:
-            # How much rounding adds up to depends on the model, so measure it in a wider type.
-            # If one device is off by e, and the split by up to 2e, they differ by up to 3e.
-            wider = torch.float64 if self.dtype == torch.float32 else torch.float32
-            lacks_it = wider == torch.float64 and argument.device.type == "npu"
-            device = "cpu" if lacks_it else argument.device
-            vae.to(device, wider)
-            truth = plain(argument.to(device, wider))
-            limit = max(limit, 3 * distance(expected, truth))
+        if error > limit:
+            limit = rounding_limit(vae, plain, argument, expected, seed)
         return Comparison(seconds, plain_seconds, error, limit)
 
 

@@ -10,6 +10,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import click
+
 from fxvae.cli import console, outputs
 from fxvae.cli.flags import RunFlags, SplitFlags
 from fxvae.errors import GroupError, OptionError
@@ -30,7 +32,7 @@ class Ranks:
         self._options = Options.parse(split.options)
         self._is_in_torchrun = {"RANK", "WORLD_SIZE"} <= os.environ.keys()
         #: This process's device, and then those of the ranks that it starts.
-        self._devices: list[torch.device] = []
+        self.devices: list[torch.device] = []
 
     @contextlib.contextmanager
     def preparing(self, output: Path, inputs: Iterable[Path | None]) -> Iterator[None]:
@@ -49,10 +51,10 @@ class Ranks:
         if not self._run.devices:
             count = self._split.world_size(default=1)
             kind = devices.choose(self._run.device, count)
-            self._devices = [devices.numbered(kind, index) for index in range(count)]
+            self.devices = [devices.numbered(kind, index) for index in range(count)]
             return
-        self._devices = devices.chosen_devices(self._run.devices)
-        count, kind = len(self._devices), self._devices[0].type
+        self.devices = devices.chosen_devices(self._run.devices)
+        count, kind = len(self.devices), self.devices[0].type
         if self._split.ranks not in (None, count) or self._run.device not in ("auto", kind):
             raise OptionError(
                 f"--devices gives {counted(count, 'rank')} on {kind}. Leave out --ranks and "
@@ -67,11 +69,15 @@ class Ranks:
         from fxvae.cli.launch import launcher
         from fxvae.runtime.devices import claim
 
-        first, *others = self._devices
+        first, *others = self.devices
         if others and job.needs_all_to_call():
-            return launcher.launch(job, self._devices, self._options.timeout)
+            click.echo(f"starting {len(self.devices)} ranks ...", err=True)
+            with launcher.launched(job, self.devices, self._options.timeout) as processes:
+                processes.ask("run_as_rank", self.devices)
+                launched: Outcome = processes.answer()
+            return launched
         claim(first.type, first.index)
-        outcome = job.run(self._devices)
+        outcome = job.run(self.devices)
         if self._is_in_torchrun:  # Not after a failure, when it could wait for a lost rank.
             dist.destroy_process_group()
         return outcome
@@ -93,7 +99,7 @@ class Ranks:
             )
         self._options.check_grid(count)
         kind = devices.choose(self._run.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self._devices = [devices.claim(kind, int(os.environ.get("LOCAL_RANK", 0)))]
+        self.devices = [devices.claim(kind, int(os.environ.get("LOCAL_RANK", 0)))]
         timeout = timedelta(seconds=self._options.timeout)
         try:
             store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
