@@ -1,3 +1,4 @@
+import os
 import subprocess
 import tomllib
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from fxvae.runtime import devices
 
 _LINES = pytest.StashKey[list]()
+os.environ["FXVAE_TUNING_DIR"] = os.devnull  # Benchmarks run untuned, unless one names a folder.
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
-    """No test sees the compiled frames or the random state that another left."""
+def _fresh_state(monkeypatch, tmp_path_factory):
+    """No test sees the compiled frames, the tuning or the random state that another left."""
+    monkeypatch.setenv(
+        "FXVAE_TUNING_DIR", f"{tmp_path_factory.getbasetemp()}/tuning/{uuid.uuid4()}"
+    )
     torch.compiler.reset()
     torch.manual_seed(0)

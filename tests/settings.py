@@ -1,4 +1,4 @@
-"""Settings for each process that runs tests. They save time, and change no result."""
+"""Settings for each process that runs tests. They save time, and keep a developer's tuning out."""
 
 import gc
 import os
@@ -10,6 +10,7 @@ from torch._inductor import config
 
 def apply():
     torch.set_num_threads(1)
+    os.environ["FXVAE_TUNING_DIR"] = os.devnull
     # Tracing makes millions of objects. At the usual rate the collector takes a fifth of its time.
     gc.set_threshold(100_000)
     # Inductor would start one Python for each instruction set, to see that it can import torch.

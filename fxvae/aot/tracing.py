@@ -28,8 +28,10 @@ from fxvae.ir.metadata import type_of
 from fxvae.ir.types import TensorType
 from fxvae.lower.outline import outline
 from fxvae.options import Options
+from fxvae.options.choices import Choices
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.report.summary import warn_of_plan
+from fxvae.runtime.choosing import Source, choosing_from
 from fxvae.runtime.sync.recovery import Exchange, schedule_of
 from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
@@ -134,7 +136,8 @@ def trace(
     uncached = replace(options, weight_cache="off", state="whole")
     graph_break, failure = dynamo_errors()
     try:
-        traced = _ExportedRanks(fn, example, world_size, uncached).trace()
+        with choosing_from(Source(Choices())):  # It loads on any device, so no tuning applies.
+            traced = _ExportedRanks(fn, example, world_size, uncached).trace()
     except graph_break as error:
         if options.strategy == "overlap":
             raise CaptureError(

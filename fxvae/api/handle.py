@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,13 +25,19 @@ from fxvae.frontend.sharing import replace
 from fxvae.frontend.stream import Stream
 from fxvae.frontend.upcasting import in_float32, may_upcast
 from fxvae.options import Options
+from fxvae.options.parsers import SECONDS
 from fxvae.report.explanation import Explanation
 from fxvae.runtime.cache import max_plans
 from fxvae.runtime.graphs.policy import calls_to_warm_up
 from fxvae.runtime.observation import Observation
 from fxvae.runtime.rng import keeping_random_state
+from fxvae.runtime.sync.groups import find_group
 from fxvae.support._torch.dispatch import tree_leaves, tree_map
 from fxvae.support.once import warn_once
+from fxvae.tuning.bar import OnProgress, progress_bar
+from fxvae.tuning.outcome import Tuning
+from fxvae.tuning.trials import Subject
+from fxvae.tuning.tuner import Tuner
 from fxvae.workers.controller import Controller
 from fxvae.workers.queue import Queue
 from fxvae.workers.worker import Worker
@@ -131,24 +139,64 @@ class Handle:
             >>> fxvae.parallelize(pipe).warm_up([(1, 4, 64, 64), (1, 4, 128, 128)])
         """
         method = self._named(method, "warm up")
-        call, examples = self._methods[method], list(map(_checked, shapes))
-        as_in_pipelines = self._in_pipeline and method == "decode"
-        if as_in_pipelines and "return_dict" in inspect.signature(call).parameters:
-            kwargs.setdefault("return_dict", False)
-        models = models_of(self._vae)
-        like = like_weights(models)
-        upcasts = like.dtype == torch.float16 and may_upcast(self._vae, self._pipeline_type)
-        _warn_past_limit(len(examples) * (2 if upcasts else 1))
+        like, call = like_weights(models_of(self._vae)), self._bound(method, kwargs)
+        examples = self._examples(shapes, "warm_up", like.new_zeros)
+        _warn_past_limit(len(examples))
         with torch.no_grad(), keeping_random_state(like.device):
-            for example in examples:
-                first = like.new_zeros(example) if _is_shape(example) else example
-                dtypes = {x.dtype for x in tree_leaves(first)}
-                if not upcasts or torch.float32 not in dtypes:
-                    for _ in range(calls_to_warm_up(self._options, like.device)):
-                        _call_to_the_end(call, first, kwargs)
-                if upcasts:
-                    with in_float32(models):
-                        _call_to_the_end(call, tree_map(_upcast, first), kwargs)
+            for example, is_upcast in examples:
+                with self._in_precision(is_upcast):
+                    for _ in range(
+                        1 if is_upcast else calls_to_warm_up(self._options, like.device)
+                    ):
+                        call(example)
+
+    def tune(
+        self,
+        shapes: Iterable[Any],
+        method: str | None = None,
+        *,
+        budget: float = 300,
+        on_progress: OnProgress | None = None,
+        **kwargs: Any,
+    ) -> list[Tuning]:
+        """Time the planner's choices on this machine, keep the winners on disk, and warm up.
+
+        From then on ``"auto"`` options take them, in any process with the same kind of device,
+        number of ranks and versions. All calling ranks must call this. Other requests wait for it.
+
+        Args:
+            shapes: As :meth:`warm_up` takes them. A shape stands for noise.
+            method: By default ``decode``, or else the first method that is split.
+            budget: The seconds after which no further candidate begins.
+            on_progress: Is called with each stage and the fraction that is done, in place of a bar.
+            kwargs: These go to the method.
+
+        Returns:
+            For each call, its ``seconds``, its ``untuned_seconds``, and what was ``measured``.
+
+        Example:
+            >>> for tuning in fxvae.parallelize(vae, devices="all").tune([(1, 4, 128, 128)]):
+            ...     print(tuning)
+        """
+        name, shapes = self._named(method, "tune"), list(shapes)
+        if not isinstance(split := self._methods[name], SplitMethod):
+            raise InputError("Only the leader calls tune(). Every other rank calls handle.serve().")
+        if not (on_progress is None or callable(on_progress)):
+            raise InputError(f"on_progress={on_progress!r} is not valid. Pass a function.")
+        like, call = like_weights(models_of(self._vae)), self._bound(name, kwargs)
+        examples = self._examples(shapes, "tune", partial(_noise, like))
+        budget, found = SECONDS("budget", budget), []
+        with ExitStack() as stack, torch.no_grad(), keeping_random_state(like.device):
+            stack.enter_context(self._queue.turn())
+            is_first = find_group(split.options.group).rank == 0
+            show = on_progress or stack.enter_context(progress_bar(is_first))
+            tuner = Tuner(name, split.options, len(examples), budget, show)
+            for example, is_upcast in examples:
+                with self._in_precision(is_upcast):
+                    dtype = torch.float32 if is_upcast else like.dtype
+                    found.append(tuner.tune(Subject(call, example, like.device, dtype)))
+            self.warm_up(shapes, name, **kwargs)
+        return found
 
     def frames(
         self, *args: Any, method: str | None = None, **kwargs: Any
@@ -227,6 +275,31 @@ class Handle:
             raise InputError(f"Cannot {verb} {method!r}: this handle splits {split}.")
         return method
 
+    def _bound(self, method: str, kwargs: dict[str, Any]) -> Callable[[Any], Any]:
+        """Return a method as a function of its first argument, which runs to its end."""
+        call = self._methods[method]
+        as_in_pipelines = self._in_pipeline and method == "decode"
+        if as_in_pipelines and "return_dict" in inspect.signature(call).parameters:
+            kwargs = {"return_dict": False, **kwargs}
+        return partial(_call_to_the_end, call, kwargs)
+
+    def _examples(
+        self, shapes: Iterable[Any], caller: str, make: Callable[[Sequence[int]], Tensor]
+    ) -> list[tuple[Any, bool]]:
+        """Return each call's first argument, and whether a pipeline would upcast the VAE for it."""
+        is_half = like_weights(models_of(self._vae)).dtype == torch.float16
+        upcasts, found = is_half and may_upcast(self._vae, self._pipeline_type), []
+        for example in [_checked(each, caller) for each in shapes]:
+            first = make(example) if _is_shape(example) else example
+            if not upcasts or torch.float32 not in {x.dtype for x in tree_leaves(first)}:
+                found.append((first, False))
+            if upcasts:
+                found.append((tree_map(_upcast, first), True))
+        return found
+
+    def _in_precision(self, is_upcast: bool) -> AbstractContextManager[object]:
+        return in_float32(models_of(self._vae)) if is_upcast else nullcontext()
+
     def _note(self, observation: Observation) -> None:
         self._last = observation
 
@@ -235,10 +308,10 @@ def _is_shape(example: Any) -> bool:
     return isinstance(example, Sequence) and all(type(n) is int and n > 0 for n in example)
 
 
-def _checked(example: Any) -> Any:
+def _checked(example: Any, caller: str) -> Any:
     if not (_is_shape(example) or all(isinstance(x, Tensor) for x in tree_leaves(example))):
         raise InputError(
-            f"warm_up takes a list of shapes, such as [(1, 4, 64, 64)], but one is {example!r}."
+            f"{caller} takes a list of shapes, such as [(1, 4, 64, 64)], but one is {example!r}."
         )
     return example
 
@@ -256,8 +329,13 @@ def _upcast(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-def _call_to_the_end(method: Callable[..., Any], first: Any, kwargs: Mapping[str, Any]) -> None:
+def _noise(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the same values on every rank."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return noise.to(like.device, like.dtype)
+
+
+def _call_to_the_end(method: Callable[..., Any], kwargs: Mapping[str, Any], first: Any) -> Any:
+    """Return a method's result, or a generator's last item."""
     result = method(first, **kwargs)
-    if inspect.isgenerator(result):
-        for _ in result:
-            pass
+    return list(deque(result, maxlen=1)) if inspect.isgenerator(result) else result

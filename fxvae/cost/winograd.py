@@ -7,10 +7,10 @@ set of transformed weights serves every size.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import product
+from itertools import filterfalse, product
 
 import torch
 from torch import fx
@@ -18,7 +18,7 @@ from torch import fx
 from fxvae.geometry.window import per_dim
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments
-from fxvae.ir.winograd import Layer
+from fxvae.ir.winograd import Form, Layer
 
 # The CPU's kernel, in multiply-adds of a direct convolution. bench/test_winograd.py measures it.
 #: What transforming one number along one dim costs.
@@ -43,6 +43,10 @@ class Forms:
     has_kernel: bool
     #: Whether every rank has all frames, so that their number may count.
     sees_frames: bool
+    #: The name of the compiler, on which a form's time depends too.
+    compiler: str = ""
+    #: The form that tuning has found fastest, by :meth:`kind`.
+    measured: Mapping[str, Form] = field(default_factory=dict)
 
     def uses_kernel(self, layer: Layer) -> bool:
         return self.has_kernel and layer.input.dtype == torch.float32
@@ -51,15 +55,38 @@ class Forms:
         """A call of ``aten.convolution`` in the chosen form, or None if it stays direct."""
         if not (direct := direct_layer(conv)):
             return None
-        _, channels, *sizes = direct.input.shape
-        frames = sizes[:-2] if self.sees_frames else []
-        shape = 1, channels, *frames, *[_ANY] * (len(sizes) - len(frames))
-        general = replace(direct, input=replace(direct.input, shape=shape))
-        if self.uses_kernel(direct):
-            chosen = _fastest(general, self.is_forced)
+        general = self._at_any_size(direct)
+        if not self.is_forced and (form := self.measured.get(self.kind(direct))):
+            chosen = next((each for each in self.candidates(direct) if each.form == form), None)
+        elif self.uses_kernel(direct):
+            is_open = self.is_forced or is_measured_cpu()
+            chosen = _fastest(general, self.is_forced) if is_open else None
         else:
             chosen = _for_library(general) if self.is_forced else None
         return chosen and replace(chosen, input=direct.input)
+
+    def candidates(self, direct: Layer) -> list[Layer]:
+        """The forms that tuning may choose for a layer, those predicted to be fastest first."""
+        general = self._at_any_size(direct)
+        if self.uses_kernel(direct):
+            return sorted(filterfalse(_is_heavy, every_form(general)), key=predicted_share)
+        return list(filter(None, [_for_library(general)]))
+
+    def kind(self, layer: Layer) -> str:
+        """A name that is equal for the layers which get one form, in any process."""
+        x, way = self._at_any_size(layer).input, "kernel" if self.uses_kernel(layer) else "library"
+        sizes = layer.channels, layer.taps, layer.stride, layer.transposed
+        return f"{x} {sizes} {self.compiler} {way}"
+
+    def name(self, layer: Layer) -> str:
+        """The name of a kind of layer in one form."""
+        return f"{self.kind(layer)} {layer.form}"
+
+    def _at_any_size(self, layer: Layer) -> Layer:
+        _, channels, *sizes = layer.input.shape
+        frames = sizes[:-2] if self.sees_frames else []
+        shape = 1, channels, *frames, *[_ANY] * (len(sizes) - len(frames))
+        return replace(layer, input=replace(layer.input, shape=shape))
 
 
 def is_measured_cpu() -> bool:
@@ -101,18 +128,19 @@ def predicted_share(layer: Layer) -> float:
     return layer.tiles * per_tile / direct
 
 
+def _is_heavy(layer: Layer) -> bool:
+    own = layer.channels * layer.input.shape[1] * math.prod(layer.taps)
+    return math.prod(layer.packed_shape) > max(_MOST_BYTES / 4, _MOST_GROWTH * own)
+
+
 @lru_cache(maxsize=1024)
 def _fastest(direct: Layer, is_forced: bool) -> Layer | None:
-    own = direct.channels * direct.input.shape[1] * math.prod(direct.taps)
-
-    def is_heavy(layer: Layer) -> bool:
-        return math.prod(layer.packed_shape) > max(_MOST_BYTES / 4, _MOST_GROWTH * own)
-
-    best = min(every_form(direct), key=lambda f: (is_heavy(f), predicted_share(f)), default=None)
+    best = min(every_form(direct), key=lambda f: (_is_heavy(f), predicted_share(f)), default=None)
     if is_forced or not best:
         return best
     is_wide = direct.input.shape[1] >= _FEWEST_CHANNELS
-    return best if is_wide and not is_heavy(best) and predicted_share(best) <= _WORTHWHILE else None
+    pays = is_wide and not _is_heavy(best) and predicted_share(best) <= _WORTHWHILE
+    return best if pays else None
 
 
 def _for_library(direct: Layer) -> Layer | None:

@@ -1,4 +1,4 @@
-"""Hands a rank's graph to the chosen target, and predicts the memory that it will take there."""
+"""Hands a rank's graph to the chosen target, and predicts its memory and time there."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from fxvae.cost.memory import memory_over_time, room_left
+from fxvae.cost.time import seconds
+from fxvae.cost.winograd import direct_layer
 from fxvae.driver.partitioned import PartitionedProgram
-from fxvae.driver.plan import lower_rank, prepared_at_most
-from fxvae.ir.ops import calls_to
+from fxvae.driver.plan import forms_for, lower_rank, prepared_at_most
+from fxvae.ir.ops import aten, calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS
 from fxvae.lower.prologue import Prologue, Recipe, recipe_sizes
 from fxvae.support._torch.dispatch import without_autocast
@@ -87,6 +89,20 @@ def predict_memory(planned: PartitionedProgram, rank: int) -> Memory:
         return Memory(max(memory_over_time(plan, rank)), prepared_at_most(plan.program, decisions))
     module, recipes = graph_for_target(planned, rank)
     return Memory(decisions.target.peak_memory(module), recipe_sizes(recipes))
+
+
+def predict_seconds(planned: PartitionedProgram) -> float:
+    """Predict the time of a call, from all that tuning has measured, and else from the figures."""
+    plan, options, decisions = planned.plan, planned.options, planned.decisions
+    hardware, choices = options.hardware_for(plan.program.device.type), options.choices
+    if options.hardware != "auto":
+        return seconds(plan, hardware)
+    forms, rates = forms_for(options, decisions), {}
+    for node in calls_to(plan.program.graph, aten.convolution.default):
+        layer = decisions.winograd_layers.get(node) or direct_layer(node)
+        if layer and (rate := choices.rates.get(forms.name(layer))):
+            rates[node] = rate
+    return seconds(plan, hardware, rates) * choices.correction
 
 
 def _prepares_weights(planned: PartitionedProgram, module: fx.GraphModule) -> bool:

@@ -12,7 +12,7 @@ from torch import fx
 from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.memory import memory_over_time
-from fxvae.cost.winograd import Forms, is_measured_cpu
+from fxvae.cost.winograd import Forms
 from fxvae.driver.partitioned import CapturedGraph, Decisions, PartitionedProgram, Role
 from fxvae.driver.passes import build_passes
 from fxvae.errors import OptionError
@@ -141,7 +141,8 @@ def plan_for_device(
         program = passes.simplify(captured)
         if target.channels_last:
             program = _with_state_channels_last(program)
-        plan = passes.finish(choose_plan(program, world_size, options, passes.optimize))
+        chosen = options.for_partitioning(world_size)
+        plan = passes.finish(choose_plan(program, world_size, chosen, passes.optimize))
     prepares = target.prepares_weights and options.weight_cache != "off" and not results.trains
     decisions = Decisions(device, target, prepares)
     planned = PartitionedProgram(
@@ -150,21 +151,31 @@ def plan_for_device(
     return _with_wide_attention(_with_winograd(planned))
 
 
+def forms_for(options: Options, decisions: Decisions) -> Forms:
+    """Return what chooses the algorithm of each convolution."""
+    target, is_cpu = decisions.target, decisions.device.type == "cpu"
+    return Forms(
+        is_forced=options.convolution == "winograd",
+        has_kernel=is_cpu and target.has_winograd_kernel and decisions.prepares_weights,
+        sees_frames=set(options.split_dims) <= {-2, -1},
+        compiler=target.name,
+        measured=options.choices.forms,
+    )
+
+
 def _with_winograd(direct: PartitionedProgram) -> PartitionedProgram:
     """Give convolutions a Winograd form where that is asked for, or pays and fits the limit."""
     options, program, decisions = direct.options, direct.plan.program, direct.decisions
     if options.convolution == "direct" or not options.optimize or direct.results.trains:
         return direct
-    is_forced, is_cpu = options.convolution == "winograd", decisions.device.type == "cpu"
-    has_kernel = is_cpu and decisions.target.has_winograd_kernel and decisions.prepares_weights
-    if not is_forced and not (has_kernel and is_measured_cpu()):
+    forms = forms_for(options, decisions)
+    if not (forms.is_forced or forms.has_kernel or forms.measured):
         return direct
-    sees_frames = set(options.split_dims) <= {-2, -1}
-    winograd = Winograd(Forms(is_forced, has_kernel, sees_frames), program.weights)
+    winograd = Winograd(forms, program.weights)
     decisions = replace(
         decisions, winograd=winograd, winograd_layers=winograd.layers(program.graph)
     )
-    if is_forced or not options.byte_limit or not decisions.winograd_layers:
+    if forms.is_forced or not options.byte_limit or not decisions.winograd_layers:
         return replace(direct, decisions=decisions)
 
     # Subtract the prepared weights from the limit before fitting the activations. Without them,

@@ -1,13 +1,12 @@
 """Decides how many passes of a replayed clip's loop run as one chunk.
 
 More passes mean fewer launches, collectives and copies of the model's caches, and a higher peak.
-The choice rests on shapes, options and a device's total memory, and never on what is free, so all
-ranks and all calls make the same one.
+The choice rests on tuning, or else on shapes, options and a device's total memory. It never rests
+on what is free, so all ranks and all calls make the same one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import torch
@@ -31,18 +30,16 @@ _smallest: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
 def room_for_chunk(options: Options, device: torch.device, group: GroupInfo) -> int:
     """Return the bytes that a joined chunk may take, on all ranks together."""
-    figures = options.hardware
-    is_given = "memory_bytes" in figures if isinstance(figures, Mapping) else figures == "cpu"
-    if is_given or device.type in ("cpu", "meta"):
+    if options.gives_memory or device.type in ("cpu", "meta"):
         memory = options.hardware_for(device.type).memory_bytes
     else:
         memory = _least_memory(device, group, options.timeout)
     return int(memory * _SHARE) * options.working_ranks(group.size)
 
 
-def largest_join(chunk: Chunk, dim: int, room: int) -> tuple[Chunk, int]:
+def largest_join(chunk: Chunk, dim: int, room: float, most: int) -> tuple[Chunk, int]:
     """Return the most passes of a repeating chunk that fit the room, as one, and their number."""
-    for count in range(MOST_PASSES, 1, -1):
+    for count in range(most, 1, -1):
         joined = join_passes(chunk, dim, count)
         if joined and max(memory_at_nodes(joined.program.graph, fused=True)) <= room:
             return joined, count

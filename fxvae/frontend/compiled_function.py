@@ -21,6 +21,7 @@ from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.runtime.autograd import attach
+from fxvae.runtime.choosing import graph_with_choices
 from fxvae.runtime.dispatch import Call, Dispatcher
 from fxvae.runtime.loading import ControlledGroup, Loaded, load
 from fxvae.runtime.observation import record
@@ -119,7 +120,7 @@ class CompiledFunction:
             graph = capture_graph(self._dynamo_graph, args, group.size, options)
             for subject, hint in self._hints.items() if group.size > 1 else ():
                 warn_once(subject, hint)
-            return load(graph, group, inputs)
+            return load(graph_with_choices(graph, group), group, inputs)
 
 
 def real_state(group: GroupInfo, options: Options) -> State:

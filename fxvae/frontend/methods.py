@@ -92,6 +92,10 @@ class SplitMethod(MethodWrapper):
             return self.call_unsplit(*args, **kwargs)  # It is part of the calling method's graph.
         return self._call(args, kwargs)
 
+    @property
+    def options(self) -> Options:
+        return self._options
+
     def remove(self) -> None:
         """Free all that was compiled. Callers that still hold this get the plain method."""
         self._is_removed = True

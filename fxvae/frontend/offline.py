@@ -16,11 +16,9 @@ from fxvae.capture.sharded import plain_tensor
 from fxvae.capture.trace import DynamoGraph
 from fxvae.driver.fit import fit_graph
 from fxvae.driver.partitioned import PartitionedProgram
-from fxvae.driver.plan import partition
 from fxvae.errors import CaptureError, InputError
 from fxvae.frontend.audit import Audit
 from fxvae.frontend.backend import Backend
-from fxvae.frontend.chunk_size import room_for_chunk
 from fxvae.frontend.models import models_of
 from fxvae.frontend.offloading import LoadedModel, weights_in_place
 from fxvae.frontend.ranks import Ranks
@@ -30,6 +28,7 @@ from fxvae.frontend.scalars import use_python_scalars
 from fxvae.ir.metadata import type_of
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
+from fxvae.runtime.choosing import partition_with_choices
 from fxvae.runtime.state import State, shards_of
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
@@ -121,8 +120,8 @@ class OfflineRanks(Ranks):
         self.plans += replay.plan_for(self.size, options)
         return map_tensors(lambda x: _zeros(TensorType.of(x)), replay.result)
 
-    def room_for_chunk(self, options: Options, device: torch.device) -> int:
-        return room_for_chunk(options, device, GroupInfo(size=self.size))
+    def group(self, options: Options) -> GroupInfo:
+        return GroupInfo(size=self.size)
 
     def state(self, options: Options) -> State:
         return self._state
@@ -136,7 +135,8 @@ class OfflineRanks(Ranks):
         """Plan a graph once for each kind of call, as real ranks do."""
         key = graph, graph.signature(values), size, id(options)
         if key not in self._known:
-            self._known[key] = fit_graph(partition(graph, values, size, options, is_report=True))
+            planned = partition_with_choices(graph, values, size, options, is_report=True)
+            self._known[key] = fit_graph(planned)
         return self._known[key]
 
     def finish(

@@ -17,6 +17,7 @@ from fxvae.options import Options
 from fxvae.runtime.observation import remark
 from fxvae.runtime.state import State
 from fxvae.runtime.sync.groups import find_group
+from fxvae.support.group_info import GroupInfo
 
 
 class Ranks(ABC):
@@ -36,8 +37,8 @@ class Ranks(ABC):
         """Return the result of a call on a long clip."""
 
     @abstractmethod
-    def room_for_chunk(self, options: Options, device: torch.device) -> int:
-        """Return the bytes that a chunk of several passes may take, on all ranks together."""
+    def group(self, options: Options) -> GroupInfo:
+        """Return this process's place among the ranks."""
 
     @abstractmethod
     def state(self, options: Options) -> State:
@@ -46,6 +47,10 @@ class Ranks(ABC):
     @abstractmethod
     def remark(self, lines: Sequence[str]) -> None:
         """Add lines to the notes of the call's explanation."""
+
+    def room_for_chunk(self, options: Options, device: torch.device) -> int:
+        """Return the bytes that a chunk of several passes may take, on all ranks together."""
+        return room_for_chunk(options, device, self.group(options))
 
     def obstacle(self) -> str | None:
         """Return why these ranks take no replay, if they do not."""
@@ -67,8 +72,8 @@ class RealRanks(Ranks):
     def replay(self, replay: Replay, options: Options) -> Any:
         return replay.run(options)
 
-    def room_for_chunk(self, options: Options, device: torch.device) -> int:
-        return room_for_chunk(options, device, find_group(options.group))
+    def group(self, options: Options) -> GroupInfo:
+        return find_group(options.group)
 
     def state(self, options: Options) -> State:
         return real_state(find_group(options.group), options)

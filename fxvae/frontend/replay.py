@@ -6,6 +6,7 @@ clip only makes more passes, and a guard says for how long that holds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from fxvae.chunking.bands.clip import Clip, FrameAxis
 from fxvae.chunking.chunks import Chunk, NotCausal
 from fxvae.driver.clips import plan_clip
 from fxvae.driver.fit import Plans, fit
-from fxvae.frontend.chunk_size import largest_join
+from fxvae.frontend.chunk_size import MOST_PASSES, largest_join
 from fxvae.frontend.clip_call import ClipCall
 from fxvae.frontend.clips import SHORT, Clips, FrameLoop, Recorded, Sample
 from fxvae.frontend.derivatives import records_gradients
@@ -34,9 +35,11 @@ from fxvae.ir.ops import aten
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.runtime.cache import Cache
+from fxvae.runtime.choosing import with_choices
 from fxvae.runtime.chunked import Cursor, dense
 from fxvae.support._torch.autograd import is_transformed
 from fxvae.support._torch.modules import parameters_of
+from fxvae.support.group_info import GroupInfo
 from fxvae.support.trees import map_tensors, tensors_in
 
 #: A clip of up to this many passes is traced whole, which is then as quick.
@@ -82,14 +85,14 @@ class Replay:
     #: Lines for the call's explanation.
     remarks: Sequence[str] = ()
 
-    def joined(self, room: int, memo: Cache[Any]) -> Replay:
-        """Return this with as many repeating passes in each chunk as fit ``room`` bytes."""
+    def joined(self, memo: Cache[Any], room: float = math.inf, most: int = MOST_PASSES) -> Replay:
+        """Return this with up to ``most`` repeating passes in each chunk, within ``room`` bytes."""
         chunks, cycle = self.plan.chunks, self.plan.recorded.chunks.cycle
         if not (room and cycle and len(cycle) == 1 and len(chunks) > cycle.start):
             return self
         chunk, dim = chunks[cycle.start], self.call.dim
-        key = "joined", chunk.key, room
-        joined, passes = memo.made(key, partial(largest_join, chunk, dim, room))
+        key = "joined", chunk.key, room, most
+        joined, passes = memo.made(key, partial(largest_join, chunk, dim, room, most))
         # What is left over runs pass by pass, so that no length needs a program of its own.
         count = (len(chunks) - cycle.start) // passes
         if passes == 1 or not count:
@@ -101,6 +104,7 @@ class Replay:
     def plan_for(self, world_size: int, options: Options) -> Plans:
         """Plan each chunk and then its delivery, for ranks that are not real."""
         clip = Clip(self.plan.chunks, FrameAxis(0, self.call.dim))
+        options = with_choices(options, clip.chunks[0].program, GroupInfo(size=world_size))
         return fit(plan_clip(clip, world_size, options, is_report=True))
 
     def run(self, options: Options) -> Any:

@@ -29,6 +29,7 @@ from fxvae.frontend.replay import Replay, Traced, find_replay, find_stream
 from fxvae.frontend.signatures import Arguments, Binder
 from fxvae.frontend.traces import Trace, Traces
 from fxvae.options import Options
+from fxvae.runtime.choosing import chosen_passes
 from fxvae.runtime.state import State
 from fxvae.support.trees import map_tensors
 
@@ -105,8 +106,10 @@ class Route:
             way = find_stream(clips, model.modules, args, kwargs) or way
         if isinstance(way, Traced):
             return way
-        room = ranks.room_for_chunk(self._options, way.call.tensors[0].device)
-        return way.joined(room, clips.memo)
+        options = self._options
+        if passes := chosen_passes(way.plan.chunks[0], options, ranks.group(options)):
+            return way.joined(clips.memo, most=passes)
+        return way.joined(clips.memo, ranks.room_for_chunk(options, way.call.tensors[0].device))
 
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, around: Splitting, has_run: bool

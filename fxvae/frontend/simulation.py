@@ -12,13 +12,14 @@ from fxvae.capture.trace import DynamoGraph
 from fxvae.driver.compile import compile_as_it_is, compile_rank
 from fxvae.driver.fit import fit_graph
 from fxvae.driver.partitioned import PartitionedProgram, PlannedScript
-from fxvae.driver.plan import lower_rank, partition
+from fxvae.driver.plan import lower_rank
 from fxvae.frontend.audit import note_graph
 from fxvae.frontend.offline import OfflineRanks
 from fxvae.frontend.replay import Replay
 from fxvae.options import Options
 from fxvae.report.summary import GraphFacts, warn_of_plan
 from fxvae.runtime.autograd import attach, output_mask, training_graphs
+from fxvae.runtime.choosing import partition_with_choices
 from fxvae.runtime.dispatch import refuse_tangents
 from fxvae.runtime.rng import keeping_random_state, random_state, set_random_state
 from fxvae.runtime.scripts import Assembly, parts_of
@@ -38,7 +39,8 @@ class SimulatedRanks(OfflineRanks):
         self._chunks: dict[int, list[Runner]] = {}
 
     def run(self, graph: DynamoGraph, values: Sequence[Any], options: Options) -> list[Any]:
-        self.plans.append(planned := fit_graph(partition(graph, values, self.size, options)))
+        planned = fit_graph(partition_with_choices(graph, values, self.size, options))
+        self.plans.append(planned)
         inputs = graph.tensors(values)
         refuse_tangents(inputs)
         if planned.graph_break and planned.role == "graph":

@@ -1,7 +1,8 @@
 """What the user asked for: the options of every entry point.
 
 Each is declared once, as a field of :class:`Options`. Its validation, its flag on the command line
-and the check that all ranks agree on it follow from that declaration.
+and the check that all ranks agree on it follow from that declaration. ``choices`` has what tuning
+has decided where they say ``"auto"``.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from fxvae.cost.hardware import HARDWARE, Hardware
 from fxvae.errors import OptionError
 from fxvae.geometry.grid import Grid
 from fxvae.options import parsers as takes
+from fxvae.options.choices import Choices
 from fxvae.support.messages import choices_hint
 
 if TYPE_CHECKING:
@@ -62,7 +64,9 @@ class Options:
         dict, takes.SETTINGS, "Passed on to that compiler. Repeat it for more.", per_rank=True
     )
     mode: str = _option("default", takes.MODE, per_rank=True)
-    strided_conv: str = _choice("channel_split", "halo", help="How a strided convolution is split.")
+    strided_conv: str = _choice(
+        "auto", "channel_split", "halo", help="How a strided convolution is split."
+    )
     optimize: bool = _option(True, takes.SWITCH, "Algebraic rewrites. Default: on.")
     on_unsupported: str = _choice("gather", "error", help="What to do about an op with no rule.")
     exchange: str = _choice("all_to_all", "all_gather", help="The collective that moves halos.")
@@ -100,6 +104,8 @@ class Options:
         None, takes.AUTO_SWITCH, "Replay CUDA graphs. Default: where the host would be too slow."
     )
     state: str = _choice("whole", "sharded", help="How tensors cross a graph break, or a call.")
+    #: No option. It joins them once there is a program to plan.
+    choices: Choices = field(default_factory=Choices)
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None, controllers: Collection[str] = ()) -> Options:
@@ -162,6 +168,17 @@ class Options:
 
         return inductor_modes()[self.mode].get(CUDA_GRAPHS) or None
 
+    @property
+    def grid_shows(self) -> bool:
+        """Whether the result depends on the grid, by more than rounding."""
+        return self.output == "local" or self.strategy == "overlap"
+
+    @property
+    def gives_memory(self) -> bool:
+        """Whether the option ``hardware`` says how much memory the chunks of a clip go by."""
+        figures = self.hardware
+        return "memory_bytes" in figures if isinstance(figures, Mapping) else figures == "cpu"
+
     def plain(self, *names: str) -> dict[str, Any]:
         """Return some options as :meth:`parse` takes them. By default, those that ranks share."""
         values = vars(self) | {"grid": self.grid or "auto"}
@@ -172,8 +189,25 @@ class Options:
         """Return the figures that predictions assume for a type of device."""
         usual = HARDWARE["cpu" if device_type == "cpu" else "accelerator"]
         if isinstance(self.hardware, str):
-            return HARDWARE.get(self.hardware, usual)
-        return replace(usual, **self.hardware)
+            return HARDWARE.get(self.hardware) or replace(usual, **self.choices.figures)
+        return replace(usual, **{**self.choices.figures, **self.hardware})
+
+    def for_partitioning(self, world_size: int) -> Options:
+        """Return these options with the measured choice in place of each "auto" that has one."""
+        chosen, grid = self.choices, self.grid
+        if not grid and chosen.grid and self.allows(chosen.grid, world_size):
+            grid = chosen.grid
+        hides = chosen.hide_exchanges if self.hide_exchanges is None else self.hide_exchanges
+        strided = chosen.strided_conv if self.strided_conv == "auto" else self.strided_conv
+        return replace(self, grid=grid, hide_exchanges=hides, strided_conv=strided or "auto")
+
+    def allows(self, grid: Grid, world_size: int) -> bool:
+        """Whether the other options would fit a grid."""
+        try:
+            replace(self, grid=grid).check_grid(world_size)
+        except OptionError:
+            return False
+        return True
 
     def working_ranks(self, world_size: int) -> int:
         """Return how many ranks may compute. With ``max_ranks="auto"``, a plan may take fewer."""
@@ -200,6 +234,8 @@ class Options:
             )
 
 
-OPTIONS: Mapping[str, Declaration] = {f.name: f.metadata["declaration"] for f in fields(Options)}
+OPTIONS: Mapping[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
+}
 #: The options that a worker has for itself, where all others come with each program.
 WORKER_OPTIONS = ("compiler", "compiler_options", "mode", "timeout")

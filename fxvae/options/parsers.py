@@ -54,6 +54,10 @@ def one_of(*choices: str, or_callable: bool = False) -> Parser:
     return Parser(convert, choices=choices)
 
 
+def table_of(values: Parser) -> Parser:
+    return Parser(lambda x: {key: values(key, each) for key, each in _mapping(x).items()}, "a dict")
+
+
 def _require(holds: bool) -> None:
     if not holds:
         raise ValueError
@@ -163,6 +167,10 @@ def _hardware(value: Any) -> str | dict[str, float]:
     if isinstance(value, str):
         _require(value in ("auto", *HARDWARE))
         return value
+    return _figures(value)
+
+
+def _figures(value: Any) -> dict[str, float]:
     figures, known = _mapping(value), [figure.name for figure in fields(Hardware)]
     if unknown := [name for name in figures if name not in known]:
         hint = choices_hint(unknown[0], known)
@@ -182,7 +190,11 @@ SECONDS = Parser(_positive, "a positive number of seconds")
 BYTES = Parser(_bytes, '"auto", "min", None, a positive number of bytes, or a size such as "8GiB"')
 PIXELS = Parser(_count, "a number of latent pixels, 0 or more")
 COUNT = Parser(_count, "a whole number, 0 or more")
+POSITIVE = Parser(_positive, "a positive number")
+POSITIVE_COUNT = Parser(lambda n: _count(n, 1), "a positive integer")
+INTEGERS = Parser(_integers, "some integers")
 RANKS = Parser(
     lambda n: n if n in (None, "auto") else _count(n, 1), 'None, "auto" or a positive integer'
 )
+SOME_FIGURES = Parser(_figures, "a dict of positive figures")
 FIGURES = Parser(_hardware, '"auto", "cpu", "accelerator", or a dict of positive figures')

@@ -11,9 +11,8 @@ from typing import Any
 from torch import fx
 
 from fxvae.cost.memory import ClipMemory, memory_at_nodes
-from fxvae.cost.time import seconds
 from fxvae.cost.work import traffic, unsplit_work, work
-from fxvae.driver.compile import Memory, predict_memory
+from fxvae.driver.compile import Memory, predict_memory, predict_seconds
 from fxvae.driver.fit import Plans, smallest_limit
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.scripts import script_peak
@@ -21,6 +20,7 @@ from fxvae.ir.ops import op_name
 from fxvae.ir.plan import Rewrite, Step
 from fxvae.ir.provenance import module_path, source_line
 from fxvae.report.handover import Handover
+from fxvae.report.measured import measured_choices
 from fxvae.report.summary import output_traffic, plan_warnings
 from fxvae.support.messages import columns, counted
 from fxvae.support.units import in_bytes, in_multiply_adds, in_seconds
@@ -43,13 +43,10 @@ class Explanation:
         self._handovers: dict[int, Handover] = {}
         self._memories: dict[tuple[int, int], Memory] = {}
         self._counted = [(each, counts[id(each)]) for each in self._distinct]
-        # Where a script runs in place of some plans, the costs are those of its steps.
         self._calls = list(_calls(partitions))
         self._scripts = [plans[0].script for plans in self._calls if plans[0].script]
         self._plain = [each for plans in self._calls if not plans[0].script for each in plans]
-        running = [*self._plain, *(each for script in self._scripts for each in script.plans)]
-        counts = Counter(map(id, running))
-        self._running = [(x, counts[key]) for key, x in {id(x): x for x in running}.items()]
+        self._running = running_plans(partitions)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -128,11 +125,13 @@ class Explanation:
 
     @cached_property
     def seconds(self) -> float:
-        """The predicted time of a call, by the option ``hardware``."""
-        return sum(
-            seconds(each.plan, each.options.hardware_for(each.plan.program.device.type)) * n
-            for each, n in self._running
-        )
+        """The predicted time of a call, by the option ``hardware`` or by what tuning measured."""
+        return sum(predict_seconds(each) * n for each, n in self._running)
+
+    @cached_property
+    def measured(self) -> dict[str, Any]:
+        """The choices of this call that tuning has measured, such as ``{"grid": (1, 2)}``."""
+        return measured_choices(self._distinct)
 
     @property
     def rewrites(self) -> dict[str, int]:
@@ -166,7 +165,7 @@ class Explanation:
     @property
     def notes(self) -> list[str]:
         """Lines on algorithms, kernels, prepared weights, sharded tensors and graph breaks."""
-        lines = [self._convolutions, self._code, *self._remarks, *self._bands]
+        lines = [self._convolutions, self._code, self._tuning, *self._remarks, *self._bands]
         if prepared := max(self.prepared_weights):
             lines.append(f"Prepared weights: {in_bytes(prepared)} a rank, kept between calls.")
         if most := max(len(plan.shard_specs) for plan in self._plans):
@@ -197,7 +196,7 @@ class Explanation:
         """Return all totals and one entry for each node, ready for ``json.dump``."""
         names = "world_size grid graphs work work_share collectives bytes_received peak_memory"
         names += " prepared_weights sharded_state seconds rewrites winograd warnings"
-        names += " kernels graph_breaks"
+        names += " kernels graph_breaks measured"
         totals = {name: getattr(self, name) for name in names.split()}
         return totals | {"nodes": [self._node(*pair) for pair in self._steps()]}
 
@@ -260,8 +259,14 @@ class Explanation:
         kinds = [f"{number} as Winograd {form}" for form, number in self.winograd.items()]
         if direct:
             kinds.append(f"{direct} direct")
-        note = " Work and time count them as direct." if self._forms else ""
+        counts = "Work counts" if "convolution" in self.measured else "Work and time count"
+        note = f" {counts} them as direct." if self._forms else ""
         return f"Convolutions: {', '.join(kinds)}.{note}" if count else ""
+
+    @property
+    def _tuning(self) -> str:
+        listed = ", ".join(f"{name}={value}" for name, value in self.measured.items())
+        return f"Measured by tuning: {listed}." if listed else ""
 
     @property
     def _bands(self) -> Iterator[str]:
@@ -355,6 +360,14 @@ class Explanation:
             "bytes_received": [traffic(step, rank) for rank in ranks],
             "work": [work(step, rank) for rank in ranks],
         }
+
+
+def running_plans(partitions: Sequence[PartitionedProgram]) -> list[tuple[PartitionedProgram, int]]:
+    """Return each plan that runs, and how often. A script's steps stand for what it replaces."""
+    calls = (plans[0].script.plans if plans[0].script else plans for plans in _calls(partitions))
+    running = list(chain.from_iterable(calls))
+    counts = Counter(map(id, running))
+    return [(each, counts[key]) for key, each in {id(each): each for each in running}.items()]
 
 
 def _calls(partitions: Sequence[PartitionedProgram]) -> Iterator[Plans]:

@@ -27,6 +27,7 @@ from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.report.summary import GraphFacts, warn_of_plan
+from fxvae.runtime.choosing import with_choices
 from fxvae.runtime.dispatch import Call, Dispatcher
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.loading import Loaded, copy_state, for_group, load, load_script
@@ -170,6 +171,7 @@ class ChunkedFunction:
         self, clip: Clip, group: GroupInfo, options: Options, inputs: Sequence[Any]
     ) -> _Sequence:
         chunks, parts = clip.chunks, list[Loaded]()
+        options = with_choices(options, chunks[0].program, group)
         if any(may_need_script(chunk.program, options) for chunk in dict.fromkeys(chunks)):
             fitted = fit(plan_clip(clip, group.size, for_group(options, group)))
             if fitted[0].script:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -60,6 +62,16 @@ def threads_each(ranks: int) -> int:
     """Return the threads of each of the ranks that this process starts, or is among."""
     threads = torch.get_num_threads()
     return threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
+
+
+@contextmanager
+def on_threads(count: int | None) -> Iterator[None]:
+    """Run a block on a rank's share of the CPU's threads, which some kernels are built for."""
+    with ExitStack() as undo:
+        if count and count != torch.get_num_threads():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        yield
 
 
 def backends_for(accelerator: str | None) -> str:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from fxvae.errors import InputError
 from fxvae.ir.program import Program
 from fxvae.options import Options
 from fxvae.runtime.cache import PLANS, Budget, Cache
+from fxvae.runtime.choosing import Source, agree_on_records, current_source
 from fxvae.runtime.executable import Executable, with_receive_buffers
 from fxvae.runtime.fitting import Attempts, Fit
 from fxvae.runtime.graphs.device_graph import Step, Turn, Turns
@@ -130,7 +132,7 @@ class Dispatcher(Generic[E]):
     ) -> None:
         self._options, self._weights = options, list(weights)
         self._checks = CallChecks(options, weights, has_graph_break)
-        self._cache = Cache[_BoundCall[E]](PLANS)
+        self._caches = WeakKeyDictionary[Source, Cache[_BoundCall[E]]]()
         self._fits = Cache[Fit](Budget())
         self._nodes_of_a_plan = _NODES_OF_A_PLAN if has_graph_break else 1
 
@@ -143,9 +145,9 @@ class Dispatcher(Generic[E]):
             attempt = self._with_peers if group.size > 1 else self._alone
         attempts, terms = None, _Terms(call.may_repeat)
         if call.may_fit and self._options.memory_limit == "auto":
-            attempts = Attempts(
-                self._fits, (group, call.key), group, partial(device_of, call.inputs)
-            )
+            # Trials lie in memory side by side, so a shortage says nothing of later calls.
+            key = group, call.key, current_source().trial is None
+            attempts = Attempts(self._fits, key, group, partial(device_of, call.inputs))
             terms = _Terms(call.may_repeat, attempts.first_limit(), attempts)
         while True:
             try:
@@ -157,6 +159,14 @@ class Dispatcher(Generic[E]):
             if isinstance(outcome, Outcome):
                 return outcome
             terms = outcome
+
+    @property
+    def _cache(self) -> Cache[_BoundCall[E]]:
+        """The calls that were planned with the present choices. A trial's evict no others."""
+        source = current_source()
+        if (cache := self._caches.get(source)) is None:
+            cache = self._caches[source] = Cache(PLANS if source.trial is None else Budget())
+        return cache
 
     # Each of these returns the outcome, or else the terms on which to make the call again.
 
@@ -201,7 +211,8 @@ class Dispatcher(Generic[E]):
                 if agreed.other_limit:
                     return terms._replace(limit=agreed.other_limit)
                 if executable is None or agreed.steps is None:
-                    connect(sync, group, device_of(inputs))
+                    connect(sync, group, device := device_of(inputs))
+                    agree_on_records(sync, group, device)
                     with heartbeat.compiling():
                         received = with_receive_buffers(inputs, broadcast)
                         executable = self._executable(call, terms, bound, received)

@@ -84,6 +84,11 @@ def observing(observation: Observation) -> Iterator[Observation]:
         _open.reset(token)
 
 
+def plans_of(observation: Observation) -> Sequence[PartitionedProgram]:
+    """Return the plan of each graph and chunk that has run, in order."""
+    return observation._plans
+
+
 def report_progress(done: int, total: int) -> None:
     """Say that ``done`` of a run's ``total`` steps have been launched. Raise if it is cancelled.
 

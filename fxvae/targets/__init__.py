@@ -30,7 +30,9 @@ trace_npu_tensors_as_contiguous()
 
 def choose_target(options: Options, device: torch.device) -> Target:
     """Return the target that the options ask for, with ``"auto"`` resolved for ``device``."""
-    compiler = _default_compiler(device) if options.compiler == "auto" else options.compiler
+    compiler = options.compiler
+    if compiler == "auto":
+        compiler = options.choices.compiler or _default_compiler(device)
     name = compiler if isinstance(compiler, str) else getattr(compiler, "__name__", repr(compiler))
     settings = {**_mode_settings(options.mode, name), **options.compiler_options}
     if callable(compiler):

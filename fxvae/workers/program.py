@@ -102,6 +102,7 @@ class RemoteProgram:
             "handle": self._remote.number,
             "program": program,
             "options": graph.options.plain(),
+            "choices": graph.options.choices.plain(),
             "role": graph.role,
             "inputs": numbers,
             "data": encode(self._data),

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from fxvae.ir.ops import TORCHS
 from fxvae.ir.program import Program
 from fxvae.ir.types import TensorType
 from fxvae.partition.rules.custom import local_ops
+from fxvae.runtime.devices import on_threads
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.free_memory import free_memory
 from fxvae.runtime.graphs.policy import impurity
@@ -109,7 +110,7 @@ class Session(ControlledGroup):
         program, ops = with_caller_ops(graph.program, self._device, provided)
         graph = replace(graph, program=program, options=replace(graph.options, output="first"))
         remote = RemoteProgram(self.channel, self.weights, graph, ops)
-        with _on_threads(self._pool.threads):
+        with on_threads(self._pool.threads):
             sent = self.channel.submit(self._call, self._joined(partial(remote.send, inputs)))
             planned, own = plan_aloud(graph, self), None
             self.channel.wait(sent)
@@ -224,7 +225,7 @@ class Session(ControlledGroup):
 
     def _provide(self, op: OpOverload) -> None:
         """Give the workers a local op, or else leave it to this process."""
-        with _on_threads(self._pool.threads):
+        with on_threads(self._pool.threads):
             try:
                 self._do(partial(self._define, op))
             except FxvaeError as error:
@@ -257,13 +258,3 @@ _FROM_NOW = "From the next call on, it runs in the calling process."
 
 def _alias(x: Any) -> Any:
     return x if not isinstance(x, Tensor) or hasattr(x, REMOTE) else as_plain_tensor(x).detach()
-
-
-@contextmanager
-def _on_threads(count: int | None) -> Iterator[None]:
-    """Compile for a rank's share of the CPU's threads, which some kernels are built for."""
-    with ExitStack() as undo:
-        if count and count != torch.get_num_threads():
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(count)
-        yield

@@ -19,6 +19,7 @@ from fxvae.driver.plan import plan_graph
 from fxvae.errors import FxvaeWarning, MismatchError, MissingRankError
 from fxvae.ir.digest import plan_digest
 from fxvae.options import WORKER_OPTIONS, Options
+from fxvae.options.choices import Choices
 from fxvae.runtime.free_memory import free_memory
 from fxvae.runtime.graphs.device_graph import Step, Turn, Turns
 from fxvae.runtime.loading import Loaded, compile_part
@@ -207,7 +208,8 @@ class Worker:
 
     def _on_load(self, header: Any, constants: Sequence[Tensor], inputs: list[Any]) -> Any:
         own = self._options.plain(*WORKER_OPTIONS)
-        options = replace(Options.parse(header["options"]), **own)
+        choices = Choices.parse(header["choices"])
+        options = replace(Options.parse(header["options"]), **own, choices=choices)
         program = decode_program(header["program"], constants, self._device)
         group, data = self._joined.computing, decode(header["data"], self._device)
         planned = plan_graph(CapturedGraph(program, options, role=header["role"]), group.size)

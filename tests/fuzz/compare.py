@@ -11,7 +11,7 @@ import torch
 
 import fxvae
 from fxvae.capture.strides import without_broadcast
-from fxvae.driver.plan import partition
+from fxvae.runtime.choosing import partition_with_choices
 from tests.fuzz.programs import BOUNDS, gradients_of
 from tests.splitting import run_split
 
@@ -119,11 +119,11 @@ def _simulate(function, arguments, ranks, options):
     plans = []
 
     def noting(*args):
-        planned = partition(*args)
+        planned = partition_with_choices(*args)
         plans.append(planned.plan)
         return planned
 
-    with mock.patch("fxvae.frontend.simulation.partition", noting):
+    with mock.patch("fxvae.frontend.simulation.partition_with_choices", noting):
         return fxvae.simulate(function, *arguments, world_size=ranks, **options), plans
 
 

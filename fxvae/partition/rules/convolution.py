@@ -33,7 +33,7 @@ def convolution(op: RuleContext) -> RuleResult:
         return op.run()
     is_strided = any(window.stride > 1 for window in windowed.sharded.values())
     # A channel split gathers the input, which may then be too large for the kernel.
-    may_gather = op.builder.options.strided_conv == "channel_split" and x.type.numel < SAFE_ELEMENTS
+    may_gather = op.builder.options.strided_conv != "halo" and x.type.numel < SAFE_ELEMENTS
     if is_strided and not is_transposed and may_gather:
         return _channel_split(op, out, windowed.sources(out.shards))
 

@@ -54,7 +54,9 @@ def terms_for(graph: fx.Graph, options: Options, pool: Pool, fuses: bool) -> Ter
         return Terms(activations, room, 0)
     if asked:
         return Terms(activations, room, room)
-    pays = isinstance(options.compiler, str) and _is_bound_by_host(graph, options, pool.device)
+    if (pays := options.choices.device_graphs) is None:
+        pays = _is_bound_by_host(graph, options, pool.device)
+    pays &= isinstance(options.compiler, str)
     share = pool.recorder.total_memory * _MEMORY_SHARE
     return Terms(activations, room, min(room, share) if pays else 0)
 
