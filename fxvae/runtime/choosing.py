@@ -76,16 +76,14 @@ def choosing_from(source: Source) -> Iterator[None]:
 def note_new_records(group: GroupInfo) -> None:
     """Have all functions plan again. All peers must call this between the same two calls."""
     global _records_now
-    if group.process_group is not None:
-        _agreed.pop(group.process_group, None)
+    if agreed := _agreed_by(group):
+        agreed.clear()
     _records_now = Source()
 
 
 def agree_on_records(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     """Give all peers the records of the first, unless they have them."""
-    assert group.process_group
-    agreed = _agreed.setdefault(group.process_group, {})
-    if device.type not in agreed:
+    if (agreed := _agreed_by(group)) is not None and device.type not in agreed:
         own = None if group.rank else read_records(device, group.size).plain()
         agreed[device.type] = Records.parse(sync.share(own)[0])
 
@@ -130,7 +128,7 @@ def chosen_passes(first: Chunk, options: Options, group: GroupInfo) -> int | Non
         return None
     if first not in (known := current_source().passes):
         device = first.program.device
-        if _has_peers(group) and device.type not in _agreed.get(group.process_group, ()):
+        if (agreed := _agreed_by(group)) is not None and device.type not in agreed:
             with sync_call(group, options.timeout) as sync:
                 sync.agree({"the kind of call": "a first replay of a long clip"})
                 agree_on_records(sync, group, device)
@@ -138,14 +136,17 @@ def chosen_passes(first: Chunk, options: Options, group: GroupInfo) -> int | Non
     return known[first]
 
 
-def _has_peers(group: GroupInfo) -> bool:
-    return group.process_group is not None and group.size > 1
+def _agreed_by(group: GroupInfo) -> dict[str, Records] | None:
+    """Return what a group of peers has agreed on so far. None for any other group."""
+    if group.process_group is None or group.size == 1:
+        return None
+    return _agreed.setdefault(group.process_group, {})
 
 
 def _records_for(group: GroupInfo, device: torch.device) -> Records:
-    if _has_peers(group):
-        return _agreed.get(group.process_group, {}).get(device.type, Records())
-    return read_records(device, group.size)
+    if (agreed := _agreed_by(group)) is None:
+        return read_records(device, group.size)
+    return agreed.get(device.type, Records())
 
 
 def _key(program: Program, options: Options) -> str:
