@@ -16,6 +16,7 @@ from fxvae.ir.plan import Rewrite
 from fxvae.options import Options
 from fxvae.partition.registry import has_rule
 from fxvae.report.explanation import Explanation
+from fxvae.simplify.local_attention import find_local_attention
 from fxvae.support.trees import map_tensors
 from tests.targets.schedule.interpreter import interpreted
 
@@ -126,7 +127,7 @@ def run_scheduled(fn, *args, grid, **options):
     inputs = recording.inputs
     # As under Dynamo, parameters are the weights, whether or not they are arguments.
     activations = tuple(not isinstance(x, torch.nn.Parameter) for x in inputs)
-    program = replace(recording.program, activations=activations)
+    program = replace(find_local_attention(recording.program), activations=activations)
     planned = fit_graph(plan_graph(CapturedGraph(program, parsed, recording.results), ranks))
     with interpreted():
         returned = SimulatedRanks(ranks, parsed).run_all(planned, inputs)

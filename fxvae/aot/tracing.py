@@ -33,6 +33,7 @@ from fxvae.partition.split_dims import with_dims_for
 from fxvae.report.summary import warn_of_plan
 from fxvae.runtime.choosing import Source, choosing_from
 from fxvae.runtime.sync.recovery import Exchange, schedule_of
+from fxvae.simplify.local_attention import find_local_attention
 from fxvae.support._torch.assignments import without_assignments
 from fxvae.support._torch.dispatch import tree_map
 from fxvae.support._torch.dynamo import dynamo_errors
@@ -223,7 +224,7 @@ def _directly(
         raise CaptureError(f"Cannot export {name}: it fails on an example. {error}") from error
     check_stateless(fn, state)
     assert recording
-    inputs, program = _with_values(recording.inputs), recording.program
+    inputs, program = _with_values(recording.inputs), find_local_attention(recording.program)
     options = with_dims_for(program, _at_fixed_sizes(options))
     graph = CapturedGraph(program, options, recording.results)
     return TracedExample(

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fxvae.capture.flex import as_plain_attention, is_flex_attention
 from fxvae.capture.inputs import fake_like
 from fxvae.capture.recorder import Recorder
 from fxvae.capture.results import Results, Sharing, find_bases
@@ -36,7 +37,7 @@ from fxvae.support._torch.dispatch import (
     tree_map,
     untracked_views,
 )
-from fxvae.support._torch.dynamo import as_if_compiling
+from fxvae.support._torch.dynamo import as_if_compiling, uncompiled_flex_attention
 from fxvae.support._torch.frames import user_place
 from fxvae.support.trees import map_leaves, tensors_in
 
@@ -61,7 +62,13 @@ def without_values() -> Iterator[None]:
     """Run the model's code on tensors that have no values. Composite ops then arrive whole."""
     token, records_gradients = _is_without_values.set(True), torch.is_grad_enabled()
     try:
-        with as_if_compiling(), restoring_modes(), torch.inference_mode(), untracked_views():
+        with (
+            as_if_compiling(),
+            uncompiled_flex_attention(),
+            restoring_modes(),
+            torch.inference_mode(),
+            untracked_views(),
+        ):
             torch.set_grad_enabled(records_gradients)  # No op heeds it here, but the model may ask.
             yield
     except DATA_DEPENDENT_ERRORS as error:
@@ -162,6 +169,9 @@ class _DirectRecorder(Recorder):
     ) -> Any:
         if op is torch.ops.prim.device.default:
             return op(*args)
+        if is_flex_attention(op):
+            with self:
+                return as_plain_attention(*args, **kwargs or {})
         if op is not aten.lift_fresh.default:  # Its argument is a constant.
             args, kwargs = map_leaves(self.stand_in, (args, kwargs))
         was_nested, self._is_nested = self._is_nested, True

@@ -18,6 +18,7 @@ import xxhash
 from torch import Tensor
 
 from fxvae.capture.direct import without_values
+from fxvae.capture.flex import as_plain_attention, is_flex_attention
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import unwrapped
@@ -160,6 +161,8 @@ _lock = threading.Lock()
 class _DryMode(TorchDispatchMode):
     """Answers each op with blanks, and notes it in ``ops``."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[ListedOp] = []
@@ -180,9 +183,14 @@ class _DryMode(TorchDispatchMode):
         self._note(_Call("return", (), "", None), operands)
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_flex_attention(op):
+            with self:
+                return as_plain_attention(*args, **kwargs)
+        if not isinstance(op, OpOverload):
+            raise CaptureError(f"it calls {op}, which has a subgraph")
         if op is aten.lift_fresh.default:  # Its argument is a constant, as of torch.tensor().
             layout, values = _Layout.of(args[0]), fingerprints(args)[0]
             self._note(_Call("constant", (_described(layout), values), f"{layout}{values}", ()), [])

@@ -21,8 +21,8 @@ from fxvae.ir.metadata import NodeInfo, info_of, type_of
 from fxvae.ir.ops import aten, is_random, outputs_of
 from fxvae.ir.program import Program
 from fxvae.ir.provenance import describe
-from fxvae.simplify.block_attention import attend_by_blocks
-from fxvae.simplify.rewriter import copy_program, remove_dead_code
+from fxvae.simplify.local_attention import find_local_attention
+from fxvae.simplify.rewriter import copy_program
 
 
 class NotCausal(InputError):
@@ -102,7 +102,7 @@ def cut_into_chunks(program: Program, place: int, dim: int, lengths: Sequence[in
     if program.mutated:
         raise NotCausal(f"it writes to {program.inputs[program.mutated[0]].name}")
     # Attention under a causal mask then reads only the frames that it sees.
-    program = remove_dead_code(attend_by_blocks(copy_program(program)))
+    program = find_local_attention(copy_program(program))
     cut = Cut(program, place, Timeline.of(dim, ((n, chunk) for chunk, n in enumerate(lengths))))
     timelines = [_checked(cut, output, len(lengths)) for output in program.outputs]
     timed = list(zip(program.outputs, timelines, strict=True))

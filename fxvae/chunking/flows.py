@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import fx
 
+from fxvae.chunking.attention import Attending
 from fxvae.chunking.framewise import followed_dims
 from fxvae.chunking.timeline import ALWAYS, END, Run, Timeline, latest_of
 from fxvae.chunking.windows import Sliding, window_of
@@ -51,6 +53,8 @@ def flow_of(node: fx.Node, cut: Cut) -> Flow | None:
         return _item(node, first, timeline, cut)
     if not isinstance(node.target, OpOverload):
         return None
+    if attending := Attending.of(node, timeline.dim):
+        return _attended(attending, timelines, cut)
     # A pad stays with the convolution that reads it, even if it leaves time alone.
     if node.target is not aten.pad.default and (aligned := _aligned(node, cut)):
         return aligned
@@ -199,3 +203,26 @@ def _windowed(node: fx.Node, timeline: Timeline, window: Sliding, cut: Cut) -> F
         for one in (range(i, i + 1) for i in range(count))
     )
     return Flow(Timeline.of(dim, ((1, chunk) for chunk in chunks)), make, window.is_lazy)
+
+
+def _attended(attending: Attending, timelines: dict[fx.Node, Timeline], cut: Cut) -> Flow | None:
+    """A frame of the result waits for its queries, and for the last keys in their windows."""
+    _, dim, reach = attending
+    if any(timeline.dim != dim for timeline in timelines.values()):
+        return None
+
+    def spans(queries: range) -> list[tuple[fx.Node, range]]:
+        seen = reach.span(queries)
+        return list(zip(attending.operands, (queries, seen, seen), strict=True))
+
+    def ready(x: fx.Node, span: range) -> int:
+        return when.latest(span) if isinstance(when := cut.when(x), Timeline) else when
+
+    def make(indices: Indices) -> list[fx.Node]:
+        return [
+            attending.make(cut, [cut.take(x, dim, Indices((s,))) for x, s in spans(run)], run)
+            for run in indices.runs
+        ]
+
+    chunks = (max(starmap(ready, spans(range(i, i + 1)))) for i in range(len(reach)))
+    return Flow(Timeline.of(dim, ((1, chunk) for chunk in chunks)), make)

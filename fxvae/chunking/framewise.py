@@ -89,6 +89,8 @@ def followed_dims(node: fx.Node, name: str, x: fx.Node) -> Dims:
     if op == "scaled_dot_product_attention":
         sees_queries = name in ("query", "attn_mask") and not named["is_causal"]
         return [dim if dim < ndim - 2 + sees_queries else None for dim in aligned]
+    if op == "fxvae.local_attention":
+        return keeping([0])
     if not is_first:
         return keeping(())
     if op in _TRAILING:

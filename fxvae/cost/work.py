@@ -11,6 +11,7 @@ from torch import fx
 
 from fxvae.geometry.indices import Shape
 from fxvae.ir.instructions import Call, Fetch
+from fxvae.ir.local_attention import LOCAL_ATTENTION, reach_by_dim
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import aten
 from fxvae.ir.plan import Step
@@ -34,6 +35,14 @@ def _attention(out: Shape, query: Shape, key: Shape, *_: Any) -> int:
     return (math.prod(query) + math.prod(out)) * key[-2]
 
 
+def _local_attention(
+    out: Shape, query: Shape, key: Shape, value: Shape, reach: Sequence[str], *_: Any
+) -> int:
+    """Only the pairs that the windows hold. A tile also computes some that its mask hides."""
+    pairs = math.prod(each.pairs for each in reach_by_dim(reach).values())
+    return query[0] * pairs * query[-2] * (query[-1] + value[-1])
+
+
 def _product(out: Shape, left: Shape, *_: Any) -> int:
     return math.prod(out) * left[-1]
 
@@ -47,6 +56,7 @@ _MULTIPLY_ADDS: dict[Any, Callable[..., int]] = {
     aten.convolution.default: _convolution,
     CONVOLUTION: _winograd,
     aten.scaled_dot_product_attention.default: _attention,
+    LOCAL_ATTENTION: _local_attention,
     **dict.fromkeys((aten.linear.default, aten.matmul.default), _product),
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.bmm.dtype), _product),
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), _biased_product),

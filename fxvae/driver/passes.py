@@ -31,6 +31,7 @@ from fxvae.simplify.constants import fold_writes
 from fxvae.simplify.padding import drop_idle_taps, flatten_single_frame
 from fxvae.simplify.repetition import join_once, sum_replicated_taps
 from fxvae.simplify.rewriter import copy_program, remove_dead_code
+from fxvae.simplify.token_loops import step_along_grids
 from fxvae.simplify.upsampling import fold_upsampling
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ def build_passes(
         # The rewrites work in place, and reports show the captured program too.
         copy_program,
         join_once,
+        step_along_grids,
         # These two leave kernels that are one frame deep...
         sum_replicated_taps,
         drop_idle_taps,
@@ -79,7 +81,7 @@ def build_passes(
         # After drop_idle_taps, which removes any pad between an upsampling and its convolution.
         fold_upsampling,
         partial(attend_by_blocks, fewest_queries=fewest_queries),
-        # A mask that attention has absorbed is dead now, and need not be folded.
+        # What those have left dead need not be folded.
         remove_dead_code,
         fold_writes,
         remove_dead_code,

@@ -28,6 +28,7 @@ from fxvae.partition.registry import has_rule
 from fxvae.partition.search import choose_plan
 from fxvae.partition.split_dims import with_dims_for
 from fxvae.partition.tiling.overlapped_tiles import with_overlapped_tiles
+from fxvae.simplify.local_attention import find_local_attention
 from fxvae.simplify.rewriter import copy_program
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.progress import announce
@@ -66,6 +67,7 @@ def capture_graph(
     keeps_state = options.state == "sharded" and options.strategy == "exact"
     keeps_state &= not dynamo_graph.records_gradients
     program, results = dynamo_graph.capture(args, has_rule, sharing, keeps_state)
+    program = find_local_attention(program)
     options = with_dims_for(program, options)
     if options.strategy == "overlap" and options.working_ranks(world_size) > 1:
         input_sharding, *_ = input_shardings(program, world_size, options)

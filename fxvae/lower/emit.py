@@ -13,11 +13,13 @@ from fxvae.cost.memory import may_alias, storages
 from fxvae.cost.work import is_heavy
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.instructions import Buffer, Call, Fetch, OutputBuffer
+from fxvae.ir.local_attention import LOCAL_ATTENTION
 from fxvae.ir.metadata import NodeInfo, annotate, info_of, updates_output_buffer
 from fxvae.ir.ops import aten, is_opaque
 from fxvae.ir.plan import Plan, Step
 from fxvae.ir.program import Program
 from fxvae.lower.collectives import Exchanger
+from fxvae.lower.local_attention import attend_locally
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
 
@@ -102,7 +104,9 @@ class Scope:
         if not call.runs_on(self._rank):
             return
         args, kwargs = map_leaves(self._constant, call.arguments(self._rank, self.lookup), fx.Node)
-        if is_opaque(call.function):
+        if call.function is LOCAL_ATTENTION:
+            self.bind(call.returns, attend_locally(*args, **kwargs))
+        elif is_opaque(call.function):
             types = map_leaves(lambda buffer: buffer.on(self._rank), call.returns, Buffer)
             self.bind(call.returns, self._builder.call_as(types, call.function, args, kwargs))
         else:

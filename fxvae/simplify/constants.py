@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -33,7 +33,7 @@ def evaluate(results: Collection[fx.Node], constants: Mapping[str, Any]) -> dict
 
     In place of a result that would cost too much, it gives the last values on the way there.
     """
-    if not all(map(_is_computable, ancestors(results))):
+    if not all(map(is_computable, ancestors(results))):
         return {}
     needed = sorted(ancestors(results))
     readers = Counter(x for node in needed for x in node.all_input_nodes) + Counter(results)
@@ -52,7 +52,25 @@ def evaluate(results: Collection[fx.Node], constants: Mapping[str, Any]) -> dict
     return {node: _as_blocks(value).merged() for node, value in values.items()}
 
 
-def _is_computable(node: fx.Node) -> bool:
+def evaluate_in_full(result: fx.Node, constants: Mapping[str, Any]) -> Tensor | None:
+    """The value of a node that is computed from no input, however large. None if it has none."""
+    needed = sorted(ancestors([result]))
+    last_readers = {x: node for node in needed for x in node.all_input_nodes}
+    values: dict[fx.Node, Any] = {}
+    for node in needed:
+        if node.op == "get_attr":
+            values[node] = _compute(node, values, constants)
+        else:
+            args, kwargs = operands_on_cpu(node, values.__getitem__)
+            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        if values[node] is None:
+            return None
+        values = {x: value for x, value in values.items() if last_readers.get(x) is not node}
+    found: Tensor = values[result]
+    return found
+
+
+def is_computable(node: fx.Node) -> bool:
     """Whether the value of a node follows from those of its operands."""
     is_op = getattr(node.target, "namespace", None) == "aten" and not is_random(node)
     return (is_op or node.op == "get_attr") and isinstance(info_of(node).type, TensorType)
@@ -64,14 +82,8 @@ def _compute(
     if node.op == "get_attr":
         constant = constants[str(node.target)]
         return constant.cpu() if type(constant) is Tensor and not constant.is_meta else None
-
-    def argument(given: Any) -> Any:
-        if isinstance(given, torch.device):
-            return torch.device("cpu")
-        return values[given] if isinstance(given, fx.Node) else given
-
     op: Any = node.target
-    args, kwargs = call = map_leaves(argument, (node.args, dict(node.kwargs)))
+    args, kwargs = call = operands_on_cpu(node, values.__getitem__)
     is_small = all(type_of(x).numel <= _SMALL for x in (node, *node.all_input_nodes))
     if not is_small or leaves(call, Blocks) or op in (aten.full.default, *_WRITES):
         found = on_blocks(op, type_of(node), *map_leaves(_as_blocks, call))
@@ -80,6 +92,17 @@ def _compute(
         args, kwargs = map_leaves(Blocks.dense, call, Blocks)
     result: Tensor = op(*args, **kwargs)
     return result
+
+
+def operands_on_cpu(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    """The arguments and keywords of a call, for computing it here."""
+
+    def argument(given: Any) -> Any:
+        if isinstance(given, torch.device):
+            return torch.device("cpu")
+        return value_of(given) if isinstance(given, fx.Node) else given
+
+    return map_leaves(argument, (node.args, dict(node.kwargs)))
 
 
 def _as_blocks(x: Any) -> Any:
@@ -93,7 +116,7 @@ def fold_writes(program: Program) -> Program:
     """
     #: For each node that depends on no input, whether a write went into it.
     constant: dict[fx.Node, bool] = {}
-    for node in filter(_is_computable, program.graph.nodes):
+    for node in filter(is_computable, program.graph.nodes):
         if all(x in constant for x in node.all_input_nodes):
             constant[node] = node.target in _WRITES or any(map(constant.get, node.all_input_nodes))
     written = (node for node, is_written in constant.items() if is_written)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from fxvae.chunking.attention import Attending
 from fxvae.chunking.flows import as_splice
 from fxvae.chunking.framewise import followed_dims
 from fxvae.chunking.windows import Sliding, padding, upsampling, window_of
@@ -64,6 +65,8 @@ def rows_of(node: fx.Node, dim: int) -> Rows | None:
         return None
     if node.target is aten.reshape.default:
         return _reshaped(node, dim)
+    if attending := Attending.of(node, dim):
+        return _attended(attending)
     return _aligned(node, dim) or _spliced(node, dim) or _windowed(node, dim)
 
 
@@ -133,6 +136,19 @@ def _reshaped(node: fx.Node, dim: int) -> Rows | None:
         return writer.narrow(piece, dim, range(start, start + len(rows)))
 
     return Rows([Read(x, own, sources)], make, form=lambda rows: (len(rows), rows.start % made))
+
+
+def _attended(attending: Attending) -> Rows:
+    """Each row of the result reads its own queries, and the rows of keys in their windows."""
+    (query, *others), (_, dim, reach) = attending.operands, attending
+    if not reach.sees_all(type_of(others[0]).shape[dim]):
+        reads = [Read(query, dim), *(Read(x, dim, reach.span) for x in others)]
+        return Rows(reads, attending.make, form=attending.form)
+
+    def make(writer: PieceWriter, pieces: Sequence[fx.Node], rows: range) -> fx.Node:
+        return attending.make(writer, [*pieces, *map(writer.whole, others)], rows)
+
+    return Rows([Read(query, dim)], make, others)
 
 
 def _windowed(node: fx.Node, dim: int) -> Rows | None:

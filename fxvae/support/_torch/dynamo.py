@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -121,6 +122,20 @@ def as_if_compiling() -> Iterator[None]:
         _InThisContext.is_inside.reset(token)
         if compiler._is_compiling_flag is flag:  # Or else Dynamo has set it since.
             compiler._is_compiling_flag = False
+
+
+@contextmanager
+def uncompiled_flex_attention() -> Iterator[None]:
+    """Inside :func:`as_if_compiling`, have ``flex_attention`` call its op without Dynamo."""
+    module: Any = importlib.import_module("torch.nn.attention.flex_attention")
+    flag = _InThisContext()
+    if module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG is False:
+        module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = flag
+    try:
+        yield
+    finally:
+        if module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG is flag:
+            module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = False
 
 
 def uncompiled(module: Any) -> Any:
