@@ -124,6 +124,13 @@ def test_attend_by_blocks():
     check("attend_by_blocks", capture(frame_causal, (1, 1, 6, 4)))
 
 
+def test_step_along_grids():
+    def in_runs(x, w):
+        return torch.cat([F.linear(run, w).relu() for run in x.flatten(0, 1).split(7)])
+
+    check("step_along_grids", capture(in_runs, (4, 5, 3), (2, 3)))
+
+
 def test_fold_writes():
     def biased(x):
         bias = torch.zeros(4, 4)

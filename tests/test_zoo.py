@@ -14,8 +14,8 @@ from tests.zoo import ZOO, unwrap
 
 #: One of each kind is quick. The others are slow only in that there are many.
 QUICK = {"sd", "tiny", "dc", "h3image", "qwenimage", "ltx2"}
-#: These have graph breaks, or flex attention.
-MAY_GATHER = {"consistency", "ltx2_diffusion"}
+#: These have graph breaks.
+MAY_GATHER = {"consistency"}
 #: Ops that may communicate, and how often. A channel split gathers, and then trades.
 BUDGETS = {"halo exchange": 1, "slice-and-trim": 1, "statistics": 1, "all-gather KV": 1}
 BUDGETS |= {"channel-split all-to-all": 2, "output": 1}

@@ -8,8 +8,10 @@ many times the keys themselves, and so a large grid is done in several calls.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -77,95 +79,87 @@ def _scratch(key: Any, value: Any, tiles: Sequence[QueryTiles]) -> int:
 def _in_one_call(
     query: Any, key: Any, value: Any, tiles: Sequence[QueryTiles], scale: float | None
 ) -> Any:
-    builder, grid = query.tracer, proxy_type(query).shape[1:-2]
-    starts = [[rows.start for rows in each.queries] for each in tiles]
-    queries = _tiled([query], starts, [each.length for each in tiles])
-    keys = _tiled([key, value], [each.first_keys for each in tiles], [each.width for each in tiles])
-    is_grouped = proxy_type(query).shape[-2] != proxy_type(key).shape[-2]
-    result = aten.scaled_dot_product_attention.default(
-        *queries, *keys, _mask(builder, tiles), scale=scale, enable_gqa=is_grouped
-    )
+    builder, (batch, *grid, heads, _) = query.tracer, proxy_type(query).shape
+    rows, columns = list(map(_queries_of, tiles)), list(map(_keys_of, tiles))
+    mask = None
+    if any(each.needs_mask for each in tiles):
+        masks = (_mask_along(builder, each) for each in tiles)
+        mask = aten.unsqueeze.default(_kronecker(aten.logical_and.default, masks), 1)
+    rest = {"scale": scale, "enable_gqa": heads != proxy_type(key).shape[-2]}
+    operands = *_tiled([query], rows), *_tiled([key, value], columns)
+    result = aten.scaled_dot_product_attention.default(*operands, mask, **rest)
 
-    # From [tiles, batch × heads, queries, channels] back to [batch, *grid, heads, channels].
-    batch, heads, n = proxy_type(query).shape[0], proxy_type(query).shape[-2], len(tiles)
-    counts, lengths = [each.count for each in tiles], [each.length for each in tiles]
-    result = aten.reshape.default(result, [*counts, batch, heads, *lengths, -1])
-    pairs = (dim for axis in range(n) for dim in (axis, n + 2 + axis))
-    result = aten.permute.default(result, [n, *pairs, n + 1, 2 * n + 2])
-    result = aten.reshape.default(result, [batch, *(t.count * t.length for t in tiles), heads, -1])
+    # From [tiles, batch × heads, queries, channels] back to the grid, in Ascend's eight dims.
+    counts, lengths, n = [t.count for t in tiles], [t.length for t in tiles], len(tiles)
+    result = aten.reshape.default(result, [*counts, batch * heads, *lengths, -1])
+    pairs = (dim for axis in range(n) for dim in (axis, n + 1 + axis))
+    result = aten.permute.default(result, [*pairs, n, 2 * n + 1])
+    result = aten.reshape.default(result, [*(t.count * t.length for t in tiles), batch, heads, -1])
+    result = aten.permute.default(result, [n, *range(n), n + 1, n + 2])
     for dim, size in enumerate(grid, 1):
         result = _narrow(result, dim, range(size))
     return result
 
 
-def _tiled(
-    tensors: Sequence[Any], starts: Sequence[Sequence[int]], lengths: Sequence[int]
-) -> list[Any]:
+def _queries_of(tiles: QueryTiles) -> Tensor:
+    """A row of indices for each tile. A short tile repeats the last query."""
+    indices = torch.arange(tiles.count * tiles.length, device="cpu")
+    return indices.clamp_max(len(tiles.reach) - 1).view(tiles.count, -1)
+
+
+def _keys_of(tiles: QueryTiles) -> Tensor:
+    first = torch.tensor(tiles.first_keys, device="cpu")
+    return first[:, None] + torch.arange(tiles.width, device="cpu")
+
+
+def _tiled(tensors: Sequence[Any], indices: Sequence[Tensor]) -> list[Any]:
     """Take boxes out of tensors on one grid, as ``[boxes, batch × heads, tokens, channels]``.
 
-    There is a box at each combination of ``starts``. One that sticks out repeats the last token.
+    There is a box for each choice of one row from the ``indices`` of each dim.
     """
     builder, (batch, *grid, heads, _) = tensors[0].tracer, proxy_type(tensors[0]).shape
-    count, tokens = math.prod(map(len, starts)), None
-    if count > 1 or list(lengths) != grid:
-        offsets = []
-        for axis, (own, length) in enumerate(zip(starts, lengths, strict=True)):
-            places = _places(own, length).clamp_max(grid[axis] - 1) * math.prod(grid[axis + 1 :])
-            offsets.append(_spread(builder, places, axis, len(grid)))
-        tokens = aten.reshape.default(reduce(aten.add.Tensor, offsets), [-1])
+    count, size = map(math.prod, zip(*(each.shape for each in indices), strict=True))
+    tokens = None
+    if (count, size) != (1, math.prod(grid)):
+        offsets = (own * math.prod(grid[axis + 1 :]) for axis, own in enumerate(indices))
+        tokens = _kronecker(aten.add.Tensor, (_constant(builder, each) for each in offsets))
+        tokens = aten.reshape.default(tokens, [-1])
 
     def boxes(x: Any) -> Any:
         x = aten.reshape.default(x, [batch, math.prod(grid), heads, -1])
         x = aten.permute.default(x, [1, 0, 2, 3])
         if tokens is not None:
             x = aten.index_select.default(x, 0, tokens)
-        x = aten.reshape.default(x, [count, math.prod(lengths), batch * heads, -1])
+        x = aten.reshape.default(x, [count, size, batch * heads, -1])
         return aten.permute.default(x, [0, 2, 1, 3])
 
     return list(map(boxes, tensors))
 
 
-def _mask(builder: GraphBuilder, tiles: Sequence[QueryTiles]) -> Any:
-    """Return ``[tiles, 1, queries, keys]``, or None if each query sees all keys of its tile."""
-    masks = [_mask_along(builder, tiles, axis) for axis, t in enumerate(tiles) if t.needs_mask]
-    if not masks:
-        return None
-    sizes = list(zip(*((each.count, each.length, each.width) for each in tiles), strict=True))
-    mask = reduce(aten.logical_and.default, masks)
-    mask = aten.expand.default(mask, [size for group in sizes for size in group])
-    count, queries, keys = map(math.prod, sizes)
-    return aten.reshape.default(mask, [count, 1, queries, keys])
-
-
-def _mask_along(builder: GraphBuilder, tiles: Sequence[QueryTiles], axis: int) -> Any:
-    """Which keys each query sees along one dim, by tiles, queries and keys."""
-    own, reach = tiles[axis], tiles[axis].reach
-    queries = _places([rows.start for rows in own.queries], own.length).clamp_max(len(reach) - 1)
+def _mask_along(builder: GraphBuilder, tiles: QueryTiles) -> Any:
+    """Which keys each query sees along one dim, as ``[tiles, queries, keys]``."""
+    reach, queries, keys = tiles.reach, _queries_of(tiles)[:, :, None], _keys_of(tiles)[:, None]
     starts, stops = (torch.tensor(x, device="cpu")[queries] for x in (reach.starts, reach.stops))
-    keys = _places(own.first_keys, own.width)
-
-    def spread(x: Tensor, dim: int) -> Any:
-        return _spread(builder, x.unsqueeze(dim), axis, len(tiles))
-
-    positions = spread(keys, 1)
-    conditions = [
-        aten.ge.Tensor(positions, spread(starts, 2)),
-        aten.lt.Tensor(positions, spread(stops, 2)),
-    ]
-    if (step := reach.step) > 1:
-        conditions.append(aten.eq.Tensor(spread(keys % step, 1), spread(starts % step, 2)))
-    return reduce(aten.logical_and.default, conditions)
+    conditions = [(aten.ge.Tensor, keys, starts), (aten.lt.Tensor, keys, stops)]
+    if reach.step > 1:
+        conditions.append((aten.eq.Tensor, keys % reach.step, starts % reach.step))
+    return reduce(aten.logical_and.default, starmap(builder.call, conditions))
 
 
-def _places(starts: Sequence[int], length: int) -> Tensor:
-    """A row of ``length`` consecutive indices for each of ``starts``."""
-    return torch.tensor(starts, device="cpu")[:, None] + torch.arange(length, device="cpu")
+def _kronecker(op: Any, tensors: Iterable[Any]) -> Any:
+    """The Kronecker product of some tensors, with ``op`` in place of multiplication."""
+
+    def product(a: Any, b: Any) -> Any:
+        outer, inner = proxy_type(a).shape, proxy_type(b).shape
+        a = aten.reshape.default(a, [n for size in outer for n in (size, 1)])
+        b = aten.reshape.default(b, [n for size in inner for n in (1, size)])
+        return aten.reshape.default(op(a, b), list(map(operator.mul, outer, inner)))
+
+    return reduce(product, tensors)
 
 
-def _spread(builder: GraphBuilder, x: Tensor, axis: int, axes: int) -> Any:
-    """Make a constant of one axis broadcast with those of the others: each dim becomes ``axes``."""
-    shape = [n for size in x.shape for n in along([1] * axes, axis, size)]
-    return builder.proxy(builder.create_arg(x.reshape(shape)))
+def _constant(builder: GraphBuilder, x: Tensor) -> Any:
+    return builder.proxy(builder.create_arg(x))
 
 
 def _narrow(x: Any, dim: int, span: range) -> Any:

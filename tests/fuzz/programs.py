@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tests.fuzz.local_attention import HELPERS
+
 #: For each dtype: how far rounding may move a program's values, and how far a split may.
 BOUNDS = {torch.float64: (1e-11, 1e-8), torch.float32: (1e-5, 5e-4)}
 _MOST_ELEMENTS = 40_000
@@ -110,7 +112,7 @@ class Program:
             return leaves.setdefault(f"w{seed - 1}", w)
 
         names = {"noise": noise, "weight": weight, "leaves": leaves, "Clipped": Clipped}
-        return {"__name__": __name__, "torch": torch, "F": F, **names}
+        return {"__name__": __name__, "torch": torch, "F": F, **names, **HELPERS}
 
 
 def gradients_of(results, leaves):
