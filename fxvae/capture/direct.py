@@ -37,7 +37,8 @@ from fxvae.support._torch.dispatch import (
     tree_map,
     untracked_views,
 )
-from fxvae.support._torch.dynamo import as_if_compiling, uncompiled_flex_attention
+from fxvae.support._torch.dynamo import as_if_compiling
+from fxvae.support._torch.flex import uncompiled_flex_attention
 from fxvae.support._torch.frames import user_place
 from fxvae.support.trees import map_leaves, tensors_in
 

@@ -33,6 +33,7 @@ from fxvae.runtime.state import State, shards_of
 from fxvae.support._torch import explaining_missing_names
 from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support._torch.dynamo import spare_a_recompile
+from fxvae.support._torch.flex import flex_attention_on_meta
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.trees import map_tensors
 
@@ -147,7 +148,7 @@ class OfflineRanks(Ranks):
 
     @contextmanager
     def _finding_graphs(self, fn: Callable[..., Any]) -> Iterator[None]:
-        with explaining_missing_names():
+        with flex_attention_on_meta(), explaining_missing_names():
             spare_a_recompile()
             yield
         if not self.plans:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -100,7 +99,7 @@ def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
     return exc.Unsupported, exc.TorchDynamoException
 
 
-class _InThisContext:
+class InThisContext:
     """True only inside :func:`as_if_compiling`. Torch has one flag for all threads."""
 
     is_inside = ContextVar("as if compiling", default=False)
@@ -113,29 +112,15 @@ class _InThisContext:
 def as_if_compiling() -> Iterator[None]:
     """Make ``torch.compiler.is_compiling()`` true, by which models avoid kernels of their own."""
     compiler: Any = torch.compiler
-    flag, token = _InThisContext(), _InThisContext.is_inside.set(True)
+    flag, token = InThisContext(), InThisContext.is_inside.set(True)
     if compiler._is_compiling_flag is False:
         compiler._is_compiling_flag = flag
     try:
         yield
     finally:
-        _InThisContext.is_inside.reset(token)
+        InThisContext.is_inside.reset(token)
         if compiler._is_compiling_flag is flag:  # Or else Dynamo has set it since.
             compiler._is_compiling_flag = False
-
-
-@contextmanager
-def uncompiled_flex_attention() -> Iterator[None]:
-    """Inside :func:`as_if_compiling`, have ``flex_attention`` call its op without Dynamo."""
-    module: Any = importlib.import_module("torch.nn.attention.flex_attention")
-    flag = _InThisContext()
-    if module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG is False:
-        module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = flag
-    try:
-        yield
-    finally:
-        if module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG is flag:
-            module._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = False
 
 
 def uncompiled(module: Any) -> Any:
