@@ -16,19 +16,23 @@ import torch
 from torch import fx
 
 from fxvae.geometry.window import per_dim
-from fxvae.ir.metadata import type_of
+from fxvae.geometry.winograd import TILES
+from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments
 from fxvae.ir.winograd import Form, Layer
 
 # The CPU's kernel, in multiply-adds of a direct convolution. bench/test_winograd.py measures it.
-#: What transforming one number along one dim costs.
-_TRANSFORM = 14
+#: What transforming one number of an operand or a product costs.
+_TRANSFORM = 21
 #: Auto takes a form that is predicted to need at most this share of the direct time.
 _WORTHWHILE = 0.75
 #: With fewer input channels, the overhead of a tile outweighs its arithmetic.
 _FEWEST_CHANNELS = 64
 #: A layer's transformed weights take at most this many bytes, or this many times its own.
-_MOST_BYTES, _MOST_GROWTH = 48 * 2**20, 2.5
+_MOST_BYTES, _MOST_GROWTH = 50 * 2**20, 2.5
+#: Rounding errors grow by about half with each unit in the sum of a form's tile sizes. With this
+#: one, F(4×4×6) is the largest, and rounds as F(6×6) does: by 4e-6 in the root mean square.
+_LARGEST_SUM = 14
 #: Stands for a size that the choice must not see. Every tile size divides it.
 _ANY = 120
 
@@ -103,7 +107,7 @@ def direct_layer(conv: fx.Node) -> Layer | None:
     if not is_plain or not x.dtype.is_floating_point or not x.numel * type_of(conv).numel:
         return None
     settings = type_of(conv).shape[1], taps, stride, padding, args["transposed"], [1] * len(taps)
-    return Layer.of(x, settings)
+    return Layer.of(x, (*settings, info_of(conv).upsamples))
 
 
 def every_form(direct: Layer) -> Iterator[Layer]:
@@ -111,18 +115,18 @@ def every_form(direct: Layer) -> Iterator[Layer]:
 
     def tiles(taps: int, stride: int) -> tuple[int, ...]:
         if stride == 1:
-            return (1, 2, 4) if taps == 3 else (1,)
-        return (2, 3) if direct.transposed and (taps, stride) == (4, 2) else ()
+            return 1, *TILES.get((taps, 1), ())
+        return TILES.get((taps, stride), ()) if direct.transposed else ()
 
     forms = product(*map(tiles, direct.taps, direct.stride))
-    return (replace(direct, form=form) for form in forms if max(form) > 1)
+    return (replace(direct, form=form) for form in forms if len(form) < sum(form) <= _LARGEST_SUM)
 
 
 def predicted_share(layer: Layer) -> float:
     """The time of a layer on the CPU's kernel, as a share of the time of a direct convolution."""
-    products, panels, depth, width = layer.packed_shape
-    dims, channels = sum(tile > 1 for tile in layer.form), panels * width
-    per_tile = products * (depth * channels + _TRANSFORM * dims * (depth + channels))
+    products, depth, channels = layer.products, layer.depth, layer.padded_channels
+    transformed = layer.operands * depth + products * channels
+    per_tile = products * depth * channels + _TRANSFORM * transformed
     taps = math.prod(layer.taps) / math.prod(layer.stride)
     direct = layer.output.numel / layer.channels * taps * layer.input.shape[1] * channels
     return layer.tiles * per_tile / direct

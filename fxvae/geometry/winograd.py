@@ -18,7 +18,15 @@ Matrix = tuple[tuple[Fraction, ...], ...]
 
 #: Where the polynomials are evaluated, besides at infinity, by the number of products.
 #: Points near 1 and each other's reciprocals round less than the usual 0, ±1, ±2.
-_POINTS = {3: "0 1", 4: "0 1 -1", 6: "0 3/2 -3/2 5/8 -5/8"}
+_POINTS = {
+    3: "0 1",
+    4: "0 1 -1",
+    5: "0 1 -2 -1/2",
+    6: "0 3/2 -3/2 5/8 -5/8",
+    8: "0 1 -1 2 -2 1/2 -1/2",
+}
+#: The tile sizes that have an algorithm, by the taps and the stride.
+TILES = {(3, 1): (2, 4, 6), (4, 2): (2, 3, 4)}
 
 
 class Algorithm(NamedTuple):
@@ -76,6 +84,29 @@ def transposed_filter(inputs: int, taps: int, stride: int) -> Algorithm:
     )
 
 
+@cache
+def upsampling_filter(inputs: int) -> Algorithm:
+    """A 2× upsampling and 3 taps a, b, c, with one product fewer than as a transposed convolution.
+
+    The two phases have the taps (a + b, c) and (a, b + c). At the point 1 both evaluate to
+    a + b + c, so they share that product. Along two dims, this saves up to 30%.
+    """
+    spread, weigh, combine = transposed_filter(inputs, 4, 2)
+    reads = inputs + 1
+    shared = _POINTS[reads].split().index("1")
+    # With the shared one last, product i still takes operand i % reads.
+    others = [i for i in range(reads) if i != shared]
+    kept = [*others, shared, *(reads + i for i in others)]
+    return Algorithm(
+        tuple(spread[i] for i in kept),
+        tuple(weigh[i] for i in kept),
+        tuple(
+            tuple(row[i] + row[reads + i] if i == shared else row[i] for i in kept)
+            for row in combine
+        ),
+    )
+
+
 @dataclass(frozen=True)
 class Axis:
     """How tiles cover one dim. Indices outside the input read as zero, and others are not kept."""
@@ -90,6 +121,8 @@ class Axis:
     #: Where the first tile starts, which is at 0 or before.
     first_input: int = 0
     first_output: int = 0
+    #: Whether the taps are those of a convolution, with the upsampling before it folded in.
+    upsamples: bool = False
 
     @staticmethod
     def of(inputs: int, tile: int, taps: int, stride: int, padding: int, transposed: bool) -> Axis:
@@ -104,6 +137,8 @@ class Axis:
     def algorithm(self) -> Algorithm | None:
         if self.step == 1:
             return None
+        if self.upsamples and self.stride == 2:
+            return upsampling_filter(self.step)
         if self.stride:
             return transposed_filter(self.step, self.taps, self.stride)
         return minimal_filter(self.step, self.taps)
@@ -120,7 +155,12 @@ class Axis:
 
     @property
     def products(self) -> int:
-        return 1 if self.step == 1 else self.reads * (self.stride or 1)
+        return len(self.algorithm.weigh) if self.algorithm else 1
+
+    @property
+    def operands(self) -> int:
+        """How many of the products have an operand of their own. Later ones take those again."""
+        return 1 if self.step == 1 else self.reads
 
     @property
     def direct_taps(self) -> int:

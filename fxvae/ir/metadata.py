@@ -41,7 +41,9 @@ class NodeInfo(NamedTuple):
     #: Whether a gradient passes through it in backward.
     is_differentiated: bool = False
 
-    # Simplify. Only reports read these.
+    # Simplify. Only reports read the last two.
+    #: Whether it is a transposed convolution that stands for an upsampling and a convolution.
+    upsamples: bool = False
     #: The name of the captured node that this one stands for.
     captured: str | None = None
     #: What was done to it, in words.

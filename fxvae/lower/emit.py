@@ -71,7 +71,9 @@ def given_proxies(plan: Plan, builder: GraphBuilder, rank: int = 0) -> dict[Buff
 def info_for(step: Step) -> NodeInfo:
     """The record of the nodes that are written for a step."""
     info = info_of(step.node)
-    return NodeInfo(source=info.source, local=info.local, origin=step.node.name)
+    return NodeInfo(
+        source=info.source, local=info.local, upsamples=info.upsamples, origin=step.node.name
+    )
 
 
 class Scope:

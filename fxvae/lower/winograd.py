@@ -24,7 +24,7 @@ from fxvae.lower.prologue import can_prepare
 _BLOCK = 6
 #: Each strip reads all weights. Longer strips pay where those are too large for the cache.
 _LARGE_WEIGHTS, _SHORT_STRIP, _LONG_STRIP = 2**24, 24, 48
-#: The share of a graph's largest activation that the kernel's workspace may take.
+#: The kernel's workspace may take this share of a graph's largest activation, or of its weights.
 _WORKSPACE = 1 / 3
 
 
@@ -72,7 +72,8 @@ class Winograd:
 
 
 def _on_kernel(layer: Layer, x: Any, weight: Any, bias: Any, room: float) -> Any:
-    packed = WEIGHTS(weight, layer.stride, layer.transposed, layer.form)
+    packed = WEIGHTS(weight, layer.stride, layer.transposed, layer.form, layer.upsamples)
     wanted = _LONG_STRIP if size_of(packed.node) >= _LARGE_WEIGHTS else _SHORT_STRIP
+    room = max(room, _WORKSPACE * size_of(packed.node))
     fitting = _BLOCK * max(int(room) // (4 * _BLOCK * layer.floats_per_tile), 1)
     return CONVOLUTION(x, packed, bias, None, min(wanted, fitting, layer.tiles), *layer.settings)

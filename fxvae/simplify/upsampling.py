@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 from torch import fx
 
-from fxvae.ir.metadata import type_of
+from fxvae.ir.metadata import annotate, type_of
 from fxvae.ir.ops import arguments, aten
 from fxvae.simplify.rewriter import Replacement, Rewriter, convolution_arguments, rewrites
 
@@ -44,6 +44,7 @@ def fold_upsampling(rewriter: Rewriter, node: fx.Node) -> Replacement | None:
     x = rewriter.cast(x, type_of(conv["input"]).dtype)
     weight = _fold(rewriter, conv["weight"], factors, conv["groups"])
     changed = {"stride": factors, "padding": padding, "transposed": True}
+    annotate(node, upsamples=True)  # Its replacement inherits that.
     return rewriter.convolution(conv, input=x, weight=weight, **changed), "took in the upsampling"
 
 

@@ -33,7 +33,7 @@ _COLLECTIONS = (list, tuple, frozenset)
 _RECORDS = (TensorType, Dense, ShardSpec, Layout, DimSharding, Indices, Local, OnCopies)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, Grid, range, complex)}
 #: The parts of a node's record that planning reads. Only the controller reports on its source.
-_INFO = ("type", "reads_channels_last", "local", "owner", "replicated", "is_donated")
+_INFO = ("type", "reads_channels_last", "upsamples", "local", "owner", "replicated", "is_donated")
 _PROGRAM = (
     "activations",
     "mutated",

@@ -143,7 +143,7 @@ def test_auto_chooses_alike_on_all_ranks_and_at_all_sizes():
                 op="call_function", target=CONVOLUTION
             )
             chosen |= {str(layer_of(node)) for node in nodes}
-        assert outcome.plan.winograd == {"F(4×4, 3×3)": 2, "F(3×3, 2×2)": 1}
+        assert outcome.plan.winograd == {"F(6×6, 3×3)": 2, "F(4×4, 2×2)": 1}
     assert chosen == set(outcome.plan.winograd)
 
 
@@ -151,10 +151,10 @@ def test_auto_chooses_alike_on_all_ranks_and_at_all_sizes():
 def test_reports_show_the_choice(tmp_path):
     model, z = Block(), latent(8, 8)
     plan = fxvae.explain(model, z, world_size=2, compiler="inductor")
-    assert "2 as Winograd F(4×4, 3×3), 1 as Winograd F(3×3, 2×2), 2 direct" in str(plan)
-    assert "Winograd F(3×3, 2×2)" in plan.table()
+    assert "2 as Winograd F(6×6, 3×3), 1 as Winograd F(4×4, 2×2), 2 direct" in str(plan)
+    assert "Winograd F(4×4, 2×2)" in plan.table()
     assert plan.prepared_weights[0] >= 4 * 2 * model.a.weight.nbytes
-    assert "Winograd F(4×4, 3×3)" in str(fxvae.diff(model, z, world_size=2, compiler="inductor"))
+    assert "Winograd F(6×6, 3×3)" in str(fxvae.diff(model, z, world_size=2, compiler="inductor"))
     assert forms(model.to("meta"), z.to("meta"), compiler="auto", hardware="cpu") == plan.winograd
 
 

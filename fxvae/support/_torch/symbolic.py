@@ -92,7 +92,17 @@ class SymbolicCompiler:
                 graph.run(*inputs)
                 wrapper, _ = graph.codegen()
         guards = self._env.produce_guards_expression(self._symbols)
-        return GeneratedCode(wrapper.value, guards or "True")
+        return GeneratedCode(_CPP_KERNEL.sub(_with_own_arguments, wrapper.value), guards or "True")
+
+
+def _with_own_arguments(kernel: re.Match[str]) -> str:
+    """Give each thread its own copy of a C++ kernel's sizes and pointers.
+
+    Any store might change shared ones, so the innermost loop would load and divide them anew.
+    """
+    parameters = re.search(r"kernel\((.*?)\)", kernel[0], re.DOTALL)
+    names = ", ".join(re.findall(r"(\w+)(?:,|$)", parameters[1])) if parameters else ""
+    return re.sub(r"#pragma omp parallel\b(?! for)", rf"\g<0> firstprivate({names})", kernel[0])
 
 
 @contextmanager

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fxvae.ir.ops import aten
 from fxvae.support._torch.symbolic import GeneratedCode, SymbolicCompiler
 from fxvae.support.trees import map_leaves
 from fxvae.targets.schedule.fusion import REDUCTIONS
 from fxvae.targets.schedule.kernel import Kernel, Operand, Value
+from fxvae.targets.schedule.silu import silu
 
 #: They go between Inductor's settings for every graph and the user's own.
 SETTINGS: Mapping[str, Any] = {
@@ -69,7 +72,11 @@ def evaluate(kernel: Kernel, sizes: Sequence[int], *tensors: Tensor) -> None:
         args, kwargs = map_leaves(looked_up, arguments)
         if target in REDUCTIONS:  # An operand that is broadcast counts once for each element.
             args = (args[0].expand(sizes),)
-        values.append(target(*args, **kwargs))
+        is_cpu_silu = target is aten.silu.default and kernel.device.type == "cpu"
+        if is_cpu_silu and args[0].dtype == torch.float32:
+            values.append(silu(*args))
+        else:
+            values.append(target(*args, **kwargs))
     for output, result in zip(tensors[len(kernel.inputs) :], kernel.results, strict=True):
         output.copy_(values[result.number])
 

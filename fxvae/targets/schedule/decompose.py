@@ -12,9 +12,9 @@ from torch import fx
 
 from fxvae.ir.builder import GraphBuilder, as_dtype, proxy_type
 from fxvae.ir.metadata import info_of, type_of
-from fxvae.ir.ops import arguments, aten, is_elementwise
+from fxvae.ir.ops import arguments, aten, calls_to, is_elementwise
 from fxvae.ir.types import TensorType
-from fxvae.ir.winograd import CONVOLUTION
+from fxvae.ir.winograd import CONVOLUTION, MOMENTS
 from fxvae.optimize.halo_format import biased
 from fxvae.partition.rules import norm
 from fxvae.partition.strategies.formulas import accumulation_dtype
@@ -38,6 +38,20 @@ def decompose(graph: fx.Graph) -> None:
             if new is not None:
                 node.replace_all_uses_with(new.node)
                 graph.erase_node(node)
+    for conv in calls_to(graph, CONVOLUTION):
+        _take_moments(conv)
+
+
+def _take_moments(conv: fx.Node) -> None:
+    """Leave a group norm's moments to the Winograd kernel that makes its input."""
+    ndim = type_of(conv).ndim
+    for user in conv.users:
+        if user.target is aten.var_mean.correction:
+            args = arguments(user)
+            is_per_channel = reduced_dims(user) == tuple(range(2 - ndim, 0))
+            if is_per_channel and args["keepdim"] and args["correction"] == 0:
+                user.target, user.args, user.kwargs = MOMENTS, (conv,), {}
+                return
 
 
 def _cast(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:
@@ -58,7 +72,8 @@ def _scaling(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.P
     is_one = isinstance(factor, int | float) and factor == 1
     is_idle = is_one and isinstance(x, fx.Proxy) and proxy_type(x) == type_of(node)
     # The result must not come to share its memory with an input, or with another result.
-    return x if is_idle and is_elementwise(x.node.target) and len(x.node.users) == 1 else None
+    is_new = is_idle and (is_elementwise(x.node.target) or x.node.target is CONVOLUTION)
+    return x if is_new and len(x.node.users) == 1 else None
 
 
 def _reduction(node: fx.Node, builder: GraphBuilder, args: dict[str, Any]) -> fx.Proxy | None:

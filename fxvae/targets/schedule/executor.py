@@ -15,6 +15,7 @@ from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, below_autograd
 from fxvae.support._torch.layouts import LayoutGuard, layout_guard, never
 from fxvae.support._torch.symbolic import restrided
+from fxvae.support.pages import HUGE_PAGE, prefer_huge_pages
 from fxvae.support.trees import leaves, map_leaves
 from fxvae.targets.donation import taken
 from fxvae.targets.schedule.arena import Arena, plan_arena
@@ -130,6 +131,8 @@ class _Frame:
                 self._lasting[block] = torch.empty(0, dtype=block.dtype, device=block.device)
                 memory = self._lasting[block].untyped_storage()
                 before[life.start].append(partial(_reserve, memory, block))
+                if block.device.type == "cpu" and block.nbytes >= HUGE_PAGE:
+                    before[life.start].append(partial(prefer_huge_pages, memory))
                 after[life[-1]].append(partial(memory.resize_, 0))
                 continue
             if block not in given:

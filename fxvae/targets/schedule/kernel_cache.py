@@ -26,7 +26,7 @@ from fxvae.ir.digest import digest
 from fxvae.support._torch import symbolic
 from fxvae.support.progress import announce
 from fxvae.targets.cache_folder import KERNELS, cache_folders, compiling_in, is_private, lock
-from fxvae.targets.schedule import codegen, gpu
+from fxvae.targets.schedule import codegen, gpu, silu
 from fxvae.targets.schedule.kernel import Kernel, Launch
 from fxvae.targets.whole_graph.inductor import inductor_settings
 
@@ -123,7 +123,7 @@ def _context(device: Any) -> str:
 
 @cache
 def _generator() -> str:
-    return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, symbolic))
+    return digest(Path(module.__file__ or "").read_bytes() for module in (codegen, silu, symbolic))
 
 
 def _entry(key: str, variant: int) -> Path:

@@ -21,7 +21,7 @@ from fxvae.ir.digest import attribute_of
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, aten, is_collective, outputs_of
 from fxvae.ir.types import TensorType
-from fxvae.ir.winograd import CONVOLUTION, layer_of, workspace_of
+from fxvae.ir.winograd import CONVOLUTION, MOMENTS, layer_of, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
 from fxvae.targets.onednn import choose_kernel
@@ -311,7 +311,12 @@ class _Scheduler:
         is_spare = addend and addend.storage is not x.storage and self._may_overwrite(addend)
         out = addend if is_spare else View.dense(type_of(node), order)
         workspace = View.dense(workspace_of(node), (0,))
-        args = layer, x, weights, bias, addend, out, workspace
+        moments = []
+        for user in node.users:
+            if user.target is MOMENTS:
+                moments = [View.dense(type_, order) for type_ in info_of(user).type]
+                self._bind(user, moments)
+        args = layer, x, weights, bias, addend, out, workspace, moments
         self.steps.append(ScheduledCall(convolve, args))
         self._bind(node, out)
 
@@ -420,6 +425,7 @@ _HANDLERS: dict[Any, Callable[[_Scheduler, fx.Node], None]] = {
     aten.new_empty.default: _Scheduler.empty,
     aten.convolution.default: _Scheduler.convolution,
     CONVOLUTION: _Scheduler.winograd,
+    MOMENTS: lambda *_: None,  # The convolution has taken them.
     functional_collectives.all_reduce.default: _Scheduler.all_reduce,
     functional_collectives.wait_tensor.default: _Scheduler.wait,
     operator.getitem: _Scheduler.pick,
