@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="auto", choices=["auto", "cpu", "cuda", "npu"])
     parser.addoption("--rounds", default=3, type=int, help="timed runs of each contender")
     parser.addoption("--baseline", default="8b4b389", help="the commit to compare with")
+    parser.addoption("--exports", default="build/peers", help="keeps other runtimes' models")
     parser.addoption(
         "--compiler", default="eager", help="for the benchmarks that do not compare compilers"
     )
@@ -45,6 +46,11 @@ def baseline(request, tmp_path_factory):
     (metadata / "METADATA").write_text("Name: fxvae\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nvae_pp = {backend}\n")
     return folder
+
+
+@pytest.fixture(scope="session")
+def exports(request):
+    return Path(request.config.getoption("--exports")).resolve()
 
 
 @pytest.fixture

@@ -5,4 +5,6 @@ try:
 except ImportError:
     from fxvae.models.presets import build_preset
 
-__all__ = ["build_preset"]
+__all__ = ["LATENTS", "build_preset"]
+
+LATENTS = {"sd": (1, 4, 32, 32), "qwen-image": (1, 16, 1, 32, 32), "wan2.1": (1, 16, 3, 16, 16)}

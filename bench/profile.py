@@ -7,9 +7,8 @@ from functools import partial
 
 import torch
 
+from bench.presets import LATENTS, build_preset
 from bench.rank_pool import RankPool, seconds_of
-from bench.test_decode import DECODERS
-from fxvae.cli.models.presets import build_preset
 from fxvae.ir.fingerprint import Hasher
 from fxvae.targets.schedule import executor
 
@@ -49,7 +48,7 @@ class Profiler:
 
     def profile(self, preset):
         decode = torch.compile(build_preset(preset).decode, backend="vae_pp")
-        latent = torch.randn(DECODERS[preset][0], generator=torch.Generator().manual_seed(0))
+        latent = torch.randn(LATENTS[preset], generator=torch.Generator().manual_seed(0))
         rounds = []
         for _ in range(1 + ROUNDS):
             self.seconds = spent = Counter()
@@ -61,10 +60,10 @@ class Profiler:
 
 def main():
     columns = []
-    for preset in DECODERS:
+    for preset in LATENTS:
         with RankPool(Profiler, 2, "cpu") as pool:
             columns.append([each for rank in pool.call("profile", preset) for each in rank])
-    print(f"| Share of a rank's time | {' | '.join(DECODERS)} |")
+    print(f"| Share of a rank's time | {' | '.join(LATENTS)} |")
     for kind in (*KINDS, REST):
         shares = (statistics.mean(each[kind] / each[WHOLE] for each in own) for own in columns)
         print(f"| {kind} | {' | '.join(f'{share:.0%}' for share in shares)} |")

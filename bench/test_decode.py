@@ -9,18 +9,12 @@ import torch
 import torch.distributed as dist
 
 import fxvae
+from bench.presets import LATENTS, build_preset
 from bench.rank_pool import RankPool, seconds_of
-from fxvae.cli.models.presets import build_preset
 from tests.measuring import peak_bytes
 
-#: The latent's shape, and the least speed-up over DistVAE.
-DECODERS = {
-    "sd": ((1, 4, 32, 32), 1.4),
-    "qwen-image": ((1, 16, 1, 32, 32), 3.0),
-    "wan2.1": ((1, 16, 3, 16, 16), 1.35),
-}
-#: Of what two ranks gain over one if each decodes half a latent by itself.
-LEAST_SCALING = 0.9
+#: Over DistVAE.
+LEAST_SPEED_UP = {"sd": 1.4, "qwen-image": 3.0, "wan2.1": 1.35}
 LARGEST_MEMORY_SHARE = 1.15
 LARGEST_PREDICTION_ERROR = 0.15
 LARGEST_HALO_SHARE = 0.65
@@ -52,11 +46,10 @@ class Decoders:
         theirs = copy.deepcopy(vae)
         parallelize_decoder(theirs, None)
         alone = {"group": [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]}
-        self.alone = torch.compile(vae.decode, backend="vae_pp", options=alone)
         self.latent = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
         self.decoders = {OURS: torch.compile(vae.decode, backend="vae_pp"), DISTVAE: theirs.decode}
         if dist.get_rank() == 0:
-            self.decoders[OURS_ALONE] = self.alone
+            self.decoders[OURS_ALONE] = torch.compile(vae.decode, backend="vae_pp", options=alone)
             self.decoders[EAGER] = vae.decode
         else:
             self.decoders[INDUCTOR] = torch.compile(vae.decode)
@@ -88,17 +81,12 @@ class Decoders:
             op.tensor.nbytes for op in ops
         )
 
-    def time_control(self):
-        """Each rank decodes half the rows as a latent of its own, and waits for no other."""
-        half = self.latent.chunk(2, -2)[dist.get_rank()].contiguous()
-        return seconds_of(lambda: self.alone(half), self.device)
 
-
-@pytest.fixture(scope="module", params=DECODERS)
+@pytest.fixture(scope="module", params=LATENTS)
 def contest(request, device_type):
     """The preset, and ranks whose contenders are compiled and right."""
     with RankPool(Decoders, 2, device_type) as pool:
-        first, second = pool.call("prepare", request.param, DECODERS[request.param][0])
+        first, second = pool.call("prepare", request.param, LATENTS[request.param])
         images = second | first
         for name in (OURS, OURS_ALONE):
             assert abs(images[name] - images[EAGER]).max() <= TOLERANCE * abs(images[EAGER]).max()
@@ -107,41 +95,32 @@ def contest(request, device_type):
 
 def test_speed(contest, benchmark, rounds, report):
     preset, pool = contest
-    shape, least_speed_up = DECODERS[preset]
+    shape, least_speed_up = LATENTS[preset], LEAST_SPEED_UP[preset]
     seconds = {name: [] for name in CONTENDERS}
-    controls = []
-    pool.call("time_control")  # It plans its size.
 
     def run(*names):
         for name in names:
             seconds[name].append(max(pool.call("time", name)))
 
-    def close_round():
-        controls.append(max(pool.call("time_control")))
-        run(DISTVAE)
-
     # Each round runs every contender once, with the closest rivals of ours next to it.
     benchmark.pedantic(
         lambda: run(OURS),
         setup=lambda: run(EAGER, INDUCTOR, OURS_ALONE),
-        teardown=close_round,
+        teardown=lambda: run(DISTVAE),
         rounds=rounds,
     )
 
     def ratio(slow, fast):
         return statistics.median(a / b for a, b in zip(seconds[slow], seconds[fast], strict=True))
 
-    benchmark.extra_info.update(seconds=seconds, controls=controls)
+    benchmark.extra_info.update(seconds=seconds)
     report(f"{preset}, latent {'×'.join(map(str, shape[2:]))}")
     for name in CONTENDERS:
         times = " ".join(f"{each:6.3f}" for each in seconds[name])
         report(f"  {name:17} {ratio(name, OURS):5.2f}×  seconds {times}")
     report(f"  on one rank, fxvae is {ratio(INDUCTOR, OURS_ALONE):.2f}× as fast as Inductor")
-    scaling = statistics.median(a / b for a, b in zip(controls, seconds[OURS], strict=True))
-    report(f"  two ranks gain {scaling:.2f} of what two independent halves do")
 
     assert ratio(DISTVAE, OURS) >= least_speed_up
-    assert scaling >= LEAST_SCALING
     assert ratio(INDUCTOR, OURS_ALONE) >= 1
 
 

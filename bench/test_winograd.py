@@ -14,9 +14,10 @@ from bench.rank_pool import seconds_of
 from fxvae.cli.models.loading import locate
 from fxvae.cost.winograd import _fastest, every_form, predicted_share
 from fxvae.ir.types import TensorType, body_format
-from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer
+from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, empty_output
 from fxvae.lower import winograd_formula
-from fxvae.targets.schedule.winograd import load_kernel
+from fxvae.targets.schedule.kernel_cache import handwritten_kernel
+from fxvae.targets.schedule.winograd import convolve, kernel_source, load_kernel
 
 #: A rank's input with its halo, the output channels, and the taps. Four taps are an upsampling.
 LAYERS = {
@@ -32,7 +33,22 @@ LAYERS = {
 TRAINED, PIXELS = "stabilityai/sd-vae-ft-mse", 192
 #: All three come with scikit-image. NASA's is in the public domain, and the others are CC0.
 PHOTOGRAPHS = skimage.data.astronaut, skimage.data.chelsea, skimage.data.coffee
-LARGEST_ERROR, LARGEST_HALF_ERROR = 1e-4, 1.2
+LARGEST_ERROR, LARGEST_HALF_ERROR = 5e-5, 1.2
+#: So many multiply-adds on registers alone, in enough chains to hide their latency.
+BARE_LOOP = """
+#include <torch/csrc/inductor/cpp_prefix.h>
+extern "C" void kernel(const int64_t* count, float* memory) {
+  Vector totals[12], factor = load(memory);
+#pragma GCC unroll 12
+  for (int i = 0; i < 12; ++i) totals[i] = load(memory + i * LANES);
+  for (int64_t left = *count; left > 0; left -= 12 * LANES) {
+#pragma GCC unroll 12
+    for (int i = 0; i < 12; ++i) totals[i] = multiply_add(factor, factor, totals[i]);
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < 12; ++i) store(memory + i * LANES, totals[i]);
+}
+"""
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -54,6 +70,19 @@ def speed_up(call, direct, rounds):
     return statistics.median(ratios)
 
 
+def share_of_peak(layer, x, weight, rounds):
+    """The multiply-adds of a layer's products in a second, of those of a loop with nothing else.
+
+    The layer's time includes its transforms, in memory that is already mapped, as in a schedule.
+    """
+    packed = WEIGHTS(weight, layer.stride, layer.transposed, layer.form, layer.upsamples)
+    memory = empty_output(x, layer), torch.empty(48 * layer.floats_per_tile)
+    kernel = partial(convolve, layer, x, packed, None, None, *memory)
+    count = torch.tensor([layer.tiles * packed.numel()])
+    bare_loop = handwritten_kernel(["const int64_t*", "float*"], kernel_source() + BARE_LOOP)
+    return speed_up(kernel, partial(bare_loop, [count, torch.zeros(16 * 12)]), rounds)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_chosen_form_is_faster_than_the_library(name, rounds, report):
     load_kernel()
@@ -63,10 +92,12 @@ def test_the_chosen_form_is_faster_than_the_library(name, rounds, report):
     x, weight = laid_out(*shape), laid_out(channels, shape[1], *taps)
     settings = stride, padding, ones, is_upsampling, [0] * len(taps), 1
     direct = partial(torch.convolution, x, weight, None, *settings)
-    layer = Layer.of(TensorType.of(x), (channels, taps, stride, padding, is_upsampling, ones))
+    layer = Layer.of(
+        TensorType.of(x), (channels, taps, stride, padding, is_upsampling, ones, is_upsampling)
+    )
     chosen, found = _fastest(layer, is_forced=False), {}
     for each in sorted(every_form(layer), key=predicted_share)[:3] + [chosen] * bool(chosen):
-        packed = WEIGHTS(weight, stride, is_upsampling, each.form)
+        packed = WEIGHTS(weight, stride, is_upsampling, each.form, is_upsampling)
         call = partial(CONVOLUTION, x, packed, None, None, 48, *each.settings)
         found[each] = speed_up(call, direct, rounds)
     report(f"{name}: auto takes {chosen or 'none'}")
@@ -76,6 +107,8 @@ def test_the_chosen_form_is_faster_than_the_library(name, rounds, report):
         phases = laid_out(4 * channels, shape[1], 2, 2)
         convolved = partial(F.conv2d, x, phases, padding=(0, 1))
         report(f"  2×2 with four times the channels: {speed_up(convolved, direct, rounds):.2f}×")
+    if chosen:
+        report(f"  The kernel reaches {share_of_peak(chosen, x, weight, rounds):.0%} of the peak")
     assert not chosen or found[chosen] > 1
 
 
