@@ -38,6 +38,7 @@ from fxvae.runtime.sync.values import Values
 from fxvae.support._torch.autograd import has_tangent
 from fxvae.support._torch.dispatch import as_plain_tensor, with_torch_function, without_autocast
 from fxvae.support.group_info import GroupInfo
+from fxvae.support.local_mesh import connect_mesh
 from fxvae.targets.bound_weights import BoundWeights, Reading
 
 #: Between graph breaks, a graph counts as a whole plan in the cache from this many nodes on. A
@@ -213,6 +214,8 @@ class Dispatcher(Generic[E]):
                 if executable is None or agreed.steps is None:
                     connect(sync, group, device := device_of(inputs))
                     agree_on_records(sync, group, device)
+                    if device.type == "cpu":
+                        connect_mesh(group.process_group, sync.share)
                     with heartbeat.compiling():
                         received = with_receive_buffers(inputs, broadcast)
                         executable = self._executable(call, terms, bound, received)

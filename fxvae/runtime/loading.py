@@ -183,11 +183,13 @@ def compile_part(planned: PartitionedProgram, group: GroupInfo, inputs: Sequence
     state = (plan.given[node].on(group.rank) for node in program.inputs[len(inputs) :])
     inputs = [*inputs, *(type_.empty(body_format(type_.ndim, channels_last)) for type_ in state)]
     graph = None if planned.results.trains else _device_graph(planned, module, group)
+    # A device graph and a backward graph know only torch's collectives.
+    may_be_local = planned.decisions.target.uses_mesh and not (graph or backward)
     return Loaded(
         run=compile_rank(planned, module, inputs, graph.around if graph else lambda run: run),
         device=program.device,
         facts=_facts(planned) if group.size > 1 else {},
-        schedule=schedule_of(plan, group.rank),
+        schedule=schedule_of(plan, group.rank, may_be_local),
         generators=generators_of(program),
         nodes=len(program.graph.nodes),
         sharded=plan.shard_specs.keys(),

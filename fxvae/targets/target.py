@@ -45,6 +45,8 @@ class Target(Protocol):
     frees_donations: bool = False
     #: Whether it can call fxvae's Winograd kernel on a CPU.
     has_winograd_kernel: bool = False
+    #: Whether its collectives on a CPU are those of ``support/local_mesh.py``.
+    uses_mesh: bool = False
     has_backward: bool = True
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:

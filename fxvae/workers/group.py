@@ -6,6 +6,7 @@ after a lost connection new ones can be made.
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
@@ -29,13 +30,13 @@ from fxvae.support._torch.distributed import (
     abort,
     backend_name,
     backend_of,
-    collectives_started,
     existing_groups,
     open_communicator,
     set_timeout,
     standalone_group,
 )
 from fxvae.support.group_info import GroupInfo
+from fxvae.support.local_mesh import connect_mesh
 from fxvae.support.loopback import loopback_interface
 from fxvae.workers.link import TICK
 
@@ -138,8 +139,8 @@ class Groups:
     @property
     def collectives(self) -> int:
         """How many collectives this process has begun, as far as its backends count them."""
-        backends = (recovery.counting_backend(g, self.device) for g in list(self._groups.values()))
-        return sum(map(collectives_started, filter(None, backends)))
+        groups = list(self._groups.values())
+        return sum(recovery.collectives_begun(group, self.device) for group in groups)
 
     def send(self, purpose: str, x: Tensor, form: Dense) -> None:
         with self.in_step():
@@ -254,6 +255,8 @@ class Groups:
             self._broadcast(purpose, torch.zeros(1, device=self.device))
             self.wait_for_device()
             if self.device.type == "cpu":
+                if ranks == at.computing and len(ranks) > 1:
+                    connect_mesh(group, partial(_share, group))
                 set_timeout(backend, timedelta(seconds=at.timeout))
         finally:
             if self.is_lost:  # This thread was left behind, so no other one ends what it has made.
@@ -269,6 +272,14 @@ class Groups:
         if self.is_lost:
             raise MissingRankError("The ranks have lost their process group.")
         return self._groups[purpose]
+
+
+def _share(group: dist.ProcessGroup, value: object) -> list[object]:
+    """All-gather a short value that JSON can hold."""
+    own = torch.tensor(list(json.dumps(value).ljust(128).encode()), dtype=torch.uint8, device="cpu")
+    everyone = [torch.empty_like(own) for _ in range(group.size())]
+    group.allgather([everyone], [own]).wait()
+    return [json.loads(bytes(each.tolist())) for each in everyone]
 
 
 def _in_thread(work: Callable[[], object], name: str) -> Future[object]:

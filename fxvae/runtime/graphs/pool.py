@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxvae.runtime.graphs.recorder import RECORDERS, Recording
-from fxvae.runtime.sync.recovery import counting_backend
-from fxvae.support._torch.distributed import before_groups_end, collectives_started
+from fxvae.runtime.sync.recovery import collectives_begun
+from fxvae.support._torch.distributed import before_groups_end
 from fxvae.support.group_info import GroupInfo
 
 #: The seconds that the end of a group waits for a launch, which a lost peer may hold up.
@@ -86,8 +86,7 @@ class Pool:
     def collectives(self) -> int:
         """Return how many collectives the group has counted."""
         group = self.group.process_group
-        backend = group and counting_backend(group, self.device)
-        return collectives_started(backend) if backend else 0
+        return collectives_begun(group, self.device) if group else 0
 
     def watch(self) -> None:
         """Follow a replay by a collective that the group's watchdog sees, as it sees no replay."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import fx
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import is_collective
 from fxvae.ir.plan import Plan
+from fxvae.support import local_mesh
 from fxvae.support._torch.distributed import (
     backend_of,
     collectives_started,
@@ -33,13 +34,18 @@ class Exchange(NamedTuple):
     receives: Sequence[int]
 
 
+class LocalExchange(Exchange):
+    """One that its graph would leave to a mesh between the ranks of one machine."""
+
+
 #: An exchange, or a function that launches it and those after it, as a device graph does.
 Collective = Exchange | Callable[[], None]
 
 
-def schedule_of(plan: Plan, rank: int) -> tuple[Exchange, ...]:
+def schedule_of(plan: Plan, rank: int, may_be_local: bool = False) -> tuple[Exchange, ...]:
+    exchange = LocalExchange if may_be_local else Exchange
     return tuple(
-        Exchange(each.kind, each.dtype, each.send_counts(rank), each.receive_counts(rank))
+        exchange(each.kind, each.dtype, each.send_counts(rank), each.receive_counts(rank))
         for each in plan.collectives
     )
 
@@ -69,6 +75,12 @@ def counting_backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     return backend if backend and backend.name() in ("gloo", "nccl") else None
 
 
+def collectives_begun(group: dist.ProcessGroup, device: torch.device) -> int:
+    """Return how many collectives this rank has begun in a group, as far as they are counted."""
+    backend, mesh = counting_backend(group, device), local_mesh.mesh_of(group)
+    return (collectives_started(backend) if backend else 0) + (mesh.started if mesh else 0)
+
+
 @contextmanager
 def guarded(
     group: dist.ProcessGroup,
@@ -86,9 +98,12 @@ def guarded(
     if (backend := counting_backend(group, device)) is None:
         yield
         return
-    before = collectives_started(backend)
-    # NCCL keeps its own timeout, since it answers one by ending the process.
-    with _waiting_at_most(timeout, backend) if backend.name() == "gloo" else nullcontext():
+    before = collectives_begun(group, device)
+    with ExitStack() as stack:
+        if backend.name() == "gloo":  # NCCL keeps its own timeout: it ends the process at one.
+            stack.enter_context(_waiting_at_most(timeout, backend))
+            if (mesh := local_mesh.mesh_of(group)) and _is_local(schedule):
+                stack.enter_context(mesh.carrying(timeout_of(backend).total_seconds()))
         try:
             yield
         except BaseException as error:
@@ -96,9 +111,16 @@ def guarded(
             if not is_lost_connection(error) and others_go_on(error):
                 with suppress(RuntimeError):  # The first error is the one to report.
                     for number, each in enumerate(schedule):
-                        if number >= collectives_started(backend) - before:
+                        if number >= collectives_begun(group, device) - before:
                             _join_with_zeros(each, group, device)
+                    local_mesh.finish()
             raise
+
+
+def _is_local(schedule: Sequence[Collective]) -> bool:
+    """Whether all collectives of the graphs can go over a mesh. No graph has a broadcast."""
+    own = [each for each in schedule if getattr(each, "kind", None) != "broadcast"]
+    return bool(own) and all(isinstance(each, LocalExchange) for each in own)
 
 
 @contextmanager
@@ -123,8 +145,8 @@ def _join_with_zeros(exchange: Collective, group: dist.ProcessGroup, device: tor
         return
     ops, name = functional_collectives, group.group_name
     if kind == "all_to_all":
-        ops.wait_tensor(ops.all_to_all_single(buffer, receives, sends, name))
+        ops.wait_tensor(local_mesh.all_to_all(buffer, receives, sends, name))
     elif kind == "all_reduce":
         ops.wait_tensor(ops.all_reduce(buffer, "sum", name))
     else:
-        ops.wait_tensor(ops.all_gather_into_tensor(buffer, len(sends), name))
+        ops.wait_tensor(local_mesh.all_gather(buffer, len(sends), name))

@@ -32,7 +32,7 @@ from fxvae.targets.whole_graph.inductor import InductorTarget
 class ScheduleTarget(InductorTarget):
     """Inductor, with kernels for every size. An artifact's bodies still go to it whole."""
 
-    copies_bits = frees_donations = fuses_in_order = True
+    copies_bits = frees_donations = fuses_in_order = uses_mesh = True
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         with blaming(self.name):

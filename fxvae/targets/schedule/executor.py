@@ -12,7 +12,9 @@ from torch import Tensor
 
 from fxvae.capture.inputs import write_back
 from fxvae.ir.ops import aten
+from fxvae.support import local_mesh
 from fxvae.support._torch.dispatch import OpOverload, below_autograd
+from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support._torch.layouts import LayoutGuard, layout_guard, never
 from fxvae.support._torch.symbolic import restrided
 from fxvae.support.pages import HUGE_PAGE, prefer_huge_pages
@@ -29,6 +31,11 @@ from fxvae.targets.schedule.views import Storage, View, same_strides
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: torch.convolution,
     aten.view.dtype: Tensor.view,
+}
+_CPU_BINDINGS: dict[Any, Callable[..., Any]] = {
+    **_BINDINGS,
+    functional_collectives.all_to_all_single.default: local_mesh.all_to_all,
+    functional_collectives.all_gather_into_tensor.default: local_mesh.all_gather,
 }
 
 _Call = Callable[[], object]
@@ -47,7 +54,8 @@ class Executor:
 
         def function_for(step: ScheduledCall) -> Any:
             if isinstance(step.action, OpOverload):
-                return _BINDINGS.get(step.action, step.action)
+                is_on_cpu = all(x.device.type == "cpu" for x in step.arguments)
+                return (_CPU_BINDINGS if is_on_cpu else _BINDINGS).get(step.action, step.action)
             return next(remaining) if isinstance(step.action, Launch) else step.action
 
         self._new_frame = partial(
