@@ -79,7 +79,7 @@ class Forms:
     def kind(self, layer: Layer) -> str:
         """A name that is equal for the layers which get one form, in any process."""
         x, way = self._at_any_size(layer).input, "kernel" if self.uses_kernel(layer) else "library"
-        sizes = layer.channels, layer.taps, layer.stride, layer.transposed
+        sizes = layer.channels, layer.taps, layer.stride, layer.transposed, layer.upsamples
         return f"{x} {sizes} {self.compiler} {way}"
 
     def name(self, layer: Layer) -> str:

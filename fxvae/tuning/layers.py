@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -118,11 +118,9 @@ def measure_rates(kind: Kind, options: Options, usual_rate: float) -> dict[str, 
 
 def _rates(kind: Kind, forms: Sequence[Form], call: _Call, options: Options) -> dict[Form, float]:
     """Time one call in some forms. The first is the reference for the rounding of the others."""
-    operands = [random_operand(type_, options) for type_ in (call.input, call.weight)]
-    operands[1] /= math.sqrt(call.weight.numel / call.weight.shape[0])
-
-    def convolve(x: Any, weight: Any) -> Any:
-        return aten.convolution.default(x, weight, None, *call.settings)
+    kernel, convolve = _unfolded(call) if kind.direct.upsamples else _as_it_is(call)
+    operands = [random_operand(type_, options) for type_ in (call.input, kernel)]
+    operands[1] /= math.sqrt(kernel.numel / kernel.shape[0])
 
     first, *others = (
         on_this_device(convolve, operands, replace(options, choices=Choices(forms={kind.name: x})))
@@ -134,8 +132,28 @@ def _rates(kind: Kind, forms: Sequence[Form], call: _Call, options: Options) -> 
         if has_form and reference.allows(probe.run()):
             passed[form] = probe
     times = median_seconds([probe.run for probe in passed.values()], call.input.device)
-    work = unsplit_work(first.planned.captured)
+    work = unsplit_work(first.planned.plan.program)
     return {form: work / each for form, each in zip(passed, times, strict=True)}
+
+
+def _as_it_is(call: _Call) -> tuple[TensorType, Callable[..., Any]]:
+    """Return the type of a call's weight, and the call as a function of its input and weight."""
+    return call.weight, lambda x, weight: aten.convolution.default(x, weight, None, *call.settings)
+
+
+def _unfolded(call: _Call) -> tuple[TensorType, Callable[..., Any]]:
+    """The same as an upsampling and a convolution, as only those get the forms of their fold."""
+    (inputs, outputs, *folded), (factors, trimmed, *_) = call.weight.shape, call.settings
+    taps = [count - factor + 1 for count, factor in zip(folded, factors, strict=True)]
+    padding = [max(count - 1 - trim, 0) for count, trim in zip(taps, trimmed, strict=True)]
+    nearest = aten.upsample_nearest2d if len(taps) == 2 else aten.upsample_nearest3d
+    ones, zeros = [1] * len(taps), [0] * len(taps)
+
+    def convolve(x: Any, weight: Any) -> Any:
+        x = nearest.vec(x, None, list(map(float, factors)))
+        return aten.convolution.default(x, weight, None, ones, padding, ones, False, zeros, 1)
+
+    return replace(call.weight, shape=(outputs, inputs, *taps)), convolve
 
 
 def _kind(options: Options, forms: Forms, direct: Layer, usual: Form) -> Kind:

@@ -10,6 +10,7 @@ from torch import nn
 
 import fxvae
 from fxvae.lower import winograd_formula
+from fxvae.tuning import layers
 from fxvae.tuning.rounding import Reference
 from tests.frontend.test_chunk_size import frames_by_chunk
 from tests.models.decoder import Decoder, assert_exact, latent, split
@@ -57,6 +58,20 @@ def test_the_default_compiler_is_measured_and_its_tuned_call_repeats_its_bits():
     assert fractions == sorted(fractions)
     assert (fractions[0], fractions[-1]) == (0, 1)
     assert torch.equal(torch.compile(model.decode, backend="vae_pp")(z), first)
+
+
+def test_an_upsampling_is_timed_in_the_forms_that_it_would_run_in():
+    model = Wide()
+    model.conv = nn.Sequential(nn.Upsample(scale_factor=2), model.conv)
+    timed, probe = [], layers.on_this_device
+
+    def noting(*args):
+        timed.extend((made := probe(*args)).planned.decisions.winograd_layers.values())
+        return made
+
+    with mock.patch.object(layers, "on_this_device", noting), fxvae.parallelize(model) as handle:
+        handle.tune([(1, 64, 8, 8)])
+    assert [layer.upsamples for layer in timed] == [True] * layers._MOST_FORMS
 
 
 def test_auto_takes_a_measured_form_wherever_a_call_is_planned_and_an_option_overrides_it():
