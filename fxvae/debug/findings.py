@@ -17,7 +17,7 @@ from fxvae.debug.numeric import Verdict
 from fxvae.debug.origins import Origins
 from fxvae.debug.plane import ShardMap
 from fxvae.debug.view import Selection, Side
-from fxvae.ir.metadata import info_of
+from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
@@ -48,6 +48,8 @@ class Variant:
     remarks: Sequence[str] = ()
     #: The types of the call's tensors, if it is a replay, whose chunks take only some frames.
     clip: Sequence[TensorType] = ()
+    #: The types of such a call's results.
+    clip_results: Sequence[TensorType] = ()
     #: Each distinct graph, once :meth:`fold` has found them.
     graphs: list[Origins] = field(default_factory=list)
     #: One for each of those, on all its runs, if the ranks were run.
@@ -152,6 +154,14 @@ class Findings:
         return ", ".join(notation.type_text(info_of(node).type) for node in data)
 
     @property
+    def result(self) -> str:
+        """The type of the call's largest result, such as a decoder's picture."""
+        variant = self.variants[0]
+        outputs = variant.runs[-1].origins.planned.captured.outputs
+        types = variant.clip_results or list(map(type_of, outputs))
+        return notation.type_text(max(types, key=lambda each: each.numel)) if types else ""
+
+    @property
     def graphs(self) -> list[dict[str, Any]]:
         """The role of each distinct graph, and how often it runs, as JSON data."""
         pairs = zip(self.variants[0].graphs, self.runs, strict=True)
@@ -220,6 +230,7 @@ class Findings:
             "format": FORMAT,
             "title": self.title,
             "inputs": self.inputs,
+            "result": self.result,
             "view": view.to_dict(),
             "variants": [self.totals(number) for number in range(len(self.variants))],
             "graphs": self.graphs,

@@ -23,6 +23,7 @@ from fxvae.options import Options
 from fxvae.runtime.state import shards_of
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.progress import announce
+from fxvae.support.trees import tensors_in
 
 
 class ComparedRanks(OfflineRanks):
@@ -93,6 +94,7 @@ class ComparedRanks(OfflineRanks):
         self._note(steps)
         for variant in self._variants:
             variant.clip = list(map(TensorType.of, replay.call.tensors))
+            variant.clip_results = list(map(TensorType.of, tensors_in(result)))
         return result
 
     def _runs(self, plans: Sequence[PartitionedProgram]) -> list[Run]:

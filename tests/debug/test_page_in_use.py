@@ -115,6 +115,30 @@ def test_the_memory_peak_is_easy_to_hit(read, wan):
     assert f"holds {in_bytes(max(curve))}" in reader.page.inner_text(".node.selected")
 
 
+def test_the_first_hit_for_attention_is_the_attention(show, wan):
+    page = show(page_of(wan))
+    page.fill("#search", "attention")
+    assert page.inner_text(".node.selected strong") == "scaled_dot_product_attention"
+
+
+@pytest.mark.parametrize("width", [600, 1440])
+def test_nothing_lies_over_the_focused_control(show, report, width):
+    page = show(page_of(report))
+    page.set_viewport_size({"width": width, "height": 700})
+    reader = Reader(page, uses_keys=True)
+    page.click("#expand")
+    page.evaluate("scrollTo(0, 0)")
+    page.focus("#legend summary")
+    reader.tab_to("#search")
+    assert reader.sees(":focus")
+    for key in ["Tab"] * 16 + ["Shift+Tab"] * 16:
+        page.keyboard.press(key)
+        assert reader.sees(":focus"), page.evaluate("document.activeElement.id")
+    page.keyboard.type("output")
+    assert reader.sees("#search")
+    assert reader.sees(".node.selected")
+
+
 def test_the_figures_of_a_node_are_beside_it(read, wan):
     reader = read(wan)
     reader.press("#expand")
@@ -141,7 +165,7 @@ def test_the_view_lives_in_the_url(read, wan):
     unfiltered = shown()
     reader.press('#summary button:has-text("all-gather KV")')
     chosen, link = shown(), page.url
-    assert "Rank 5 owns" in page.inner_text("#grid-note")
+    assert "Rank 5 owns" in page.inner_text("#grid")
     page.goto("about:blank")
     for come_back in (page.go_back, page.reload):
         come_back()
@@ -195,7 +219,7 @@ def test_each_byte_is_shown_once_with_its_senders(read, encoder):
         ]
         assert f"receives {size}" in page.inner_text(".selected .added .head")
         sentence = rf"receives {size} from ranks? {senders}\."
-        assert re.search(sentence, page.inner_text("#grid-note"))
+        assert re.search(sentence, page.inner_text("#grid .after"))
         assert re.search(sentence, str(encoder.select(module=node["module"] or None, fold=False)))
         page.fill("#search", "")
         page.locator("#search").blur()
@@ -204,7 +228,7 @@ def test_each_byte_is_shown_once_with_its_senders(read, encoder):
 def test_the_focus_stays(read, wan):
     reader = read(wan)
     page = reader.page
-    for control in ("#chip-0-2", "#shard-3", "#show-0-1", "#peak-after", "#tree summary"):
+    for control in ("#chip-0-2", "#shard-after-3", "#show-0-1", "#peak-after", "#tree summary"):
         reader.press(control)
         assert page.locator(control).first.evaluate("x => x === document.activeElement")
     reader.search("conv2")

@@ -27,7 +27,7 @@ def test_each_distinct_chunk_is_shown_once_with_its_count(replayed):
     assert [node["runs"] for node in data["nodes"] if node["op"] == "aten.convolution"] == [1, 11]
     longer = fxvae.diff(Looping().decode, latents(40), world_size=2).to_dict()
     assert len(longer["nodes"]) == len(data["nodes"])
-    assert data["inputs"] == "f32[1,2,12,4,4]"
+    assert (data["inputs"], data["result"]) == ("f32[1,2,12,4,4]", "f32[1,2,12,4,4]")
     assert "replayed in 12 chunks. The 2 distinct ones are shown, and run 1×, 11×" in str(replayed)
     assert "×11\n" in str(replayed.select(fold=False))
 

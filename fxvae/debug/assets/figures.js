@@ -3,10 +3,10 @@
 const MARGIN = { left: 34, top: 20, right: 14, bottom: 4 };
 
 /** A frame for a plane, with its cuts labelled. Extreme shapes are stretched. */
-function frame(plane, label) {
+function frame(plane, label, tallest = 250) {
   const [rows, columns] = plane.cuts.map((cuts) => cuts.at(-1));
   const ratio = Math.min(Math.max(rows / columns, 0.35), 2);
-  const width = Math.min(330, 250 / ratio);
+  const width = Math.min(330, tallest / ratio);
   const height = width * ratio;
   const left = MARGIN.left + (330 - width) / 2;
   const x = (column) => left + (column / columns) * width;
@@ -70,28 +70,37 @@ function thickened(halo, shard) {
 
 function drawGrid() {
   const node = matchingNodes().includes(selected()) && selected();
-  const map = node && report.pictures[reportOf(node, view.after).picture];
-  const shape = html("span", { class: "muted" }, map && ` [${map.shape}]`);
+  const mapOf = (name) => node && report.pictures[reportOf(node, view[name]).picture];
+  const titled = mapOf("after") ?? mapOf("before");
+  const shape = html("span", { class: "muted" }, titled && ` [${titled.shape}]`);
   byId("grid-title").replaceChildren(node ? titleOf(node) : "No node is selected.", shape);
-  byId("grid").replaceChildren(map ? shardMap(map, view.after.rank) : "");
-  byId("grid-note").replaceChildren(...(node ? shardCaption(node, map, view.after) : []));
+  const drawSide = (name) =>
+    html(
+      "figure",
+      { class: name },
+      mapOf(name) && shardMap(mapOf(name), name),
+      html("figcaption", { class: "muted" }, shardCaption(node, mapOf(name), name)),
+    );
+  byId("grid").replaceChildren(...(node ? shownSides().map(drawSide) : []));
 }
 
-function shardCaption(node, map, side) {
+function shardCaption(node, map, name) {
+  const side = view[name];
   const { rank } = side;
   const { senders, bytes_received: received } = reportOf(node, side);
   const line = (kind, text) => html("span", {}, html("span", { class: `key ${kind}` }), text);
   const own = map?.tiles[rank];
-  const owns = `${sideText("after")} owns ${own ? spanText(own) : "nothing"}.`;
+  const owns = `${sideText(name)} owns ${own ? spanText(own) : "nothing"}.`;
   const receives = `It receives ${inBytes(received[rank])} from ${ranksText(senders[rank])}.`;
   return [
-    map ? line("own", owns) : "This node has no tensor of its own once the graph is sharded.",
+    map ? line("own", owns) : `${sideText(name)} has no tensor for this node.`,
     senders[rank].length ? line("halo", receives) : "",
   ];
 }
 
-function shardMap(map, rank) {
-  const { figure, box, cutLines } = frame(map, "The shards of all ranks");
+function shardMap(map, name) {
+  const { rank } = view[name];
+  const { figure, box, cutLines } = frame(map, "The shards of all ranks", isPair() ? 150 : 250);
   const owners = Map.groupBy(map.tiles.keys(), (each) => String(map.tiles[each]));
   const labels = [];
   for (const ranks of owners.values()) {
@@ -99,15 +108,15 @@ function shardMap(map, rank) {
     if (!shard) continue;
     const shape = box(shard);
     const isOwn = ranks.includes(rank);
-    const name = ranks.length > 1 && owners.size === 1 ? "every rank" : ranks.join(" ");
+    const label = ranks.length > 1 && owners.size === 1 ? "every rank" : ranks.join(" ");
     const attributes = { class: `shard${isOwn ? " own" : ""}`, "data-rank": ranks[0], ...shape };
     const tip = svg("title", {}, `Rank ${ranks.join(", ")}: ${spanText(shard)}`);
-    const choose = () => change(sidesAfter("after", { rank: ranks[0] }));
-    const asButton = { role: "button", ...pressable(`shard-${ranks[0]}`, choose) };
+    const choose = () => change(sidesAfter(name, { rank: ranks[0] }));
+    const asButton = { role: "button", ...pressable(`shard-${name}-${ranks[0]}`, choose) };
     figure.append(svg("rect", { ...attributes, ...asButton }, tip));
     const centre = { x: shape.x + shape.width / 2, y: shape.y + shape.height / 2 + 4 };
     if (Math.min(shape.width, shape.height) > 11) {
-      labels.push(svg("text", { class: `owner middle${isOwn ? " own" : ""}`, ...centre }, name));
+      labels.push(svg("text", { class: `owner middle${isOwn ? " own" : ""}`, ...centre }, label));
     }
   }
   const own = map.tiles[rank];
@@ -131,7 +140,7 @@ function shardMap(map, rank) {
 const PLOT = { left: 56, top: 8, width: 314, height: 110 };
 /** A click on the curve takes the highest node within this many pixels. */
 const REACH = 4;
-/** How far past the ends of the curve a click still counts. The peak is often the last node. */
+/** How far outside the plot a click still counts. The peak touches its top, and often its end. */
 const OVERHANG = 8;
 
 /** For each side that is shown, the bytes that its rank holds at each node. */
@@ -168,7 +177,7 @@ function stepAlongCurve(event) {
   }[event.key];
   if (index === undefined) return;
   event.preventDefault();
-  reveal(report.nodes[index], false);
+  reveal(report.nodes[index], isFirstKey());
 }
 
 function sayMemoryAt(node) {
@@ -208,7 +217,7 @@ const drawCurves = following(SIDES, () => {
       svg("text", { class: "tick", x: left, y: y(0) + 14 }, "first node"),
       svg("text", { class: "tick end", x: left + width, y: y(0) + 14 }, "last node"),
       svg("rect", {
-        ...{ id: "memory-sensor", class: "sensor", y: top, height },
+        ...{ id: "memory-sensor", class: "sensor", y: top - OVERHANG, height: height + 2 * OVERHANG },
         ...{ x: left - OVERHANG, width: width + 2 * OVERHANG },
         ...{ tabindex: 0, role: "slider", "aria-valuemax": report.nodes.length - 1 },
         "aria-label": "Memory over time. Arrows move along it, and Enter goes to the peak.",

@@ -4,7 +4,13 @@ function drawControls() {
   if (byId("search").value !== view.search) byId("search").value = view.search;
   byId("rewrite").value = view.rewrite;
   byId("fold").checked = view.fold;
+  byId("hits").textContent = view.search.trim() && hitsText();
   drawPickers();
+}
+
+function hitsText() {
+  const place = hits().indexOf(selected());
+  return (place >= 0 ? `${place + 1} of ` : "") + plural(hits().length, "hit");
 }
 
 const drawPickers = following(SIDES, () => {
@@ -58,6 +64,15 @@ function commit(changes, { anchor, isStep = false } = {}) {
   else history.replaceState(null, "", url);
 }
 
+let hasTyped = false;
+
+/** The keys that one control gets in a row make one step, which the first of them begins. */
+function isFirstKey() {
+  const isFirst = !hasTyped;
+  hasTyped = true;
+  return isFirst;
+}
+
 /** Change what is shown, as a step that Back undoes. The selected node stays in view. */
 function change(changes, { isStep = true, isNewFilter = false } = {}) {
   view = { ...view, ...changes };
@@ -72,7 +87,8 @@ function bringIntoView(element) {
   if (!element) return;
   const controls = byId("controls").getBoundingClientRect();
   element.style.scrollMarginTop = `${controls.height + 8}px`;
-  const isTall = element.offsetHeight > innerHeight - controls.height;
+  const below = parseFloat(getComputedStyle(element).scrollMarginBottom);
+  const isTall = element.offsetHeight > innerHeight - controls.height - below;
   element.scrollIntoView({ block: isTall ? "start" : "nearest" });
 }
 
@@ -99,12 +115,11 @@ function followUrl() {
 }
 
 function listen() {
-  byId("search").oninput = ({ target }) => filterBy({ search: target.value }, false);
+  byId("search").oninput = ({ target }) => filterBy({ search: target.value }, isFirstKey());
   byId("search").onkeydown = (event) => {
-    const hits = matchingNodes();
-    if (event.key !== "Enter" || !hits.length) return;
-    const next = hits.indexOf(selected()) + (event.shiftKey ? -1 : 1);
-    reveal(hits.at(next % hits.length), false);
+    if (event.key !== "Enter" || !hits().length) return;
+    const next = hits().indexOf(selected()) + (event.shiftKey ? -1 : 1);
+    reveal(hits().at(next % hits().length), isFirstKey());
   };
   byId("rewrite").onchange = ({ target }) => filterBy({ rewrite: target.value });
   byId("fold").onchange = ({ target }) => change({ fold: target.checked });
@@ -115,16 +130,21 @@ function listen() {
     event.preventDefault();
     byId("search").focus();
   });
+  // The browser would leave what Tab reaches under the controls, which stay at the top.
+  addEventListener("keyup", ({ key, target }) => {
+    if (key === "Tab" && byId("tree").contains(target)) bringIntoView(target);
+  });
+  for (const type of ["focusout", "popstate"]) addEventListener(type, () => (hasTyped = false));
   addEventListener("popstate", followUrl);
 }
 
 function start() {
-  const { variants, inputs } = report;
+  const { variants, inputs, result } = report;
   const runsOf = (role) =>
     report.graphs.reduce((sum, each) => sum + (each.role === role ? each.runs : 0), 0);
   const [graphs, chunks] = ["graph", "chunk"].map(runsOf);
   const facts = [
-    inputs,
+    result ? `${inputs} → ${result}` : inputs,
     variants.length === 1 && variants[0].label,
     graphs > 1 && `${graphs} graphs`,
     chunks > 0 && `${chunks} chunks`,

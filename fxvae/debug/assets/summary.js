@@ -96,19 +96,16 @@ function drawRanks(variant, number) {
     const sides = shownSides().filter(
       (name) => view[name].variant === number && view[name].rank === rank,
     );
-    const owner = view.after.variant === number ? "after" : "before";
-    const show = () => change(sidesAfter(owner, { rank }));
-    const compare = () => {
-      const stage = isPerRank(view.after) ? view.after.stage : "planned";
-      change({ before: { variant: number, stage, rank }, after: { ...view.after, stage } });
-    };
-    const hint = `Compare rank ${rank} with rank ${view.after.rank}`;
+    const show = () => change(sidesShowing(number, rank));
+    const compare = () => change(sidesComparing(number, rank));
+    const other = shownRank(number);
+    const state = { title: `Compare rank ${rank} with rank ${other}`, disabled: rank === other };
     return html(
       "tr",
       { class: sides.join(" ") },
       html("th", { scope: "row" }, button(`show-${number}-${rank}`, show, {}, `rank ${rank}`)),
       columns.map(([, cells]) => html("td", {}, cells[rank])),
-      html("td", {}, button(`compare-${number}-${rank}`, compare, { title: hint }, "compare")),
+      html("td", {}, button(`compare-${number}-${rank}`, compare, state, "compare")),
     );
   };
   const titles = ["", ...columns.map(([title]) => title), ""];

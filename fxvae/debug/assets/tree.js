@@ -3,7 +3,7 @@
 const LONGEST_LISTING = 14;
 /** A filter with no more hits than this opens their modules. */
 const FEW_HITS = 400;
-const LISTED = ["before", "after", "search", "rewrite", "fold"];
+const LISTED = [...FILTERED, "fold"];
 
 const repeatCounts = Map.groupBy(report.nodes, (node) => node.repeats);
 

@@ -81,7 +81,8 @@ function foldedAs(node) {
   return node.repeats === null ? null : "repeated";
 }
 
-const matchingNodes = following(["before", "after", "search", "rewrite"], () => {
+/** Whether each word of the search is in one of some texts. A `*` stands for anything. */
+const searcher = following(["search"], () => {
   const words = view.search.split(/\s+/).filter(Boolean);
   const patterns = words.map((word) => word.toLowerCase().split("*"));
   const matches = (text, parts) => {
@@ -92,17 +93,35 @@ const matchingNodes = following(["before", "after", "search", "rewrite"], () => 
       return found >= 0;
     });
   };
+  return (texts) =>
+    patterns.every((parts) => texts.some((text) => matches(text.toLowerCase(), parts)));
+});
+
+const FILTERED = [...SIDES, "search", "rewrite"];
+
+/** The nodes that pass the filters, in the order in which they run. */
+const matchingNodes = following(FILTERED, () => {
+  const isFoundIn = searcher();
   return report.nodes.filter((node) => {
     const rewrites = node.fates.flatMap((each) => each.rewrites);
     if (view.rewrite && !rewrites.includes(view.rewrite)) return false;
-    if (!patterns.length) return true;
+    if (!view.search) return true;
     const own = SIDES.flatMap((name) => [
       ...codeOf(node, view[name]),
+      ...reportOf(node, view[name]).reasons,
       ...factsOf(node, view[name]),
     ]);
-    const texts = [node.module, node.name, node.op, node.source, ...rewrites, ...own];
-    return patterns.every((parts) => texts.some((text) => matches(text.toLowerCase(), parts)));
+    return isFoundIn([node.module, node.name, node.op, node.source, ...rewrites, ...own]);
   });
+});
+
+/** The same, best first: nodes with a rewrite, and within each kind those that the search names. */
+const hits = following(FILTERED, () => {
+  const isFoundIn = searcher();
+  const isPlain = (node) => SIDES.every((name) => reportOf(node, view[name]).plain);
+  const place = (node) => (isPlain(node) ? 2 : 0) + (isFoundIn([node.name, node.op]) ? 0 : 1);
+  const groups = Map.groupBy(matchingNodes(), place);
+  return [0, 1, 2, 3].flatMap((each) => groups.get(each) ?? []);
 });
 
 /** What the compiler makes of a node on one side. */
@@ -118,18 +137,25 @@ function factsOf(node, side) {
 
 /** The first hit of a filter; or else the first wrong node, or change that moves data. */
 function firstOfInterest() {
+  if (view.search || view.rewrite) return hits()[0];
   const nodes = matchingNodes();
-  if (view.search || view.rewrite) return nodes[0];
   const changed = nodes.filter((node) => !foldedAs(node));
   const moves = (node) => reportOf(node, view.after).collectives.length > 0;
   return nodes.find(isWrong) ?? changed.find(moves) ?? changed[0] ?? nodes[0];
 }
 
+/** A side, with the nearest rank that its plan has. */
+const withRank = (side, rank) => ({
+  ...side,
+  rank: Math.min(rank, report.variants[side.variant].world_size - 1),
+});
+
 /** Both sides as they are once one has changed. They stay on one rank if they differ otherwise. */
 function sidesAfter(name, changes) {
   const sides = { before: { ...view.before }, after: { ...view.after } };
   const { before, after } = sides;
-  const hadOneRank = before.rank === after.rank;
+  const highest = Math.max(before.rank, after.rank);
+  const hadOneRank = [before, after].every((side) => side.rank === withRank(side, highest).rank);
   const [areTwoPlans, areTwoStages] = ["variant", "stage"].map((key) => before[key] !== after[key]);
   Object.assign(sides[name], changes);
   if ("rank" in changes && hadOneRank && (areTwoPlans || (areTwoStages && name === "after"))) {
@@ -138,8 +164,25 @@ function sidesAfter(name, changes) {
     before.stage = after.stage = isPerRank(after) ? after.stage : "planned";
   }
   if (!isPerRank(before)) before.rank = after.rank;
-  for (const side of [before, after]) {
-    side.rank = Math.min(side.rank, report.variants[side.variant].world_size - 1);
-  }
-  return sides;
+  return { before: withRank(before, before.rank), after: withRank(after, after.rank) };
+}
+
+/** The name of a side that shows a plan, if either does. */
+const sideOf = (variant) => SIDES.findLast((name) => view[name].variant === variant);
+
+/** Both sides once a rank of a plan is chosen. A plan that is not shown comes back on its side. */
+function sidesShowing(variant, rank) {
+  if (sideOf(variant)) return sidesAfter(sideOf(variant), { rank });
+  const [before, after] = SIDES.map((name, own) => withRank({ ...view[name], variant: own }, rank));
+  return { before, after };
+}
+
+/** The rank of a plan that its other ranks are compared with. */
+const shownRank = (variant) =>
+  withRank({ variant }, view[sideOf(variant) ?? "after"].rank).rank;
+
+/** Both sides for two ranks of one plan. */
+function sidesComparing(variant, rank) {
+  const stage = isPerRank(view.after) ? view.after.stage : "planned";
+  return { before: { variant, stage, rank }, after: { variant, stage, rank: shownRank(variant) } };
 }
