@@ -15,7 +15,7 @@ QUICK_TESTS := $(addprefix tests/,support geometry capture simplify partition/ru
 	fuzz runtime/sync/test_consistency.py aot/test_version_1.py test_interface.py \
 	test_passes.py test_options.py test_docs.py)
 
-.PHONY: setup demo check test-quick test test-slow test-ci test-all models test-torch test-core \
+.PHONY: setup demo seams check test-quick test test-slow test-ci test-all models test-torch test-core \
 	lint bench predict profile
 .DEFAULT_GOAL := test
 
@@ -28,6 +28,9 @@ $(VENV)/.ready: pyproject.toml
 
 demo: $(VENV)/.demo
 	$(PY) examples/demo.py
+
+seams: $(VENV)/.demo
+	$(PY) examples/seams.py docs/seams.jpg
 
 # The inner loop. `make test` and CI also run all of it.
 check: setup

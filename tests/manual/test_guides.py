@@ -12,12 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from torch import nn
+from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
 import fxvae
 from tests.frontend.pipelines import text_to_image
 from tests.manual.pages import assert_same, run, run_opening
 from tests.models.looping import Looping, latents
 from tests.smallest import SMALLEST
+from tests.tuning.rigging import favouring
 from tests.workers.processes import reusing, start_workers
 
 SD, WAN = SMALLEST["sd"], SMALLEST["wan21"]
@@ -61,14 +63,25 @@ def test_several_devices_from_a_script(monkeypatch):
 
 def test_other_models():
     upscaler = nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.PixelShuffle(2))
-    nhwc_decoder = nn.Sequential(nn.Linear(3, 4))
-    calls = {upscaler: torch.randn(1, 3, 8, 6), nhwc_decoder: torch.randn(1, 8, 6, 3)}
+    config = SpeechT5HifiGanConfig(
+        model_in_dim=5,
+        upsample_initial_channel=8,
+        upsample_rates=[4],
+        upsample_kernel_sizes=[8],
+        resblock_kernel_sizes=[3],
+        resblock_dilation_sizes=[[1, 3]],
+        initializer_range=0.3,
+    )
+    vocoder = SpeechT5HifiGan(config).eval()
+    calls = {upscaler: torch.randn(1, 3, 8, 6), vocoder: torch.randn(1, 20, 5)}
     expected = {model: model(x) for model, x in calls.items()}
-    run("multi-gpu.md", "upscaler", upscaler=upscaler, nhwc_decoder=nhwc_decoder)
+    run("multi-gpu.md", "upscaler", upscaler=upscaler, vocoder=vocoder)
     for model, x in calls.items():
         with fxvae.observe() as seen:
             assert_same(model(x), expected[model])
         assert seen.was_split
+        assert not seen.explanation.warnings
+        assert expected[model].std() > 0.01
 
 
 def test_serving():
@@ -149,6 +162,25 @@ def test_finding_out_whether_it_helps():
     assert run("measuring.md", "fxvae.explain", vae=vae, z=z).plan.world_size == 8
     with fxvae.parallelize(vae, devices="all"):
         assert run("measuring.md", "fxvae.observe", vae=vae, z=z).seen.was_split
+
+
+class OneLayerEach(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.encoder = nn.Conv2d(4, 3, 3), nn.Conv2d(3, 4, 3)
+
+    def decode(self, z):
+        return self.decoder(z)
+
+    def encode(self, x):
+        return self.encoder(x)
+
+
+def test_tuning(capsys):
+    with favouring(hide_exchanges=True):
+        ran = run("measuring.md", "handle.tune", vae=OneLayerEach())
+    assert ran.handle.was_split
+    assert capsys.readouterr().out.count("untuned") == 2
 
 
 def test_finding_a_wrong_result(capsys):
