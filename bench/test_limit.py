@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import statistics
+import time
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_a_limit(preset, benchmark, device_type, compiler, rounds, report):
 
 
 def resident_growth(call):
-    """The most that a call adds to the resident set, its seconds, and its result."""
+    """The most that a call adds to the resident set, its CPU seconds, and its result."""
 
     def status(name):
         lines = Path("/proc/self/status").read_text().splitlines()
@@ -101,9 +102,9 @@ def resident_growth(call):
 
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before, results = status("VmRSS"), []
-    seconds = seconds_of(lambda: results.append(call()), torch.device("cpu"))
-    return status("VmHWM") - before, seconds, results[0]
+    before, start = status("VmRSS"), time.process_time()
+    result = call()
+    return status("VmHWM") - before, time.process_time() - start, result
 
 
 @pytest.mark.timeout(3600)
@@ -128,7 +129,9 @@ def test_a_trained_model_in_a_sixth_of_its_memory(compiler, report):
         report(f"A limit of {limit / 2**20:.0f} MiB. {' '.join(handle.explanation.notes[-2:])}")
     errors = {name: (run[2] - truth).abs().max() / truth.abs().max() for name, run in runs.items()}
     for name, (growth, seconds, _) in runs.items():
-        report(f"  {name:6} {growth / 2**20:5.0f} MiB, {seconds:5.1f} s, error {errors[name]:.1e}")
+        report(
+            f"  {name:6} {growth / 2**20:5.0f} MiB, {seconds:5.1f} CPU s, error {errors[name]:.1e}"
+        )
     assert errors["fxvae"] <= TOLERANCE
     assert runs["fxvae"][0] <= MOST_GROWTH * limit
 

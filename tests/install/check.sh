@@ -9,10 +9,15 @@ cd "$scratch"
 export PATH="$scratch/venv/bin:$PATH" TORCHINDUCTOR_CACHE_DIR="$scratch/kernels"
 git clone -q "$checkout" clone
 pip wheel -q --no-deps ./clone
+# The README's example, which finds a small model in a folder of that name before it tries the Hub.
+awk '/^```$/ && inside { exit } inside; /^```python$/ { inside = 1 }' clone/README.md >example.py
+echo 'assert image.isfinite().all() and "site-packages" in fxvae.__file__' >>example.py
 rm -rf clone
 
 for source in "$scratch"/fxvae-*.whl "git+file://$checkout"; do
 	pip install -q "$TORCH" "$source"
+	python -c 'import diffusers; diffusers.AutoencoderKL().save_pretrained("stabilityai/sd-vae-ft-mse")'
+	timeout 900 python example.py
 	timeout 900 fxvae decode --model sd --size 64x64 --ranks 2 --check -o picture.png
 	timeout 900 fxvae export --model sd --size 64x64 --ranks 2 -o artifact
 	timeout 900 fxvae decode --model artifact --check -o exported.png
