@@ -61,6 +61,11 @@ def _fill(out: Tensor, *args: Any, **_: Any) -> CanonicalCall:
     return _full(args[-1], out)
 
 
+def _conjugate(out: Tensor, x: Tensor | complex) -> CanonicalCall:
+    # The derivative of a product with a complex number takes a view of that number.
+    return (aten._conj.default, (x,), {}) if isinstance(x, Tensor) else _full(x.conjugate(), out)
+
+
 def _pad(mode: str, out: Tensor, x: Tensor, pad: Sequence[int], value: Any = None) -> CanonicalCall:
     return aten.pad.default, (x, list(pad), mode, value), {}
 
@@ -78,6 +83,7 @@ _CANONICAL: dict[Any, Callable[..., CanonicalCall]] = {
     aten.cat.default: _cat,
     aten.constant_pad_nd: partial(_pad, "constant"),
     aten.fill.Scalar: _fill,
+    aten._conj.default: _conjugate,
     **_each("_unsafe_view _reshape_alias squeeze unsqueeze alias detach", _reshape),
     **_each("transpose t", _transpose),
     **_each("zeros zeros_like new_zeros zero empty empty_like new_empty", partial(_full, 0)),

@@ -11,8 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, decompositions, eager_definition
+
+Ints = Sequence[int]
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -77,6 +80,37 @@ def _resize(op: Any, x: Tensor, size: Sequence[int], *rest: Any) -> Any:
     return op.vec(x, None, *corners, scales) if scaled == list(size) else NotImplemented
 
 
+def _windows(kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> list[Window]:
+    lists = (per_dim(each, 2) for each in (kernel, stride, padding, dilation))
+    return [Window(*row) for row in zip(*lists, strict=True)]
+
+
+def _unfold(x: Tensor, *parameters: Ints) -> Tensor:
+    """``F.unfold`` cuts the rows into frames, and then the columns."""
+    rows, columns = windows = _windows(*parameters)
+    if rows.padding or columns.padding:
+        x = F.pad(x, [columns.padding, columns.padding, rows.padding, rows.padding])
+    for window in windows:  # The first appends a dim, so that the columns are then second last.
+        x = x.unfold(-2, window.reach + 1, window.stride)[..., :: window.dilation]
+    return x.movedim((-4, -3), (-2, -1)).flatten(-2).flatten(-4, -2).contiguous()
+
+
+def _fold(x: Tensor, size: Ints, *parameters: Ints) -> Tensor:
+    """``F.fold`` takes the steps of ``F.unfold`` backwards, and adds where frames overlap."""
+    rows, columns = windows = _windows(*parameters)
+    lengths = [n + 2 * w.padding for n, w in zip(per_dim(size, 2), windows, strict=True)]
+    counts = [(n - w.reach - 1) // w.stride + 1 for n, w in zip(lengths, windows, strict=True)]
+    x = x.unflatten(-2, (-1, rows.kernel, columns.kernel)).unflatten(-1, counts)
+    x = x.movedim((-2, -1), (-4, -3))
+    for window, length in zip(windows[::-1], lengths[::-1], strict=True):
+        if window.dilation > 1:
+            x = F.pad(x[..., None], [0, window.dilation - 1]).flatten(-2)[..., : window.reach + 1]
+        shape = [*x.shape[:-3], length, x.shape[-2]]
+        x = aten.unfold_backward.default(x, shape, x.ndim - 3, window.reach + 1, window.stride)
+        x = x.narrow(-2, window.padding, length - 2 * window.padding)
+    return x.contiguous()
+
+
 _RESIZES = (
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
@@ -91,6 +125,8 @@ _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.unbind.int: _unbind,
     aten.stack.default: _stack,
     aten.batch_norm.default: _batch_norm,
+    aten.im2col.default: _unfold,
+    aten.col2im.default: _fold,
     # Torch's definition in Python draws other noise than eager, and copies an idle dropout.
     aten.dropout.default: eager_definition(aten.dropout.default),
     aten.index_put_.default: _masked_assignment,
@@ -107,6 +143,10 @@ _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
         aten.channel_shuffle,
         aten.glu,
         aten.rot90,
+        aten.mse_loss,
+        aten.smooth_l1_loss,
+        aten.huber_loss,
+        aten.binary_cross_entropy_with_logits,
     ),
 }
 

@@ -21,9 +21,9 @@ from fxvae.support.trees import leaves
 from fxvae.support.units import in_bytes
 
 
-def gather_and_run(op: RuleContext, why: str) -> RuleResult:
-    """Run the op replicated on every rank, and shard its results as its operands were."""
-    sharded = [value for value in op.operands if not value.layout.is_replicated]
+def note_gather(op: RuleContext, why: str) -> None:
+    """Report that the op's operands are gathered, or raise if the options forbid that."""
+    sharded = (value for value in op.operands if not value.layout.is_replicated)
     cost = in_bytes(sum(value.type.nbytes for value in sharded))
     problem = f"Cannot split {describe(op.node)}: {why}. Gathering costs {cost} per rank."
     if op.builder.options.on_unsupported == "error":
@@ -31,6 +31,12 @@ def gather_and_run(op: RuleContext, why: str) -> RuleResult:
             f'{problem} Pass on_unsupported="gather", or add a rule with fxvae.register_rule.'
         )
     op.note(Rewrite.FALLBACK, problem)
+
+
+def gather_and_run(op: RuleContext, why: str) -> RuleResult:
+    """Run the op replicated on every rank, and shard its results as its operands were."""
+    note_gather(op, why)
+    sharded = [value for value in op.operands if not value.layout.is_replicated]
     results = run_replicated(op)
     for result in leaves(results, Value):
         layouts = (_like(value.layout, result) for value in sharded)

@@ -8,7 +8,7 @@ from tests.splitting import check_split, ramp, weight
 AWKWARD = {
     "sort": lambda x: x.sort(2).values + x.sort(3).values,
     "fft": lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2, x.shape[-2:]),
-    "unfold": lambda x: F.fold(F.unfold(x, 3, padding=1), x.shape[-2:], 3, padding=1),
+    "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 3, return_indices=True), 3),
     "reshape": lambda x: x.reshape(1, 2, 9, 12).sin().reshape(1, 2, 4, 27).repeat(1, 1, 3, 1),
     "as_strided": lambda x: x.mT.as_strided(x.shape, (0, 100, 1, 12)),
     "bernoulli": lambda x: torch.bernoulli(x.sigmoid()),

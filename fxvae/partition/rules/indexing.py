@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from fxvae.geometry.layout import DimSharding
 from fxvae.ir.ops import aten
+from fxvae.ir.plan import Rewrite
 from fxvae.partition.context import RuleContext, Unsplittable
 from fxvae.partition.registry import rule
-from fxvae.partition.strategies.aligned import Dims, keep_shards, keep_shards_except
+from fxvae.partition.strategies.aligned import (
+    Dims,
+    Operand,
+    fetch_aligned,
+    keep_shards,
+    keep_shards_except,
+)
 from fxvae.partition.value import RuleResult, Value
 
 
@@ -51,6 +59,29 @@ def gather_or_scatter(op: RuleContext) -> RuleResult:
     if len({x.shape[:dim] + x.shape[dim + 1 :] for x in op.operands}) > 1:
         raise Unsplittable("its indices cover only a corner of the tensor")
     return keep_shards_except(op, [dim], "looks up")
+
+
+@rule(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+def grid_sample(op: RuleContext) -> RuleResult:
+    """Each rank samples at its own points of the grid. Those may lie anywhere in the picture."""
+    x, spatial = op["input"], range(2, op.type.ndim)
+    followed: dict[str, Dims] = {
+        "input": [0, 1, *[None] * len(spatial)],
+        "grid": [0, *spatial, None],
+    }
+
+    def scaled(sharding: DimSharding) -> DimSharding | None:
+        before, after = x.shape[sharding.dim], op.shape[sharding.dim]
+        if sharding.dim in layout.sharded_dims or not x.layout.is_plain(sharding.dim):
+            return None
+        return sharding.moved(lambda cut: cut * after // before, after)
+
+    # A grid that every rank has, such as an affine one, is cut as the picture is.
+    layout = Operand(op["grid"], followed["grid"]).layout_in(op.shape)
+    layout = layout.filled_from(x.layout.mapped(op.shape, scaled))
+    if x.layout.shards_any(spatial):
+        op.note(Rewrite.GATHER_KV, "each point may read any pixel of the picture")
+    return op.run(layout, **fetch_aligned(op, layout, lambda name, _: followed[name]))
 
 
 @rule(aten._cdist_forward.default)

@@ -8,18 +8,24 @@ torch's kernels disagree on it, since a shard may get another kernel than the un
 
 from __future__ import annotations
 
+from typing import cast
+
+from torch import fx
+
 from fxvae.geometry.indices import Indices, along
 from fxvae.geometry.layout import DimSharding, Layout
 from fxvae.ir.instructions import Buffer, PerRank
-from fxvae.ir.metadata import info_of
-from fxvae.ir.ops import aten
+from fxvae.ir.metadata import info_of, type_of
+from fxvae.ir.ops import arguments, aten
 from fxvae.ir.plan import Payload, Rewrite
+from fxvae.ir.types import TensorType
 from fxvae.partition.context import RuleContext, Unsplittable, sharded_dim_error
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.taps import Resize, Taps, apply_taps, taps_along
 from fxvae.partition.value import RuleResult, Value
 from fxvae.simplify.upsampling import nearest_repeats
 from fxvae.support._torch.dispatch import OpOverload
+from fxvae.support.trees import leaves
 
 _MAXIMA = (aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 _ANTIALIASED = tuple(
@@ -70,7 +76,7 @@ def interpolate(op: RuleContext) -> RuleResult:
         tapped = (resized if op.is_differentiated else tapped)[::-1]
     if x.layout.is_replicated and not tapped:
         return op.run()
-    taps = {dim: taps_along(_unsharded_call(op), dim - spatial.start) for dim in tapped}
+    taps = {dim: taps_along(resize_of(op.node), dim - spatial.start) for dim in tapped}
     sliced = [dim for dim in resized if dim in out.sharded_dims and dim not in taps]
 
     def sources(dim: int, outputs: Indices) -> Indices:
@@ -141,19 +147,22 @@ def _needs_taps(op: RuleContext, out: Layout, dim: int, scale: float | None) -> 
     return margin is None or not is_integer_factor or bool(op["align_corners"])
 
 
-def _unsharded_call(op: RuleContext) -> Resize:
-    x, (count, margin), scales = op.input, _KINDS[op.target], op.args.get("scale_factors")
+def resize_of(node: fx.Node) -> Resize:
+    """Describe the call on the unsharded tensor."""
+    x, named = type_of(node.all_input_nodes[0]), arguments(node)
+    target = cast(OpOverload, node.target)
+    (count, margin), scales = _KINDS[target], named.get("scale_factors")
     return Resize(
-        op.target,
+        target,
         is_nearest=margin == 0,
         channels=x.shape[-count - 1],
         sizes=x.shape[-count:],
-        new_sizes=op.shape[-count:],
+        new_sizes=leaves(info_of(node).type, TensorType)[0].shape[-count:],
         scales=tuple(scales) if scales else None,
-        align_corners=op.args.get("align_corners"),
-        dtype=x.type.dtype,
-        device=x.type.device,
-        channels_last=info_of(op.node).reads_channels_last,
+        align_corners=named.get("align_corners"),
+        dtype=x.dtype,
+        device=x.device,
+        channels_last=info_of(node).reads_channels_last,
     )
 
 

@@ -45,6 +45,11 @@ def sort(op: RuleContext) -> RuleResult:
     return keep_shards_except(op, [op["dim"]], "sorts")
 
 
+@rule(aten._fft_r2c, aten._fft_c2r, aten._fft_c2c)
+def fourier_transform(op: RuleContext) -> RuleResult:
+    return keep_shards_except(op, op["dim"], "takes a Fourier transform")
+
+
 @rule(aten.tril, aten.triu)
 def triangle(op: RuleContext) -> RuleResult:
     return keep_shards_except(op, [-2, -1], "compares indices")

@@ -12,6 +12,7 @@ from fxvae.geometry.reshape import reshaped
 from fxvae.ir.instructions import PerRank
 from fxvae.ir.ops import aten
 from fxvae.partition.context import RuleContext, Unsplittable, require_unsharded, sharded_dim_error
+from fxvae.partition.fallback import note_gather
 from fxvae.partition.registry import rule
 from fxvae.partition.strategies.aligned import Operand, broadcast, keep_shards
 from fxvae.partition.value import Filled, RuleResult, Squeezed, Value
@@ -54,27 +55,22 @@ def permute(op: RuleContext) -> RuleResult:
     return keep_shards(op, lambda _, x: [op["dims"].index(dim) for dim in range(x.ndim)])
 
 
-@rule(aten.unfold.default)
-def unfold(op: RuleContext) -> RuleResult:
-    ndim = op.input.ndim
-    dims = [None if dim == op["dimension"] % ndim else dim for dim in range(ndim)]
-    return keep_shards(op, lambda *_: dims, "slides")
-
-
 @rule(aten.view_as_real, aten.view_as_complex, aten.view.dtype, always=True)
 def reinterpret(op: RuleContext) -> RuleResult:
-    """Only the last dim changes, so it must not be sharded.
+    """Only the last dim changes, so it is gathered if it is sharded.
 
-    To regroup bytes, torch requires certain strides and offsets, so the shard is copied first.
+    To regroup bytes, torch requires certain strides and offsets, so the operand is copied first.
     """
-    x = op.input
-    changed = [dim for dim, size in enumerate(x.shape) if op.shape[dim : dim + 1] != (size,)]
-    require_unsharded(x, changed, "regroups bytes")
-    shard, regroups = op.fetch(x), x.type.dtype.itemsize != op.type.dtype.itemsize
+    x, last = op.input, op.input.ndim - 1
+    layout = x.layout
+    if last in layout.sharded_dims and op.shape[last : last + 1] != x.shape[last:]:
+        note_gather(op, str(sharded_dim_error(x, last, "regroups bytes")))
+        layout = layout.replicated()
+    shard, regroups = op.fetch(x, layout), x.type.dtype.itemsize != op.type.dtype.itemsize
     if regroups and op.target is not aten.view_as_real.default:
         dense = {"memory_format": torch.contiguous_format}
         shard = op.builder.call(aten.clone.default, shard, returns=replace(shard), **dense)
-    return op.run(x.layout.carried(op.shape), self=shard)
+    return op.run(layout.carried(op.shape), self=shard)
 
 
 @rule(aten.expand.default)

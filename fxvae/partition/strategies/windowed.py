@@ -65,15 +65,22 @@ def shard_windowed(
     ``parameters`` are the kernel size, stride, padding and dilation. Of the other dims, only those
     in ``batch`` may stay sharded.
     """
-    x = op.input
     rows = zip(*(per_dim(parameter, count) for parameter in parameters), strict=True)
-    windows = {dim: Window(*row) for dim, row in enumerate(rows, x.ndim - count)}
+    windows = {dim: Window(*row) for dim, row in enumerate(rows, op.input.ndim - count)}
+    return shard_under(op, windows, batch, is_transposed=bool(op.args.get("transposed")))
+
+
+def shard_under(
+    op: RuleContext, windows: Mapping[int, Window], batch: Sequence[int], *, is_transposed: bool
+) -> Windowed:
+    """Like :func:`shard_windowed`, for windows along any dims."""
+    x = op.input
 
     def through_window(sharding: DimSharding) -> DimSharding | None:
         window, size = windows.get(sharding.dim), op.shape[sharding.dim]
         if window is None or (window.is_pointwise and size == x.shape[sharding.dim]):
             return sharding
-        if op.args.get("transposed"):
+        if is_transposed:
             return sharding.moved(lambda cut: cut * window.stride, size)
         return sharding.moved(window.output_cut, size)
 
@@ -100,7 +107,7 @@ def _input_layout(op: RuleContext, windows: Mapping[int, Window], batch: Sequenc
         if shardings[axis] or (len(windows) == 1 and x.layout.is_replicated):
             continue
         taken = {sharding.dim for sharding in shardings if sharding}
-        preferred = (x.ndim - 2 + axis, x.ndim - 1 - axis)
+        preferred = (x.ndim - 2 + axis, x.ndim - 1 - axis, *windows)
         dim = next((dim for dim in preferred if dim in windows and dim not in taken), None)
         if dim is not None and (even := op.builder.even_sharding(axis, dim, x.shape[dim])):
             earlier = op.builder.earlier_sharding(axis, dim, x.shape[dim])

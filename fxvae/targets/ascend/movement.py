@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxvae.ir.ops import aten
@@ -17,6 +18,9 @@ from fxvae.targets.ascend.legalize import Ints, Rewrites
 prims = torch.ops.prims
 
 REWRITES = Rewrites()
+
+#: The longest frame that ``unfold`` makes of slices.
+_MOST_SLICES = 32
 
 
 @REWRITES.of(aten.reshape.default, aten.view.default, aten._unsafe_view.default)
@@ -81,8 +85,28 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @REWRITES.of(aten.unfold.default)
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    span = (x.size(dim) - size) // step * step + 1
-    return torch.stack([aten.slice.Tensor(x, dim, i, i + span, step) for i in range(size)], -1)
+    """Stack a slice for each place in a frame. Long frames, as in ``stft``, are gathered."""
+    dim, span = dim % x.dim(), (x.size(dim) - size) // step * step + 1
+    if size <= _MOST_SLICES:
+        return torch.stack([aten.slice.Tensor(x, dim, i, i + span, step) for i in range(size)], -1)
+    starts, places = (
+        torch.arange(0, span, step, device=x.device),
+        torch.arange(size, device=x.device),
+    )
+    picked = x.index_select(dim, (starts[:, None] + places).flatten())
+    return picked.unflatten(dim, (-1, size)).movedim(dim + 1, -1)
+
+
+@REWRITES.of(aten.unfold_backward.default)
+def _overlap_add(frames: Tensor, shape: Ints, dim: int, size: int, step: int) -> Tensor:
+    """Cut each frame into parts of one step. The n-th parts of all frames lie side by side."""
+    dim %= len(shape)
+    parts = F.pad(frames.movedim(dim, -2), [0, -size % step]).split(step, -1)
+    lines = (
+        F.pad(part.flatten(-2), [n * step, shape[dim] - (n + frames.size(dim)) * step])
+        for n, part in enumerate(parts)
+    )
+    return functools.reduce(torch.add, lines).movedim(-1, dim).expand(shape)
 
 
 @REWRITES.of(aten.roll.default)

@@ -16,3 +16,17 @@ def test_lookups_follow_their_indices(grid):
 
     outcome = check_rule(fn, ramp(2, 4, 7, 5), grid=grid)
     assert (outcome.exchanges, outcome.stays_sharded) == (0, True)
+
+
+def test_a_warp_gathers_the_picture_and_samples_only_its_own_points(grid, rng):
+    modes = rng.choice(["bilinear", "nearest", "bicubic"]), rng.choice(["zeros", "reflection"])
+    fixed = F.affine_grid(weight(1, 2, 3), [1, 3, 11, 9], align_corners=False)
+    points = torch.nn.Parameter(fixed, requires_grad=False)
+
+    def fn(x):
+        x = x.sin()
+        flow = x[:, :2].permute(0, 2, 3, 1)
+        return [F.grid_sample(x, each, *modes, align_corners=False) for each in (flow, points)]
+
+    outcome = check_rule(fn, ramp(1, 3, 7, 5), grid=grid)
+    assert (outcome.exchanges, outcome.stays_sharded) == (1, True)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.splitting import check_rule, ramp
 
@@ -46,3 +47,16 @@ def test_over_one_dim_or_all(rng, grid):
 def test_variance_survives_a_large_mean():
     x = torch.randn(1, 2, 37, 16) + 1000
     check_rule(lambda x: (x + 0).var((2, 3)), x, grid=(3, 1), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_losses_exchange_only_their_partial_sums(reduction):
+    losses = F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss
+    losses += (F.binary_cross_entropy_with_logits,)
+
+    def fn(x):
+        return [loss(x * 2, x.sigmoid(), reduction=reduction) for loss in losses]
+
+    outcome = check_rule(fn, ramp(2, 3, 7, 5), grid=(2, 2))
+    traffic = [node for node in outcome.plan.to_dict()["nodes"] if node["collectives"]]
+    assert {node["rewrite"] for node in traffic} <= {"statistics", "output"}

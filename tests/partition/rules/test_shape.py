@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.splitting import check_rule, ramp, weight
+from tests.splitting import check_rule, check_split, ramp, weight
 
 
 def test_any_chain_of_merges_and_permutes_keeps_the_shards(rng, grid):
@@ -75,3 +75,11 @@ def test_bytes_are_regrouped_however_a_shard_lies_in_memory(grid):
         return torch.view_as_complex(pairs) * 2, pairs.view(torch.complex128) * 2
 
     check_rule(fn, ramp(1, 1, 4, 3), grid=grid)
+
+
+def test_pairs_that_two_ranks_share_are_gathered_and_made_dense():
+    def fn(x):
+        return torch.view_as_complex(x.sin()) * 2
+
+    outcome = check_split(fn, ramp(1, 2, 4, 2), grid=(1, 2), on_unsupported="gather")
+    assert outcome.plan.rewrites["fallback"] == 1

@@ -55,6 +55,8 @@ NATIVE = {
     "pixel unshuffle": (lambda x: F.pixel_unshuffle(x, 2), IMAGE),
     "repeat interleave": (lambda x: x.repeat_interleave(3, 1), VIDEO),
     "unfold": (lambda x: x.unfold(2, 3, 2), IMAGE),
+    "overlap-add": (lambda x: aten.unfold_backward(x, [2, 18], 1, 7, 3), LINE),
+    "overlap-add with gaps": (lambda x: aten.unfold_backward(x, [2, 35], -1, 7, 9), LINE),
     "roll": (lambda x: x.roll((1, -2), (2, 3)), IMAGE),
     "slice scatter": (lambda x, y: x.slice_scatter(y, -1, -3), LINE, (2, 4, 3)),
     "put": (lambda x: x.put(steps(x) * 3 - 2, x[:1, :1]), LINE),
@@ -81,6 +83,7 @@ NATIVE = {
 GATHERS = {
     "nearest by a fraction": (resize("nearest", size=(4, 9, 10)), VIDEO),
     "nearest by a rounded scale": (resize("nearest-exact", scale_factor=2.08), IMAGE),
+    "long frames": (lambda x: x.flatten(1).unfold(1, 40, 9), IMAGE),
     "bilinear": (resize("bilinear", scale_factor=2.0), IMAGE),
     "bicubic": (resize("bicubic", size=(7, 13), align_corners=True), IMAGE),
     "trilinear": (resize("trilinear", scale_factor=2.0), VIDEO),

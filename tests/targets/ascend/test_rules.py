@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fxvae
 from fxvae.errors import UnsupportedOpError
@@ -73,6 +74,25 @@ def test_sharded_op_lowers(name):
     (graph,) = lower_ranks(planned, [1])
     # The output's gather, after one for K and V or for the statistics.
     assert len(graph.collectives()) == (1 if name == "rms norm of channels" else 2)
+
+
+def test_patches_warps_and_losses_lower():
+    def block(x):
+        y = F.fold(F.unfold(x.sin(), 3, 2, 2).cos(), (7, 5), 3, 2, 2)
+        y = F.grid_sample(y, x[:, :2].permute(0, 2, 3, 1), align_corners=False)
+        return y * (F.mse_loss(y, x) + F.smooth_l1_loss(y, x) + F.huber_loss(y, x))
+
+    planned = partitions(block, on_npu([image()], torch.float32), 2, {"grid": (2, 1), **STRICT})
+    assert lower_ranks(planned, [1])[0].collectives()
+
+
+def test_a_spectrogram_is_refused_with_a_way_out():
+    def block(x):
+        return torch.stft(x.flatten(0, 2), 4, window=gain(x, 4), return_complex=True).abs()
+
+    planned = partitions(block, on_npu([image()], torch.float32), 2, STRICT)
+    with pytest.raises(fxvae.CompilerError, match=r"_fft_r2c.*ascend_aclgraph"):
+        lower_ranks(planned, [1])
 
 
 def test_a_mask_by_position_is_not_sharded():
