@@ -26,7 +26,8 @@ _REDUCTIONS = {
 #: These mix the dims that their argument ``dim`` or ``dims`` names.
 _ALONG = {
     "_log_softmax", "_safe_softmax", "_softmax", "cat", "cumprod", "cumsum", "flip", "gather",
-    "index_select", "roll", "slice", "slice_scatter", "sort", "topk",
+    "index_select", "roll", "slice", "slice_scatter", "sort", "topk", "_fft_c2c", "_fft_c2r",
+    "_fft_r2c",
 }  # fmt: skip
 #: These mix so many of the last dims of their first operand, and all dims of the others.
 _TRAILING = {
@@ -91,6 +92,12 @@ def followed_dims(node: fx.Node, name: str, x: fx.Node) -> Dims:
         return [dim if dim < ndim - 2 + sees_queries else None for dim in aligned]
     if op == "fxvae.local_attention":
         return keeping([0])
+    if op.startswith("grid_sampler"):
+        return keeping([0, 1]) if is_first else [0, *range(2, ndim), None]
+    if op == "unfold" and own:
+        return keeping([dim for dim in own if dim not in listed(named["dimension"])])
+    if op == "unfold_backward" and ndim:
+        return keeping([dim for dim in range(ndim) if dim != named["dim"] % ndim])
     if not is_first:
         return keeping(())
     if op in _TRAILING:

@@ -13,6 +13,8 @@ from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments, aten, op_name
 
+_POOLS = ("avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d")
+
 
 class Sliding(NamedTuple):
     #: The inputs that an interval of outputs reads. They may lie in the padding.
@@ -102,14 +104,21 @@ def _convolution(node: fx.Node, dim: int) -> Sliding | None:
     return Sliding(sources, make, period=window.stride if is_transposed else 1)
 
 
-def _pool(node: fx.Node, dim: int) -> Sliding | None:
+def pool_window(node: fx.Node, dim: int) -> Window | None:
+    """Return the window of a pool along ``dim``. None if it has none there, or is no pool."""
+    if op_name(node).removeprefix("aten.") not in _POOLS:
+        return None
     named, axis = arguments(node), dim - type_of(node).ndim
     parameters = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"]
     if -axis > (count := int(op_name(node)[-2])):
         return None
     dilation = named.get("dilation", 1)
-    window = Window(*(per_dim(each, count)[axis] for each in (*parameters, dilation)))
-    if window.padding or named["ceil_mode"]:
+    return Window(*(per_dim(each, count)[axis] for each in (*parameters, dilation)))
+
+
+def _pool(node: fx.Node, dim: int) -> Sliding | None:
+    window = pool_window(node, dim)
+    if window is None or window.padding or arguments(node)["ceil_mode"]:
         return None
     return Sliding(
         lambda outputs: window.sources(Indices.join([outputs])).runs[0],
@@ -156,7 +165,7 @@ _WINDOWS: dict[str, Callable[[fx.Node, int], Sliding | None]] = {
     "convolution": _convolution,
     "slice": _strided_slice,
     "select": _select,
-    **{f"{kind}_pool{n}d": _pool for kind in ("avg", "max") for n in (2, 3)},
+    **dict.fromkeys(_POOLS, _pool),
     **{f"upsample_nearest{n}d": upsampling for n in (1, 2, 3)},
     **{f"_upsample_nearest_exact{n}d": upsampling for n in (1, 2, 3)},
 }

@@ -8,10 +8,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxvae.geometry.indices import along
-from fxvae.ir.builder import add_node
+from fxvae.ir.builder import add_call, add_node
 from fxvae.ir.metadata import NodeInfo, info_of, type_of
 from fxvae.ir.ops import arguments, aten
 from fxvae.ir.types import TensorType
@@ -25,6 +26,8 @@ class PieceWriter(ABC):
         self.graph = fx.Graph()
         #: The record that each new node starts with.
         self.info = NodeInfo()
+        #: The constants that the graph has beyond the original's.
+        self.constants: dict[str, torch.Tensor] = {}
         self._made: dict[Hashable, fx.Node] = {}
 
     @abstractmethod
@@ -73,6 +76,24 @@ class PieceWriter(ABC):
         size = sum(type_of(part).shape[dim] for part in parts)
         return self.call(aten.cat.default, list(parts), dim, like=parts[0], dim=dim, size=size)
 
+    def infer(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Call an op, whose type follows from its arguments."""
+        return add_call(self.graph, self.info, op, *args, **kwargs)
+
+    def cast(self, new: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if type_of(new).dtype == dtype:
+            return new
+        return self.infer(aten._to_copy.default, new, dtype=dtype)
+
+    def constant(self, value: torch.Tensor, device: torch.device) -> fx.Node:
+        """Add a tensor that was computed on the CPU, and move it to ``device``."""
+        name = f"piece_constant_{len(self.constants)}"
+        self.constants[name] = value.clone()  # A view would keep all of its base.
+        new = self._add(name, (), {}, TensorType.of(value), kind="get_attr")
+        return (
+            new if value.device == device else self.infer(aten._to_copy.default, new, device=device)
+        )
+
     def _note(self, new: fx.Node) -> None:  # noqa: B027
         """Hear of each call that is added."""
 
@@ -102,7 +123,8 @@ def resized(type_: Any, dim: int, size: int) -> Any:
 def size_arguments(node: fx.Node, dim: int, size: int) -> dict[str, list[int]]:
     """Return the arguments that name the size of the result, for another one along ``dim``."""
     named, ndim = arguments(node), leaves(info_of(node).type, TensorType)[0].ndim
-    found = {name: list(named[name]) for name in ("size", "output_size") if named.get(name)}
+    given = {name: named.get(name) for name in ("size", "output_size", "input_sizes")}
+    found = {name: list(sizes) for name, sizes in given.items() if isinstance(sizes, Sequence)}
     for sizes in found.values():
         if ndim - dim <= len(sizes):
             sizes[dim - ndim] = size

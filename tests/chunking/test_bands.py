@@ -34,6 +34,10 @@ def attention(x):
     return (scores @ tokens).transpose(1, 2).reshape(x.shape)
 
 
+def seamless(x):
+    return F.conv2d(F.pad(x, [1, 1, 1, 1], "circular"), KERNEL)
+
+
 KERNEL, TALL = weight(16, 16, 3, 3), weight(16, 16, 5, 1)
 LAYERS = {
     "dilated": lambda x: F.conv2d(x, KERNEL, padding=2, dilation=2),
@@ -43,6 +47,11 @@ LAYERS = {
     "reflected": lambda x: F.conv2d(F.pad(x, [0, 0, 2, 2], "reflect"), TALL),
     "replicated": lambda x: F.conv2d(F.pad(x, [0, 0, 3, 1], "replicate"), TALL),
     "pooled": lambda x: F.max_pool2d(F.avg_pool2d(x, 2), 3, 1),
+    "circular": lambda x: seamless(seamless(x).sin()),
+    "rolled": lambda x: x.roll((-2, 1), (2, 3)).sin().roll(3, 2),
+    "padded pools": lambda x: F.avg_pool2d(F.max_pool2d(x, 3, 1, 1), 3, 2, 1, True, False),
+    "corners": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic", align_corners=True),
+    "patches": lambda x: F.fold(F.unfold(x, 3, stride=2).sin(), x.shape[2:], 3, stride=2),
     "nearest": lambda x: F.interpolate(x, scale_factor=3).sin(),
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "bicubic": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"),

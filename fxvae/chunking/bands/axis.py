@@ -64,6 +64,11 @@ class Axis:
         """Whether a step that does not compute a tensor finds it in the table."""
         return x in self.dims and (x not in self.places or self.places[x] in self.program.donated)
 
+    def wraps(self, node: fx.Node) -> list[Read]:
+        """Return those reads of a node that need rows of the table before a sweep comes to them."""
+        reads = self.rows[node].reads if node in self.rows else ()
+        return [read for read in reads if read.wrapped and self.is_stored(read.operand)]
+
     @cached_property
     def _sizes(self) -> list[int]:
         """The numbers of rows that the convolutions have, or else all ops."""

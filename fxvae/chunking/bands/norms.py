@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import fx
 
 from fxvae.chunking.bands.rows import Read, Rows
 from fxvae.chunking.writer import PieceWriter
-from fxvae.ir.builder import add_call
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments, aten
 from fxvae.partition.strategies.formulas import accumulation_dtype
@@ -35,7 +33,7 @@ def normalised_rows(node: fx.Node, dim: int) -> Rows:
 
     def make(writer: PieceWriter, pieces: Sequence[fx.Node], rows: range) -> fx.Node:
         x, scale, shift = pieces
-        return _cast(writer, _call(writer, aten.addcmul.default, shift, x, scale), type_of(x).dtype)
+        return writer.cast(writer.infer(aten.addcmul.default, shift, x, scale), type_of(x).dtype)
 
     return Rows([Read(node.all_input_nodes[0], dim)], make)
 
@@ -44,25 +42,25 @@ def with_rows(writer: PieceWriter, earlier: Moments | None, x: fx.Node, dim: int
     """Add a piece of a norm's input to the moments."""
     type_, count = type_of(x), type_of(x).shape[dim]
     dtype, dims = accumulation_dtype(type_.dtype), list(range(2, type_.ndim))
-    wide = _cast(writer, x, dtype)
-    both = _call(writer, aten.var_mean.correction, wide, dims, correction=0, keepdim=True)
+    wide = writer.cast(x, dtype)
+    both = writer.infer(aten.var_mean.correction, wide, dims, correction=0, keepdim=True)
     variance, mean = (writer.item(both, i) for i in range(2))
     if earlier is None:
-        rows = _call(writer, aten.full.default, [1], count, dtype=dtype, device=type_.device)
+        rows = writer.infer(aten.full.default, [1], count, dtype=dtype, device=type_.device)
         return Moments(variance, mean, rows)
 
     def towards(old: fx.Node, change: fx.Node) -> fx.Node:
-        return _call(writer, aten.addcmul.default, old, change, share)
+        return writer.infer(aten.addcmul.default, old, change, share)
 
     # The law of total variance. If the new rows are a share s of all, and their mean is d higher:
     #   mean += s d        variance += s (their variance - variance + (1 - s) d²)
-    rows = _call(writer, aten.add.Tensor, earlier.rows, count)
-    rest = _call(writer, aten.div.Tensor, earlier.rows, rows)
-    share = _call(writer, aten.mul.Tensor, _call(writer, aten.reciprocal.default, rows), count)
-    step = _call(writer, aten.sub.Tensor, mean, earlier.mean)
-    spread = _call(writer, aten.sub.Tensor, variance, earlier.variance)
-    square = _call(writer, aten.mul.Tensor, step, step)
-    spread = _call(writer, aten.addcmul.default, spread, square, rest)
+    rows = writer.infer(aten.add.Tensor, earlier.rows, count)
+    rest = writer.infer(aten.div.Tensor, earlier.rows, rows)
+    share = writer.infer(aten.mul.Tensor, writer.infer(aten.reciprocal.default, rows), count)
+    step = writer.infer(aten.sub.Tensor, mean, earlier.mean)
+    spread = writer.infer(aten.sub.Tensor, variance, earlier.variance)
+    square = writer.infer(aten.mul.Tensor, step, step)
+    spread = writer.infer(aten.addcmul.default, spread, square, rest)
     return Moments(towards(earlier.variance, spread), towards(earlier.mean, step), rows)
 
 
@@ -74,27 +72,17 @@ def scale_and_shift(writer: PieceWriter, norm: fx.Node, moments: Moments) -> lis
     variances, means = (writer.reshape(x, grouped) for x in moments[:2])
 
     def parameter(name: str) -> fx.Node:
-        return writer.reshape(_cast(writer, writer.whole(named[name]), type_.dtype), grouped[1:])
+        return writer.reshape(writer.cast(writer.whole(named[name]), type_.dtype), grouped[1:])
 
-    mean = _call(writer, aten.mean.dim, means, [2], True)
-    offsets = _call(writer, aten.sub.Tensor, means, mean)
-    spreads = _call(writer, aten.addcmul.default, variances, offsets, offsets)
-    variance = _call(writer, aten.mean.dim, spreads, [2], True)
-    scale = _call(
-        writer, aten.rsqrt.default, _call(writer, aten.add.Tensor, variance, named["eps"])
-    )
-    scale = _call(writer, aten.expand.default, scale, grouped)
+    mean = writer.infer(aten.mean.dim, means, [2], True)
+    offsets = writer.infer(aten.sub.Tensor, means, mean)
+    spreads = writer.infer(aten.addcmul.default, variances, offsets, offsets)
+    variance = writer.infer(aten.mean.dim, spreads, [2], True)
+    scale = writer.infer(aten.rsqrt.default, writer.infer(aten.add.Tensor, variance, named["eps"]))
+    scale = writer.infer(aten.expand.default, scale, grouped)
     if named["weight"] is not None:
-        scale = _call(writer, aten.mul.Tensor, scale, parameter("weight"))
-    shift = _call(writer, aten.neg.default, _call(writer, aten.mul.Tensor, mean, scale))
+        scale = writer.infer(aten.mul.Tensor, scale, parameter("weight"))
+    shift = writer.infer(aten.neg.default, writer.infer(aten.mul.Tensor, mean, scale))
     if named["bias"] is not None:
-        shift = _call(writer, aten.add.Tensor, shift, parameter("bias"))
+        shift = writer.infer(aten.add.Tensor, shift, parameter("bias"))
     return [writer.reshape(x, type_.shape) for x in (scale, shift)]
-
-
-def _call(writer: PieceWriter, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    return add_call(writer.graph, writer.info, op, *args, **kwargs)
-
-
-def _cast(writer: PieceWriter, x: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return x if type_of(x).dtype == dtype else _call(writer, aten._to_copy.default, x, dtype=dtype)

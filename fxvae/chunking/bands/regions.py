@@ -134,7 +134,7 @@ def state_slots(turn: Turn, axis: Axis) -> dict[Slot, Slot]:
 
 def _divided(axis: Axis, needed: Collection[fx.Node]) -> Halves:
     """Divide a chunk, of which later heads need some outputs."""
-    seeing_all = [x for x in axis.nodes if x not in axis.rows or x in axis.norms]
+    seeing_all = [x for x in axis.nodes if x not in axis.rows or x in axis.norms or axis.wraps(x)]
     seen_whole = [x for rows in axis.rows.values() for x in rows.wholes]
     head = frozenset(filter(axis.dims.__contains__, ancestors([*needed, *seeing_all, *seen_whole])))
     return Halves(axis, head, [x for x in axis.nodes if x not in head])
@@ -217,7 +217,7 @@ def _tail(
     for node in filter(needed.__contains__, halves.tail):
         rows, how = needed[node], axis.rows[node]
         writer.info = info_of(node)._replace(owner=None)
-        given = [piece(x, dim, span) for x, dim, of in how.reads if (span := of(rows))]
+        given = [piece(x, dim, span) for x, dim, of, _ in how.reads if (span := of(rows))]
         pieces[node] = rows, how.make(writer, given, rows)
         for place, span in (goal for goal in goals if outputs[goal[0]] is node):
             new = piece(node, dim_of(node), span)

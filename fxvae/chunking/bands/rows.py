@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import fx
 
 from fxvae.chunking.attention import Attending
+from fxvae.chunking.bands.sliding import INTERPOLATIONS, band_window
 from fxvae.chunking.flows import as_splice
 from fxvae.chunking.framewise import followed_dims
-from fxvae.chunking.windows import Sliding, padding, upsampling, window_of
+from fxvae.chunking.windows import padding, pool_window, window_of
 from fxvae.chunking.writer import PieceWriter, size_arguments
-from fxvae.geometry.indices import along
+from fxvae.geometry.indices import Indices, along
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import TORCHS, arguments, aten, is_random, op_name
 from fxvae.ir.types import TensorType
+from fxvae.partition.rules.interpolation import resize_of
+from fxvae.partition.strategies.taps import taps_along
 from fxvae.support._torch.dispatch import OpOverload
 from fxvae.support.trees import leaves
-
-#: How many inputs to either side of the nearest an interpolation reads.
-_INTERPOLATIONS = {
-    "aten.upsample_linear1d": 1,
-    "aten.upsample_bilinear2d": 1,
-    "aten.upsample_trilinear3d": 1,
-    "aten.upsample_bicubic2d": 2,
-}
 
 
 class Read(NamedTuple):
@@ -36,6 +33,9 @@ class Read(NamedTuple):
     dim: int
     #: Gives those rows, for some rows of the result. They may be none.
     rows: Callable[[range], range] = lambda rows: rows
+    #: If it wraps around to the other end of the operand, all the rows that it takes there. A
+    #: sweep cannot make those when they are read, so they are made and kept before it starts.
+    wrapped: range | None = None
 
 
 class Rows(NamedTuple):
@@ -46,6 +46,8 @@ class Rows(NamedTuple):
     wholes: Sequence[fx.Node] = ()
     #: Equal for rows that ``make`` writes alike, given pieces of the same sizes.
     form: Callable[[range], Hashable] = len
+    #: Whether each band has a form of its own.
+    is_irregular: bool = False
 
 
 def is_repeatable(node: fx.Node) -> bool:
@@ -67,7 +69,8 @@ def rows_of(node: fx.Node, dim: int) -> Rows | None:
         return _reshaped(node, dim)
     if attending := Attending.of(node, dim):
         return _attended(attending)
-    return _aligned(node, dim) or _spliced(node, dim) or _windowed(node, dim)
+    kinds = _aligned, _spliced, _wrapping, _windowed, _pooled, _resampled
+    return next(filter(None, (kind(node, dim) for kind in kinds)), None)
 
 
 def _aligned(node: fx.Node, dim: int) -> Rows | None:
@@ -102,15 +105,51 @@ def _spliced(node: fx.Node, dim: int) -> Rows | None:
     splice = as_splice(node, {})
     if splice is None or splice[0] != dim:
         return None
+    reads = _side_by_side([(x, span) for x, span, _ in splice[1]], dim)
+    return Rows(reads, lambda writer, pieces, _: writer.joined(pieces, dim))
 
+
+def _side_by_side(stretches: Sequence[tuple[fx.Node, range]], dim: int) -> list[Read]:
     def read(x: fx.Node, span: range, at: int) -> Read:
         return Read(x, dim, lambda rows: span[max(rows.start - at, 0) : max(rows.stop - at, 0)])
 
-    reads, offset = [], 0
-    for x, span, _ in splice[1]:
-        reads.append(read(x, span, offset))
-        offset += len(span)
-    return Rows(reads, lambda writer, pieces, _: writer.joined(pieces, dim))
+    starts = accumulate((len(span) for _, span in stretches), initial=0)
+    return [read(x, span, at) for (x, span), at in zip(stretches, starts, strict=False)]
+
+
+def _wrapping(node: fx.Node, dim: int) -> Rows | None:
+    """A circular pad or a roll puts its operand's last rows before it, or its first after it."""
+    if node.target not in (aten.pad.default, aten.roll.default):
+        return None
+    named = arguments(node)
+    x, size = named["self"], type_of(named["self"]).shape[dim]
+    if node.target is aten.pad.default:
+        name, amounts, place = "pad", list(named["pad"]), 2 * (type_of(x).ndim - 1 - dim)
+        before, after = amounts[place : place + 2] or (0, 0)
+        if named["mode"] != "circular" or min(before, after) < 0:
+            return None
+        body, amounts[place : place + 2] = range(size), (0, 0)
+    else:
+        if not named["dims"]:
+            return None
+        name, dims = "shifts", [each % type_of(x).ndim for each in named["dims"]]
+        shifts = list(zip(named["shifts"], dims, strict=True))
+        amounts = [0 if own == dim else shift for shift, own in shifts]
+        shift = (sum(named["shifts"]) - sum(amounts)) % size
+        # Of the two stretches that change places, the shorter is the one that wraps.
+        before, after = (shift, 0) if 2 * shift <= size else (0, size - shift)
+        body = range(after, size - before)
+    last, first = range(size - before, size), range(after)
+    head, middle, tail = _side_by_side([(x, last), (x, body), (x, first)], dim)
+    reads = [head._replace(wrapped=last), middle, tail._replace(wrapped=first)]
+
+    def make(writer: PieceWriter, pieces: Sequence[fx.Node], rows: range) -> fx.Node:
+        joined = writer.joined(pieces, dim)
+        if not any(amounts):
+            return joined
+        return writer.repeat(node, dim, len(rows), self=joined, **{name: amounts})
+
+    return Rows([read for read in reads if read is middle or read.wrapped], make)
 
 
 def _reshaped(node: fx.Node, dim: int) -> Rows | None:
@@ -154,10 +193,11 @@ def _attended(attending: Attending) -> Rows:
 def _windowed(node: fx.Node, dim: int) -> Rows | None:
     """Each row of the result reads a few neighbouring rows of the first operand."""
     x = node.args[0] if node.args else None
-    if not isinstance(x, fx.Node) or type_of(x).ndim != type_of(node).ndim:
+    is_framing = node.target in (aten.unfold.default, aten.unfold_backward.default)
+    if not isinstance(x, fx.Node) or (type_of(x).ndim != type_of(node).ndim and not is_framing):
         return None
     is_mirror = node.target is aten.pad.default and arguments(node)["mode"] == "reflect"
-    window = padding(node, dim) if is_mirror else window_of(node, dim) or _other_window(node, dim)
+    window = padding(node, dim) if is_mirror else window_of(node, dim) or band_window(node, dim)
     if window is None or (node.target is aten.slice.Tensor and node.args[1] != dim):
         return None
     size = type_of(x).shape[dim]
@@ -189,34 +229,63 @@ def _windowed(node: fx.Node, dim: int) -> Rows | None:
     return Rows([Read(x, dim, given)], make, leaves(node.args[1:], fx.Node), form)
 
 
-def _other_window(node: fx.Node, dim: int) -> Sliding | None:
-    """Return a window that only bands have a use for, as no causal model slides it along time."""
-    if reach := _INTERPOLATIONS.get(op_name(node)):
-        nearest = None if arguments(node)["align_corners"] else upsampling(node, dim)
-        if nearest is None:
-            return None
+def _pooled(node: fx.Node, dim: int) -> Rows | None:
+    """A pool that meets padding runs as it is on a piece, and the outputs at a cut are dropped.
 
-        def sources(rows: range) -> range:
-            under = nearest.sources(rows)
-            return range(under.start - reach, under.stop + reach)
+    So the op itself decides what its padding counts for, and where its last window ends.
+    """
+    if (window := pool_window(node, dim)) is None:
+        return None
+    named, kernel, stride, pad = arguments(node), window.kernel, window.stride, window.padding
+    x, size = named["self"], type_of(named["self"]).shape[dim]
 
-        return nearest._replace(sources=sources)
-    is_shuffle = node.target in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
-    return _shuffle(node, dim) if is_shuffle and dim >= type_of(node).ndim - 2 else None
+    def given(rows: range) -> range:
+        # The piece starts on a multiple of the stride, so that its windows are those of the whole.
+        # Some kernels refuse one that is shorter than a window.
+        wanted = window.sources(Indices.join([rows]))
+        start = max(min(wanted.start, size - kernel), 0) // stride * stride
+        return range(start, min(max(wanted.stop, start + kernel), size))
+
+    def first(rows: range) -> int:
+        return rows.start - given(rows).start // stride
+
+    def make(writer: PieceWriter, pieces: Sequence[fx.Node], rows: range) -> fx.Node:
+        length = len(given(rows))
+        travel = length + 2 * pad - window.reach - 1
+        if named["ceil_mode"]:  # It adds a window, unless that would start past the input.
+            travel = min(travel + stride - 1, length + pad - 1)
+        made = writer.repeat(node, dim, travel // stride + 1, self=pieces[0])
+        return writer.narrow(made, dim, range(first(rows), first(rows) + len(rows)))
+
+    return Rows([Read(x, dim, given)], make, form=lambda rows: (len(rows), first(rows)))
 
 
-def _shuffle(node: fx.Node, dim: int) -> Sliding:
-    before, after = type_of(node.all_input_nodes[0]).shape[dim], type_of(node).shape[dim]
-    taken, made = max(before // after, 1), max(after // before, 1)
+def _resampled(node: fx.Node, dim: int) -> Rows | None:
+    """With its corners aligned, an interpolation has other weights for each row.
 
-    def sources(rows: range) -> range:
-        return range(rows.start // made * taken, -(-rows.stop // made) * taken)
+    So the rows are weighted sums, as on a shard, and the op itself resizes only the other dims.
+    """
+    if op_name(node) not in INTERPOLATIONS or dim < 2 or not arguments(node)["align_corners"]:
+        return None
+    named, type_ = arguments(node), type_of(node)
+    if not type_.dtype.is_floating_point:
+        return None
+    taps = taps_along(resize_of(node), dim - 2)
 
-    def make(writer: PieceWriter, x: fx.Node, rows: range, given: range) -> fx.Node:
-        piece, start = (
-            writer.repeat(node, dim, len(given) // taken * made, self=x),
-            rows.start % made,
-        )
-        return writer.narrow(piece, dim, range(start, start + len(rows)))
+    def make(writer: PieceWriter, pieces: Sequence[fx.Node], rows: range) -> fx.Node:
+        own, shape = taps.local(Indices.join([rows])), along([1] * type_.ndim, dim, len(rows))
+        terms = []
+        for indices, weights in zip(own.indices, own.weights, strict=True):
+            index, weight = (
+                writer.constant(t, type_.device) for t in (indices, weights.view(shape))
+            )
+            picked = writer.infer(aten.index_select.default, pieces[0], dim, index)
+            terms.append(writer.infer(aten.mul.Tensor, picked, weight))
+        total = writer.cast(reduce(partial(writer.infer, aten.add.Tensor), terms), type_.dtype)
+        changed: dict[str, object] = dict(size_arguments(node, dim, len(rows)))
+        if scales := named["scale_factors"]:
+            changed["scale_factors"] = list(along(scales, dim - 2, 1.0))
+        return writer.repeat(node, dim, len(rows), input=total, **changed)
 
-    return Sliding(sources, make, period=made)
+    read = Read(named["input"], dim, lambda rows: taps.sources(Indices.join([rows])).runs[0])
+    return Rows([read], make, form=lambda rows: rows, is_irregular=True)

@@ -75,6 +75,10 @@ class _Block:
     #: Its largest tensor for a library's kernel, in multiples of what those can take.
     oversize: float
     begins_with_norm: bool
+    #: How many ends of tensors wrap around in it. Each takes a step before the sweeps.
+    wraps: int
+    #: Whether no two of its bands can share a program.
+    is_irregular: bool
     #: A banded segment that has this block starts at this node or later.
     earliest: float
 
@@ -166,6 +170,7 @@ class Segments:
         stop, traffic = self._places[end], self._machine.hardware.memory_bytes_per_second
         seconds, sweeps = 2 * self._live[stop] / traffic, 1
         working = state = lag = earliest = 0.0
+        wraps, is_irregular = 0, False
         for start in reversed(range(max(end - _LONGEST, 0), end)):
             block, position = self._blocks[start], self._places[start]
             lag = max(lag, block.lags[1])
@@ -174,9 +179,11 @@ class Segments:
             # A quarter more, for uneven cuts.
             if position < earliest or 1.25 * block.oversize * rows >= 1:
                 return
-            if sweeps * min(lead / share, count) > _MOST_ENDINGS:
+            wraps, is_irregular = wraps + block.wraps, is_irregular or block.is_irregular
+            endings = count if is_irregular else min(lead / share, count)
+            if sweeps * endings + wraps > _MOST_ENDINGS:
                 return
-            seconds += sweeps * (block.seconds + count * block.overhead)
+            seconds += sweeps * (block.seconds + count * block.overhead) + wraps * block.overhead
             sweeps += block.begins_with_norm
             working, state = max(working, block.divided * rows), state + block.state
             # The new checkpoint takes the place of the old one, band by band.
@@ -259,6 +266,8 @@ class Segments:
             (min(read, default=0.0), max(map(self._lags.__getitem__, nodes))),
             max(map(oversize.oversize, unsafe), default=0) / ranks,
             nodes[0] in axis.norms,
+            sum(len(axis.wraps(node)) for node in nodes),
+            any(axis.rows[node].is_irregular for node in nodes if node in axis.rows),
             max(map(self._earliest, nodes)),
         )
 
@@ -272,7 +281,7 @@ class Segments:
         if node not in self.axis.rows or (size := self.axis.size(node)) < 2:
             return []
         found = []
-        for x, dim, rows in self.axis.rows[node].reads:
+        for x, dim, rows, _ in self.axis.rows[node].reads:
             before, after = rows(range(size // 2)), rows(range(size // 2, size))
             if before and after and before.stop > after.start:
                 found.append((x, (before.stop - after.start) / type_of(x).shape[dim]))

@@ -133,7 +133,7 @@ class StepWriter(PieceWriter):
         orders += (tuple(range(type_of(port.node).ndim)) for port in self._writes)
         program = Program(
             self.graph,
-            original.constants,
+            {**original.constants, **self.constants},
             activations=(*(original.activations[i] for i in places), *[True] * len(reads)),
             mutated=(),
             dim_orders=tuple(orders),

@@ -2,6 +2,7 @@
 
 Each node runs just as far ahead as its readers need, and keeps the few rows that they will read
 again in a later band. Bands that do the same share one program: mostly all but the first and last.
+The exception is rows that wrap around, as under a circular pad: a short sweep makes those first.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ class Goals:
     delivered: Sequence[tuple[int, fx.Node]] = ()
     #: The norms whose factors it finds.
     norms: Sequence[fx.Node] = ()
+    #: The reads whose wrapped rows it puts into the table. It makes only what those depend on.
+    wraps: Sequence[Read] = ()
 
     @property
     def tensors(self) -> list[fx.Node]:
@@ -65,20 +68,25 @@ class Sweep:
         self._targets = {x: self._target(x) for x in goals.tensors}
         self._progress: dict[fx.Node, list[_Progress]] = {}
         self._demands: dict[fx.Node, list[_Demand]] = {}
-        wanted = {x: [rows] for x, (_, rows) in self._targets.items()}
+        self._ends = list(map(self._end, goals.wraps))
+        self._results = [*self._targets.values(), *self._ends]
+        wanted: dict[fx.Node, list[Sequence[range]]] = {}
+        for read, rows in self._results:
+            wanted.setdefault(read.operand, []).append(rows)
         for node in filter(wanted.__contains__, reversed(nodes)):
             progress = _rolled([hull(each) for each in zip(*wanted[node], strict=True)])
             self._progress[node], self._demands[node] = progress, []
             for read in axis.rows[node].reads:
                 rows = [read.rows(new) if new else _NONE for _, new, _ in progress]
                 self._demands[node].append((read, rows))
-                wanted.setdefault(read.operand, []).append(rows)
+                if not read.wrapped and any(rows):
+                    wanted.setdefault(read.operand, []).append(rows)
         self._nodes = list(reversed(self._progress))
 
     def steps(self) -> Iterator[Step]:
         templates: dict[Hashable, Template] = {}
         for band in range(self._count):
-            if any(rows[band] for _, rows in self._targets.values()):
+            if any(rows[band] for _, rows in self._results):
                 if (key := tuple(self._signature(band))) not in templates:
                     templates[key] = self._write(band)
                 yield templates[key].step(band)
@@ -87,6 +95,13 @@ class Sweep:
         dim = self._axis.dims[x]
         assert dim is not None
         return Read(x, dim), self._cuts_of(x)
+
+    def _end(self, read: Read) -> _Demand:
+        """Ask for the first rows of a tensor in the first band, or for its last in the last."""
+        assert read.wrapped
+        turn = self._count - 1 if read.wrapped.start else 0
+        rows = [read.wrapped if band == turn else _NONE for band in range(self._count)]
+        return Read(read.operand, read.dim), rows
 
     def _cuts_of(self, x: fx.Node) -> list[range]:
         if x not in self._cuts:
@@ -99,7 +114,7 @@ class Sweep:
             old, new, kept = self._progress[node][band]
             yield len(old), len(kept), self._axis.rows[node].form(new) if new else None
             yield from (self._whence(each, band) for each in self._demands[node])
-        for demand in self._targets.values():
+        for demand in self._results:
             yield self._whence(demand, band)
         for norm in self._goals.norms:
             yield self._turn(norm, band)
@@ -109,6 +124,8 @@ class Sweep:
         x, rows = demand[0].operand, demand[1][band]
         if not rows:
             return None
+        if demand[0].wrapped:
+            return rows
         if x in self._progress:
             old, new, _ = self._progress[x][band]
             return rows.start - (old or new).start, len(rows)
@@ -149,6 +166,9 @@ class Sweep:
         for norm in goals.norms:
             if new := piece(norm.all_input_nodes[0]):
                 self._gather_moments(writer, norm, new, band)
+        for end in self._ends:
+            if rows := end[1][band]:
+                writer.write(_end_slot(end[0].operand, rows), self._piece(writer, end, band, held))
         return writer.finish(band)
 
     def _advance(
@@ -181,7 +201,10 @@ class Sweep:
         band: int,
         held: Mapping[fx.Node, Sequence[tuple[range, fx.Node]]],
     ) -> fx.Node:
-        (x, dim, _), rows, axis = demand[0], demand[1][band], self._axis
+        (x, dim, _, wrapped), rows, axis = demand[0], demand[1][band], self._axis
+        if wrapped and axis.is_stored(x):
+            end = writer.read(_end_slot(x, wrapped), resized(type_of(x), dim, len(wrapped)))
+            return rows_among(writer, [(wrapped, end)], dim, rows)
         if x in held:
             return rows_among(writer, held[x], dim, rows)
         if axis.is_stored(x):
@@ -255,6 +278,10 @@ def _part(place: int, demand: _Demand) -> PerBand[Part]:
 
 def _nearby_piece(x: fx.Node, offset: int) -> PerBand[Slot]:
     return lambda band: piece_slot(x, band + offset)
+
+
+def _end_slot(x: fx.Node, rows: range) -> PerBand[Slot]:
+    return constant((x.name, "end", rows.start, rows.stop))
 
 
 def _factors(norm: fx.Node) -> list[Slot]:

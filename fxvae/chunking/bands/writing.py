@@ -67,16 +67,18 @@ class _Writer:
         self.steps.append(writer.finish().step())
 
     def banded(self, span: range, following: Iterable[int]) -> None:
-        """Sweep for each norm, and then for the checkpoint and the first norms after it."""
+        """Sweep for each norm and wrap, and then for the checkpoint and the norms that read it."""
         axis, nodes = self._axis, self._axis.nodes[span.start : span.stop]
         own = set(nodes)
         wholes = [x for node in nodes for x in axis.rows[node].wholes]
         self._join(wholes)
         reads = (read.operand for node in nodes for read in axis.rows[node].reads)
         self._cut((x for x in reads if x not in own), keeping=wholes)
-        for norm in filter(axis.norms.__contains__, nodes):
-            if norm not in self._known:
-                self._sweep(nodes, Goals(norms=[norm]))
+        for node in nodes:
+            if node in axis.norms and node not in self._known:
+                self._sweep(nodes, Goals(norms=[node]))
+            if wraps := axis.wraps(node):
+                self._sweep(nodes, Goals(wraps=wraps))
         stored = list(filter(own.__contains__, self._found.live_at(span.stop)))
         later = (axis.nodes[place] for place in following)
         norms = [x for x in later if x in axis.norms and x.args[0] in stored]
