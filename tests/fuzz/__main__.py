@@ -10,15 +10,16 @@ import torch
 
 from tests.fuzz.compare import compare
 from tests.fuzz.generate import generate
+from tests.fuzz.ops import FAMILIES
 from tests.fuzz.shrink import shrink
 from tests.targets.schedule.interpreter import interpreted
 
 
-def examine(compiler, state, shrinks, seed):
+def examine(compiler, shrinks, seed, **kind):
     if compiler == "schedule":
         with interpreted():
-            return examine("inductor", state, shrinks, seed)
-    program = generate(seed, compiler, state)
+            return examine("inductor", shrinks, seed, **kind)
+    program = generate(seed, compiler, **kind)
     verdict = compare(program)
     if verdict.is_fault and shrinks:
         program, verdict = shrink(program, verdict)
@@ -32,15 +33,23 @@ def examine(compiler, state, shrinks, seed):
     "--compiler", default="eager", help="Or inductor; or schedule, which interprets its kernels."
 )
 @click.option("--state", default="whole", help="Or sharded, with many more graph breaks.")
+@click.option(
+    "--favour",
+    "favoured",
+    multiple=True,
+    type=click.Choice([name for name, each in FAMILIES.items() if not each.needs_gradients]),
+    help="A family of ops.py to draw every second statement from. It may be repeated.",
+)
+@click.option("--longest", default=15, type=click.IntRange(3), help="The most statements.")
 @click.option("--jobs", default=2)
 @click.option("--shrink/--no-shrink", "shrinks", default=True)
 @click.option("--refusals", is_flag=True, help="Also print the message of each refusal.")
-def main(first, count, compiler, state, jobs, shrinks, refusals):
+def main(first, count, compiler, jobs, shrinks, refusals, **kind):
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # As in conftest.py.
     kinds, faults = Counter(), 0
     with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=200) as pool:
-        found = pool.imap(partial(examine, compiler, state, shrinks), range(first, first + count))
+        found = pool.imap(partial(examine, compiler, shrinks, **kind), range(first, first + count))
         for _ in range(count):
             seed, program, verdict = found.next(timeout=1800)
             kinds[verdict.kind] += 1

@@ -74,8 +74,11 @@ class Dice(random.Random):
         return name
 
 
-def generate(seed, compiler="eager", state="whole"):
-    """With sharded ``state``, a graph break follows many statements, and no program trains."""
+def generate(seed, compiler="eager", state="whole", favoured=(), longest=15):
+    """With sharded ``state``, a graph break follows many statements, and no program trains.
+
+    Every second statement is of one of the ``favoured`` families, if there are any.
+    """
     d = Dice(seed)
     ranks = d.choice([1, 2, 2, 3, 3, 4, 4, 5, 6, 7])
     frames = [d.randint(1, 4)] if d.random() < 0.25 else []
@@ -96,8 +99,8 @@ def generate(seed, compiler="eager", state="whole"):
         first, *views = program.arguments
         hidden = Statement(f"{first.code}; {views[0].code}", views[0].defines)
         program = replace(program, arguments=(hidden, *views[1:]))
-    for _ in range(d.randint(3, 15)):
-        program = _extended(d, program, "body", families)
+    for place in range(d.randint(3, longest)):
+        program = _extended(d, program, "body", families if place % 2 else favoured or families)
     names = [each.defines for each in (*program.arguments, *program.body) if each.defines]
     if state == "sharded":
         program, options["state"] = _with_breaks(Dice(seed), program), state

@@ -76,6 +76,13 @@ def padding(d, x):
     return f"F.pad({x}, {amounts}, {mode!r}, {value})"
 
 
+@family(0.5, rounds=True)
+def seamless_convolution(d, x):
+    count, size = x.ndim - 2, d.choice([3, 3, 5])
+    w = d.weight(x.shape[1], x.shape[1], *[size] * count)
+    return f"F.conv{count}d(F.pad({x}, {[size // 2] * 2 * count}, 'circular'), {w})"
+
+
 @family(2, rounds=True)
 def interpolation(d, x):
     smooth = {3: ["linear"], 4: ["bilinear", "bicubic"], 5: ["trilinear"]}[x.ndim]
@@ -85,6 +92,74 @@ def interpolation(d, x):
     if mode in smooth:
         how += f", align_corners={d.flip()}, antialias={x.ndim == 4 and d.flip()}"
     return f"F.interpolate({x}, {how}, mode={mode!r})"
+
+
+@family(1, rounds=True)
+def patches(d, x):
+    if x.ndim != 4:
+        return None
+    choices = [1, 2, 3, 4], [1, 1, 2], [0, 1, 2], [1, 1, 2, 3]
+    how = ", ".join(str(d.choices(each, k=2)) for each in choices)
+    cut = f"F.unfold({x}, {how})"
+    return d.choice([cut, *[f"F.fold({cut}.sin(), {list(x.shape[2:])}, {how})"] * 2])
+
+
+@family(0.7, rounds=True)
+def window_attention(d, x):
+    """As in a Swin transformer: the picture is rolled, and then cut into windows."""
+    (n, c, h, w), size, shift = x.shape, d.choice([2, 3, 4]), d.choice([0, 1, 2])
+    rows, columns = -(-h // size), -(-w // size)
+    padded = f"F.pad({x}, {[0, -w % size, 0, -h % size]}).roll({-shift, -shift}, (2, 3))"
+    cut = f"{padded}.reshape{n, c, rows, size, columns, size}.permute(0, 2, 4, 3, 5, 1)"
+    tokens = f"{cut}.reshape(-1, {size * size}, {c})"
+    mixed = f"(lambda t: (t @ t.mT).softmax(-1) @ t)({tokens})"
+    joined = f"{mixed}.view{n, rows, columns, size, size, c}.permute(0, 5, 1, 3, 2, 4)"
+    picture = f"{joined}.reshape{n, c, rows * size, columns * size}"
+    return f"{picture}.roll({shift, shift}, (2, 3))[..., :{h}, :{w}]"
+
+
+@family(0.7, rounds=True)
+def warp(d, x):
+    count = x.ndim - 2
+    sizes = [*x.shape[:2], *(d.randint(2, 9) for _ in range(count))]
+    affine = f"F.affine_grid({d.weight(x.shape[0], count, count + 1)}, {sizes}, False)"
+    flow = f"torch.stack([{d.other(x)}[:, 0].sin(), *[{x}[:, -1].cos()] * {count - 1}], -1)"
+    modes = (
+        d.choice(["bilinear", "nearest", "bicubic"]),
+        d.choice(["zeros", "border", "reflection"]),
+    )
+    return f"F.grid_sample({x}, {d.choice([affine, flow])}, *{modes}, align_corners={d.flip()})"
+
+
+@family(1, rounds=True)
+def spectrogram(d, x):
+    size = d.choice([2, 4, 6])  # Dynamo fails on an istft of odd size.
+    length, dim = d.choice([size, size - 1]), d.dim(x)
+    how = f"{size}, {d.randint(1, length)}, {length}, {d.weight(length)}.sigmoid()"
+    how += f", center={d.flip()}, normalized={d.flip()}, onesided={d.choice([True, True, False])}"
+    lines = f"{x}.movedim({dim}, -1)"
+    spectrum = f"torch.stft({lines}.flatten(0, -2), {how}, return_complex=True)"
+    wave = f"torch.istft({spectrum} * (1 + 2j), {how}, length={d.choice([None, x.shape[dim]])})"
+    return d.choice(
+        [
+            f"torch.view_as_real({spectrum}).movedim(-1, 1)",
+            f"{wave}.unflatten(0, {lines}.shape[:-1]).movedim(-1, {dim})",
+            f"torch.fft.irfft(torch.fft.rfft({x}, dim={dim}) * (1 + 2j), {x.shape[dim]}, {dim})",
+        ]
+    )
+
+
+@family(0.7, rounds=True)
+def loss(d, x):
+    kinds = (
+        "mse_loss",
+        "l1_loss",
+        "smooth_l1_loss",
+        "huber_loss",
+        "binary_cross_entropy_with_logits",
+    )
+    how = d.choice(["none", "mean", "sum"])
+    return f"{x} + F.{d.choice(kinds)}({x}, {d.other(x)}.sigmoid(), reduction={how!r})"
 
 
 @family(1.5, rounds=True)
