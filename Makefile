@@ -63,7 +63,7 @@ test-core: setup
 	$(PYTEST) tests/frontend/test_pipelines.py
 
 models: setup
-	$(PYTEST) -p tests.model_table tests/test_zoo.py::test_model
+	$(PYTEST) -p tests.model_table tests/test_zoo.py::test_model tests/test_zoo.py::test_audio
 
 lint: setup
 	$(PY) -m ruff check .

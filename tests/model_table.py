@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.zoo import ZOO
+from tests.zoo import AUDIO, ZOO
 
 #: The table ends the page. All above it is kept.
 _HEAD = """\
@@ -18,7 +18,7 @@ def pytest_runtest_logreport(report):
         _rows[measured["model"], measured["method"]] = (
             "| {model} | `{name}` | {method} | {ranks} | {error:.0e} | {work:.2f} | {collectives} "
             "| {unsplit} |\n"
-        ).format(name=ZOO[measured["model"]].class_name, **measured)
+        ).format(name=(ZOO | AUDIO)[measured["model"]].class_name, **measured)
 
 
 def pytest_sessionfinish(session, exitstatus):

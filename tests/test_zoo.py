@@ -10,7 +10,7 @@ import fxvae
 from fxvae.cli.models.presets import PRESETS
 from fxvae.frontend.scalars import use_python_scalars
 from tests.splitting import relative_error, run_split
-from tests.zoo import ZOO, unwrap
+from tests.zoo import AUDIO, ZOO, unwrap
 
 #: One of each kind is quick. The others are slow only in that there are many.
 QUICK = {"sd", "tiny", "dc", "h3image", "qwenimage", "ltx2"}
@@ -27,6 +27,25 @@ CALLS = [
     for method in ["decode", *["encode"] * case.has_encoder]
     if case.available
 ]
+#: CI takes the two that begin with a spectrogram.
+QUICK_AUDIO = {("cosmos3_audio", "encode"), ("mmaudio", "encode")}
+AUDIO_CALLS = [
+    pytest.param(*call, marks=[] if call in QUICK_AUDIO else [pytest.mark.exhaustive])
+    for name, case in AUDIO.items()
+    for call in ((name, method) for method in case.shapes)
+    if case.available
+]
+
+
+def record_row(record_property, name, method, outcome, error):
+    """Note the figures for the table in docs/models.md."""
+    plan = outcome.plan
+    unsplit = {f"`{node['op']}`" for node in outcome.nodes("") if node["rewrite"] == "fallback"}
+    unsplit |= {f"code between its {plan.graphs} graphs"} if plan.graphs > 1 else set()
+    row = {"model": name, "method": method, "ranks": plan.world_size, "error": error}
+    row |= {"work": plan.work_share, "collectives": plan.collectives}
+    for item in (*row.items(), ("unsplit", ", ".join(sorted(unsplit)))):
+        record_property(*item)
 
 
 @pytest.mark.parametrize(("name", "method"), CALLS)
@@ -49,12 +68,7 @@ def test_model(name, method, record_property):
         on_unsupported="gather" if name in MAY_GATHER else "error",
     )
     error, plan = relative_error(unwrap(outcome.result), expected), outcome.plan
-    unsplit = {f"`{node['op']}`" for node in outcome.nodes("") if node["rewrite"] == "fallback"}
-    unsplit |= {f"code between its {plan.graphs} graphs"} if plan.graphs > 1 else set()
-    row = {"model": name, "method": method, "ranks": plan.world_size, "error": error}
-    row |= {"work": plan.work_share, "collectives": plan.collectives}
-    for item in (*row.items(), ("unsplit", ", ".join(sorted(unsplit)))):
-        record_property(*item)
+    record_row(record_property, name, method, outcome, error)
 
     assert error <= 1e-4
     if name not in MAY_GATHER:
@@ -70,6 +84,22 @@ def test_model(name, method, record_property):
                 assert max(node["bytes_received"]) < expected.nbytes
                 continue
             assert len(node["collectives"]) <= BUDGETS.get(node["rewrite"], 0) + extra, node
+
+
+@pytest.mark.parametrize(("name", "method"), AUDIO_CALLS)
+def test_audio(name, method, record_property):
+    case = AUDIO[name]
+    x, vae = case.input(method), case.build()
+    with torch.no_grad(), torch.random.fork_rng():
+        expected = unwrap(getattr(case.build(), method)(x))
+    use_python_scalars(vae)
+    outcome = run_split(getattr(vae, method), x, grid=3)
+    error = relative_error(unwrap(outcome.result), expected)
+    record_row(record_property, name, method, outcome, error)
+
+    assert error <= 1e-4
+    assert outcome.plan.graphs == 1
+    assert outcome.plan.work_share <= 1.2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
