@@ -72,7 +72,7 @@ class Variant:
         rows, cols = self.explanation.grid
         label, defaults = f"{counted(self.world_size, 'rank')} on a {rows}×{cols} grid", Options()
         for name, value in vars(self.options).items():
-            if name not in ("grid", "group") and value != getattr(defaults, name):
+            if name not in ("grid", "group", "choices") and value != getattr(defaults, name):
                 label += f", {name}={getattr(value, '__name__', None) or repr(value)}"
         return label
 

@@ -13,9 +13,11 @@ from fxvae.cost.time import seconds
 from fxvae.cost.winograd import direct_layer
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import forms_for, lower_rank, prepared_at_most
+from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import aten, calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS
 from fxvae.lower.prologue import Prologue, Recipe, recipe_sizes
+from fxvae.options.choices import Choices
 from fxvae.support._torch.dispatch import without_autocast
 from fxvae.targets.target import Runner, blaming
 from fxvae.targets.weight_cache import PreparedWeights, without_prepared
@@ -95,14 +97,18 @@ def predict_seconds(planned: PartitionedProgram) -> float:
     """Predict the time of a call, from all that tuning has measured, and else from the figures."""
     plan, options, decisions = planned.plan, planned.options, planned.decisions
     hardware, choices = options.hardware_for(plan.program.device.type), options.choices
-    if options.hardware != "auto":
+    if options.hardware != "auto" or choices == Choices():
         return seconds(plan, hardware)
     forms, rates = forms_for(options, decisions), {}
     for node in calls_to(plan.program.graph, aten.convolution.default):
         layer = decisions.winograd_layers.get(node) or direct_layer(node)
         if layer and (rate := choices.rates.get(forms.name(layer))):
             rates[node] = rate
-    return seconds(plan, hardware, rates) * choices.correction
+    # A call hashes the weights, and reads those from memory that a layer's timing found in a cache.
+    weights = sum(type_of(plan.program.inputs[place]).nbytes for place in plan.program.weights)
+    prepared = sum(prepared_at_most(plan.program, decisions).values())
+    reading = (weights + prepared) / hardware.memory_bytes_per_second
+    return (seconds(plan, hardware, rates) + reading) * choices.correction
 
 
 def _prepares_weights(planned: PartitionedProgram, module: fx.GraphModule) -> bool:

@@ -101,6 +101,7 @@ def peak_memory(plans: Plans, rank: int) -> int:
 class _Search:
     def __init__(self, plans: Plans) -> None:
         self._plans, self._first, self._options = plans, plans[0], plans[0].options
+        self._untuned = replace(self._options, choices=self._options.choices.timings)
         self._size = self._first.plan.grid.size
 
     def within(self, room: float) -> Plans | None:
@@ -152,10 +153,13 @@ class _Search:
 
     @cached_property
     def _lean(self) -> Plans:
-        """The plans under a limit that leaves room for nothing that they can do without."""
-        if self._options.byte_limit == 1:
+        """The plans under a limit that leaves room for nothing that they can do without.
+
+        Tuning goes for speed, and each limit has its own record. So the lowest limit takes none.
+        """
+        if self._options.byte_limit == 1 and self._options == self._untuned:
             return self._plans
-        return self._planned_under(replace(self._options, memory_limit=1))
+        return self._planned_under(replace(self._untuned, memory_limit=1))
 
     def _planned_under(self, options: Options) -> Plans:
         first = self._first
@@ -170,7 +174,7 @@ class _Search:
         has_forms = any(each.decisions.winograd_layers for each in plans)
         options = replace(
             first.options,
-            grid=self._grid(draft.axis),
+            grid=self._grid(draft.axis, first.plan.grid),
             max_ranks=self._options.max_ranks if self._options.max_ranks != "auto" else None,
             output="first" if self._options.output == "first" else "all",
             convolution=self._options.convolution if has_forms else "direct",
@@ -188,11 +192,11 @@ class _Search:
         )
         return [first.with_script(script), *plans[1:]]
 
-    def _grid(self, axis: int | None) -> Grid:
+    def _grid(self, axis: int | None, unbanded: Grid) -> Grid:
         """Return the grid of the steps. It leaves the banded dim alone, if it may."""
-        dims, grid = self._options.split_dims, self._first.plan.grid
+        dims = self._options.split_dims
         if self._is_grid_fixed or axis not in dims:
-            return grid
+            return unbanded
         return Grid(1, self._size) if axis == dims[0] else Grid(self._size, 1)
 
     @cached_property
@@ -228,7 +232,7 @@ class _Search:
     @cached_property
     def _ways(self) -> list[Way]:
         first, ways = self._first, list[Way]()
-        hardware = self._options.hardware_for(first.captured.device.type)
+        hardware = self._untuned.hardware_for(first.captured.device.type)
         ranks = self._options.working_ranks(self._size)
         machine = Machine(ranks, hardware, first.decisions.target.fuses)
         for axis, ndim in self._axes:

@@ -50,6 +50,11 @@ class Choices:
     #: The measured time of a whole call, over what figures and rates predict for it.
     correction: float = 1.0
 
+    @property
+    def timings(self) -> Choices:
+        """The fields that decide nothing."""
+        return Choices(rates=self.rates, correction=self.correction)
+
     @staticmethod
     def parse(plain: Mapping[str, Any]) -> Choices:
         """Undo :meth:`plain`. Raise ``ValueError`` or ``KeyError`` for anything else."""

@@ -52,13 +52,16 @@ class Records:
         return next((call.choices for call in self.calls if program in call.programs), self.general)
 
     def adding(self, call: TunedCall, layers: Collection[str]) -> Records:
-        """Add a call. Other programs then take its figures, and its forms of some ``layers``."""
+        """Add a call, whose figures other programs then take.
+
+        They also take its forms of the ``layers`` that are typical, and if any is, its correction.
+        """
         new, old = call.choices, self.general
         general = Choices(
             forms={**old.forms, **{kind: new.forms[kind] for kind in layers if kind in new.forms}},
             figures={**old.figures, **new.figures},
             rates={**old.rates, **new.rates},
-            correction=new.correction,
+            correction=new.correction if layers else old.correction,
         )
         others = [each for each in self.calls if not each.programs <= call.programs]
         return Records(general, (call, *others[: _MOST_CALLS - 1]))
@@ -75,8 +78,8 @@ class Records:
 
 def read_records(device: torch.device, ranks: int) -> Records:
     """Return this machine's records. There are none for a device that was never tuned."""
-    for folder in reversed(_folders()):
-        if device.type != "meta" and os.path.isdir(folder):  # noqa: PTH112  It never raises.
+    for folder in reversed(_folders()) if device.type != "meta" else ():
+        if os.path.isdir(folder):  # noqa: PTH112  It never raises.
             context = _context(device, ranks)
             if records := _read(_file(folder, context), context):
                 return records

@@ -40,6 +40,8 @@ def candidates(
     ``found`` has the figures, and the rates of the ``kinds``. Each untuned value is a candidate
     too. If it still makes the same plan, it is kept with no timing.
     """
+    if options.memory_limit == "min":  # It goes by memory alone.
+        return
     kinds = kinds if may_choose_forms(options) else []
     usual = {kind.name: kind.usual for kind in kinds}
     yield Candidate("the measured figures", {"figures": found.figures, "forms": usual}, True)

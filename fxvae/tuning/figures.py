@@ -29,7 +29,7 @@ def device_figures(options: Options, dtype: torch.dtype, device: torch.device) -
         return random_operand(TensorType(shape, dtype, device), options)
 
     # Enough to fill the device, and more than its caches hold.
-    channels, side, elements = (128, 64, 2**24) if device.type == "cpu" else (512, 128, 2**26)
+    channels, side, elements = (128, 32, 2**24) if device.type == "cpu" else (512, 128, 2**26)
     operands = noise(1, channels, side, side), noise(channels, channels, 3, 3)
     direct = replace(options, convolution="direct")
     convolution = on_this_device(_convolve, operands, direct)

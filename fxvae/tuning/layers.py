@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+from torch import fx
+
 from fxvae.cost.winograd import Forms, direct_layer
 from fxvae.cost.work import call_work, unsplit_work
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import forms_for
+from fxvae.errors import FxvaeError
 from fxvae.geometry.indices import along
 from fxvae.ir.instructions import Call
 from fxvae.ir.ops import aten
@@ -19,8 +23,9 @@ from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import Form, Layer
 from fxvae.options import Options
 from fxvae.options.choices import Choices
-from fxvae.tuning.probes import on_this_device, random_operand
-from fxvae.tuning.rounding import Reference
+from fxvae.tuning.outcome import headline
+from fxvae.tuning.probes import Probe, on_this_device, random_operand
+from fxvae.tuning.rounding import TOO_FAR, Reference
 from fxvae.tuning.timing import median_seconds
 
 #: So many forms of a layer are timed, of those that are predicted to be fastest.
@@ -57,6 +62,8 @@ class Kind:
     candidates: Sequence[Form]
     #: The multiply-adds that the busiest rank makes in each call, over all its repeats.
     work: Counter[_Call] = field(default_factory=Counter)
+    #: The forms that have failed, each with the reason.
+    rejected: dict[Form, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -66,6 +73,14 @@ class Kind:
     def is_typical(self) -> bool:
         """Whether its winner is likely to win at other sizes too."""
         return any(x.numel // x.shape[1] >= _TYPICAL_POSITIONS for x, _, _ in self.work)
+
+    @property
+    def rejections(self) -> dict[str, str]:
+        channels = f"{self.direct.input.shape[1]} to {self.direct.channels} channels"
+        return {
+            f"{replace(self.direct, form=x)} for {channels}": why
+            for x, why in self.rejected.items()
+        }
 
     def name_in(self, form: Form) -> str:
         return self.forms.name(replace(self.direct, form=form))
@@ -88,14 +103,12 @@ def kinds_of(plans: Sequence[tuple[PartitionedProgram, int]]) -> list[Kind]:
     for planned, count in plans:
         forms, ranks = forms_for(planned.options, planned.decisions), range(planned.plan.grid.size)
         for step in planned.plan.steps:
+            is_convolution = step.node.target is aten.convolution.default
             calls = [(each, rank) for each in _convolutions(step.instructions) for rank in ranks]
-            if not (calls and step.node.target is aten.convolution.default):
-                continue
-            if not (direct := direct_layer(step.node)):
+            if not (is_convolution and calls and (direct := direct_layer(step.node))):
                 continue
             if (name := forms.kind(direct)) not in kinds:
-                usual = forms.layer(step.node) if _takes_forms(planned.options) else None
-                kinds[name] = _kind(planned.options, forms, direct, (usual or direct).form)
+                kinds[name] = _kind(step.node, direct, forms, planned.options)
             call, rank = max(calls, key=lambda pair: call_work(*pair))
             kinds[name].work[_on_rank(call, rank)] += call_work(call, rank) * count
     return sorted(kinds.values(), key=lambda kind: -kind.work.total())
@@ -122,14 +135,21 @@ def _rates(kind: Kind, forms: Sequence[Form], call: _Call, options: Options) -> 
     operands = [random_operand(type_, options) for type_ in (call.input, kernel)]
     operands[1] /= math.sqrt(kernel.numel / kernel.shape[0])
 
-    first, *others = (
-        on_this_device(convolve, operands, replace(options, choices=Choices(forms={kind.name: x})))
-        for x in forms
-    )
+    def compiled(form: Form) -> Probe:
+        choices = Choices(forms={kind.name: form})
+        return on_this_device(convolve, operands, replace(options, choices=choices))
+
+    first = compiled(forms[0])
     reference, passed = Reference.of(first.run()), {forms[0]: first}
-    for form, probe in zip(forms[1:], others, strict=True):
-        has_form = [x.form for x in probe.planned.decisions.winograd_layers.values()] == [form]
-        if has_form and reference.allows(probe.run()):
+    for form in forms[1:]:
+        try:
+            probe = compiled(form)
+            fault = "" if reference.allows(probe.run()) else TOO_FAR
+        except (FxvaeError, torch.OutOfMemoryError) as error:
+            fault = headline(error)
+        if fault:
+            kind.rejected[form] = fault
+        elif [x.form for x in probe.planned.decisions.winograd_layers.values()] == [form]:
             passed[form] = probe
     times = median_seconds([probe.run for probe in passed.values()], call.input.device)
     work = unsplit_work(first.planned.plan.program)
@@ -156,15 +176,13 @@ def _unfolded(call: _Call) -> tuple[TensorType, Callable[..., Any]]:
     return replace(call.weight, shape=(outputs, inputs, *taps)), convolve
 
 
-def _kind(options: Options, forms: Forms, direct: Layer, usual: Form) -> Kind:
+def _kind(node: fx.Node, direct: Layer, forms: Forms, options: Options) -> Kind:
+    is_direct = options.convolution == "direct" or not options.optimize
+    usual = direct.form if is_direct else (forms.layer(node) or direct).form
     if not may_choose_forms(options):
         return Kind(forms, direct, usual, [usual])
     best = [each.form for each in forms.candidates(direct)[:_MOST_FORMS]]
     return Kind(forms, direct, usual, list(dict.fromkeys([direct.form, usual, *best])))
-
-
-def _takes_forms(options: Options) -> bool:
-    return options.convolution != "direct" and options.optimize
 
 
 def _convolutions(instructions: Sequence[object]) -> Iterator[Call]:

@@ -38,3 +38,7 @@ class Tuning:
         if self.skipped:
             lines.append(f"The budget left no time for: {', '.join(self.skipped)}.")
         return "\n".join(lines)
+
+
+def headline(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

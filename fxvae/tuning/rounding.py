@@ -12,6 +12,7 @@ from torch import Tensor
 from fxvae.debug.measure import differences, peak, rounding
 from fxvae.support.trees import map_tensors, tensors_in
 
+TOO_FAR = "its result differs by more than rounding."
 #: A candidate may differ by so many times what the last digit of the input changes.
 _SLACK = 2
 #: But by at most so many times the rounding of one op, as a quantiser may change by any amount.

@@ -16,7 +16,8 @@ from fxvae.options.choices import Choices
 from fxvae.runtime.graphs.policy import calls_to_warm_up
 from fxvae.tuning.candidates import Candidate
 from fxvae.tuning.jury import Jury
-from fxvae.tuning.rounding import Reference, nudged
+from fxvae.tuning.outcome import headline
+from fxvae.tuning.rounding import TOO_FAR, Reference, nudged
 from fxvae.tuning.trials import Match, Subject, Trial
 
 
@@ -80,11 +81,11 @@ class Search:
             for _ in range(calls_to_warm_up(self._options, self._subject.device) - 1):
                 trial.result(self._subject.example)
             is_right = self._reference.allows(trial.result(self._subject.example))
-            fault = "" if is_right else "its result differs by more than rounding."
+            fault = "" if is_right else TOO_FAR
         except Exception as error:  # The untuned call works, so this candidate alone is at fault.
             if isinstance(error, GroupError) and not isinstance(error, RankFailedError):
                 raise
-            fault = f"{type(error).__name__}: {error}".splitlines()[0]
+            fault = headline(error)
         return next(filter(None, self._jury.poll(lambda: fault)), "")
 
     def _are_alike(self, first: Trial, second: Trial) -> bool:

@@ -11,6 +11,8 @@ import torch
 
 #: A quicker call is repeated for so long, as waiting for a device takes time too.
 _SHORTEST_SAMPLE = 5e-3
+#: No round begins after so many seconds.
+_ENOUGH = 1.0
 
 
 def seconds_of(call: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
@@ -29,8 +31,7 @@ def median_seconds(
 ) -> list[float]:
     """Return the warm time of each of some calls that involve no other rank."""
     repeats = [math.ceil(_SHORTEST_SAMPLE / seconds_of(call, device)) for call in calls]
-    samples = [
-        [seconds_of(call, device, count) for call, count in zip(calls, repeats, strict=True)]
-        for _ in range(rounds)
-    ]
+    samples: list[list[float]] = []
+    while len(samples) < rounds and sum(map(sum, samples)) < _ENOUGH:
+        samples.append([seconds_of(x, device, n) for x, n in zip(calls, repeats, strict=True)])
     return list(map(statistics.median, zip(*samples, strict=True)))

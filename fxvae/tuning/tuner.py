@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from fxvae.ir.types import TensorType
 from fxvae.options import Options
@@ -17,6 +19,7 @@ from fxvae.runtime.choosing import note_new_records
 from fxvae.runtime.devices import on_threads, threads_each
 from fxvae.runtime.loading import ControlledGroup
 from fxvae.runtime.records import TunedCall, add_record, prepare_folder
+from fxvae.runtime.rng import keeping_random_state
 from fxvae.runtime.sync.groups import find_group
 from fxvae.support.messages import counted
 from fxvae.support.trees import tensors_in
@@ -69,6 +72,7 @@ class Tuner:
         every_kind = kinds_of(search.untuned.plans)
         rates = jury.verdict(partial(self._measure_layers, every_kind, subject, deadline))
         kinds = [kind for kind in every_kind if kind.name_in(kind.candidates[0]) in rates]
+        rejected = jury.verdict(lambda: {k: why for x in kinds for k, why in x.rejections.items()})
         if untimed := len(every_kind) - len(kinds):
             skipped.append(f"{counted(untimed, 'kind')} of layer")
 
@@ -91,7 +95,7 @@ class Tuner:
             winner.untuned_seconds,
             winner.seconds,
             measured_choices(winner.trial.taking(choices)),
-            search.rejected,
+            rejected | search.rejected,
             skipped,
             file,
         )
@@ -104,7 +108,7 @@ class Tuner:
         links = link_figures(self._options, dtype, device, self._jury.group)
 
         def measure() -> dict[str, float]:
-            with self._as_a_rank():
+            with self._probing(device):
                 return device_figures(self._options, dtype, device) | links
 
         return dict(self._jury.verdict(measure))
@@ -121,7 +125,7 @@ class Tuner:
                 break
             fraction = _LAYERS + number / len(kinds) * (_PLANS - _LAYERS)
             self._show(f"layer {number + 1} of {len(kinds)}", fraction)
-            with self._as_a_rank():
+            with self._probing(subject.device):
                 rates |= measure_rates(kind, self._options, usual_rate)
         return rates
 
@@ -139,7 +143,8 @@ class Tuner:
             choices, correction=winner.seconds / winner.trial.predicted_seconds(choices)
         )
         call = TunedCall(frozenset(programs), choices)
-        typical = [kind.name for kind in kinds if kind.is_typical]
+        is_banded = any(each.script for each in winner.trial.partitions)
+        typical = [kind.name for kind in kinds if kind.is_typical and not is_banded]
 
         def write() -> str | None:
             return (
@@ -150,7 +155,10 @@ class Tuner:
         note_new_records(group)
         return choices, file
 
-    def _as_a_rank(self) -> AbstractContextManager[None]:
-        """A controller has all of a CPU's threads, and computes on a rank's share of them."""
+    @contextmanager
+    def _probing(self, device: torch.device) -> Iterator[None]:
+        """Run probes as a rank would, and leave the random numbers that all trials must draw."""
         group = self._jury.group
-        return on_threads(threads_each(group.size) if isinstance(group, ControlledGroup) else None)
+        threads = threads_each(group.size) if isinstance(group, ControlledGroup) else None
+        with on_threads(threads), keeping_random_state(device):
+            yield

@@ -110,8 +110,9 @@ def test_a_form_that_rounds_badly_is_no_candidate():
 
     with fxvae.parallelize(Decoder(), compiler="eager") as handle, favouring(ROWS):
         with mock.patch.object(winograd_formula, "convolve", coarse):
-            handle.tune([SHAPE])
+            (tuning,) = handle.tune([SHAPE])
         assert not handle.explanation.winograd
+    assert "Rejected F(4×1, 3×3) for 4 to 8 channels: its result differs" in str(tuning)
 
 
 @pytest.mark.parametrize("fault", ["differs by more than rounding", "ZeroDivisionError"])
@@ -129,6 +130,14 @@ def test_a_whole_plan_that_is_wrong_or_fails_is_rejected(fault):
         assert fault in tuning.rejected["the fastest form of each layer"]
         assert_exact(model.decode(latent()), Decoder().decode(latent()))
         assert not handle.explanation.winograd
+
+
+def test_all_trials_draw_the_same_noise():
+    model = Decoder(lambda x: x + torch.randn_like(x))
+    with fxvae.parallelize(model, compiler="eager") as handle, favouring(ROWS):
+        (tuning,) = handle.tune([SHAPE])
+        assert handle.explanation.winograd
+    assert not tuning.rejected
 
 
 def test_the_check_of_rounding_allows_what_a_model_adds_up_and_no_more():
@@ -164,6 +173,19 @@ def test_device_graphs_are_taken_where_they_were_faster(options, replays):
             log.take()
             assert_exact(model.decode(latent()), Decoder().decode(latent()))
         assert ("replay" in log.take()) is replays
+
+
+def test_tuning_leaves_the_lowest_limit_as_it_was():
+    def lowest(**options):
+        return fxvae.explain(model.decode, z, world_size=1, compiler="eager", **options)
+
+    model, z = Decoder(), latent(32, 32)
+    before = lowest().smallest_limit
+    with fxvae.parallelize(model, compiler="eager") as handle, favouring(ROWS):
+        handle.tune([z])
+    assert lowest().winograd
+    assert lowest().smallest_limit == before
+    assert not lowest(memory_limit="min").measured
 
 
 def test_a_spent_budget_leaves_the_untuned_plan_and_says_so():

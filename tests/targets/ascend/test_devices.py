@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from fxvae.errors import FxvaeWarning, OptionError
 from fxvae.options import Options
+from fxvae.options.choices import Choices
 from fxvae.runtime import devices
 from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group, require_backend
@@ -18,9 +19,11 @@ from fxvae.support.once import WARNED
 from fxvae.targets import choose_target
 from fxvae.targets.ascend import compile_aclgraph, compile_ge, vendor
 from fxvae.targets.ascend.streams import OnFirstStream
+from fxvae.tuning.candidates import candidates
 from fxvae.workers.group import Groups, Rendezvous
 from tests.targets.ascend import standin
-from tests.targets.ascend.lowering import as_rank, lower, trace
+from tests.targets.ascend.lowering import as_rank, lower, on_npu, trace
+from tests.targets.ascend.models import partitions
 from tests.targets.ascend.test_handoff import aten, c10d, npu, one_call
 
 NPU = torch.device("npu", 0)
@@ -223,3 +226,16 @@ def test_weights_that_move_under_an_acl_graph_get_one_warning(monkeypatch):
         run(x, weight)
     weight.data = weight.data.clone()
     assert torch.equal(run(x, weight)[0], weight)
+
+
+def test_tuning_tries_both_compilers_and_auto_takes_its_choice():
+    x, weight = on_npu([torch.empty(1, 4, 8, 8), torch.empty(4, 4, 3, 3)])
+    ((planned, _),) = partitions(lambda x, w: torch.conv2d(x, w), [x, weight], 1, {})
+    tried = [
+        each.changes.get("compiler") for each in candidates(Options(), [planned], [], Choices())
+    ]
+    assert set(tried) >= {"ascend_ge", "ascend_aclgraph"}
+    for compiler in ("ascend_ge", "ascend_aclgraph"):
+        tuned = Choices(compiler=compiler)
+        assert choose_target(Options(choices=tuned), NPU).name == compiler
+        assert choose_target(Options(compiler="eager", choices=tuned), NPU).name == "eager"
