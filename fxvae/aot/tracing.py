@@ -160,6 +160,8 @@ class _ExportedRanks(OfflineRanks):
     Dynamo also follows calls to NumPy, and sizes that ``strategy="overlap"`` changes.
     """
 
+    runs_python = False
+
     def __init__(
         self, fn: Callable[..., Any], example: Example, size: int, options: Options
     ) -> None:

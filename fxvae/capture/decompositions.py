@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxvae.geometry.window import Window, per_dim
+from fxvae.capture.comfy_kitchen import reference_of
 from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, decompositions, eager_definition
 
@@ -163,4 +164,4 @@ def decomposition(op: OpOverload, has_rule: bool) -> Callable[..., Any] | None:
     override = OVERRIDES and (OVERRIDES.get(str(op)) or OVERRIDES.get(str(op.overloadpacket)))
     if override or has_rule:
         return override or None
-    return _DECOMPOSITIONS.get(op) or op.decompose
+    return _DECOMPOSITIONS.get(op) or reference_of(op) or op.decompose

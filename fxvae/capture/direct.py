@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
 import torch
@@ -145,12 +146,7 @@ class _DirectRecorder(Recorder):
         super().__init__(has_rule)
         #: Each real tensor and its fake, by the real one's id.
         self.inputs: dict[int, tuple[Tensor, Tensor]] = {}
-        self._paths = {id(m): path for model in models for path, m in model.named_modules()}
-        self._names = {
-            id(x): name.replace(".", "_")
-            for model in models
-            for name, x in (*model.named_parameters(), *model.named_buffers())
-        }
+        self._paths, self._names = module_paths(models), weight_names(models)
         self._last_input: fx.Node | None = None
         self._is_nested = False
 
@@ -178,19 +174,36 @@ class _DirectRecorder(Recorder):
         was_nested, self._is_nested = self._is_nested, True
         try:
             if not was_nested:
-                self.source = self._source()
+                self.source = source_on_stack(self._paths, record.__code__)
             return super().__torch_dispatch__(op, types, args, kwargs)
         finally:
             self._is_nested = was_nested
 
-    def _source(self) -> Source:
-        """Return the innermost line of the model's code, and the innermost module."""
-        frame, line, path = inspect.currentframe(), None, None
-        while frame and frame.f_code is not record.__code__ and None in (line, path):
-            code = frame.f_code
-            if line is None and not code.co_filename.startswith(_PLUMBING):
-                line = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}'
-            if path is None and code.co_name == "forward" and code.co_argcount:
-                path = self._paths.get(id(frame.f_locals.get(code.co_varnames[0])))
-            frame = frame.f_back
-        return Source({path: (f"L['self'].{path}", nn.Module)} if path else None, line)
+
+def source_on_stack(paths: Mapping[int, str], outermost: CodeType) -> Source:
+    """Return the innermost line of the model's code, and the innermost module.
+
+    ``paths`` names the modules by their ids. The search ends at a frame of ``outermost``.
+    """
+    frame, line, path = inspect.currentframe(), None, None
+    while frame and frame.f_code is not outermost and None in (line, path):
+        code = frame.f_code
+        if line is None and not code.co_filename.startswith(_PLUMBING):
+            line = f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}'
+        if path is None and code.co_name == "forward" and code.co_argcount:
+            path = paths.get(id(frame.f_locals.get(code.co_varnames[0])))
+        frame = frame.f_back
+    return Source({path: (f"L['self'].{path}", nn.Module)} if path else None, line)
+
+
+def module_paths(models: Sequence[nn.Module]) -> dict[int, str]:
+    return {id(module): path for model in models for path, module in model.named_modules()}
+
+
+def weight_names(models: Sequence[nn.Module]) -> dict[int, str]:
+    """Return a name for the input that stands for each parameter and buffer, by its id."""
+    return {
+        id(x): name.replace(".", "_")
+        for model in models
+        for name, x in (*model.named_parameters(), *model.named_buffers())
+    }

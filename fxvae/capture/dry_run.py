@@ -64,12 +64,17 @@ class DryRun:
 
 def dry_run(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> DryRun:
     """Call ``fn`` with blanks for its tensors. It may store blanks, so give it a sandbox."""
-    mode = _DryMode()
+    mode = DryMode()
     args, kwargs = tree_map(mode.argument, (args, kwargs))
     with without_values(), mode:
         result = fn(*args, **kwargs)
     mode.note_result(tensors_in(result))
     return DryRun(mode.ops, mode.hash.hexdigest(), mode.weights, result)
+
+
+def weight_number(place: int) -> str:
+    """Return the number of the blank that stands for one of a run's weights."""
+    return f"weight {place}"
 
 
 def blank_argument(type_: TensorType) -> Tensor:
@@ -158,7 +163,7 @@ _calls: dict[Hashable, _Call] = {}
 _lock = threading.Lock()
 
 
-class _DryMode(TorchDispatchMode):
+class DryMode(TorchDispatchMode):
     """Answers each op with blanks, and notes it in ``ops``."""
 
     supports_higher_order_operators = True
@@ -191,13 +196,16 @@ class _DryMode(TorchDispatchMode):
                 return as_plain_attention(*args, **kwargs)
         if not isinstance(op, OpOverload):
             raise CaptureError(f"it calls {op}, which has a subgraph")
+        if any(_is_wrapper_class(type_) for type_ in types if type_ is not Blank):
+            with self:  # A subclass gets primitives, and its own ops come back here.
+                return op.decompose(*args, **kwargs)
+        return self._answer(op, args, kwargs)
+
+    def _answer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten.lift_fresh.default:  # Its argument is a constant, as of torch.tensor().
             layout, values = _Layout.of(args[0]), fingerprints(args)[0]
             self._note(_Call("constant", (_described(layout), values), f"{layout}{values}", ()), [])
             return self._new(layout)
-        if any(_is_wrapper_class(type_) for type_ in types if type_ is not Blank):
-            with self:  # A subclass gets primitives, and its own ops come back here.
-                return op.decompose(*args, **kwargs)
         operands: list[Blank] = []
         kinds = self._kinds((*args, *kwargs.items()), operands)
         key = op, torch.get_default_dtype(), kinds
@@ -226,7 +234,7 @@ class _DryMode(TorchDispatchMode):
         if id(x) not in self._stand_ins:
             if isinstance(x, Blank | ShardedTensor):
                 raise CaptureError("it reads a tensor that an earlier call has computed")
-            name = f"weight {len(self.weights)}"
+            name = weight_number(len(self.weights))
             self._stand_ins[id(x)] = Blank.of(_Layout.of(x), self._run, name, name)
             self.weights.append(x)
         return self._stand_ins[id(x)]

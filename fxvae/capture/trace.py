@@ -54,17 +54,19 @@ class DynamoGraph:
         resizable: bool = False,
         *,
         is_eager: bool = False,
+        is_deferred: bool = False,
     ) -> None:
         """If ``resizable``, this may send Dynamo back to trace with symbolic sizes.
 
-        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called.
+        With ``is_eager`` the graph is not Dynamo's, but one op that eager code has called. With
+        ``is_deferred`` it has all the ops of a call that Dynamo could not trace whole.
         """
         self.module, self.is_eager = module, is_eager
         #: Why this graph is only part of the compiled function, if it is.
-        self.graph_break = None if is_eager else graph_break_reason(module)
-        found = set() if is_eager or self.graph_break else returned_nodes()
+        self.graph_break = None if is_eager or is_deferred else graph_break_reason(module)
+        found = set() if is_eager or is_deferred or self.graph_break else returned_nodes()
         #: Whether the caller gets each output. The others are stored, or cross a graph break.
-        self.returned = [node in found for node in outputs_of(module.graph)]
+        self.returned = [is_deferred or node in found for node in outputs_of(module.graph)]
         nodes = module.graph.find_nodes(op="placeholder")
         weights = list(map(is_weight, nodes, example_inputs))
         # Dynamo passes a Python float that has varied as a tensor, and calls .item() on it.

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxvae.capture.sharded import ShardedTensor
 from fxvae.geometry.indices import along
 from fxvae.ir.types import TensorType
+from fxvae.support._torch.autograd import is_transformed
 from fxvae.support._torch.dispatch import tree_flatten, tree_unflatten
+
+_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
+
+
+def is_plain_argument(x: object) -> bool:
+    """Whether a run without values can take an argument: a setting, or an ordinary tensor."""
+    if isinstance(x, Tensor):
+        return not (isinstance(x, ShardedTensor) or is_transformed(x))
+    return isinstance(x, _PLAIN)
 
 
 @dataclass(frozen=True)

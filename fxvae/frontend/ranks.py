@@ -27,6 +27,8 @@ class Ranks(ABC):
     keeps_replays = False
     #: Whether they hand out frames early, so that any causal model is worth a replay.
     wants_pieces = False
+    #: Whether the model's Python runs in each call, which a deferred call needs.
+    runs_python = True
 
     @abstractmethod
     def compile(self, graph: DynamoGraph, options: Options) -> Callable[..., list[Any]]:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,14 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from fxvae.capture.dry_run import Blank, DryRun
-from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.chunking.bands.clip import Clip, FrameAxis
 from fxvae.chunking.chunks import Chunk, NotCausal
 from fxvae.driver.clips import plan_clip
 from fxvae.driver.fit import Plans, fit
 from fxvae.frontend.chunk_size import MOST_PASSES, largest_join
-from fxvae.frontend.clip_call import ClipCall
+from fxvae.frontend.clip_call import ClipCall, is_plain_argument
 from fxvae.frontend.clips import SHORT, Clips, FrameLoop, Recorded, Sample
 from fxvae.frontend.derivatives import records_gradients
 from fxvae.frontend.sandbox import Sandbox
@@ -37,7 +35,6 @@ from fxvae.options import Options
 from fxvae.runtime.cache import Cache
 from fxvae.runtime.choosing import with_choices
 from fxvae.runtime.chunked import Cursor, dense
-from fxvae.support._torch.autograd import is_transformed
 from fxvae.support._torch.modules import parameters_of
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.trees import map_tensors, tensors_in
@@ -48,7 +45,6 @@ _MOST_TRACED = 4
 _STRIDES = (1, 2, 4, 8, 16)
 #: A model's own tiles are a loop each. Traced whole, they can go to ranks one by one.
 _SAMPLE = Sample(most_loops=1)
-_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, Tensor)
 _TRAINS = "the call records gradients"
 
 
@@ -248,9 +244,9 @@ def _obstacle(options: Options, modules: Sequence[nn.Module], call: ClipCall) ->
 
 def _obstacle_among(call: ClipCall) -> str | None:
     """Return which of a call's arguments rules out a replay, if one does."""
-    if any(isinstance(x, ShardedTensor) or is_transformed(x) for x in call.tensors):
+    odd = [x for x in call.leaves if not is_plain_argument(x)]
+    if odd and isinstance(odd[0], Tensor):
         return "an argument is sharded, or comes from a transform such as vmap"
-    odd = [x for x in call.leaves if not isinstance(x, _PLAIN)]
     return f"it has an argument of type {type(odd[0]).__name__}" if odd else None
 
 

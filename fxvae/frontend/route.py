@@ -20,6 +20,7 @@ from fxvae.capture.sharded import plain_tensor
 from fxvae.frontend.audit import Audit, auditing
 from fxvae.frontend.backend import Backend
 from fxvae.frontend.clips import Clips
+from fxvae.frontend.deferral import Deferrer
 from fxvae.frontend.generators import resumed_by
 from fxvae.frontend.layers import Layers
 from fxvae.frontend.models import models_of
@@ -31,12 +32,14 @@ from fxvae.frontend.traces import Trace, Traces
 from fxvae.options import Options
 from fxvae.runtime.choosing import chosen_passes
 from fxvae.runtime.state import State
+from fxvae.support._torch.dynamo import describe_refusal, dynamo_errors
 from fxvae.support.trees import map_tensors
 
 #: Sets up a call, or one item of a generator, by :func:`splitting` and whatever else it needs.
 Splitting = Callable[[Audit], AbstractContextManager[LoadedModel]]
 
 _is_inside: ContextVar[bool] = ContextVar("in a split call", default=False)
+_DEFERRED = "Each call first runs the model's Python without values, to pass a graph break:"
 
 
 class Route:
@@ -55,6 +58,7 @@ class Route:
         of_graphs = replace(options, output="all") if self._delivers_late else options
         self._traces = Traces(method, name, partial(Backend, of_graphs, ranks, self._delivers_late))
         self.clips = Clips(method, owner, options)
+        self._deferrer = Deferrer(method, owner, partial(ranks.compile, options=of_graphs))
         self._binder, self._layers = Binder(method), Layers()
         #: It is held for the sake of the gathers that it has compiled.
         self._state: State | None = None
@@ -70,8 +74,7 @@ class Route:
             if isinstance(way, Replay):
                 return ranks.replay(way, self._options)
             trace = self._traces.of_call((args, kwargs))
-            with self._layers.compilable(model.modules):
-                result = (self.method if self._is_generator else trace.call)(*args, **kwargs)
+            result = self._traced(trace, model, args, kwargs)
             if inspect.isgenerator(result):
                 audit.expects_graph = False
                 return self._items(result, trace, around, has_run=bool(audit.graphs))
@@ -93,6 +96,7 @@ class Route:
         """Free all that was traced and compiled."""
         self._traces.clear()
         self.clips.clear()
+        self._deferrer.clear()
         self._state = None
 
     def _way(
@@ -110,6 +114,34 @@ class Route:
         if passes := chosen_passes(way.plan.chunks[0], options, ranks.group(options)):
             return way.joined(clips.memo, most=passes)
         return way.joined(clips.memo, ranks.room_for_chunk(options, way.call.tensors[0].device))
+
+    def _traced(
+        self, trace: Trace, model: LoadedModel, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Make a call as one graph of Dynamo's, or else as a deferred one, or else as several."""
+        if self._is_generator:
+            return self.method(*args, **kwargs)
+        if not (self._ranks.runs_python and self._options.strategy == "exact"):
+            return self._with_breaks(trace, model, args, kwargs)
+        if (cause := trace.first_break) is None:
+            try:
+                return trace.call_unbroken(*args, **kwargs)
+            except dynamo_errors()[0] as refusal:
+                cause = describe_refusal(refusal)
+        if run := self._deferrer.defer(model.modules, args, kwargs) if trace.defers else None:
+            self._ranks.remark([f"{_DEFERRED} {cause}."])
+            result = run()
+        else:
+            result = self._with_breaks(trace, model, args, kwargs)
+        # Only a call that succeeds has a say. One that fails may have done so on one rank alone.
+        trace.first_break, trace.defers = cause, run is not None
+        return result
+
+    def _with_breaks(
+        self, trace: Trace, model: LoadedModel, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        with self._layers.compilable(model.modules):
+            return trace.call(*args, **kwargs)
 
     def _items(
         self, generator: Generator[Any, Any, Any], trace: Trace, around: Splitting, has_run: bool

@@ -15,7 +15,7 @@ from torch import Tensor
 from fxvae.frontend.backend import Backend
 from fxvae.runtime.cache import Budget, Cache, max_plans
 from fxvae.support._torch.dispatch import tree_leaves
-from fxvae.support._torch.dynamo import with_own_code
+from fxvae.support._torch.dynamo import unbroken, with_own_code
 from fxvae.support._torch.eviction import forget_graphs
 
 
@@ -28,7 +28,15 @@ class Trace:
 
         self._backend = backend
         self._graphs_at_calls: set[int] = set()
-        self.call = self.compile(call, name)
+        #: Both call the method. The second raises if that takes more than one graph.
+        self.call, self.call_unbroken = (
+            self.compile(call, name),
+            self.compile(unbroken(method), name),
+        )
+        #: Why it does take more, once a call has shown that.
+        self.first_break: str | None = None
+        #: Whether such a call may be deferred, as far as is known.
+        self.defers = True
         weakref.finalize(self, forget_graphs, self._backend).atexit = False
 
     def compile(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -76,6 +76,11 @@ class Model(nn.Module):
         return torch.compiler.disable(self.layers[1:].forward)(self.layers[0](z))
 
 
+def needing_values(model):
+    """With a hook, a call keeps even its harmless breaks."""
+    return model.layers[0].register_forward_pre_hook(lambda *_: None)
+
+
 def _loops_and_generators():
     model, z = Model(), latent()
     seen, (said,) = call_twice(split(model.with_a_bar), model.decode(z), z)
@@ -88,7 +93,8 @@ def _loops_and_generators():
     names = "with_a_bar", "pieces", "own_lines", "partly_disabled"
     expected, own = model.decode(z), list(model.own_lines(z))
     fxvae.parallelize(model, methods=names, compiler="eager", timeout=120)
-    seen, (said,) = call_twice(model.with_a_bar, expected, z)
+    with needing_values(model):
+        seen, (said,) = call_twice(model.with_a_bar, expected, z)
     assert seen.was_split
     assert sum(seen.explanation.work) == 3 * WORK
     assert "3 graphs" in said
@@ -149,6 +155,7 @@ def _a_break_in_each_layer():
         model = Model(count, Curious)
         expected = model.decode(z)
         if not bare:
+            needing_values(model)
             fxvae.parallelize(model, compiler="eager", timeout=120)
         with torch._dynamo.config.patch(recompile_limit=8):  # As in a fresh process.
             seen, (said,) = call_twice(split(model.decode) if bare else model.decode, expected, z)

@@ -37,6 +37,8 @@ DATA_DEPENDENT_ERRORS = (
 
 #: The views that only mark a tensor as conjugated or negated. Each undoes itself.
 SIGN_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+#: The one op that a mode sees of ``x.data = y``, before that takes effect.
+ASSIGNS_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 

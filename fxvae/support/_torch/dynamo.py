@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,6 +21,39 @@ def is_weight(placeholder: fx.Node, example: Any) -> bool:
     """Return whether an input of Dynamo's graph is a parameter or a buffer."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(static) or isinstance(example, torch.nn.Parameter)
+
+
+def mark_as_weight(placeholder: fx.Node) -> None:
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def unbroken(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that Dynamo traces whole, or else refuses before any of it has run.
+
+    ``fullgraph=True`` would also make it trace what reads a tensor's values.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.error_on_graph_break(True):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def describe_refusal(error: Any) -> str:
+    """Return where and why Dynamo has refused a function that is :func:`unbroken`."""
+    return frames.describe_break(error.msg, error.real_stack)
+
+
+def asks_for_break(frame: FrameType) -> bool:
+    """Return whether a frame is one of ``graph_break``, or of a wrapper such as ``disable``'s."""
+    if frame.f_code is torch._dynamo.graph_break.__code__:
+        return True
+    if frame.f_globals is not vars(torch._dynamo.eval_frame) or frame.f_back is None:
+        return False
+    caller = frame.f_back.f_globals.get("__name__", "")
+    is_wrapper = frame.f_code.co_name in ("_fn", "compile_wrapper")
+    return is_wrapper and not caller.startswith(("torch._compile", "fxvae."))
 
 
 def graph_break_reason(module: fx.GraphModule) -> str | None:
