@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fxvae.errors import InputError
 from fxvae.frontend.controlled import ControlledMethod, FollowerMethod
+from fxvae.frontend.levels import AsReturned, Levels
 from fxvae.frontend.methods import SplitMethod
 from fxvae.frontend.models import models_of
 from fxvae.frontend.offloading import like_weights
@@ -215,9 +216,8 @@ class Handle:
             >>> for frames in fxvae.parallelize(vae, devices="all").frames(latents):
             ...     writer.write(frames[0].numpy())
         """
-        return self._methods[self._named(method, "take frames of")].frames(
-            args, kwargs, self._queue
-        )
+        chosen = self._methods[self._named(method, "take frames of")]
+        return chosen.frames(args, kwargs, self._queue, Levels(self._vae))
 
     def stream(self, method: str | None = None, *, dim: int = -3) -> Stream:
         """Open a stream, which decodes or encodes a clip piece by piece. Any number may be open.
@@ -252,6 +252,10 @@ class Handle:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _pieces(self, latents: Tensor) -> Generator[Any, None, None]:
+        """Like :meth:`frames`, but each item is what ``decode`` would return for its frames."""
+        return self._methods["decode"].frames((latents,), {}, self._queue, AsReturned())
 
     @property
     def _last_call(self) -> Observation:

@@ -5,6 +5,7 @@ SGLang calls :func:`register` in every process, so this module imports nothing h
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from fxvae.frameworks.environment import options_from_environment
 
 _RUNTIME = "sglang.multimodal_gen.runtime"
+_LTX = f"{_RUNTIME}.pipelines_core.stages.model_specific_stages.ltx_2"
 
 
 def register() -> None:
@@ -27,6 +29,7 @@ def register() -> None:
         f"{platform.__module__}.{platform.__name__}.optimize_vae": _without_fast_paths,
         f"{_RUNTIME}.pipelines_core.stages.decoding.DecodingStage._get_vae_decode_fn": _decode_fn,
         f"{_RUNTIME}.pipelines_core.stages.decoding.decode_parallelism_type": _on_every_rank,
+        f"{_LTX}.denoising_av.LTX2RefinementStage.parallelism_type_for": _sent_to_every_rank,
     }
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
@@ -43,22 +46,41 @@ def _load(
 ) -> Any:
     from sglang.multimodal_gen.runtime.distributed import get_decode_parallel_group_coordinator
 
-    from fxvae.api.parallelize import parallelize
-
     if loader.structural_component_type(component_name) not in ("vae", "video_vae"):
         return original(loader, component_model_path, server_args, component_name, *args, **kwargs)
-    config = server_args.pipeline_config.vae_config
-    config.use_parallel_decode = config.use_parallel_tiling = False
+    pipeline = server_args.pipeline_config
+    pipeline.vae_config.use_parallel_decode = pipeline.vae_config.use_parallel_tiling = False
     server_args.enable_vae_conv3d_winograd = False
+    if server_args.explicit_residency_mode(component_name) is None:
+        # It would offload a video VAE by layers, with hooks that rule out a replay.
+        server_args.require_component_resident(component_name, feature_name="fxvae")
     vae, _ = loaded = original(
         loader, component_model_path, server_args, component_name, *args, **kwargs
     )
-    vae.supports_decode_on_frames = False  # One rank alone would pass the callback.
-    group = get_decode_parallel_group_coordinator().device_group
-    # Its VAEs keep their caches in context variables, so each layer ends a graph.
-    options = {"methods": "decode", "group": group, "state": "sharded"}
-    parallelize(vae, **options | options_from_environment())
+    tiles = server_args.is_arg_explicitly_set("vae_tiling") and pipeline.vae_tiling
+    split_decode(vae, get_decode_parallel_group_coordinator().device_group, tiles)
     return loaded
+
+
+def split_decode(vae: Any, group: Any, tiles: bool) -> None:
+    """Split the decode of one of SGLang's VAEs. Unless it ``tiles``, only its encode still may."""
+    from fxvae.api.parallelize import parallelize
+    from fxvae.frameworks.wrapping import joined, set_during
+
+    # The sharded state is for a VAE that the user offloads, whose hooks break the graph.
+    options = {"methods": "decode", "group": group, "state": "sharded"}
+    handle = parallelize(vae, **options | options_from_environment())
+    if getattr(vae, "supports_decode_on_frames", False):
+        whole = vae.decode
+
+        def decode(z: Any, *args: Any, on_frames: Any = None, **kwargs: Any) -> Any:
+            """One rank alone is given ``on_frames``, so that must not change what a rank runs."""
+            pieces = [whole(z, *args, **kwargs)] if args or kwargs else handle._pieces(z)
+            return joined(pieces, on_frames)
+
+        vae.decode = functools.wraps(whole, updated=())(decode)
+    if not tiles and hasattr(vae, "use_tiling"):
+        set_during(vae, "decode", [vae], use_tiling=False)  # Each stage turns it on again.
 
 
 def _without_fast_paths(original: Callable[..., Any], platform: type, vae: Any) -> Any:
@@ -76,3 +98,9 @@ def _decode_fn(
 def _on_every_rank(original: Callable[..., Any], vae: Any) -> Any:
     """With CFG parallelism, SGLang would let one rank decode alone."""
     return type(original(vae)).REPLICATED
+
+
+def _sent_to_every_rank(original: Callable[..., Any], stage: Any, batch: Any) -> Any:
+    """For the same reason, it would leave LTX-2's refined latents on one rank."""
+    way = original(stage, batch)
+    return type(way).MAIN_RANK_ONLY_AND_SEND_TO_OTHERS if way.name == "MAIN_RANK_ONLY" else way

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import runpy
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fxvae.api.parallelize import parallelize
+from fxvae.errors import FxvaeWarning
 from fxvae.frameworks.environment import options_from_environment
-
-_PIPELINES = ("WanT2V", "WanI2V", "WanFLF2V", "WanVace")
 
 
 class _SplitVae:
     """Goes ahead of one of Wan's pipeline classes."""
 
     vae: Any
+    is_used = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -25,6 +26,7 @@ class _SplitVae:
         # Rank 0's latents are the ones that Wan would decode.
         options: dict[str, Any] = {"inputs": "broadcast", **options_from_environment()}
         parallelize(self.vae, **options)
+        _SplitVae.is_used = True
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -35,10 +37,24 @@ def main(arguments: Sequence[str]) -> None:
     sys.argv[:] = arguments
     import wan
 
-    for name in _PIPELINES:
-        if pipeline := getattr(wan, name, None):
+    for name, pipeline in list(vars(wan).items()):
+        if _makes_a_vae(pipeline):
             setattr(wan, name, type(name, (_SplitVae, pipeline), {}))
+    _SplitVae.is_used = False
     runpy.run_path(str(script), run_name="__main__")
+    if not _SplitVae.is_used:
+        warnings.warn(
+            f"fxvae split nothing, as {script.name} made none of the pipelines that the package "
+            "wan exports, such as wan.WanT2V. Call fxvae.parallelize on its VAE.",
+            FxvaeWarning,
+            stacklevel=1,
+        )
+
+
+def _makes_a_vae(kind: Any) -> bool:
+    """Whether something is a pipeline. ``WanVaceMP`` only starts processes that have one."""
+    code = getattr(kind.__init__, "__code__", None) if isinstance(kind, type) else None
+    return code is not None and "vae" in code.co_names
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ class FollowerMethod(MethodWrapper):
     def streamer(self, dim: int) -> Any:
         raise self._refusal()
 
-    def frames(self, args: Sequence[Any], kwargs: Mapping[str, Any], queue: Queue) -> Any:
+    def frames(self, *_: object) -> Any:
         raise self._refusal()
 
     def remove(self) -> None:

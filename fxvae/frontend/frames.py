@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxvae.frontend.levels import HostCopy, Levels
+from fxvae.frontend.levels import Delivery, Form
 from fxvae.frontend.ranks import RealRanks
 from fxvae.frontend.replay import Replay
 from fxvae.frontend.threads import as_this_thread
@@ -27,6 +27,7 @@ from fxvae.runtime.chunked import Cursor
 from fxvae.runtime.loading import ControlledGroup
 from fxvae.runtime.sync.groups import find_group
 from fxvae.runtime.sync.meeting import Meeting
+from fxvae.support.trees import map_tensors, tensors_in
 from fxvae.workers.queue import Queue
 
 Frames = Generator[Tensor, None, None]
@@ -36,24 +37,25 @@ _END = object()
 class Pieces:
     """A replay that has begun. :meth:`decode` runs its next chunk."""
 
-    def __init__(self, replay: Replay, options: Options) -> None:
+    def __init__(self, replay: Replay, options: Options, form: Form) -> None:
+        self._form, self._result = form, replay.result
         self.options, self.total = options, len(replay.plan.chunks)
         self._plan, self._dim = replay.plan, replay.call.dim
         self.cursor, self._start = Cursor(), 0
         # Between two pieces the caller may write to its arguments, and move or cast its weights.
         given = replay.call.tensors
         self._inputs = [*map(Tensor.clone, given), *map(Tensor.detach, replay.inputs[len(given) :])]
-        self.device: torch.device = replay.result.device
+        self.device = tensors_in(replay.result)[0].device
         progress.Progress.current().stop_at(1 / self.total)
         self.first = self.decode()
 
-    def decode(self) -> HostCopy:
+    def decode(self) -> Delivery:
         chunk, (clip, *others) = self._plan.chunks[self.cursor.chunks], self._inputs
         length = type_of(chunk.program.inputs[0]).shape[self._dim]
         latents = clip.narrow(self._dim, self._start, length).contiguous()
-        levels, *_ = self._plan.recorded.function([chunk], [latents, *others], self.cursor)
+        frames, *_ = self._plan.recorded.function([chunk], [latents, *others], self.cursor)
         self._start += length
-        return HostCopy(levels)
+        return self._form.deliver(map_tensors(lambda _: frames, self._result))
 
 
 class PiecewiseRanks(RealRanks):
@@ -61,16 +63,19 @@ class PiecewiseRanks(RealRanks):
 
     wants_pieces = True
 
+    def __init__(self, form: Form) -> None:
+        self._form = form
+
     def replay(self, replay: Replay, options: Options) -> Any:
-        has_levels = isinstance(replay.result, Tensor) and replay.result.ndim == 5
-        if has_levels and replay.plan.chunks[0].dims == (2,):
-            return Pieces(replay, options)
+        is_one_clip = [x.ndim for x in tensors_in(replay.result)] == [5]
+        if is_one_clip and replay.plan.chunks[0].dims == (2,):
+            return Pieces(replay, options, self._form)
         return super().replay(replay, options)
 
 
 def frames_of(
     call: Callable[[], Any],
-    levels: Levels,
+    form: Form,
     resuming: Callable[[], AbstractContextManager[object]],
     queue: Queue,
 ) -> Frames:
@@ -80,9 +85,9 @@ def frames_of(
         yield from _in_pieces(result, resuming, queue)
     elif isinstance(result, Iterator):  # The method makes pieces of its own.
         while (item := _without_gradients(partial(next, result, _END))) is not _END:
-            yield HostCopy(levels(item)).wait()
+            yield form.deliver(form(item)).wait()
     else:
-        yield HostCopy(result).wait()
+        yield form.deliver(result).wait()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -101,7 +106,7 @@ def _in_pieces(
     group, listeners = find_group(pieces.options.group), progress.listeners.get()
     meeting = Meeting(group, pieces.options.timeout)
 
-    def decode() -> HostCopy:
+    def decode() -> Delivery:
         with progress.setting(progress.listeners, ()), resuming(), queue.turn():
             meeting.attend(str(pieces.cursor.identity))
             return pieces.decode()
@@ -132,6 +137,6 @@ def _in_pieces(
             meeting.decline(pieces.cursor.identity)
 
 
-def _result_of(ahead: Future[HostCopy] | None, work: Callable[[], HostCopy]) -> HostCopy:
+def _result_of(ahead: Future[Delivery] | None, work: Callable[[], Delivery]) -> Delivery:
     """Wait for work that has begun, or else do it here: this thread may have the queue's turn."""
     return work() if ahead is None or ahead.cancel() else ahead.result()

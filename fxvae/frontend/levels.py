@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,10 @@ class Levels:
 
         frames.__signature__ = signature_of(method)  # type: ignore[attr-defined]
         return frames
+
+    @staticmethod
+    def deliver(levels: Any) -> HostCopy:
+        return HostCopy(levels)
 
     def _picture_in(self, result: Any) -> Tensor | None:
         """Return the ``sample`` of a result, or else its first tensor of four or five dims."""
@@ -102,3 +106,31 @@ class HostCopy:
         if self._copied:
             self._copied.synchronize()
         return self._frames
+
+
+class AsReturned:
+    """Stands in for :class:`Levels`, and leaves each piece as the method would return it."""
+
+    def __call__(self, result: Any) -> Any:
+        return result
+
+    def after(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return method
+
+    @staticmethod
+    def deliver(result: Any) -> Ready:
+        return Ready(result)
+
+
+class Ready(NamedTuple):
+    """Stands in for a :class:`HostCopy`, for a piece that stays on its device."""
+
+    piece: Any
+
+    def wait(self) -> Any:
+        return self.piece
+
+
+#: What the pieces of a clip are made into, and one such piece on its way to the caller.
+Form = Levels | AsReturned
+Delivery = HostCopy | Ready

@@ -16,7 +16,7 @@ from fxvae.capture.direct import is_without_values
 from fxvae.errors import InputError, OptionError
 from fxvae.frontend.audit import Audit, auditing
 from fxvae.frontend.frames import Frames, PiecewiseRanks, frames_of
-from fxvae.frontend.levels import Levels
+from fxvae.frontend.levels import Form
 from fxvae.frontend.models import models_of
 from fxvae.frontend.offloading import LoadedModel, like_weights
 from fxvae.frontend.ranks import RealRanks
@@ -83,8 +83,8 @@ class SplitMethod(MethodWrapper):
         self._is_generator = inspect.isgeneratorfunction(self.unsplit)
         self._options = options
         self._route = Route(self.unsplit, owner, name, options, RealRanks())
-        #: The route of :meth:`frames`, once that is called, and the method that it was made for.
-        self._framing: tuple[Route, Callable[..., Any]] | None = None
+        #: For each form that :meth:`frames` has had: its route, and the method that is behind it.
+        self._framing: dict[type, tuple[Route, Callable[..., Any]]] = {}
         self._is_removed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +100,8 @@ class SplitMethod(MethodWrapper):
         """Free all that was compiled. Callers that still hold this get the plain method."""
         self._is_removed = True
         self._route.clear()
-        if self._framing:
-            self._framing[0].clear()
+        for route, _ in self._framing.values():
+            route.clear()
 
     @torch.compiler.disable(recursive=True)  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -112,15 +112,17 @@ class SplitMethod(MethodWrapper):
         result = self._current_route().call(args, kwargs, self._observed())
         return tree_map(functools.partial(_filled, args), result) if self._fills_blanks else result
 
-    def frames(self, args: Sequence[Any], kwargs: Mapping[str, Any], queue: Queue) -> Frames:
-        """Return a generator that makes a call, and yields its pictures as levels."""
+    def frames(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], queue: Queue, form: Form
+    ) -> Frames:
+        """Return a generator that makes a call, and yields its pictures in some form."""
         self.__signature__.bind(*args, **kwargs)
-        levels, seen = Levels(self.owner), Observation()
+        seen = Observation()
 
         def call() -> Any:
             if self._is_removed:
                 raise InputError(REMOVED)
-            route = self._current_route() if self._is_generator else self._frames_route(levels)
+            route = self._current_route() if self._is_generator else self._frames_route(form)
             self._report(seen)
             return route.call(args, kwargs, functools.partial(self._splitting, seen))
 
@@ -129,7 +131,7 @@ class SplitMethod(MethodWrapper):
             with whole_call(self._options), observing(seen), auditing(Audit(self._route.title)):
                 yield
 
-        return frames_of(call, levels, resuming, queue)
+        return frames_of(call, form, resuming, queue)
 
     def streamer(self, dim: int) -> Streamer:
         def calling(args: Sequence[Any], kwargs: Mapping[str, Any]) -> AbstractContextManager[Any]:
@@ -146,14 +148,13 @@ class SplitMethod(MethodWrapper):
             streamer.try_model(self.owner, like_weights(models_of(self.owner)))
         return streamer
 
-    def _frames_route(self, levels: Levels) -> Route:
-        method = self.unsplit
-        if self._framing is None or self._framing[1] != method:
-            route = Route(
-                levels.after(method), self.owner, self._name, self._options, PiecewiseRanks()
-            )
-            self._framing = route, method
-        return self._framing[0]
+    def _frames_route(self, form: Form) -> Route:
+        method, known = self.unsplit, self._framing.get(type(form))
+        if known is None or known[1] != method:
+            ranks = PiecewiseRanks(form)
+            route = Route(form.after(method), self.owner, self._name, self._options, ranks)
+            known = self._framing[type(form)] = route, method
+        return known[0]
 
     def _current_route(self) -> Route:
         if (method := self.unsplit) != self._route.method:  # Its class has been patched.

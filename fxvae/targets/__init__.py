@@ -10,6 +10,7 @@ below it.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fxvae.errors import OptionError
 from fxvae.options import Options
 from fxvae.support._torch.dispatch import trace_npu_tensors_as_contiguous
 from fxvae.support._torch.dynamo import CUDA_GRAPHS, inductor_modes
-from fxvae.support._torch.inductor import has_cpp_compiler
+from fxvae.support._torch.inductor import has_cpp_compiler, has_triton
 from fxvae.support.once import warn_once
 from fxvae.targets.eager import EagerTarget
 from fxvae.targets.target import Target
@@ -69,6 +70,8 @@ def require_device(device_type: str) -> None:
 def _default_compiler(device: torch.device) -> str:
     if device.type == "npu":
         return "ascend_ge"  # docs/ascend.md gives the reasons.
+    if sys.platform == "win32" and device.type != "cpu" and not has_triton():
+        return "eager"  # Torch brings no Triton along there.
     has_inductor = device.type in ("cuda", "xpu") or (device.type == "cpu" and has_cpp_compiler())
     return "inductor" if has_inductor else "eager"
 

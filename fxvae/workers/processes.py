@@ -42,6 +42,11 @@ class ProcessPool(Pool):
     def __init__(
         self, devices: Sequence[torch.device], controller_computes: bool, options: Options
     ) -> None:
+        if sys.platform == "win32":
+            raise OptionError(
+                f"fxvae cannot start workers on Windows, so it cannot use {len(devices)} devices "
+                "there. Name one device, which still fits a call into its memory, or use WSL."
+            )
         self._devices, self._options, self.device = devices, options, devices[0]
         self.greeting = [_pickled(options)]
         self.threads = threads_each(len(devices))

@@ -13,7 +13,11 @@ from tests.upstream.frameworks.common import as_under_torchrun, split_over
 
 
 def decode_in_a_stage(folder):
-    from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks, load_plugins
+    from sglang.multimodal_gen.runtime.platforms.plugins import (
+        HookRegistry,
+        apply_plugin_hooks,
+        load_plugins,
+    )
 
     load_plugins()
     apply_plugin_hooks()
@@ -23,7 +27,7 @@ def decode_in_a_stage(folder):
     from sglang.multimodal_gen.runtime.pipelines_core.stages.decoding import DecodingStage
     from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
 
-    _, size = as_under_torchrun()
+    rank, size = as_under_torchrun()
     distributed.maybe_init_distributed_environment_and_model_parallel(1, 1, cfg_degree=size)
     config = WanT2V480PConfig(vae_precision="fp32", vae_decode_precision="fp32")
     args = ServerArgs(str(folder), pipeline_config=config)
@@ -31,7 +35,7 @@ def decode_in_a_stage(folder):
     set_global_server_args(args)
     vae, _ = VAELoader().load(str(folder / "vae"), args, "vae", "diffusers")
     stage = DecodingStage(vae)
-    z = torch.randn(1, 16, 2, 9, 6, generator=torch.Generator().manual_seed(0))
+    z = torch.randn(1, 16, 7, 9, 6, generator=torch.Generator().manual_seed(0))
     if "FXVAE_SGLANG" not in os.environ:
         with fxvae.observe() as seen:
             video = stage.decode(z, args, vae_dtype=torch.float32)
@@ -40,10 +44,14 @@ def decode_in_a_stage(folder):
         return video
     assert not vae.use_parallel_decode
     assert stage.parallelism_type.name == "REPLICATED"
+    assert "vae" in args._required_resident_components
     args.enable_torch_compile, frames = True, []
     with split_over(size):
-        video = stage.decode(z, args, vae_dtype=torch.float32, on_frames=frames.append)
-    assert torch.equal(torch.cat(frames, 2), video)
+        video = stage.decode(
+            z, args, vae_dtype=torch.float32, on_frames=None if rank else frames.append
+        )
+    assert rank or (len(frames) > 1 and torch.equal(torch.cat(frames, 2), video))
+    assert not HookRegistry._hooks.keys() - HookRegistry._patched
     return video
 
 

@@ -6,16 +6,9 @@ import torch
 import torch.distributed as dist
 
 import fxvae
-from fxvae.capture.direct import record
-from fxvae.driver.partitioned import CapturedGraph
-from fxvae.driver.plan import plan_graph
-from fxvae.frontend.sandbox import Sandbox
-from fxvae.options import Options
-from fxvae.partition.registry import has_rule
-from fxvae.report.explanation import Explanation
 from tests.ranks import on_ranks
 from tests.splitting import relative_error
-from tests.upstream.frameworks.common import as_under_torchrun
+from tests.upstream.frameworks.common import as_under_torchrun, unbroken_bytes
 
 
 def start_sglang():
@@ -35,19 +28,13 @@ def narrow_wan():
     return AutoencoderKLWan(config).eval()
 
 
-def unbroken_bytes(vae, z):
-    whole, _ = Sandbox(vae.decode, vae).run(lambda decode: record(decode, [z], {}, has_rule, [vae]))
-    planned = plan_graph(CapturedGraph(whole.program, Options()), dist.get_world_size())
-    return max(Explanation([planned]).bytes_received)
-
-
 def decode_in_three_ways():
     start_sglang()
     vae = narrow_wan()
     long = torch.randn(1, 16, 7, 9, 6)
     short = long[:, :, :3]
     expected, found = vae.decode(long), {}
-    budgets = {z.shape[2]: unbroken_bytes(vae, z) for z in (short, long)}
+    budgets = {z.shape[2]: unbroken_bytes(vae, z, dist.get_world_size()) for z in (short, long)}
     handle = fxvae.parallelize(vae, methods="decode", state="sharded", compiler="eager")
 
     def streamed(z):
@@ -55,7 +42,7 @@ def decode_in_three_ways():
             return torch.cat([stream.decode(piece) for piece in z.split(3, 2)], 2)
 
     calls = {
-        "graphs": (vae.decode, short),
+        "short": (vae.decode, short),
         "replay": (vae.decode, long),
         "stream": (streamed, long),
     }
@@ -76,7 +63,8 @@ def test_it_is_exact_and_split_and_its_breaks_cost_little():
     first, *_ = found = on_ranks(3, decode_in_three_ways, seconds=1200)
     for name, (error, work, traffic, graphs) in first.items():
         print(f"{name}: error {error:.1e}, work {work:.2f}, bytes {traffic:.2f}×, {graphs} graphs")
-    for name, (error, work, traffic, _) in (item for own in found for item in own.items()):
+    assert first["short"][3] == 1
+    for error, work, traffic, _ in (figures for own in found for figures in own.values()):
         assert error < 1e-4
         assert work < 1.1
-        assert traffic <= (2.5 if name == "graphs" else 1.3)
+        assert traffic <= 1.3

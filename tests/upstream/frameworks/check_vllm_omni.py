@@ -25,6 +25,17 @@ class Pipeline(torch.nn.Module):
         return None
 
 
+def in_stages():
+    from vllm_omni.diffusion.distributed.cfg_parallel import CFGParallelMixin
+    from vllm_omni.diffusion.distributed.pipeline_parallel import PipelineParallelMixin
+
+    class Staged(Pipeline, PipelineParallelMixin, CFGParallelMixin):
+        def __init__(self, od_config):
+            super().__init__(od_config)
+
+    return Staged
+
+
 def use_cpu():
     """vLLM-Omni has no platform for the CPU."""
     from vllm.platforms import current_platform
@@ -45,16 +56,16 @@ def decode_in_a_worker(folder, by_runner):
     from vllm_omni.diffusion.worker.diffusion_worker import WorkerWrapperBase
 
     rank, size = as_under_torchrun()
-    registry.register_diffusion_model("Pipeline", __name__, "Pipeline")
+    registry.register_diffusion_model("Pipeline", __name__, "Chosen")
+    globals()["Chosen"] = in_stages() if by_runner else Pipeline
+    degree = {"pipeline_parallel_size" if by_runner else "ulysses_degree": size}
     config = data.OmniDiffusionConfig(
         model=str(folder),
         model_class_name="Pipeline",
         dtype=torch.float32,
         num_gpus=size,
         enforce_eager=True,
-        parallel_config=data.DiffusionParallelConfig(
-            ulysses_degree=size, vae_patch_parallel_size=size
-        ),
+        parallel_config=data.DiffusionParallelConfig(**degree, vae_patch_parallel_size=size),
         diffusion_model_runner_cls="fxvae.frameworks.vllm_omni.Runner" if by_runner else None,
     )
     extension = None if by_runner else f"{__name__}.Extension"
@@ -65,14 +76,22 @@ def decode_in_a_worker(folder, by_runner):
     z = torch.randn(1, 16, 2, 9, 6, generator=torch.Generator().manual_seed(0))
     with split_over(size):
         actual = vae.decode(z, return_dict=False)[0]
-    return relative_error(actual, AutoencoderKLWan.from_pretrained(folder).decode(z).sample)
+    plain, chunks = AutoencoderKLWan.from_pretrained(folder), []
+    expected = plain.decode(z).sample
+    with split_over(size):
+        vae.decode_with_chunks(z, on_chunk=chunks.append)
+    assert bool(chunks) == (rank == 0)
+    with split_over(size):
+        encoded = vae.encode(expected).latent_dist.mean
+    pairs = [(actual, expected), (encoded, plain.encode(expected).latent_dist.mean)]
+    return max(relative_error(*pair) for pair in (*pairs, *((x, expected) for x in chunks)))
 
 
 class Extension(VllmOmniExtension):
     fxvae_options: ClassVar = {"compiler": "eager"}
 
 
-@pytest.mark.parametrize("by_runner", [True, False], ids=["runner", "extension"])
-def test_its_worker_splits_the_decode(tmp_path, by_runner):
+@pytest.mark.parametrize("by_runner", [True, False], ids=["runner in stages", "extension"])
+def test_its_worker_splits_the_vae(tmp_path, by_runner):
     AutoencoderKLWan(base_dim=8).save_pretrained(tmp_path)
     assert max(on_ranks(2, decode_in_a_worker, tmp_path, by_runner, seconds=900)) < 1e-4

@@ -82,3 +82,20 @@ def run(is_wrapped):
 def test_both_kinds_of_pipeline_decode_on_all_ranks(is_wrapped):
     first, _ = on_ranks(2, run, is_wrapped, seconds=900)
     assert first < 1e-4
+
+
+def pipelines_that_decode_alone():
+    from xfuser import xFuserFluxPipeline, xFuserStableDiffusion3Pipeline
+    from xfuser.model_executor.pipelines.pipeline_flux2 import xFuserFlux2Pipeline
+
+    from fxvae.frameworks.xdit import _decodes_on_one_rank
+
+    found = []
+    for kind in (xFuserFluxPipeline, xFuserStableDiffusion3Pipeline, xFuserFlux2Pipeline):
+        parallel = type("Parallel", (kind,), {"use_naive_forward": lambda _: False})
+        found.append(_decodes_on_one_rank(object.__new__(parallel)))
+    return found
+
+
+def test_only_flux_2_decodes_on_one_rank_under_pipefusion():
+    assert on_ranks(1, pipelines_that_decode_alone, seconds=900) == [[False, False, True]]
