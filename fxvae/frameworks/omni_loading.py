@@ -32,7 +32,7 @@ def splitting_decode(runner: Any, config: Any, options: Mapping[str, Any]) -> It
     yield
     if (pipeline := runner.pipeline) is None:
         return  # A custom pipeline is loaded by a later call.
-    vae = getattr(pipeline, "vae", None)
+    vae: Any = getattr(pipeline, "vae", None)
     if not callable(getattr(vae, "decode", None)):
         raise InputError(
             f"{type(pipeline).__name__} has no vae.decode for fxvae to split. Leave out "

@@ -53,8 +53,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def _makes_a_vae(kind: Any) -> bool:
     """Whether something is a pipeline. ``WanVaceMP`` only starts processes that have one."""
-    code = getattr(kind.__init__, "__code__", None) if isinstance(kind, type) else None
-    return code is not None and "vae" in code.co_names
+    code = getattr(kind.__init__, "__code__", None)
+    return isinstance(kind, type) and code is not None and "vae" in code.co_names
 
 
 if __name__ == "__main__":

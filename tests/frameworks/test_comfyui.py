@@ -139,6 +139,6 @@ with torch.inference_mode():
 
 @pytest.mark.exhaustive
 def test_one_device_needs_none_of_the_calls_that_windows_lacks():
-    environment = os.environ | {"FXVAE_OPTIONS": '{"compiler": "eager"}'}
+    environment = os.environ | {"USERNAME": "user", "FXVAE_OPTIONS": '{"compiler": "eager"}'}
     command = [sys.executable, "-c", WITHOUT_POSIX]
     subprocess.run(command, check=True, cwd=ROOT, env=environment, timeout=300)

@@ -79,7 +79,7 @@ def _sglang_hands_on_frames():
     with fxvae.observe() as seen:
 
         def on_frames(frames):
-            early.append((frames, seen.explanation.graphs))
+            early.append((frames, sum(seen.explanation.work)))
 
         assert_exact(vae.decode(z, on_frames=None if dist.get_rank() else on_frames), expected)
     assert seen.was_split
