@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxvae.geometry.window import Window, per_dim
 from fxvae.capture.comfy_kitchen import reference_of
+from fxvae.geometry.window import Window, per_dim
 from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, decompositions, eager_definition
 
