@@ -29,8 +29,12 @@ class Jury:
             return sync.share(own)
 
     def verdict(self, work: Callable[[], Any]) -> Any:
-        """Return the first rank's result."""
+        """Have all ranks work, and return the first one's result."""
         return self.poll(work)[0]
 
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        """Have only the first rank work, and return its result."""
+        return self.verdict(lambda: None if self.group.rank else work())
+
     def is_before(self, deadline: float) -> bool:
-        return bool(self.verdict(lambda: time.monotonic() < deadline))
+        return bool(self.on_first(lambda: time.monotonic() < deadline))

@@ -65,11 +65,10 @@ class Search:
     def winner(self) -> Winner:
         """Time the best against the untuned call, as it may have come so far by noise."""
         best, untuned = self._best, self.untuned
-        if self._are_alike(best, untuned):
-            times = [best.seconds() for _ in range(3)]
-            seconds = self._jury.verdict(lambda: statistics.median(times))
-            return Winner(best.choices, best, seconds, seconds)
         match = self._match(untuned, best)
+        if self._are_alike(best, untuned):
+            seconds = statistics.median([*match.holder, *match.challenger])
+            return Winner(best.choices, best, seconds, seconds)
         before, ratio = statistics.median(match.holder), statistics.median(match.ratios)
         if ratio < 1:
             return Winner(best.choices, best, before * ratio, before)

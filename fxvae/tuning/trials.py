@@ -30,8 +30,9 @@ from fxvae.tuning.timing import seconds_of
 _MARGIN, _MAJORITY = 0.985, 2 / 3
 #: A match has the fewest rounds, and more while it has taken less than so many seconds.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 25, 4.0
-#: It ends after two rounds that one side has won by this factor.
-_ROUT = 1.25
+#: It ends early after two rounds that one side has won by this factor, or once the challenger is
+#: behind after so many rounds.
+_ROUT, _PATIENCE = 1.25, 8
 
 
 class Subject(NamedTuple):
@@ -104,11 +105,11 @@ class Match(NamedTuple):
         """Have two warm trials take turns. Past the deadline there are only two rounds."""
         match = Match([], [])
         turns = [(holder, match.holder), (challenger, match.challenger)]
-        while not jury.verdict(lambda: match._is_over(deadline)):
+        while not jury.on_first(lambda: match._is_over(deadline)):
             for trial, times in turns:
                 times.append(trial.seconds())
             turns.reverse()
-        return Match(*jury.verdict(lambda: match))
+        return Match(*jury.on_first(lambda: match))
 
     @property
     def ratios(self) -> list[float]:
@@ -127,9 +128,14 @@ class Match(NamedTuple):
     def _is_over(self, deadline: float) -> bool:
         if (rounds := len(ratios := self.ratios)) < 2:
             return False
-        is_rout = min(ratios) > _ROUT or max(ratios) < 1 / _ROUT
-        is_long = rounds >= _FEWEST_ROUNDS and sum([*self.holder, *self.challenger]) > _SECONDS
-        return is_rout or is_long or rounds >= _MOST_ROUNDS or time.monotonic() > deadline
+        return (
+            min(ratios) > _ROUT
+            or max(ratios) < 1 / _ROUT
+            or (rounds >= _PATIENCE and statistics.median(ratios) > 1)
+            or (rounds >= _FEWEST_ROUNDS and sum([*self.holder, *self.challenger]) > _SECONDS)
+            or rounds >= _MOST_ROUNDS
+            or time.monotonic() > deadline
+        )
 
 
 def _under(planned: PartitionedProgram, **options: Any) -> PartitionedProgram:

@@ -52,7 +52,7 @@ class Tuner:
         self._jury = jury = Jury(find_group(options.group), options.timeout)
         self._figures: dict[str, float] = {}
         jury.require_same({"the kind of call": f"tuning {counted(count, 'call')} of {name}"})
-        jury.poll(lambda: None if jury.group.rank else str(prepare_folder()))
+        jury.on_first(lambda: str(prepare_folder()))
 
     def tune(self, subject: Subject) -> Tuning:
         now, options, jury = time.monotonic(), self._options, self._jury
@@ -72,21 +72,20 @@ class Tuner:
         every_kind = kinds_of(search.untuned.plans)
         rates = jury.verdict(partial(self._measure_layers, every_kind, subject, deadline))
         kinds = [kind for kind in every_kind if kind.name_in(kind.candidates[0]) in rates]
-        rejected = jury.verdict(lambda: {k: why for x in kinds for k, why in x.rejections.items()})
+        rejected = jury.on_first(lambda: {k: why for x in kinds for k, why in x.rejections.items()})
         if untimed := len(every_kind) - len(kinds):
             skipped.append(f"{counted(untimed, 'kind')} of layer")
 
         found = Choices(figures=self._figures, rates=rates)
-        listed = jury.verdict(
-            lambda: list(candidates(options, search.untuned.partitions, kinds, found))
-        )
+        own = candidates(options, search.untuned.partitions, kinds, found)
+        listed = jury.on_first(lambda: list(own))
         for number, (title, changes, wins_ties) in enumerate(listed):
             if begin(title, _PLANS + number / len(listed) * (_LAST_MATCH - _PLANS)):
                 search.consider(Candidate(title, Choices.parse_fields(changes), wins_ties))
 
         jury.poll(partial(self._show, "the best plan", _LAST_MATCH))
         winner = search.winner()
-        choices, file = self._keep(winner, rates, kinds, search.programs, subject)
+        choices, file = self._keep(winner, rates, kinds, search.programs, subject.device)
         self._done += 1
         jury.poll(partial(self._show, "done", 0))
         arguments = ", ".join(str(TensorType.of(x)) for x in tensors_in(subject.example))
@@ -135,25 +134,19 @@ class Tuner:
         rates: dict[str, float],
         kinds: Sequence[Kind],
         programs: set[str],
-        subject: Subject,
+        device: torch.device,
     ) -> tuple[Choices, Path]:
         """Write the winner to the first rank's disk, and have all ranks plan anew from there."""
         group, choices = self._jury.group, replace(winner.choices, rates=rates)
-        choices = replace(
-            choices, correction=winner.seconds / winner.trial.predicted_seconds(choices)
-        )
+        predicted = winner.trial.predicted_seconds(choices)
+        choices = replace(choices, correction=winner.seconds / predicted)
         call = TunedCall(frozenset(programs), choices)
         is_banded = any(each.script for each in winner.trial.partitions)
         typical = [kind.name for kind in kinds if kind.is_typical and not is_banded]
 
-        def write() -> str | None:
-            return (
-                None if group.rank else str(add_record(subject.device, group.size, call, typical))
-            )
-
-        file = Path(self._jury.verdict(write))
+        file = self._jury.on_first(lambda: str(add_record(device, group.size, call, typical)))
         note_new_records(group)
-        return choices, file
+        return choices, Path(file)
 
     @contextmanager
     def _probing(self, device: torch.device) -> Iterator[None]:
