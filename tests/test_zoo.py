@@ -8,7 +8,10 @@ import torch
 
 import fxvae
 from fxvae.cli.models.presets import PRESETS
+from fxvae.driver.partitioned import CapturedGraph
+from fxvae.driver.plan import plan_graph
 from fxvae.frontend.scalars import use_python_scalars
+from fxvae.report.explanation import Explanation
 from tests.splitting import relative_error, run_split
 from tests.zoo import AUDIO, ZOO, unwrap
 
@@ -141,3 +144,18 @@ def test_branches_that_only_real_sizes_take(model, method, shape):
     plan = fxvae.explain(getattr(model(), method), x, world_size=4, grid=(2, 2))
     assert plan.rewrites.keys().isdisjoint({"fallback", "recut"})
     assert plan.work_share <= 1.05
+
+
+@pytest.mark.exhaustive
+def test_local_attention_at_960_by_544_by_121():
+    vae = _at_full_size("LTX2VideoDiffusionDecoderModel").to(torch.bfloat16)
+    z = torch.empty(1, 128, 16, 17, 30, dtype=torch.bfloat16, device="meta")
+    four = fxvae.explain(vae.decode, z, world_size=4, on_unsupported="error")
+    # Dynamo takes minutes over this model's loops, so one rank gets the same program.
+    (planned,) = four._partitions
+    one = Explanation([plan_graph(CapturedGraph(planned.captured, planned.options), 1)])
+    output = 3 * 121 * 544 * 960 * z.itemsize
+    split, whole = (max(plan.peak_memory) - output for plan in (four, one))
+    print(f"work {four.work_share:.3f}, peak less the output {split:,} against {whole:,}")
+    assert four.work_share <= 1.1
+    assert split <= 1.3 / 4 * whole

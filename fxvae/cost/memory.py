@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxvae.ir.instructions import Buffer, Fetch, Instruction
+from fxvae.geometry.query_tiles import QueryTiles, elements_of, room_for_tiles, tile_lengths
+from fxvae.ir.instructions import Buffer, Call, Fetch, Instruction
+from fxvae.ir.local_attention import LOCAL_ATTENTION, reach_by_dim
 from fxvae.ir.metadata import info_of, type_of, updates_output_buffer
 from fxvae.ir.ops import aten, is_aliasing, is_elementwise
 from fxvae.ir.plan import Plan
@@ -61,10 +63,24 @@ def _made(instruction: Instruction, rank: int) -> list[tuple[Buffer, Any]]:
 
 
 def _scratch(instruction: Instruction, rank: int) -> int:
-    """The receive buffer of a collective. The send buffer is gone before the result is made."""
+    """What an instruction holds only while it runs.
+
+    For a collective that is the receive buffer. The send buffer is gone before the result is made.
+    """
+    if isinstance(instruction, Call) and instruction.function is LOCAL_ATTENTION:
+        return _tiles(instruction, rank) if instruction.runs_on(rank) else 0
     if not (collective := instruction.collective):
         return 0
     return sum(collective.receive_counts(rank)) * collective.dtype.itemsize
+
+
+def _tiles(call: Call, rank: int) -> int:
+    """The bytes of the tiles of local attention, as many as it makes at once."""
+    (query, key, value, texts, *_), _ = call.arguments(rank, lambda buffer: buffer.shapes[rank])
+    reach = tuple(reach_by_dim(texts).values())
+    tiles = list(map(QueryTiles, reach, tile_lengths(reach)))
+    elements = min(elements_of(tiles, key, value), room_for_tiles(query, key, value))
+    return elements * call.results[0].dtype.itemsize
 
 
 def may_alias(node: fx.Node) -> bool:

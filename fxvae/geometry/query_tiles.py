@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 
+from fxvae.geometry.indices import Shape
 from fxvae.geometry.reach import Reach
 
 #: Copying a key and its value into a tile takes about as long as this many queries take to see it.
 _COPY_COST = 128
+#: Bounds on the elements that the tiles of one call may take. Some kernels count only to 2³¹.
+_LEAST_ROOM, _MOST_ROOM = 2**20, 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class QueryTiles:
         return not self.reach.sees_all(self.width)
 
 
-def tile_lengths(reach: Sequence[Reach]) -> list[int]:
+@lru_cache(maxsize=64)
+def tile_lengths(reach: tuple[Reach, ...]) -> list[int]:
     """Return the sides of the tile that is predicted to be fastest.
 
     A larger tile has more keys that most of its queries do not see. A smaller one has each key
@@ -68,3 +72,17 @@ def tile_lengths(reach: Sequence[Reach]) -> list[int]:
         return keys * (queries + _COPY_COST)
 
     return [length for length, _ in min(product(*map(choices, reach)), key=cost)]
+
+
+def elements_of(tiles: Sequence[QueryTiles], key: Shape, value: Shape) -> int:
+    """Count the elements of all tiles' copies of keys and values, and of their masks."""
+    batch, *_, heads, channels = key
+    is_masked = any(each.needs_mask for each in tiles)
+    queries = math.prod(each.length for each in tiles) if is_masked else 0
+    keys = math.prod(each.count * each.width for each in tiles)
+    return keys * (batch * heads * (channels + value[-1]) + queries)
+
+
+def room_for_tiles(*operands: Shape) -> int:
+    """The tiles of one call may take as many elements as the operands have."""
+    return min(max(sum(map(math.prod, operands)), _LEAST_ROOM), _MOST_ROOM)

@@ -18,28 +18,36 @@ import torch
 from torch import Tensor
 
 from fxvae.geometry.indices import Indices, along
-from fxvae.geometry.query_tiles import QueryTiles, tile_lengths
+from fxvae.geometry.query_tiles import QueryTiles, elements_of, room_for_tiles, tile_lengths
 from fxvae.geometry.reach import Reach
 from fxvae.ir.builder import GraphBuilder, proxy_type
-from fxvae.ir.local_attention import LIBRARY
+from fxvae.ir.local_attention import LIBRARY, LibraryCall
 from fxvae.ir.ops import aten
-from fxvae.ir.plan import SAFE_ELEMENTS
 from fxvae.ir.types import TensorType
+from fxvae.lower.library_attention import by_library
 
-#: The copies and the mask of one call may have as many elements as all operands, or this many.
-_LEAST_ROOM = 2**20
 #: CUDA's kernels take a batch of less than 2¹⁶.
 _MOST_TILES = 2**15
 
 
 def attend_locally(
-    query: Any, key: Any, value: Any, reach: Sequence[str], scale: float | None
+    query: Any,
+    key: Any,
+    value: Any,
+    reach: Sequence[str],
+    scale: float | None,
+    library: str | None = None,
 ) -> Any:
     """Write ``fxvae::local_attention`` on proxies."""
     windows = list(map(Reach.parse, reach))
-    room = sum(proxy_type(x).numel for x in (query, key, value))
-    room = min(max(room, _LEAST_ROOM), SAFE_ELEMENTS - 1)
-    return _in_parts(query, key, value, windows, tile_lengths(windows), room, scale)
+    if (
+        library
+        and (result := by_library(query, key, value, windows, LibraryCall.parse(library)))
+        is not None
+    ):
+        return result
+    room = room_for_tiles(*(proxy_type(x).shape for x in (query, key, value)))
+    return _in_parts(query, key, value, windows, tile_lengths(tuple(windows)), room, scale)
 
 
 def _in_parts(
@@ -54,7 +62,10 @@ def _in_parts(
     """Divide the tiles along their outermost dim, until a part fits in ``room`` elements."""
     tiles = [QueryTiles(own, min(n, len(own))) for own, n in zip(reach, lengths, strict=True)]
     count = math.prod(each.count for each in tiles)
-    parts = max(_scratch(key, value, tiles) / room, count / _MOST_TILES)
+    parts = max(
+        elements_of(tiles, proxy_type(key).shape, proxy_type(value).shape) / room,
+        count / _MOST_TILES,
+    )
     if parts <= 1 or count == 1:
         return _in_one_call(query, key, value, tiles, scale)
     axis = next(axis for axis, each in enumerate(tiles) if each.count > 1)
@@ -65,15 +76,6 @@ def _in_parts(
         operands = _narrow(query, dim, rows), _narrow(key, dim, seen), _narrow(value, dim, seen)
         results.append(_in_parts(*operands, part, lengths, room, scale))
     return aten.cat.default(results, dim)
-
-
-def _scratch(key: Any, value: Any, tiles: Sequence[QueryTiles]) -> int:
-    """The elements of all copies of keys and values, and of all masks."""
-    (batch, *_, heads, channels), more = proxy_type(key).shape, proxy_type(value).shape[-1]
-    is_masked = any(each.needs_mask for each in tiles)
-    queries = math.prod(each.length for each in tiles) if is_masked else 0
-    keys = math.prod(each.count * each.width for each in tiles)
-    return keys * (batch * heads * (channels + more) + queries)
 
 
 def _in_one_call(

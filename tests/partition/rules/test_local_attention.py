@@ -11,12 +11,14 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import fxvae
 from fxvae.chunking.bands import axis
 from fxvae.driver.plan import lower_rank
+from fxvae.geometry import query_tiles
 from fxvae.ir.metadata import info_of
 from fxvae.ir.types import TensorType
-from fxvae.lower import local_attention
+from fxvae.lower import library_attention
 from fxvae.support.trees import leaves
 from tests.models.neighbourhoods import comfy_na3d, natten
 from tests.splitting import check_rule, check_split, ramp, weight
+from tests.zoo import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -93,7 +95,7 @@ def test_a_rank_fetches_only_the_keys_that_it_sees(layer):
 @pytest.mark.parametrize("grid", [(1, 1), (2, 3), (7, 1)])
 @pytest.mark.parametrize("room", [2**20, 1], ids=["in one call", "in parts"])
 def test_windows_may_be_wider_than_a_shard(grid, room, monkeypatch):
-    monkeypatch.setattr(local_attention, "_LEAST_ROOM", room)
+    monkeypatch.setattr(query_tiles, "_LEAST_ROOM", room)
     check_rule(lambda x: dense(x, (5, 4)), ramp(2, 4, 6, 23), grid=grid)
 
 
@@ -113,6 +115,45 @@ def test_natten(shape, settings, on_hopper):
     options = {"grid": 3, "split_dims": (-1,)} if len(shape) == 1 else {"grid": (2, 2)}
     outcome = check_rule(fn, ramp(2, 4, *shape), **options)
     assert [node["rewrite"] for node in outcome.nodes("attention")] == ["halo exchange"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "op"),
+    [
+        (lambda x: comfy(x, (2, 4, 3), is_causal=True), "comfy_kitchen.na3d"),
+        (
+            lambda x: natten(*heads_last(x), [1, 3, 3], [1] * 3, [1, 2, 1], [False] * 3),
+            "na3d_forward",
+        ),
+        (lambda x: natten(*heads_last(x), [3] * 3, [1] * 3, [1] * 3, [False] * 3, True), "hopper"),
+    ],
+    ids=["comfy-kitchen", "NATTEN", "NATTEN on Hopper"],
+)
+def test_on_a_gpu_each_rank_calls_the_librarys_kernel(layer, op, monkeypatch):
+    monkeypatch.setattr(library_attention, "_DEVICES", ["cpu"])
+    (planned,) = check_rule(layer, ramp(1, 4, 3, 18, 8), grid=(3, 2)).partitions
+    for rank in range(6):
+        assert op in str(lower_rank(planned, rank).graph)
+
+
+def test_a_cut_inside_a_stride_leaves_the_librarys_kernel_out(monkeypatch):
+    monkeypatch.setattr(library_attention, "_DEVICES", ["cpu"])
+    x, settings = ramp(1, 4, 20, 3), ([7, 3], [4, 1], [1, 1], [False, False])
+    (planned,) = check_rule(lambda x: natten(*heads_last(x), *settings), x, grid=(3, 1)).partitions
+    assert "natten" not in str(lower_rank(planned, 1).graph)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compiled_kernels_and_an_artifact(tmp_path):
+    def fn(x):
+        return flex(x, (3, 5))
+
+    x = ramp(1, 4, 20, 18, dtype=torch.float32)
+    expected = dense(x, (3, 5))
+    torch.testing.assert_close(torch.compile(fn, backend="vae_pp")(x), expected)
+    fxvae.export(fn, [x], tmp_path / "artifact", world_size=1, compiler="eager")
+    torch.testing.assert_close(fxvae.load(tmp_path / "artifact")(x), expected)
 
 
 def test_a_band_may_run_across_the_rows_of_a_picture():
@@ -211,7 +252,7 @@ class Decoder(nn.Module):
         return self.layer(self.mix(z), (3, 3, 3), self.is_causal)
 
 
-@pytest.mark.parametrize("layer", [dense, flex, comfy])
+@pytest.mark.parametrize("layer", [dense, pytest.param(flex, marks=pytest.mark.exhaustive), comfy])
 @torch.no_grad()
 def test_the_state_of_a_stream_is_one_window(layer):
     model, z = Decoder(layer), ramp(1, 4, 11, 4, 5)
@@ -232,3 +273,29 @@ def test_a_stream_refuses_a_window_that_sees_later_frames():
     handle = fxvae.parallelize(Decoder(comfy, is_causal=False), compiler="eager")
     with pytest.raises(fxvae.InputError, match="reads later frames"), handle.stream() as stream:
         stream.decode(ramp(1, 4, 3, 4, 5))
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_a_worker_runs_its_own_part():
+    model, z = Decoder(flex, is_causal=False), ramp(1, 4, 3, 8, 5)
+    expected = model.decode(z)
+    handle = fxvae.parallelize(
+        model, devices=2, compiler="eager", on_unsupported="error", max_ranks=2
+    )
+    try:
+        with fxvae.observe() as seen:
+            torch.testing.assert_close(model.decode(z), expected)
+    finally:
+        handle.remove()
+    assert seen.explanation.rewrites["halo exchange"] == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("grid", [2, 3, (2, 2)])
+def test_ltx2s_diffusion_decoder(grid):
+    case = ZOO["ltx2_diffusion"]
+    vae, z = case.build(), case.latent(12, 8)
+    outcome = check_split(lambda z: vae.decode(z).sample, z, grid=grid, tolerance=1e-5)
+    assert outcome.plan.rewrites["halo exchange"] == outcome.exchanges == 3
+    assert outcome.plan.work_share <= 1.05
