@@ -7,12 +7,14 @@ the two cancel can bands follow a row of the picture through the layer.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 
+from fxvae.cost.memory import storages
 from fxvae.geometry.indices import Shape
+from fxvae.ir.builder import call_like
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import aten
 from fxvae.ir.program import Program
@@ -65,7 +67,7 @@ def merged_dims(node: fx.Node, dim: int) -> Shape | None:
     return merged if len(merged) > 1 else None
 
 
-def merge_views_of(program: Program, sources: Iterable[fx.Node]) -> None:
+def merge_views_of(program: Program, sources: Sequence[fx.Node]) -> None:
     """Merge the views that follow each of ``sources``."""
     found, pending = set(), list(sources)
     while pending:
@@ -73,6 +75,19 @@ def merge_views_of(program: Program, sources: Iterable[fx.Node]) -> None:
         found.update(users)
         pending += users
     Rewriter(program).apply(sorted(x for x in found if x.target in _VIEWS), _merged)
+    if sources:
+        _keep_results_apart(program)
+
+
+def _keep_results_apart(program: Program) -> None:
+    """Copy a result that now views another, as a copy is gone or two calls have become one."""
+    storage, output, taken = storages(program.graph), program.graph.output_node(), set()
+    results = []
+    for x in program.outputs:
+        with program.graph.inserting_before(output):
+            results.append(call_like(x, aten.clone.default, x) if storage[x] in taken else x)
+        taken.add(storage[x])
+    output.args = (tuple(results),)
 
 
 def _merged(rewriter: Rewriter, node: fx.Node) -> Replacement | None:

@@ -17,6 +17,7 @@ from fxvae.geometry.reach import Reach
 from fxvae.simplify.masks.factors import factors_by_axis
 from fxvae.simplify.masks.formulas import Space, Unreadable, formula_of
 from fxvae.simplify.masks.windows import windows_of
+from fxvae.support._torch.dispatch import without_autocast
 
 
 def reach_of(
@@ -25,7 +26,8 @@ def reach_of(
     """Return the reach along each dim of these grids of tokens, if it is all that ``mask`` says."""
     space = Space(queries, keys)
     try:
-        factors = factors_by_axis(formula_of(mask, constants, space), space)
-        return [windows_of(own, space, axis) for axis, own in enumerate(factors)]
-    except Unreadable:
+        with without_autocast():
+            factors = factors_by_axis(formula_of(mask, constants, space), space)
+            return [windows_of(own, space, axis) for axis, own in enumerate(factors)]
+    except (Unreadable, RecursionError):  # The second is for a chain of hundreds of ops.
         return None

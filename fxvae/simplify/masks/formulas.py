@@ -177,6 +177,7 @@ class _Reader:
             return self.broadcast(x, index)
         if is_elementwise(op) or packet in _UNTAGGED:
             args, kwargs = operands_on_cpu(node, lambda each: self.broadcast(each, index))
+            kwargs.pop("memory_format", None)
             return apply(op, *args, **kwargs)
         if packet in (aten.tril, aten.triu):
             compare = aten.le.Tensor if packet is aten.tril else aten.ge.Tensor

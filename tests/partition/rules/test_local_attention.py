@@ -196,6 +196,16 @@ def test_flex_attention_may_look_up_positions():
     assert check_split(fn, ramp(1, 4, 6, 4), grid=(2, 1)).plan.rewrites["halo exchange"] == 1
 
 
+def test_results_that_come_to_one_tensor_keep_memory_of_their_own():
+    def fn(x):
+        tokens, band = x.flatten(2).mT, torch.ones(12, 12, dtype=torch.bool).tril(1).triu(-1)
+        y, again = (F.scaled_dot_product_attention(tokens, tokens, tokens, band) for _ in "12")
+        return y, again, y.clone().view(3, 4, 2)
+
+    results = check_split(fn, ramp(1, 2, 3, 4), grid=1).result
+    assert len({each.untyped_storage().data_ptr() for each in results}) == 3
+
+
 def test_gradients():
     x = ramp(2, 4, 7, 9).requires_grad_()
     seed = torch.randn_like(x)
@@ -281,7 +291,7 @@ def test_a_worker_runs_its_own_part():
     model, z = Decoder(flex, is_causal=False), ramp(1, 4, 3, 8, 5)
     expected = model.decode(z)
     handle = fxvae.parallelize(
-        model, devices=2, compiler="eager", on_unsupported="error", max_ranks=2
+        model, devices=["cpu"] * 2, compiler="eager", on_unsupported="error", max_ranks=2
     )
     try:
         with fxvae.observe() as seen:
