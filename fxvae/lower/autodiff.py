@@ -119,6 +119,8 @@ class _Forward(fx.Interpreter):
             return args[0]
         if target is gate:
             return _Gate.apply(*args, self)  # type: ignore[no-untyped-call]
+        if target is aten.view_as_real.default:
+            return _AsReal.apply(*args)  # type: ignore[no-untyped-call]
         if target is draw:  # The op inside has the derivative.
             return run_draw(*args)
         if target is aten.copy.default:  # Only its twin that works in place has a derivative.
@@ -126,6 +128,18 @@ class _Forward(fx.Interpreter):
         if target is aten.scaled_dot_product_attention.default:  # Its kernel goes by strides.
             args = *map(dense, args[:3]), *args[3:]
         return target(*args, **kwargs)
+
+
+class _AsReal(torch.autograd.Function):
+    """Torch's derivative copies a gradient only if it is not dense, which is not known yet."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return torch.view_as_real(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.view_as_complex(dense(gradient))
 
 
 class _Gate(torch.autograd.Function):

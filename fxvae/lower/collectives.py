@@ -97,7 +97,9 @@ class Exchanger:
             )
         inbox = _Inbox(collective, rank, functional_collectives.wait_tensor.default(started))
         self.token = aten.clone.default(inbox.flat(None))  # A view would keep the buffer alive.
-        if not collective.dtype.is_floating_point:  # Gradients must pass along the chain too.
+        if collective.dtype.is_complex:
+            self.token = aten.select.int(aten.view_as_real.default(self.token), 1, 0)
+        elif not collective.dtype.is_floating_point:  # Gradients must pass along the chain too.
             self.token = aten.add.Tensor(token, aten.ne.Scalar(self.token, 0))
         return inbox
 
