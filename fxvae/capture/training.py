@@ -76,6 +76,21 @@ class TrainingRecorder(Recorder):
             base = _Detached(detached, base.memory, base, source)
         super()._define(tensor, node, base)
 
+    def _write(self, tensor: Tensor, node: fx.Node) -> None:
+        """A write through a view that repeats elements goes straight to that view's base.
+
+        If autograd does not see it, the base must then get its history back.
+        """
+        base, is_unseen = None, not torch.is_grad_enabled()
+        for view in self.alias(tensor).lineage():
+            is_unseen |= isinstance(view, _Detached)
+            if is_unseen and view.base and view.memory.may_repeat:
+                base = view.base
+        before = base and self.read(base)
+        super()._write(tensor, node)
+        if base and before:
+            base.write(self._append, _with_history(self._append, self.read(base), before))
+
     def _as_written(self, tensor: Tensor, node: fx.Node) -> fx.Node:
         node = super()._as_written(tensor, node)
         if not torch.is_grad_enabled():

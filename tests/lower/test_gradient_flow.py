@@ -76,6 +76,16 @@ def written_unseen(x, first, second):
     return conv(y, first)
 
 
+def written_unseen_through_frames(x, first, second):
+    y = conv(x, first)
+    frames = y.unfold(2, 3, 2)
+    with torch.no_grad():
+        frames[:, :, 1].mul_(3)
+        frames.clamp_(-1, 1)
+    frames.detach()[:, :1].round_()
+    return conv(y, first)
+
+
 def with_an_unused_root(x, shared, unused):
     y = conv(x, shared).relu()
     spread, mean = torch.var_mean(y * 0, 1)
@@ -96,6 +106,7 @@ def only_compared(x, first, second):
         added_to_a_frozen_result,
         added_to_a_detached_result,
         written_unseen,
+        written_unseen_through_frames,
         only_compared,
         with_an_unused_root,
         lambda x, used, unused: conv(x, used)[:, torch.tensor([1, 1])],
