@@ -64,11 +64,6 @@ class Deferrer:
         self, modules: Sequence[nn.Module], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[], Any] | None:
         """Run a call's Python, and return what runs its ops. None if the two cannot be parted."""
-        given = tree_leaves((args, kwargs))
-        if not all(map(is_plain_argument, given)):
-            return None
-        if records_gradients([*leaves(given, Tensor), *parameters_of(modules)]):
-            return None
         call, context = DeferredCall(has_rule, models_of(self._owner)), contextvars.copy_context()
         snapshots = [Snapshot((self._owner, self._method), set(map(id, modules)))]
         codes: dict[int, CodeType] = {}
@@ -99,6 +94,15 @@ class Deferrer:
             outputs = self._functions.made(call.key, compiled)(*call.inputs)
         values = dict(zip(map(id, call.outputs), outputs, strict=True))
         return map_tensors(lambda x: values.get(id(x), x), call.result)
+
+
+def is_worth_trying(
+    modules: Sequence[nn.Module], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether a call might be deferred, as far as that shows without running the model's code."""
+    given = tree_leaves((args, kwargs))
+    trains = records_gradients([*leaves(given, Tensor), *parameters_of(modules)])
+    return not trains and all(map(is_plain_argument, given))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from fxvae.capture.sharded import plain_tensor
 from fxvae.frontend.audit import Audit, auditing
 from fxvae.frontend.backend import Backend
 from fxvae.frontend.clips import Clips
-from fxvae.frontend.deferral import Deferrer
+from fxvae.frontend.deferral import Deferrer, is_worth_trying
 from fxvae.frontend.generators import resumed_by
 from fxvae.frontend.layers import Layers
 from fxvae.frontend.models import models_of
@@ -126,15 +126,19 @@ class Route:
         if (cause := trace.first_break) is None:
             try:
                 return trace.call_unbroken(*args, **kwargs)
-            except dynamo_errors()[0] as refusal:
+            except dynamo_errors() as refusal:  # Any that is no break comes again below.
                 cause = describe_refusal(refusal)
-        if run := self._deferrer.defer(model.modules, args, kwargs) if trace.defers else None:
+        tries = trace.defers and is_worth_trying(model.modules, args, kwargs)
+        run = self._deferrer.defer(model.modules, args, kwargs) if tries else None
+        if run:
             self._ranks.remark([f"{_DEFERRED} {cause}."])
             result = run()
         else:
             result = self._with_breaks(trace, model, args, kwargs)
         # Only a call that succeeds has a say. One that fails may have done so on one rank alone.
-        trace.first_break, trace.defers = cause, run is not None
+        trace.first_break = cause
+        if tries and not run:
+            trace.defers = False
         return result
 
     def _with_breaks(

@@ -193,6 +193,13 @@ def test_the_models_own_error_reaches_the_caller_and_costs_later_calls_nothing()
     assert handle.explanation.graphs == 1
 
 
+def test_a_call_that_trains_does_not_cost_later_calls_their_one_graph():
+    handle = fxvae.parallelize(model := Model(by_thread), compiler="eager")
+    model.decode(latent().requires_grad_()).sum().backward()
+    model.decode(latent())
+    assert handle.explanation.graphs == 1
+
+
 def _with_default_options():
     def aside(model, x):
         return under_a_bar(model, by_thread(model, x))

@@ -40,9 +40,9 @@ def unbroken(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def describe_refusal(error: Any) -> str:
+def describe_refusal(error: Exception) -> str:
     """Return where and why Dynamo has refused a function that is :func:`unbroken`."""
-    return frames.describe_break(error.msg, error.real_stack)
+    return frames.describe_break(str(error), getattr(error, "real_stack", None))
 
 
 def asks_for_break(frame: FrameType) -> bool:

@@ -21,10 +21,11 @@ from tests.workers.processes import assert_end, workers_of
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     sys.path.insert(0, str(repository("ComfyUI")))
-    sys.modules["torchaudio"] = mock.MagicMock(__spec__=mock.Mock())
+    for name in ("torchaudio", "torchaudio.functional", "torchaudio.transforms"):
+        sys.modules[name] = mock.MagicMock(__spec__=mock.Mock())
     from comfy.cli_args import args
 
-    args.cpu = args.use_split_cross_attention = args.disable_api_nodes = True
+    args.cpu = args.use_pytorch_cross_attention = args.disable_api_nodes = True
     import nodes
 
     pack = tmp_path_factory.mktemp("custom_nodes") / "comfyui-fxvae"
@@ -147,16 +148,18 @@ def test_ltx_fills_its_buffer_from_one_graph(nodes, vae, monkeypatch):
 
 
 @torch.inference_mode()
-@pytest.mark.parametrize("name", ["ltx", "split attention", "taehv", "parallel taehv"])
+@pytest.mark.parametrize("name", ["ltx", "split attention", "taehv"])
 def test_its_graph_breaks_cost_no_traffic(nodes, vae, monkeypatch, name):
+    from comfy.ldm.modules.diffusionmodules.model import normal_attention
     from comfy.taesd import taehv
 
     if name == "ltx":
         model, z = narrow_ltx(vae, monkeypatch).first_stage_model, torch.randn(1, 128, 5, 12, 8)
     elif name == "split attention":
         model, z = vae.first_stage_model, torch.randn(1, 4, 12, 8)
+        model.decoder.mid.attn_1.optimized_attention = normal_attention
     else:
-        model, z = randomised(taehv.TAEHV(16, "parallel" in name)), torch.randn(1, 16, 2, 12, 8)
+        model, z = randomised(taehv.TAEHV(16)), torch.randn(1, 16, 2, 12, 8)
     plan = fxvae.explain(model.decode, z, world_size=3)
     unbroken = unbroken_bytes(model, z, 3)
     print(f"{name}: {plan.graphs} graphs, {max(plan.bytes_received) / unbroken:.2f}× the bytes")
@@ -164,6 +167,9 @@ def test_its_graph_breaks_cost_no_traffic(nodes, vae, monkeypatch, name):
     assert plan.graphs == 1
     assert plan.work_share < 1.3
     assert not plan.warnings
+    if name == "split attention":
+        actual = fxvae.simulate(model.decode, z, world_size=3, compiler="eager")
+        assert relative_error(actual, model.decode(z)) < 1e-4
 
 
 @torch.inference_mode()
@@ -204,7 +210,7 @@ def fused_block(x, gain, kernel, angles):
 def test_the_fused_kernels_of_comfy_kitchen_are_split():
     shapes = (1, 8, 2, 9, 7), (8,), (8, 8, 3, 3, 3), (1, 126, 1, 4, 2, 2)
     x, *weights = map(torch.randn, shapes)
-    weights = [torch.nn.Parameter(each) for each in weights]
+    weights = [torch.nn.Parameter(each, requires_grad=False) for each in weights]
     options = {"world_size": 3, "on_unsupported": "error", "compiler": "eager"}
     actual = fxvae.simulate(lambda x: fused_block(x, *weights), x, **options)
     assert relative_error(actual, fused_block(x, *weights)) < 1e-4
