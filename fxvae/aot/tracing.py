@@ -274,6 +274,7 @@ def _check_constants(constants: Iterable[Any]) -> None:
             )
         if isinstance(constant, fx.GraphModule):
             raise CaptureError(
-                "Cannot export an op that has a subgraph, such as torch.cond or flex_attention. "
+                "Cannot export an op that has a subgraph, such as torch.cond, or flex_attention "
+                "that is not local. "
                 'Use torch.compile(..., backend="vae_pp") for this function.'
             )

@@ -40,12 +40,10 @@ def attend_locally(
 ) -> Any:
     """Write ``fxvae::local_attention`` on proxies."""
     windows = list(map(Reach.parse, reach))
-    if (
-        library
-        and (result := by_library(query, key, value, windows, LibraryCall.parse(library)))
-        is not None
-    ):
-        return result
+    if library:
+        result = by_library(query, key, value, windows, LibraryCall.parse(library))
+        if result is not None:
+            return result
     room = room_for_tiles(*(proxy_type(x).shape for x in (query, key, value)))
     return _in_parts(query, key, value, windows, tile_lengths(tuple(windows)), room, scale)
 
@@ -62,10 +60,8 @@ def _in_parts(
     """Divide the tiles along their outermost dim, until a part fits in ``room`` elements."""
     tiles = [QueryTiles(own, min(n, len(own))) for own, n in zip(reach, lengths, strict=True)]
     count = math.prod(each.count for each in tiles)
-    parts = max(
-        elements_of(tiles, proxy_type(key).shape, proxy_type(value).shape) / room,
-        count / _MOST_TILES,
-    )
+    elements = elements_of(tiles, proxy_type(key).shape, proxy_type(value).shape)
+    parts = max(elements / room, count / _MOST_TILES)
     if parts <= 1 or count == 1:
         return _in_one_call(query, key, value, tiles, scale)
     axis = next(axis for axis, each in enumerate(tiles) if each.count > 1)
@@ -172,7 +168,7 @@ def _narrow(x: Any, dim: int, span: range) -> Any:
 def _run(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
     """The op's kernel, for a program that is run as it stands."""
     builder, operands = GraphBuilder(query.device), (query, key, value)
-    inputs = [builder.input(f"input_{i}", TensorType.of(x)) for i, x in enumerate(operands)]
+    inputs: Any = [builder.input(f"input_{i}", TensorType.of(x)) for i, x in enumerate(operands)]
     result: Tensor = builder.finish([attend_locally(*inputs, *settings)])(*operands)[0]
     return result.contiguous()
 

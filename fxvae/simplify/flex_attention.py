@@ -33,11 +33,13 @@ def as_masked_attention(rewriter: Rewriter, node: fx.Node) -> dict[str, Any] | N
         return None
     sizes = *type_of(query).shape[:3], type_of(key).shape[2]
     mask = _mask(rewriter, rewriter.constants[block_mask[-1].target], sizes, captured)
-    return mask and {"query": query, "key": key, "value": value, "attn_mask": mask, "scale": scale}
+    if mask is None:
+        return None
+    return {"query": query, "key": key, "value": value, "attn_mask": mask, "scale": scale}
 
 
 def _is_identity(score_mod: fx.GraphModule) -> bool:
-    return score_mod.graph.output_node().args[0] is next(iter(score_mod.graph.nodes))
+    return score_mod.graph.output_node().all_input_nodes == list(score_mod.graph.nodes)[:1]
 
 
 def _mask(

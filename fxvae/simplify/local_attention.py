@@ -40,16 +40,11 @@ class _Finder:
         self._known: dict[tuple[fx.Node, Shape, Shape], list[Reach] | None] = {}
 
     def rewrite(self, rewriter: Rewriter, node: fx.Node) -> Replacement | None:
-        if node.target is aten.scaled_dot_product_attention.default:
-            named = arguments(node)
-            if named["attn_mask"] is None or named["dropout_p"] or named["is_causal"]:
-                return None
-            result = self._masked(rewriter, node, named)
-        elif named := as_masked_attention(rewriter, node):
+        if named := _masked_arguments(node) or as_masked_attention(rewriter, node):
             result = self._masked(rewriter, node, named)
         else:
             result = from_library(rewriter, node)
-        return result and (result, "sees only a window of keys, and needs no mask")
+        return (result, "sees only a window of keys, and needs no mask") if result else None
 
     def _masked(self, rewriter: Rewriter, node: fx.Node, named: dict[str, Any]) -> fx.Node | None:
         operands = query, key, _ = [named[name] for name in ("query", "key", "value")]
@@ -61,6 +56,14 @@ class _Finder:
             if reach := self._known[known]:
                 return _on_grids(rewriter, node, operands, grids, reach, named["scale"])
         return None
+
+
+def _masked_arguments(node: fx.Node) -> dict[str, Any] | None:
+    """Return the arguments of ATen's attention, if a mask alone says what it attends to."""
+    if node.target is not aten.scaled_dot_product_attention.default:
+        return None
+    named = arguments(node)
+    return None if named["dropout_p"] or named["is_causal"] or not named["attn_mask"] else named
 
 
 def _on_grids(

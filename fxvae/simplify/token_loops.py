@@ -119,7 +119,7 @@ class _Body:
         names = {x: f"a run of {x.args[0]}" for x in self.reads}
         names |= {x: str(number) for number, x in enumerate(self.ops)}
 
-        def name(x: fx.Node) -> object:
+        def name(x: fx.Node) -> Any:
             if (
                 x not in names and x.target is aten._to_copy.default
             ):  # As autocast has each pass do.
@@ -157,7 +157,7 @@ def _tokenwise_operands(node: fx.Node) -> list[fx.Node]:
     if node.target in (aten.layer_norm.default, aten.rms_norm.default):
         is_tokenwise = len(arguments(node)["normalized_shape"]) == 1
     elif node.target is aten.slice.Tensor:
-        is_tokenwise = node.args[1] == type_of(node).ndim - 1
+        is_tokenwise = arguments(node)["dim"] == type_of(node).ndim - 1
     else:
         is_tokenwise = node.target is aten.linear.default
     return node.all_input_nodes[:1] if is_tokenwise else []

@@ -90,13 +90,14 @@ def formula_of(mask: fx.Node, constants: Mapping[str, Any], space: Space) -> Ter
 
 def apply(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Term:
     """Call an elementwise function on terms, or put that off if its result would be large."""
-    if (shape := _too_large(leaves((args, kwargs), Term))) is None:
+    terms = [x for x in leaves((args, kwargs), object) if isinstance(x, Term)]
+    if (shape := _too_large(terms)) is None:
         return _shrunk(function(*args, **kwargs))
 
-    def sample(x: Term) -> Any:
-        return torch.ones(1, dtype=x.dtype, device="cpu") if x.shape else x
+    def sample(x: Any) -> Any:
+        return torch.ones(1, dtype=x.dtype, device="cpu") if isinstance(x, Term) and x.shape else x
 
-    dtype = function(*map_leaves(sample, args, Term), **map_leaves(sample, kwargs, Term)).dtype
+    dtype = function(*map_leaves(sample, args), **map_leaves(sample, kwargs)).dtype
     return Formula(function, args, kwargs, shape, dtype)
 
 
@@ -170,7 +171,7 @@ class _Reader:
             return None
         op: Any = node.target
         packet, named = op.overloadpacket, arguments(node)
-        x = named.get("self")
+        x: Any = named.get("self")
         if op is aten.full.default:
             return self._zero.new_full(self._zero.shape, named["fill_value"], dtype=_dtype(node))
         if op in (aten.expand.default, aten.clone.default):
@@ -231,11 +232,13 @@ def _source_index(node: fx.Node, index: _Index, zero: Tensor) -> _Index | None:
 def _before_reshape(index: _Index, after: Shape, before: Shape, zero: Tensor) -> _Index | None:
     """Each run of dims that holds the same elements in both shapes is flattened by itself."""
     found: list[Tensor] = []
-    flat, size = None, 1
+    flat: Tensor | None = None
+    size = 1
     for own, length in zip(index, after, strict=True):
-        if flat is not None and not isinstance(own := apply(torch.add, flat * length, own), Tensor):
-            return None  # It merges queries with keys.
-        flat, size = own, size * length
+        merged = own if flat is None else apply(torch.add, flat * length, own)
+        if isinstance(merged, Formula):  # It merges queries with keys.
+            return None
+        flat, size = merged, size * length
         rest = before[len(found) :]
         sizes = [math.prod(rest[:count]) for count in range(len(rest) + 1)]
         if size in sizes:

@@ -59,11 +59,12 @@ def windows_of(factors: Sequence[Term], space: Space, axis: int) -> Reach:
             torch.cat([start[is_open], start[is_open] + length]),
         )
         query, start = query[start < keys], start[start < keys]
-    return _as_reach(*torch.cat(shown, 1), queries)
+    return _as_reach(torch.cat(shown, 1), queries)
 
 
-def _as_reach(query: Tensor, start: Tensor, stop: Tensor, queries: int) -> Reach:
+def _as_reach(cells: Tensor, queries: int) -> Reach:
     """Return the windows that cells make up, if those of each query are evenly spaced keys."""
+    query, start, stop = cells
 
     def by_query(values: Tensor, how: str) -> Tensor:
         return values.new_zeros(queries).scatter_reduce(0, query, values, how, include_self=False)
@@ -126,7 +127,7 @@ class _Cells:
             value = term.function(*(each.low for each in operands), **term.kwargs)
             return _Bounds(value, value)
         if op in (aten.eq, aten.ne):
-            return _equality(*operands, negated=op is aten.ne)
+            return _equality(operands[0], operands[1], negated=op is aten.ne)
         if not _is_monotone(term, operands) and op is not aten.abs:
             for low, high in varying:  # Nothing is known of it, unless its operands stand still.
                 self._holds &= low == high

@@ -165,9 +165,10 @@ def test_a_band_may_run_across_the_rows_of_a_picture():
     assert check_rule(fn, ramp(2, 3, 5, 12), grid=(2, 2)).plan.rewrites["halo exchange"] == 1
 
 
-def test_no_rank_makes_a_mask_of_tokens_squared():
+@pytest.mark.parametrize("layer", [dense, flex])
+def test_no_rank_makes_a_mask_of_tokens_squared(layer):
     x = torch.empty(1, 16, 9, 64, 64, device="meta")
-    plan = fxvae.explain(lambda x: dense(x, (3, 7, 7)), x, world_size=4)
+    plan = fxvae.explain(lambda x: layer(x, (3, 7, 7)), x, world_size=4)
     assert plan.work_share == pytest.approx(1)
     assert largest_tensor(plan._partitions[0]) <= 2 * x.numel()
 
