@@ -7,14 +7,16 @@ set of transformed weights serves every size.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import filterfalse, product
+from itertools import accumulate, filterfalse, pairwise, product
 
 import torch
 from torch import fx
 
+from fxvae.cost.hardware import HARDWARE
 from fxvae.geometry.window import per_dim
 from fxvae.geometry.winograd import TILES
 from fxvae.ir.metadata import info_of, type_of
@@ -51,6 +53,8 @@ class Forms:
     compiler: str = ""
     #: The form that tuning has found fastest, by :meth:`kind`.
     measured: Mapping[str, Form] = field(default_factory=dict)
+    #: Whether the target fuses the transforms around the library's convolution.
+    is_fused: bool = False
 
     def uses_kernel(self, layer: Layer) -> bool:
         return self.has_kernel and layer.input.dtype == torch.float32
@@ -130,6 +134,29 @@ def predicted_share(layer: Layer) -> float:
     taps = math.prod(layer.taps) / math.prod(layer.stride)
     direct = layer.output.numel / layer.channels * taps * layer.input.shape[1] * channels
     return layer.tiles * per_tile / direct
+
+
+def library_passes(layer: Layer, is_alone: bool = False) -> tuple[float, float]:
+    """How many times more than a direct one the library's form moves its input, and its output.
+
+    A layer that ``is_alone`` has no kernels around it that could take in a part of the form.
+    """
+    growth = (axis.products / axis.makes for axis in layer.axes if axis.algorithm)
+    sizes = list(accumulate(growth, operator.mul, initial=1.0))
+    # Each transform reads one size and writes the next, and the library moves the last one.
+    each = sum(map(sum, pairwise(sizes))) + sizes[-1] - 1
+    # Fused, the input is scanned and padded as it is made, and the output is not read again.
+    return (each + 3, each) if is_alone else (each, each - 1)
+
+
+def library_share(layer: Layer, is_alone: bool = False) -> float:
+    """The time of the library's form on an accelerator, as a share of a direct convolution's."""
+    hardware, (inputs, outputs) = HARDWARE["accelerator"], library_passes(layer, is_alone)
+    moved = inputs * layer.input.nbytes + outputs * layer.output.nbytes
+    direct = layer.output.numel * layer.input.shape[1] * math.prod(layer.taps)
+    products = layer.tiles * layer.products * layer.depth * layer.channels
+    per_byte = hardware.multiply_adds_per_second / hardware.memory_bytes_per_second
+    return (products + moved * per_byte) / direct
 
 
 def _is_heavy(layer: Layer) -> bool:

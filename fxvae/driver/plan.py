@@ -162,6 +162,7 @@ def forms_for(options: Options, decisions: Decisions) -> Forms:
         sees_frames=set(options.split_dims) <= {-2, -1},
         compiler=target.name,
         measured=options.choices.forms,
+        is_fused=target.fuses_in_order,
     )
 
 

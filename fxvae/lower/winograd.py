@@ -19,6 +19,7 @@ from fxvae.ir.ops import aten, calls_to
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer
 from fxvae.lower import winograd_formula
 from fxvae.lower.prologue import can_prepare
+from fxvae.lower.winograd_formula import Formula, is_frame_of
 
 #: The CPU's kernel multiplies this many tiles at once, and a strip is a number of such blocks.
 _BLOCK = 6
@@ -65,10 +66,23 @@ class Winograd:
                     new = _on_kernel(layer, x, weight, bias, room)
                 else:
                     dtype = winograd_formula.product_dtype(layer.input)
-                    new = winograd_formula.convolve(layer, x, weight, bias, dtype)
+                    frame = _as_frame(node)
+                    formula = Formula(layer, dtype, self.forms.is_fused, is_frame=bool(frame))
+                    new = formula(x, weight, bias)
+                    if frame:
+                        frame.replace_all_uses_with(new.node)
+                        graph.erase_node(frame)
             node.replace_all_uses_with(new.node)
             graph.erase_node(node)
         return bool(layers)
+
+
+def _as_frame(conv: fx.Node) -> fx.Node | None:
+    """The reshape that alone reads a convolution, if it makes a frame of a video of the result."""
+    if len(conv.users) != 1:
+        return None
+    (user,) = conv.users
+    return user if is_frame_of(user, conv) else None
 
 
 def _on_kernel(layer: Layer, x: Any, weight: Any, bias: Any, room: float) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxvae.cost.winograd import Forms, direct_layer
+from fxvae.cost.winograd import Forms, direct_layer, library_share
 from fxvae.cost.work import call_work, unsplit_work
 from fxvae.driver.partitioned import PartitionedProgram
 from fxvae.driver.plan import forms_for
@@ -32,8 +32,6 @@ from fxvae.tuning.timing import median_seconds
 _MOST_FORMS = 5
 #: The form that the cost model takes stays, unless another needs at most this share of its time.
 _CLEARLY = 0.97
-#: In a whole call, the transforms around a library's convolution may fuse with their neighbours.
-_IF_FUSED = 0.75
 #: A layer is timed on so few rows that it takes about this long, and has at most so many inputs.
 _SECONDS, _ELEMENTS = 0.03, 2**25
 #: Rows are cut in steps that every size of tile divides, so that the last tile is as full.
@@ -91,7 +89,8 @@ class Kind:
         def cost(form: Form) -> float:
             share = _CLEARLY if form == self.usual else 1
             if is_fused and max(form) > 1 and not self.forms.uses_kernel(self.direct):
-                share *= _IF_FUSED
+                layer = replace(self.direct, form=form)  # It was timed with nothing to fuse with.
+                share *= library_share(layer) / library_share(layer, is_alone=True)
             return share / rates[self.name_in(form)]
 
         return min((form for form in self.candidates if self.name_in(form) in rates), key=cost)

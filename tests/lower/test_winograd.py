@@ -321,7 +321,7 @@ def test_products_in_float16_neither_overflow_nor_vanish(dtype, largest, gain):
     builder = GraphBuilder()
     given = builder.input("x", TensorType.of(x)), builder.input("w", TensorType.of(kernel))
     layer = Layer(TensorType.of(x), 8, (3, 3), (1, 1), (1, 1), False, (4, 1))
-    module = builder.finish([winograd_formula.convolve(layer, *given, None, torch.float16)])
+    module = builder.finish([winograd_formula.Formula(layer, torch.float16)(*given, None)])
     truth = F.conv2d(x.double(), kernel.double(), padding=1)
     error, rounding = ((y - truth).norm() for y in (*module(x, kernel), truth.to(dtype)))
     assert error < (1.2 if dtype == torch.bfloat16 else 5) * rounding

@@ -25,13 +25,14 @@ def sink_biases(graph: fx.Graph) -> None:
 
 
 def _is_lone_bias(node: fx.Node) -> bool:
-    """Whether a sum adds a number to each channel of a tensor that no kernel makes."""
+    """Whether a sum adds a number to each channel of a tensor that is in memory anyway."""
     terms, type_ = node.all_input_nodes, type_of(node)
     if type_.device.type == "cpu" or len(terms) != 2 or node.kwargs or type_.ndim < 3:
         return False
     x, bias = terms
     is_bias = type_of(bias).shape == (type_.shape[1], *[1] * (type_.ndim - 2))
-    return is_bias and type_of(x) == type_ and is_fusible(node) and not is_fusible(x)
+    is_stored = not all(map(is_fusible, (x, *x.users)))
+    return is_bias and type_of(x) == type_ and is_fusible(node) and is_stored
 
 
 def _sink(node: fx.Node, x: fx.Node, bias: fx.Node, view: View) -> None:

@@ -17,8 +17,10 @@ from fxvae.geometry.indices import Shape
 from fxvae.ir.metadata import info_of, type_of
 from fxvae.ir.ops import arguments, aten, is_collective, is_elementwise
 from fxvae.ir.types import TensorType
+from fxvae.ir.winograd_combine import COMBINE
 from fxvae.support._torch.symbolic import has_code_for
 from fxvae.support.trees import leaves
+from fxvae.targets.schedule.phases import Phases, phases_among
 from fxvae.targets.schedule.views import RESHAPES
 
 REDUCTIONS = {
@@ -47,6 +49,10 @@ class Fusion:
     def reduced_shape(self) -> Shape:
         dims = enumerate(self.shape, -len(self.shape))
         return tuple(1 if dim in self.reduced else size for dim, size in dims)
+
+    @property
+    def phases(self) -> Phases | None:
+        return next(iter(phases_among(self.nodes)), None)
 
     @property
     def operands(self) -> list[fx.Node]:
@@ -112,6 +118,8 @@ def fuse(graph: fx.Graph) -> list[fx.Node | Fusion]:
 
 def _joined(node: fx.Node, producers: list[Fusion]) -> tuple[Fusion | None, list[Fusion]]:
     """Make the fusion that ends in ``node``, and say which of its producers that contains."""
+    if node.target is COMBINE:  # It reads its operand in a shape of its own, and so from memory.
+        return Fusion(type_of(node).shape, (), [node]), []
     if not (is_broadcast(node) and producers) and not is_fusible(node):
         return None, []
     if node.target in REDUCTIONS:
@@ -126,11 +134,23 @@ def _joined(node: fx.Node, producers: list[Fusion]) -> tuple[Fusion | None, list
                 break
     fusion, joined = Fusion(own.shape, own.reduced), []
     for producer in producers:
-        if fusion.can_join(producer):
+        if fusion.can_join(producer) and _suit_phases([*fusion.nodes, *producer.nodes, node]):
             fusion.take_in(producer)
             joined.append(producer)
     fusion.take_in(own)
     return (fusion, joined) if joined or not is_broadcast(node) else (None, [])
+
+
+def _suit_phases(nodes: list[fx.Node]) -> bool:
+    """Whether nodes can be written out for each phase, if they have any. Only moments can merge."""
+    if len(found := phases_among(nodes)) != 1:
+        return not found
+    ((dim, _),) = found
+    across = (node for node in nodes if node.target in REDUCTIONS and dim in reduced_dims(node))
+    return all(
+        node.target is aten.var_mean.correction and arguments(node)["correction"] == 0
+        for node in across
+    )
 
 
 def is_broadcast(node: fx.Node) -> bool:

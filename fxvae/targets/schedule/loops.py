@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +13,11 @@ import torch
 from torch import fx
 
 from fxvae.geometry.indices import Shape
+from fxvae.geometry.winograd import minimal_filter
 from fxvae.ir.metadata import type_of
 from fxvae.ir.ops import arguments, aten
 from fxvae.ir.types import TensorType
+from fxvae.ir.winograd_combine import COMBINE, times
 from fxvae.partition.strategies.formulas import accumulation_dtype
 from fxvae.support.trees import map_leaves
 from fxvae.targets.schedule.fusion import CASTS, REDUCTIONS, Fusion, is_broadcast, reduced_dims
@@ -27,6 +31,7 @@ from fxvae.targets.schedule.kernel import (
     Operand,
     Value,
 )
+from fxvae.targets.schedule.phases import Phases, merged_moments
 from fxvae.targets.schedule.views import Order, View
 
 #: Typical sizes of the outer loops that are not reduced: frames, rows and columns. Every kernel has
@@ -65,7 +70,8 @@ class LoopNest:
         strides = view.broadcast_to(self.fusion.shape).strides
         inner = strides[self._dims[-1]] if strides else 0
         if self.device.type != "cpu":
-            if view.offset * view.storage.dtype.itemsize % ALIGNMENT:
+            # Only what lies along the innermost loop is loaded in vectors.
+            if inner and view.offset * view.storage.dtype.itemsize % ALIGNMENT:
                 return False
             if inner and self._fixes_channels:
                 return inner == 1 and not any(strides[d] % STRIDE_UNIT for d in self._dims[:-1])
@@ -79,8 +85,22 @@ class LoopNest:
     ) -> tuple[Launch, list[View]]:
         """Return the launch, and its tensors in the order of the kernel's arguments."""
         body = _Body(constant)
-        for node in self.fusion.nodes:
-            body.add(node, operands)
+        if not (phases := self.fusion.phases):
+            for node in self.fusion.nodes:
+                body.add(node, operands)
+            return self._launch(body, [(body.value(node), view) for node, view in results])
+        each = body.in_phases(self.fusion.nodes, operands, phases)
+        stored = [
+            (each[phase].value(node), phases.of(view, phase))
+            for node, view in results
+            for phase in range(phases.tile if phases.divide(view) else 1)
+        ]
+        tiles = replace(self.fusion, shape=phases.tiles(self.fusion.shape))
+        return replace(self, fusion=tiles)._launch(body, stored)
+
+    def _launch(
+        self, body: _Body, results: Sequence[tuple[Value, View]]
+    ) -> tuple[Launch, list[View]]:
         views = [*body.inputs, *(view for _, view in results)]
         groups = self._groups(views)
         sizes = [math.prod(self.fusion.shape[dim] for dim in group) for group in groups]
@@ -94,7 +114,7 @@ class LoopNest:
             loops,
             inputs=tuple(described[: len(body.inputs)]),
             ops=body.ops(reduced),
-            results=tuple(body.value(node) for node, _ in results),
+            results=tuple(value for value, _ in results),
             outputs=tuple(described[len(body.inputs) :]),
         )
         numbers = [size for size, loop in zip(sizes, loops, strict=True) if not loop.is_fixed]
@@ -202,6 +222,40 @@ class _Body:
         else:
             value = self._op(node.target, *args, **kwargs)
         self._values[node] = value
+
+    def in_phases(
+        self, nodes: Sequence[fx.Node], operands: Mapping[fx.Node, View], phases: Phases
+    ) -> list[_Body]:
+        """Add nodes once for each phase. Return this body as each phase sees it."""
+        each = [copy.copy(self) for _ in range(phases.tile)]
+        views = [{x: phases.of(v, k) for x, v in operands.items()} for k in range(phases.tile)]
+        for body in each:
+            body._values = {}
+        for node in (node for node in nodes if node not in each[0]._values):
+            if node.target is COMBINE:
+                for body, value in zip(each, self._combined(node, operands), strict=True):
+                    body._values[node] = value
+                continue
+            for body, own in zip(each, views, strict=True):
+                body.add(node, own)
+            if node.target in REDUCTIONS and phases.dim in reduced_dims(node):
+                variances, means = (
+                    [self._op(operator.getitem, body._values[node], i) for body in each]
+                    for i in range(2)
+                )
+                moments = merged_moments(variances, means, self._op)
+                for body in each:
+                    body._values |= {user: moments[user.args[1]] for user in node.users}  # type: ignore[index]
+        return each
+
+    def _combined(self, node: fx.Node, operands: Mapping[fx.Node, View]) -> list[Value]:
+        """The phases of a call of ``COMBINE``."""
+        named, type_ = arguments(node), type_of(node)
+        view, width = operands[named["products"]], type_.shape[1]
+        starts = range(0, view.shape[1], width)
+        loads = [self._input(view.through(aten.slice.Tensor, 1, at, at + width)) for at in starts]
+        products = [self._op(aten._to_copy.default, x, dtype=type_.dtype) for x in loads]
+        return times(minimal_filter(named["tile"], named["taps"]).combine, products, self._op)
 
     def ops(self, reduced: list[int]) -> tuple[Op, ...]:
         """The finished ops, in which each reduction names the loops ``reduced``."""

@@ -156,7 +156,7 @@ class _Scheduler:
         """Have a kernel also store the cache that is taken of a result. Return whether it can."""
         shape = nest.fusion.shape
         cached = next((x for x in results if x in self._extracts), None)
-        if cached is None or type_of(cached).shape != shape:
+        if cached is None or type_of(cached).shape != shape or nest.fusion.phases:
             return False
         clone, frames, written = self._extracts[cached]
         if any(len(frames[dim]) < shape[dim] for dim in nest.fusion.reduced):

@@ -22,11 +22,22 @@ def instructions_of(launch):
     """The sum over all threads of all of a launch's kernels."""
     tiling, total = gpu.tiling_of(launch), 0
     for stage, blocks in tiling.stages:
-        source, types = gpu.write(tiling.body, stage)
-        binary = handles.compiled(handles.define(source), types, torch.device("cuda:0"))
+        binary = _compiled(tiling.body, stage)
         threads = blocks * binary.metadata.num_warps * 32
         total += threads * executed(binary.asm["cubin"], _trips(launch, tiling, stage))
     return total
+
+
+def spills_of(launch):
+    """How many instructions of a launch's kernels store a register to local memory."""
+    tiling = gpu.tiling_of(launch)
+    cubins = (_compiled(tiling.body, stage).asm["cubin"] for stage, _ in tiling.stages)
+    return sum("STL" in text for cubin in cubins for text in disassembled(cubin).values())
+
+
+def _compiled(body, stage):
+    source, types = gpu.write(body, stage)
+    return handles.compiled(handles.define(source), types, torch.device("cuda:0"))
 
 
 def executed(cubin, trips):

@@ -1,5 +1,6 @@
 """The values that the Triton kernels of all ranks compute, against one CPU device's."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import fxvae
 from fxvae.cost.winograd import Forms
-from fxvae.lower import winograd_formula
+from fxvae.lower import winograd_formula, winograd_largest
 from fxvae.targets.schedule import caches
 from tests.models.layers import Causal, residual
 from tests.splitting import relative_error, run_split
@@ -102,3 +103,38 @@ def test_the_winograd_kernels_compute_a_convolution(dims, dtype, largest, shapes
         outcome = run_split(layer.to(dtype), x.to(dtype), grid=(2, 1), **options)
     assert outcome.plan.winograd
     assert relative_error(outcome.result, truth) <= max(1e-5, 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["group norm", "channel norm", "not finite"])
+@torch.no_grad()
+def test_the_winograd_form_fused_with_its_neighbours(name, dtype):
+    first, second = (torch.nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+    x, norm = torch.randn(1, 8, 5, 8).movedim(-1, 1), partial(F.normalize, dim=1)
+    if name == "group norm":
+        norm = partial(F.group_norm, num_groups=2)
+    if name == "not finite":  # Doubled, the last overflows float16, and only as it is stored.
+        x[0, 1, 0, 0], x[0, 2, 7, 4], x[0, 3, 7, 0] = torch.nan, torch.inf, 4e4
+
+    def block(x):
+        if name == "not finite":
+            return first(2 * x) + 1
+        return norm(x + second(F.silu(norm(first(F.silu(x))))))
+
+    truth = block(x)
+    first.to(dtype), second.to(dtype)
+    with (
+        interpreting(),
+        mock.patch.object(winograd_formula, "product_dtype", return_value=torch.float16),
+        mock.patch.object(winograd_largest, "_WORTH_TWO_LAUNCHES", 0),
+    ):
+        form, direct = (
+            run_split(block, x.to(dtype), grid=(2, 1), **OPTIONS | {"convolution": each}).result
+            for each in ("winograd", "direct")
+        )
+    kept = block(x.to(dtype)).isfinite()
+    assert torch.equal(form.isfinite(), kept)
+    # Both in the interpreter, which rounds to bfloat16 more coarsely than eager does.
+    error, rounding = (relative_error(y[kept], truth[kept]) for y in (form, direct))
+    assert error <= (2 if dtype == torch.bfloat16 else 5) * rounding

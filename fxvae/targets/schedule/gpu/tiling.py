@@ -23,6 +23,9 @@ from fxvae.targets.schedule.kernel import MOST_PIECES, STRIDE_UNIT, Kernel
 _FULL_GRID = 512
 #: The elements of a tile, which a block's 128 threads share. A thread loads eight as one vector.
 _VECTOR_TILE, _LEAST_VECTOR_TILE, _SCALAR_TILE = 4096, 1024, 2048
+#: A kernel with so many results, as a Winograd transform has, needs a smaller tile to hold them all
+#: in registers.
+_MANY_RESULTS = 4
 #: A block takes this many steps in less time than another launch would.
 _FEW_STEPS = 8
 #: A launch of fewer elements is bound by latency, whatever its shape.
@@ -98,9 +101,12 @@ def _over_channels(kernel: Kernel) -> Stage:
     least = 32 if inner.is_reduced else 64
     columns = min(max(inner.hint & -inner.hint, least), 128, _power_of_two(inner.hint))
     steps = -(-inner.hint // columns)
+    is_crowded = sum(all(spans) for _, spans in kernel.outputs) >= _MANY_RESULTS
     if not inner.is_reduced or outer[-1].is_reduced or steps > _FEW_STEPS:
-        return Stage(_VECTOR_TILE // columns, columns)
+        return Stage((_LEAST_VECTOR_TILE if is_crowded else _VECTOR_TILE) // columns, columns)
     elements = max(_VECTOR_TILE // _power_of_two(steps), _LEAST_VECTOR_TILE)
+    if is_crowded:
+        elements = _LEAST_VECTOR_TILE if steps <= 3 else _LEAST_VECTOR_TILE // 2
     return Stage(elements // columns, columns, is_unrolled=True)
 
 
