@@ -25,8 +25,8 @@ from fxvae.ir.winograd import CONVOLUTION, MOMENTS, layer_of, workspace_of
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support.trees import map_leaves
 from fxvae.targets.onednn import choose_kernel
-from fxvae.targets.schedule import caches
 from fxvae.targets.schedule.biases import sink_biases
+from fxvae.targets.schedule.caches import Caches
 from fxvae.targets.schedule.copies import batch_copies
 from fxvae.targets.schedule.decompose import decompose
 from fxvae.targets.schedule.fusion import CASTS, Fusion, fuse, is_broadcast
@@ -38,7 +38,6 @@ from fxvae.targets.schedule.steps import Schedule, ScheduledCall
 from fxvae.targets.schedule.views import (
     REARRANGEMENTS,
     RESHAPES,
-    Box,
     Order,
     Storage,
     View,
@@ -89,21 +88,17 @@ class _Scheduler:
         self.constants: dict[Storage, Tensor] = {}
         self.kernels: dict[str, Kernel] = {}
         self._placement = placement
-        self._predecessors, self._extracts = caches.predecessors(graph), caches.extracts(graph)
-        #: Each copy that a kernel has begun, with its memory and the part that is written.
-        self._begun: dict[fx.Node, tuple[View, Box]] = {}
-        #: Where each input arrives. Its value may move on to a window of a joined tensor.
-        self._given: dict[fx.Node, View] = {}
         #: Mostly views. A call with several results has a tuple, and a subgraph stands for itself.
         self._values: dict[fx.Node, Any] = {}
         self._last_reads: dict[Storage, int] = {}
         self._numbers: dict[tuple[str, torch.dtype, torch.device], View] = {}
+        self._caches = Caches(graph, placement, self._last_reads, self._move)
 
     def given(self, node: fx.Node, x: Tensor) -> View:
         """State that an output replaces counts as private, until the schedule is complete."""
         is_private = info_of(node).replaced_by is not None
         storage = Storage(x.numel(), x.dtype, type_of(node).device, is_private)
-        view = self._given[node] = View(storage, tuple(x.shape), x.stride())
+        view = self._caches.given[node] = View(storage, tuple(x.shape), x.stride())
         self._bind(node, view)
         return view
 
@@ -141,8 +136,10 @@ class _Scheduler:
         spare = list(readable.values()) if may_overwrite else []
         results = {node: self._destination(node, nest, spare) for node in stored}
         read = {x: readable[view] for x, view in operands.items()}
-        if not self._launch_with_cache(nest, read, results):
-            self.steps.append(ScheduledCall(*nest.launch(read, [*results.items()], self._number)))
+        launches = self._caches.launches(nest, read, results, self._number, self.time)
+        self.steps += launches or [
+            ScheduledCall(*nest.launch(read, [*results.items()], self._number))
+        ]
         for node in fusion.nodes:
             self.kernels[node.name] = self.steps[-1].action.kernel
             if node in results:
@@ -150,67 +147,12 @@ class _Scheduler:
             elif is_broadcast(node) and node.args[0] in self._values:
                 _HANDLERS[node.target](self, node)
 
-    def _launch_with_cache(
-        self, nest: LoopNest, read: dict[fx.Node, View], results: dict[fx.Node, View]
-    ) -> bool:
-        """Have a kernel also store the cache that is taken of a result. Return whether it can."""
-        shape = nest.fusion.shape
-        cached = next((x for x in results if x in self._extracts), None)
-        if cached is None or type_of(cached).shape != shape or nest.fusion.phases:
-            return False
-        clone, frames, written = self._extracts[cached]
-        if any(len(frames[dim]) < shape[dim] for dim in nest.fusion.reduced):
-            return False
-        order = nest.order_for(type_of(clone).shape)
-        if not (copy := self._inherited(clone, order)):
-            if self._placement.layers_until(self.time, clone) != 1:  # It would be held for long.
-                return False
-            copy = View.dense(type_of(clone), order)
-        steps = []
-        for box in (*caches.around(frames, shape), frames):
-            part = replace(nest, fusion=replace(nest.fusion, shape=tuple(map(len, box))))
-            operands = {x: view.part(box) for x, view in read.items()}
-            stored = [(x, view.part(box)) for x, view in results.items()]
-            stored += [(cached, copy.part(written))] if box is frames else []
-            if not all(part.can_read(view) for _, view in (*operands.items(), *stored)):
-                return False
-            steps.append(ScheduledCall(*part.launch(operands, stored, self._number)))
-        self.steps += steps
-        self._begun[clone] = copy, written
-        return True
-
-    def _inherited(self, node: fx.Node, order: Order) -> View | None:
-        """The memory of the state that ``node`` replaces, if it is free and dense in ``order``."""
-        old = self._predecessors.get(node)
-        if not (old and self._given[old].storage.is_private):
-            return None
-        if not (view := self._given[old].as_dense(order)):
-            return None
-        if [user.target for user in old.users] == [aten.cat.default]:
-            self._join_early(old)
-        last = self._last_reads[view.storage]
-        # Held during a layer, the old state adds to the peak. That pays only where a device graph
-        # can use it, and not over the many layers of bands.
-        most_layers = 0 if view.storage.device.type == "cpu" else 2
-        is_recent = self._placement.layers_between(last, self.time) <= most_layers
-        return view if last < self.time and is_recent else None
-
-    def _join_early(self, old: fx.Node) -> None:
-        """Copy state into the ``cat`` that alone reads it, if that comes before the next layer."""
-        (cat,), view = old.users, self._given[old]
-        is_pending = self._last_reads[view.storage] > self.time
-        if is_pending and not self._placement.layers_until(self.time, cat):
-            window = next(w for part, w in self._placement.parts(cat, view.order) if part is old)
-            self._copy(window, view)
-            self._bind(old, window)
-            self._last_reads[view.storage] = self.time - 1
-
     def _destination(self, node: fx.Node, nest: LoopNest, spare: list[View]) -> View:
         """Where a kernel writes: into a joined tensor, over what is dead, or to new memory."""
         order = nest.order_for(type_of(node).shape)
         if (window := self._placement.window(node, order)) and nest.can_read(window):
             return window
-        if (old := self._inherited(node, order)) and nest.can_read(old):
+        if (old := self._caches.inherited(node, order, self.time)) and nest.can_read(old):
             return old
         is_unreduced = type_of(node).numel == math.prod(nest.fusion.shape)
         for view in spare:
@@ -241,9 +183,9 @@ class _Scheduler:
     def clone(self, node: fx.Node) -> None:
         """Copy only if the memory matters. A model's own ``contiguous()`` seldom does."""
         x, is_pinned = self._first(node), node in self._placement.pinned
-        if node in self._begun:
-            copy, written = self._begun[node]
-            for box in caches.around(written, copy.shape):
+        if node in self._caches.begun:
+            copy, rest = self._caches.begun[node]
+            for box in rest:
                 self._copy(copy.part(box), x.part(box))
             self._bind(node, copy)
         elif not is_pinned and x.distinct == x.type.numel == x.storage.numel:
@@ -361,6 +303,11 @@ class _Scheduler:
             known = self._last_reads.get(value.storage, 0)
             self._last_reads[value.storage] = max(known, self._placement.last_read(node))
 
+    def _move(self, node: fx.Node, to: View) -> None:
+        """Copy a node's value, and have all later calls read it there."""
+        self._copy(to, self._values[node])
+        self._bind(node, to)
+
     def _may_overwrite(self, view: View) -> bool:
         """Whether ``view`` fills a storage that nothing reads after the current call."""
         is_whole = view.distinct == view.type.numel == view.storage.numel
@@ -381,7 +328,7 @@ class _Scheduler:
         x, is_pinned = self._first(node), node in self._placement.pinned
         asked = _asked_order(node) if is_pinned else self._placement.preferred(node)
         order = asked or x.order
-        if view := self._inherited(node, order):
+        if view := self._caches.inherited(node, order, self.time):
             self.steps.append(ScheduledCall(Tensor.copy_, (view, x), overwrites=True))
         else:
             view = self._placement.window(node, order) or View.dense(type_of(node), order)
