@@ -63,7 +63,7 @@ FLAGS = {
     "export": f"{MODEL_FLAGS} -o --device --encode",
     "diff": f"{MODEL_FLAGS} --encode --html --json --stages --rank --against --module --rewrite "
     "--no-fold --color --numeric --tolerance",
-    "bench": f"{MODEL_FLAGS} --encode --json --device --devices --seed",
+    "bench": f"{MODEL_FLAGS} --encode --tune --json --device --devices --seed",
     "check": "--model --dtype --size --frames --device",
 }
 OPTION_FLAGS = """--ranks --grid --compiler --compiler-option --strided-conv --no-optimize

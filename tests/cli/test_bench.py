@@ -15,6 +15,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from fxvae import parallelize
 from fxvae.cli import main
 from fxvae.cli.commands.bench import _python
 from fxvae.cli.contest import report, turns
@@ -24,6 +25,8 @@ from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.launch.comparison import full_float32
 from fxvae.cli.launch.launcher import ProcessError, launched
 from fxvae.cli.models.loading import locate
+from fxvae.runtime import choosing
+from fxvae.runtime.records import read_records
 from tests.smallest import SMALLEST
 
 CPU = torch.device("cpu")
@@ -127,6 +130,21 @@ def test_a_wrong_result_fails_the_command_and_is_not_recommended(here, saved):
     assert result.exit_code == 1
     assert rows_in("a.json")["fxvae, 1 rank"]["result"] == "wrong"
     assert json.loads(Path("a.json").read_text())["fastest"] != "fxvae, 1 rank"
+
+
+@pytest.mark.exhaustive
+def test_what_is_tuned_serves_the_line_of_python(fxvae, here, model, monkeypatch):
+    monkeypatch.setenv("FXVAE_TUNING_DIR", str(Path("tuning").resolve()))
+    here.absent = ("compile", "tiling")
+    out = fxvae(f"bench -m {model} --size 32x32 -n 1 --compiler eager --tune --json a.json").stdout
+    assert rows_in("a.json")["fxvae, 1 rank, tuned"]["result"] == "exact"
+    assert "untuned" in out
+    vae = locate(model).load(torch.float32, CPU)
+    with parallelize(vae, compiler="eager") as handle, torch.no_grad():
+        vae.decode(torch.randn(1, vae.config.latent_channels, 16, 16))
+        (planned,) = handle.explanation._partitions
+    (record,) = read_records(CPU, 1).calls
+    assert choosing._key(planned.captured, planned.options) == record
 
 
 def test_contenders_take_turns_once_all_are_warm(here, model):

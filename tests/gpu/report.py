@@ -5,8 +5,9 @@ import json
 _CHECKS = "Part", "What", "Result", "Error", "Allowed", "Work share"
 _TIMES = "Part", "What", "First call", "Later calls", "Eager", "Faster than eager"
 _NOTES = """\
-Errors are against eager in float32 with TF32 off, relative to the largest value. The work share is
-the busiest rank's multiply-adds, in even shares of one device's.
+Errors are relative to the largest value, with TF32 off. The parts bench-* and winograd-* compare
+with eager in the same dtype, and all others with eager in float32. The work share is the busiest
+rank's multiply-adds, in even shares of one device's.
 
 Times are medians, with the least and the most. The first call includes compiling. A share is one
 rank's graph with its collectives on a group of one, so it leaves out links and waiting: it is a

@@ -6,7 +6,7 @@ import os
 import platform
 import statistics
 import sys
-import time
+import tempfile
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -21,17 +21,24 @@ from torch._inductor import config as inductor_config
 
 import fxvae
 from fxvae.api.backend import vae_pp
+from fxvae.cli.contest.contender import Contender, Task
+from fxvae.cli.contest.turns import Contest
+from fxvae.cli.launch.calls import timed
+from fxvae.cli.launch.comparison import least_limit
+from fxvae.cli.models.loading import locate
 from fxvae.cli.models.presets import build_preset, cast
 from fxvae.driver.compile import compile_rank
 from fxvae.driver.plan import lower_rank, partition
 from fxvae.options import Options
 from fxvae.report.explanation import Explanation
+from fxvae.runtime.devices import numbered
 from fxvae.runtime.dispatch import Call, Dispatcher
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.graphs.capture import Capture
 from fxvae.runtime.graphs.device_graph import DeviceGraph, Step
 from fxvae.support.group_info import GroupInfo
 from tests.gpu.replay import replay
+from tests.gpu.runner import SECONDS
 from tests.replaying import replaying
 from tests.smallest import SMALLEST
 from tests.splitting import relative_error, run_split, skip, visit_graphs
@@ -50,6 +57,19 @@ ONE_LEVEL = {
 TINY = {"sd": ((12, 11), (2, 2)), "wan21": ((12, 11), (2, 1))}
 #: For the timings on a GPU: the preset, its latent, and the ranks.
 FULL_SIZE = {"sd": ("sd", (1, 4, 128, 128), 4), "wan21": ("wan2.1", (1, 16, 3, 90, 160), 8)}
+#: The contenders of a part, besides eager. Together they would not end within one part's time.
+LINEUPS = {
+    "fxvae": {
+        "fxvae": {"kind": "fxvae"},
+        "fxvae, no graphs": {"kind": "fxvae", "options": {"device_graphs": False}},
+        "fxvae, Winograd": {"kind": "fxvae", "options": {"convolution": "winograd"}},
+    },
+    "plain": {"plain torch.compile": {"kind": "compile"}},
+    "tuned": {"fxvae": {"kind": "fxvae"}, "fxvae, tuned": {"kind": "fxvae", "tunes": True}},
+    "winograd": {
+        each: {"kind": "fxvae", "options": {"convolution": each}} for each in ("direct", "winograd")
+    },
+}
 #: A rank that gathered everything would have a share of 2 or more.
 LARGEST_SHARE = 1.25
 
@@ -97,9 +117,11 @@ class Workload:
         }
         return row | ({"share": plan.work_share, "allowed share": LARGEST_SHARE} if plan else {})
 
-    def timed(self, call, first_call):
-        eager = _times(partial(self.decode, self.latent), self.latent.device)
-        times = _times(call, self.latent.device)
+    def timed(self, call, first_call, warm_up=2, rounds=11):
+        """A call that ``fxvae bench`` cannot make, in turns with eager."""
+        calls, device = (call, partial(self.decode, self.latent)), self.latent.device
+        seconds = [[timed(each, device)[1] for each in calls] for _ in range(warm_up + rounds)]
+        times, eager = map(_summary, zip(*seconds[warm_up:], strict=True))
         return {"first call": first_call, "times": times, "eager times": eager}
 
 
@@ -184,28 +206,59 @@ def time_share(name, convolution, device):
     with _group_of_one(device) as group:
         share = _Share(work, group, convolution=convolution)
         for graphs in (False, True):
-            call, first_call = _once(partial(share.warm, graphs), work.latent.device)
+            call, first_call = timed(partial(share.warm, graphs), work.latent.device)
             what = f"the busiest of {share.plan.world_size} ranks, {convolution}, {graphs=}"
             rows.append(work.row(what, call(), share.plan) | work.timed(call, first_call))
     return rows
 
 
-def time_one(name, device):
-    """The whole decode on one device, with guards and checks."""
-    work, rows = _full_size(name, device), []
-    for graphs in (False, True):
-        with fxvae.parallelize(split := copy.deepcopy(work.vae), device_graphs=graphs) as handle:
-            _, first_call = _once(partial(handle.warm_up, [work.latent]), work.latent.device)
-            row = work.row(f"one device, {graphs=}", split.decode(work.latent).sample)
-            rows.append(row | work.timed(partial(split.decode, work.latent), first_call))
-    return rows
+def bench(name, lineup, device):
+    """The whole decode on one device, as ``fxvae bench`` measures it."""
+    if device == "cpu":
+        work = Workload.of(name, "one-level", "float32", device)
+        return _bench_of(work.vae, work.latent.shape, lineup, device)
+    preset, shape, _ = FULL_SIZE[name]
+    return _contest(locate(preset), shape, lineup, device)
 
 
-def time_plain(name, device):
-    work = _full_size(name, device)
-    call = partial(torch.compile(work.decode), work.latent)
-    result, first_call = _once(call, work.latent.device)
-    return [work.row("plain torch.compile", result) | work.timed(call, first_call)]
+def bench_layers(channels, device):
+    """Ten 3×3 convolutions of one width, with the norms and the sums between them."""
+    channels, side = (channels // 32, 8) if device == "cpu" else (channels, 256)
+    config = {"block_out_channels": (channels,), "norm_num_groups": 8, "layers_per_block": 2}
+    vae = diffusers.AutoencoderKL(**config, mid_block_add_attention=False)
+    return _bench_of(vae, (1, 4, side, side), "winograd", device)
+
+
+def _bench_of(vae, shape, lineup, device):
+    with tempfile.TemporaryDirectory() as folder:
+        vae.save_pretrained(folder)
+        return _contest(locate(folder), shape, lineup, device)
+
+
+def _contest(source, shape, lineup, device):
+    dtype, one = torch.float32 if device == "cpu" else torch.bfloat16, [numbered(device, 0)]
+    contenders = [Contender("eager", "eager", one)]
+    contenders += (Contender(name, devices=one, **x) for name, x in LINEUPS[lineup].items())
+    task = Task(source, dtype, "decode", torch.randn(shape))
+    # No part takes what another has tuned, and the user's own records stay as they are.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FXVAE_TUNING_DIR=folder),
+    ):
+        eager, *rows = Contest(task, SECONDS, lambda *_: None).run(contenders)
+    for row in (eager, *rows):
+        assert not row.failure, f"{row.contender.name}: {row.failure}"
+    return [
+        {
+            "what": f"{source.architecture.class_name}, latent {list(shape)}: {row.contender.name}",
+            "error": row.error,
+            "allowed": row.limit or least_limit(dtype),
+            "first call": row.first_seconds,
+            "times": _summary(row.seconds),
+            "eager times": _summary(eager.seconds),
+        }
+        for row in rows
+    ]
 
 
 def _full_size(name, device):
@@ -259,15 +312,5 @@ def _group_of_one(device):
     dist.destroy_process_group()  # Not after a failure, when it could wait.
 
 
-def _once(call, device):
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    result = call()
-    synchronize()
-    return result, time.perf_counter() - start
-
-
-def _times(call, device, warm_up=2, rounds=11):
-    seconds = [_once(call, device)[1] for _ in range(warm_up + rounds)][warm_up:]
+def _summary(seconds):
     return {"median": statistics.median(seconds), "least": min(seconds), "most": max(seconds)}

@@ -16,7 +16,10 @@ FOLDER = ROOT / ".gpu-kit"
 LIMIT = 64 * 2**20
 
 #: The arguments of each `pip download`. Accelerate's own needs would bring torch along.
-_DOWNLOADS = ["diffusers==0.43.0", "psutil"], ["--no-deps", "accelerate"]
+_DOWNLOADS = (
+    ["diffusers==0.43.0", "click", "cloudpickle", "psutil", "xxhash"],
+    ["--no-deps", "accelerate"],
+)
 _PLATFORMS = "manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"
 
 

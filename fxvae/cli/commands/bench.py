@@ -35,6 +35,11 @@ _OF_AN_ARTIFACT = ("compiler", "compiler_options", "device_graphs", "inputs", "t
 @flags.model_flags
 @flags.size_flags
 @click.option("--encode", is_flag=True, help="Measure the encoder, not the decoder.")
+@click.option(
+    "--tune",
+    is_flag=True,
+    help="Also time the planner's choices, for up to about five minutes, and keep the winners.",
+)
 @flags.json_flag("Also write the figures as JSON.")
 @flags.checked_run_flags
 @flags.split_flags
@@ -42,6 +47,7 @@ def bench(
     model: ModelFlags,
     size: SizeFlags,
     encode: bool,
+    tune: bool,
     json_path: Path | None,
     run: RunFlags,
     split: SplitFlags,
@@ -71,7 +77,8 @@ def bench(
         if devices[0].type != "cpu" and not has_dtype:
             model = replace(model, dtype_name="bfloat16")
         task = _task(source, model.dtype, size, encode, run.seed)
-        rows = Contest(task, timeout, stage).run(list(_contenders(source, devices, split.options)))
+        contenders = list(_contenders(source, devices, split.options, tune))
+        rows = Contest(task, timeout, stage).run(contenders)
 
     facts, best = report.machine(devices[0]), _best(rows)
     for label, text in facts.items():
@@ -130,7 +137,7 @@ def _task(
 
 
 def _contenders(
-    source: ModelSource, devices: Sequence[torch.device], given: Mapping[str, Any]
+    source: ModelSource, devices: Sequence[torch.device], given: Mapping[str, Any], tune: bool
 ) -> Iterator[Contender]:
     from fxvae.cli.contest.contender import Contender
 
@@ -147,6 +154,8 @@ def _contenders(
     if len(devices) > 1:
         yield Contender(f"fxvae, {ranks}", "fxvae", devices, given)
     yield Contender("fxvae, lowest limit", "fxvae", one, alone | {"memory_limit": "min"})
+    if tune:  # Last, so that the others have made their plans before it writes its winners.
+        yield Contender(f"fxvae, {ranks}, tuned", "fxvae", devices, given, tunes=True)
 
 
 def _best(rows: Sequence[Row]) -> Row | None:

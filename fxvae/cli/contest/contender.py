@@ -11,13 +11,17 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fxvae.api.handle import Handle
+from fxvae.api.parallelize import parallelize
 from fxvae.cli.contest.memory import Gauge
 from fxvae.cli.io.artifacts import Exported
 from fxvae.cli.launch import calls
 from fxvae.cli.launch.comparison import full_float32, rounding_limit
 from fxvae.cli.launch.launcher import own_device
 from fxvae.cli.launch.values import check_values
+from fxvae.cli.models import conventions
 from fxvae.cli.models.loading import ModelSource
+from fxvae.support import progress
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Contender:
     #: Whether every rank loads the model and calls it, as under torchrun. Otherwise the first
     #: starts a worker for each other device.
     all_call: bool = False
+    #: Whether ``handle.tune`` comes before the first call.
+    tunes: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -85,8 +91,9 @@ class Runner:
         self._argument = argument.to(device, task.dtype)
         self._gauge = Gauge(device)
 
-    def first_call(self) -> float:
-        """Return the seconds from the loaded model to its first result."""
+    def first_call(self) -> tuple[float, str]:
+        """Return the seconds from the loaded model to its first result, and what tuning found."""
+        self._tuning = ""
 
         def call() -> None:
             self._function = self._prepared()
@@ -94,7 +101,7 @@ class Runner:
 
         _, seconds = calls.timed(call, self._argument.device, together=True)
         self._gauge.release()
-        return seconds
+        return seconds, self._tuning
 
     def turn(self, wants_result: bool) -> tuple[float, Tensor | None]:
         """Return the seconds of a warm call."""
@@ -136,6 +143,16 @@ class Runner:
                 bound = task.source.bind(vae, task.direction, device, contender.keywords)
                 return calls.function_of(bound, task.direction)
             case "fxvae":
-                split = calls.parallelized(vae, task.direction, self._plain, contender.keywords)
-                _, function = self._lasting.enter_context(split)
-                return function
+                # On the model itself, so that what is tuned here serves the user's own calls.
+                handle = self._lasting.enter_context(parallelize(vae, **contender.keywords))
+                if contender.tunes:
+                    self._tune(handle)
+                return self._plain
+
+    def _tune(self, handle: Handle) -> None:
+        def show(stage: str, fraction: float) -> None:
+            progress.announce(f"{stage} ({fraction:.0%})")
+
+        method, x = self._task.direction, self._argument
+        keywords = conventions.decode_keywords(self._vae)(x) if method == "decode" else {}
+        self._tuning = " ".join(map(str, handle.tune([x], method, on_progress=show, **keywords)))

@@ -79,7 +79,7 @@ def data(row: Row) -> dict[str, Any]:
         "psnr": row.psnr,
     }
     finite = {key: x if x is None or math.isfinite(x) else None for key, x in figures.items()}
-    return facts | finite | {"warm_calls": row.seconds}
+    return facts | finite | {"warm_calls": row.seconds, "tuning": row.tuning or None}
 
 
 def _cells(row: Row, reference: Row | None) -> tuple[str, ...]:
@@ -100,6 +100,8 @@ def _cells(row: Row, reference: Row | None) -> tuple[str, ...]:
 
 
 def _remarks(row: Row) -> Iterator[str]:
+    if row.tuning:
+        yield " ".join(row.tuning.splitlines())
     if row.failure:
         yield str(row.failure)
     elif row.verdict == "WRONG":

@@ -45,6 +45,8 @@ class Row:
     #: In dB, for a contender that is not exact.
     psnr: float | None = None
     is_reference: bool = False
+    #: What tuning has found, in words.
+    tuning: str = ""
 
     @property
     def warm_seconds(self) -> float:
@@ -100,7 +102,8 @@ class Contest:
                 self._answer(row, live, max(self._timeout, LONGEST_START))
             for row in list(live):
                 self._stage(f"{row.contender.name}: first call")
-                row.first_seconds = self._call(row, live, "first_call") or 0
+                if answer := self._call(row, live, "first_call"):
+                    row.first_seconds, row.tuning = answer
             start, rounds = time.monotonic(), 0
             while live and rounds < self._rounds:
                 spent = (time.monotonic() - start) / _ENOUGH_SECONDS

@@ -34,7 +34,7 @@ from fxvae.support.scratch import scratch_folder, signals_held
 from fxvae.workers.group import LONGEST_START
 from fxvae.workers.link import Link
 from fxvae.workers.pool import EXIT_SECONDS
-from fxvae.workers.processes import ending, kill, start_child
+from fxvae.workers.processes import AGAIN, ending, kill, start_child
 
 
 class ProcessError(GroupError):
@@ -138,7 +138,8 @@ def serve(folder: str, rank: int, descriptor: int) -> NoReturn:
         if dist.is_initialized():
             dist.destroy_process_group()
     except Exception as error:
-        link.send({"failure": [console.describe(error), lacks_memory(error)]})
+        cause = console.describe(error).replace(AGAIN, "").strip()  # It makes no next call.
+        link.send({"failure": [cause, lacks_memory(error)]})
         sys.stderr.flush()
         wait([connection], LONGEST_START)  # To end now would fail the other ranks, and hide this.
         os._exit(1)  # A normal exit would tear down the group, which can wait for other ranks.
