@@ -144,7 +144,7 @@ def test_what_is_tuned_serves_the_line_of_python(fxvae, here, model, monkeypatch
         vae.decode(torch.randn(1, vae.config.latent_channels, 16, 16))
         (planned,) = handle.explanation._partitions
     (record,) = read_records(CPU, 1).calls
-    assert choosing._key(planned.captured, planned.options) == record
+    assert choosing._key(planned.captured, planned.options) in record.programs
 
 
 def test_contenders_take_turns_once_all_are_warm(here, model):
