@@ -83,6 +83,9 @@ class Recorder:
             _this_thread.tape = None
         return Recording(self._log, tape, beside.pool if beside else weakref.WeakSet()), outputs
 
+    def prepare(self, is_asked):
+        return True
+
     def is_recording(self):
         return getattr(_this_thread, "tape", None) is not None
 

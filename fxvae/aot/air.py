@@ -18,7 +18,7 @@ from fxvae.support._torch.dispatch import FakeTensorMode
 from fxvae.support._torch.distributed import as_only_rank
 from fxvae.support._torch.inductor import as_compiler_of
 from fxvae.support.group_info import GroupInfo
-from fxvae.targets.ascend import vendor
+from fxvae.targets.ascend import torchair, vendor
 from fxvae.targets.ascend.compilers import torchair_dialect
 from fxvae.targets.ascend.legalize import LegalGraph, legalize
 
@@ -72,16 +72,16 @@ def write_air(
 
 def _convert(legal: LegalGraph, inputs: Sequence[Tensor], folder: str) -> None:
     """Run torchair in export mode, which writes one ``.air`` file below ``folder``."""
-    torchair = vendor.load_front_end("torchair")
+    front_end = vendor.load_front_end("torchair")
     converter = vendor.load_front_end("torchair._ge_concrete_graph.fx2ge_converter")
     constants = [x.cpu().contiguous() for x in legal.constants]
-    config = torchair.CompilerConfig()
+    config = front_end.CompilerConfig()
     config.export.export_mode = True
     config.export.export_path_dir = folder
     config.export.export_name = "rank"
     config.export.weight_name = {id(x): f"constant_{i}" for i, x in enumerate(constants)}
-    with torch.inference_mode(), as_compiler_of(legal.fake_mode):
-        compiled = torchair.get_compiler(config)(legal.gm, list(legal.inputs))
+    with torch.inference_mode(), as_compiler_of(legal.fake_mode), torchair.converting():
+        compiled = front_end.get_compiler(config)(legal.gm, list(legal.inputs))
     # In this mode the first call runs nothing: it writes the file, and raises to say so.
     with torch.no_grad(), contextlib.suppress(converter.ExportSuccess):
         compiled(*inputs, *constants)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from fxvae.options import Options
 from fxvae.options.parsers import without_freezing
 from fxvae.runtime.graphs.device_graph import DeviceGraph
 from fxvae.runtime.graphs.policy import impurity, leave_out
+from fxvae.runtime.refusals import falls_back
 from fxvae.runtime.rng import Generators
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.consistency import sync_call
@@ -36,7 +37,7 @@ from fxvae.support._torch.dispatch import without_autocast
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.progress import announce
 from fxvae.targets import choose_target, require_device
-from fxvae.targets.target import Runner, Target
+from fxvae.targets.target import RefusalError, Runner, Target
 from fxvae.targets.whole_graph.bodies import calls_of, example_inputs, with_runners
 
 #: The options that may change at load. All others shaped the graphs, so the export fixed them.
@@ -75,7 +76,30 @@ def load(
         >>> image = decode(z).sample
     """
     given = Options.parse({**options, "group": group})
-    folder, ranks = Path(path).expanduser(), find_group(given.group)
+    folder = Path(path).expanduser()
+    try:
+        artifact = _load(folder, given, options, weights, device, warm_up)
+    except RefusalError as error:
+        if not falls_back(error, _merge(Manifest.read(folder), given, options)):
+            raise
+        names = {*options, "compiler", "compiler_options"}
+        artifact = _load(folder, given.op_by_op(), names, weights, device, warm_up)
+    if warm_up:
+        announce("warming up")
+        artifact.warm_up()
+    return artifact
+
+
+def _load(
+    folder: Path,
+    given: Options,
+    names: Collection[str],
+    weights: OtherWeights | None,
+    device: Any,
+    warm_up: bool,
+) -> Artifact:
+    """Read and compile an artifact on all ranks. Of the ``given`` options, ``names`` were set."""
+    ranks = find_group(given.group)
     with sync_call(ranks, given.timeout) as sync, torch.inference_mode(False), torch.no_grad():
         manifest = Manifest.read(folder)
         if manifest.world_size != ranks.size:
@@ -85,7 +109,7 @@ def load(
                 f"{folder} needs {manifest.world_size} ranks, but {found}. Load it on a group of "
                 f"that size, or export it with world_size={ranks.size}. {manifest.contents}"
             )
-        merged = _merge(manifest, given, options)
+        merged = _merge(manifest, given, names)
         facts = {"the artifact's checksum": manifest.checksum[:16], "warm_up": str(warm_up)}
         sync.agree(facts, "Every rank must load a copy of the same artifact, in the same way.")
         with heartbeat.compiling():
@@ -93,23 +117,19 @@ def load(
             if ranks.size > 1:
                 require_backend(ranks, chosen)
             connect(sync, ranks, chosen)
-            artifact = _Loader(folder, manifest, ranks, merged, chosen).load(weights)
-    if warm_up:
-        announce("warming up")
-        artifact.warm_up()
-    return artifact
+            return _Loader(folder, manifest, ranks, merged, chosen).load(weights)
 
 
-def _merge(manifest: Manifest, given: Options, names: Mapping[str, Any]) -> Options:
+def _merge(manifest: Manifest, given: Options, names: Collection[str]) -> Options:
     """Return the options of the export, overridden by those in ``names`` that load may change."""
     used = {name: x for name, x in manifest.options.items() if name in _USED_OPTIONS}
     stored = Options.parse(without_freezing(used))  # Some stored artifacts have those settings.
-    for name in sorted(names.keys() - _OPEN_OPTIONS):
+    for name in sorted(set(names) - _OPEN_OPTIONS):
         exported = manifest.options.get(name, Options().plain(name)[name])
         if json.dumps(given.plain(name)[name]) != json.dumps(exported):
             raise OptionError(
                 f"The artifact was exported with {name}={exported!r}, which shaped its graphs. "
-                f"Export it again to have {name}={names[name]!r}."
+                f"Export it again to have {name}={given.plain(name)[name]!r}."
             )
     changes = {name: getattr(given, name) for name in names}
     if given.compiler == "auto":
@@ -210,9 +230,8 @@ class _Loader:
             return None
         weights = [place for place, input_ in enumerate(entry.inputs) if "weight" in input_]
         outputs = len(entry.mutated) + len(entry.outputs)
-        fuses = self._target().fuses
         return DeviceGraph.of(
-            module.graph, self.options, self.group, self.device, weights, outputs, fuses
+            module.graph, self.options, self.group, self.device, weights, outputs, self._target()
         )
 
     def _runner(self, files: Files, inputs: Sequence[Tensor]) -> Runner:

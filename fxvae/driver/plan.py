@@ -13,6 +13,7 @@ from fxvae.capture.results import Sharing
 from fxvae.capture.trace import DynamoGraph
 from fxvae.cost.memory import memory_over_time
 from fxvae.cost.winograd import Forms
+from fxvae.cost.work import is_heavy
 from fxvae.driver.partitioned import CapturedGraph, Decisions, PartitionedProgram, Role
 from fxvae.driver.passes import build_passes
 from fxvae.errors import OptionError
@@ -36,6 +37,8 @@ from fxvae.targets import choose_target
 
 #: How much of a memory limit auto may give to prepared weights, even if that calls for more bands.
 WEIGHTS_SHARE = 1 / 4
+#: A part of a call with fewer layers is not worth a slow compiler.
+_FEWEST_LAYERS = 8
 
 
 def partition(
@@ -133,6 +136,8 @@ def plan_for_device(
     """Plan a program for all ranks. Whether it meets its limit is for ``fit`` to see."""
     captured, options, results = graph.program, graph.options, graph.results
     target = choose_target(options, device)
+    if target.compiles_slowly and _is_small_part(graph):
+        target = choose_target(options.op_by_op(), device)
     queries = options.hardware_for(captured.device.type).queries_at_once
     # Ascend's kernel would take the mask of a group of frames only at full size.
     queries *= 0 if captured.device.type == "npu" else options.working_ranks(world_size)
@@ -164,6 +169,12 @@ def forms_for(options: Options, decisions: Decisions) -> Forms:
         measured=options.choices.forms,
         is_fused=target.fuses_in_order,
     )
+
+
+def _is_small_part(graph: CapturedGraph) -> bool:
+    """Whether a graph is one of a call's many, and has few layers. All ranks find the same."""
+    is_part = graph.graph_break or graph.role not in ("graph", "chunk")
+    return bool(is_part) and sum(map(is_heavy, graph.program.graph.nodes)) < _FEWEST_LAYERS
 
 
 def _with_winograd(direct: PartitionedProgram) -> PartitionedProgram:

@@ -18,6 +18,7 @@ from fxvae.cost.memory import memory_at_nodes
 from fxvae.options import Options
 from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo
+from fxvae.targets import choose_target
 
 #: Four passes already save three quarters of all that joining can.
 MOST_PASSES = 4
@@ -30,6 +31,8 @@ _smallest: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
 def room_for_chunk(options: Options, device: torch.device, group: GroupInfo) -> int:
     """Return the bytes that a joined chunk may take, on all ranks together."""
+    if choose_target(options, device).compiles_slowly:  # A joined chunk is one more graph.
+        return 0
     if options.gives_memory or device.type in ("cpu", "meta"):
         memory = options.hardware_for(device.type).memory_bytes
     else:

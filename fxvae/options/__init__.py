@@ -101,7 +101,7 @@ class Options:
         "auto", "direct", "winograd", help="Auto takes Winograd where it was measured to be faster."
     )
     device_graphs: bool | None = _option(
-        None, takes.AUTO_SWITCH, "Replay CUDA graphs. Default: where the host would be too slow."
+        None, takes.AUTO_SWITCH, "Replay CUDA or ACL graphs. Default: where the host is too slow."
     )
     state: str = _choice("whole", "sharded", help="How tensors cross a graph break, or a call.")
     #: No option. It joins them once there is a program to plan.
@@ -184,6 +184,10 @@ class Options:
         values = vars(self) | {"grid": self.grid or "auto"}
         shared = (name for name, option in OPTIONS.items() if not option.is_per_rank)
         return {name: values[name] for name in names or shared}
+
+    def op_by_op(self) -> Options:
+        """Return the options for a graph that the compiler is not to get."""
+        return replace(self, compiler="eager", compiler_options={})
 
     def hardware_for(self, device_type: str) -> Hardware:
         """Return the figures that predictions assume for a type of device."""

@@ -27,6 +27,7 @@ from fxvae.runtime.fitting import Attempts, Fit
 from fxvae.runtime.graphs.device_graph import Step, Turn, Turns
 from fxvae.runtime.loading import ControlledGroup
 from fxvae.runtime.progress import Progress, one_call
+from fxvae.runtime.refusals import falls_back
 from fxvae.runtime.sync import heartbeat
 from fxvae.runtime.sync.call_order import CallTracker
 from fxvae.runtime.sync.checks import CallChecks, Wishes
@@ -89,6 +90,11 @@ class _Terms(NamedTuple):
     #: What ``memory_limit="auto"`` stands for, and what finds that.
     limit: int | None = None
     attempts: Attempts | None = None
+    #: Whether the compiler has refused the graph.
+    is_op_by_op: bool = False
+
+    def key(self, call: Call[Any]) -> Hashable:
+        return call.group, call.key, self.limit, self.is_op_by_op
 
     def waiting(self) -> _Terms:
         return self._replace(may_assume=False)
@@ -135,6 +141,7 @@ class Dispatcher(Generic[E]):
         self._checks = CallChecks(options, weights, has_graph_break)
         self._caches = WeakKeyDictionary[Source, Cache[_BoundCall[E]]]()
         self._fits = Cache[Fit](Budget())
+        self._refused = Cache[bool](Budget())
         self._nodes_of_a_plan = _NODES_OF_A_PLAN if has_graph_break else 1
 
     @one_call()
@@ -144,19 +151,23 @@ class Dispatcher(Generic[E]):
             attempt = self._through_controller
         else:
             attempt = self._with_peers if group.size > 1 else self._alone
-        attempts, terms = None, _Terms(call.may_repeat)
+        kind, attempts = (group, call.key), None
+        terms = _Terms(call.may_repeat, is_op_by_op=bool(self._refused.get(kind)))
         if call.may_fit and self._options.memory_limit == "auto":
             # Trials lie in memory side by side, so a shortage says nothing of later calls.
-            key = group, call.key, current_source().trial is None
+            key = kind, current_source().trial is None
             attempts = Attempts(self._fits, key, group, partial(device_of, call.inputs))
-            terms = _Terms(call.may_repeat, attempts.first_limit(), attempts)
+            terms = terms._replace(limit=attempts.first_limit(), attempts=attempts)
         while True:
             try:
                 outcome = attempt(call, terms)
             except Exception as error:
-                if attempts is None:
+                if not terms.is_op_by_op and falls_back(error, self._options):
+                    outcome = terms._replace(is_op_by_op=self._refused.put(kind, True))
+                elif attempts is None:
                     raise
-                outcome = terms._replace(limit=attempts.limit_after(error, terms.limit))
+                else:
+                    outcome = terms._replace(limit=attempts.limit_after(error, terms.limit))
             if isinstance(outcome, Outcome):
                 return outcome
             terms = outcome
@@ -206,11 +217,14 @@ class Dispatcher(Generic[E]):
                     memory_limit=terms.limit,
                     is_threaded=tracker.is_threaded,
                     has_listener=bool(Progress.current().listeners),
+                    is_op_by_op=terms.is_op_by_op,
                 )
                 facts = executable.facts if executable else None
                 agreed = checks.check_call(values, reading, facts, wishes)
                 if agreed.other_limit:
                     return terms._replace(limit=agreed.other_limit)
+                if agreed.op_by_op_differs:
+                    return terms._replace(is_op_by_op=True)
                 if executable is None or agreed.steps is None:
                     connect(sync, group, device := device_of(inputs))
                     agree_on_records(sync, group, device)
@@ -245,7 +259,7 @@ class Dispatcher(Generic[E]):
 
     def _bound(self, call: Call[E], terms: _Terms) -> _BoundCall[E]:
         refuse_tangents(call.inputs)
-        return self._cache.get((call.group, call.key, terms.limit)) or _BoundCall()
+        return self._cache.get(terms.key(call)) or _BoundCall()
 
     def _reading(
         self, call: Call[E], terms: _Terms, bound: _BoundCall[E], data: Sequence[Tensor] = ()
@@ -262,11 +276,12 @@ class Dispatcher(Generic[E]):
         self, call: Call[E], terms: _Terms, bound: _BoundCall[E], inputs: Sequence[Any]
     ) -> E:
         """Return the executable, compiled if it is new. Raise if it is predicted not to fit."""
-        key, is_new = (call.group, call.key, terms.limit), bound.executable is None
+        key, is_new = terms.key(call), bound.executable is None
         if is_new:  # Another thread may have compiled it while this one waited for the controller.
             bound = self._cache.get(key) or bound
         if bound.executable is None:
             options = replace(self._options, memory_limit=terms.limit or self._options.memory_limit)
+            options = options.op_by_op() if terms.is_op_by_op else options
             with with_torch_function():
                 bound.executable = call.build(options, list(map(as_plain_tensor, inputs)))
             self._cache.put(key, bound, min(bound.executable.nodes / self._nodes_of_a_plan, 1))

@@ -230,7 +230,7 @@ def _require_room(planned: PartitionedProgram, activations: int, ranks: int) -> 
 def _device_graph(
     planned: PartitionedProgram, module: fx.GraphModule, group: GroupInfo
 ) -> DeviceGraph | None:
-    program, fuses = planned.plan.program, planned.decisions.target.fuses
+    program = planned.plan.program
     return DeviceGraph.of(
         module.graph,
         planned.options,
@@ -238,7 +238,7 @@ def _device_graph(
         program.device,
         program.weights,
         len(program.outputs),
-        fuses,
+        planned.decisions.target,
     )
 
 

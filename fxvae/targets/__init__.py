@@ -38,12 +38,12 @@ def choose_target(options: Options, device: torch.device) -> Target:
     settings = {**_mode_settings(options.mode, name), **options.compiler_options}
     if callable(compiler):
         return CallableTarget(name, settings, compiler)
-    if name == "eager":
+    if name == "eager" and device.type != "npu":
         return EagerTarget(name, settings)
     if name != "inductor":
-        from fxvae.targets.ascend import AscendTarget
+        from fxvae.targets.ascend import AscendTarget, NpuEagerTarget
 
-        return AscendTarget(name, settings)
+        return (NpuEagerTarget if name == "eager" else AscendTarget)(name, settings)
     if device.type == "npu":
         raise OptionError(
             'compiler="inductor" wants tensors channels-last, which an NPU rejects. Use '

@@ -16,6 +16,10 @@ from fxvae.errors import CompilerError, FxvaeError
 Runner = Callable[..., Sequence[Tensor]]
 
 
+class RefusalError(CompilerError):
+    """A working compiler will not take one graph, which may still run op by op."""
+
+
 class Code(NamedTuple):
     """The pieces of code that a target would compile for a graph."""
 
@@ -48,6 +52,10 @@ class Target(Protocol):
     #: Whether its collectives on a CPU are those of ``support/local_mesh.py``.
     uses_mesh: bool = False
     has_backward: bool = True
+    #: Whether a graph takes it minutes. A call then gives it few, and only large ones.
+    compiles_slowly: bool = False
+    #: Whether it launches each graph as a whole, so that no device graph can record it.
+    launches_whole: bool = False
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         """Make a rank's typed graph runnable. The graph may be changed."""

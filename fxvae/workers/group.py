@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from itertools import count
+from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -23,6 +27,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor
 
 from fxvae.errors import MissingRankError
+from fxvae.ir.digest import digest
 from fxvae.ir.types import TensorType
 from fxvae.runtime.executable import Executable
 from fxvae.runtime.sync import recovery
@@ -32,6 +37,7 @@ from fxvae.support._torch.distributed import (
     backend_of,
     existing_groups,
     open_communicator,
+    open_hccl,
     set_timeout,
     standalone_group,
 )
@@ -95,8 +101,24 @@ class Rendezvous:
         return self.ranks if self.controller_computes else self.ranks[1:]
 
 
+class Names(NamedTuple):
+    """What the controller calls its groups."""
+
+    #: Never used before, as their keys in the store stay.
+    unique: str
+    #: For HCCL's communicators, which GE's graphs name. It is the same after a restart, so that
+    #: those are found in the cache.
+    lasting: str
+
+    @staticmethod
+    def unused(ranks: Sequence[int]) -> Names:
+        taken = {groups.names.lasting for groups in _joined}
+        lasting = (f"fxvae-{digest(ranks)}-{number}" for number in count())
+        return Names(f"fxvae-{secrets.token_hex(8)}", next(x for x in lasting if x not in taken))
+
+
 class Groups:
-    """One process's groups. Every process makes them at the same time, under the same ``name``.
+    """One process's groups. Every process makes them at the same time, under the same ``names``.
 
     Making them raises as soon as ``is_given_up`` says that another process will not come.
     """
@@ -104,11 +126,12 @@ class Groups:
     def __init__(
         self,
         rendezvous: Rendezvous,
-        name: str,
+        names: Names,
         device: torch.device,
         is_given_up: Callable[[], bool],
     ) -> None:
-        self.device, self._rendezvous = device, rendezvous
+        self.names, self.device, self._rendezvous = names, device, rendezvous
+        _joined.add(self)
         #: Whether the processes may be out of step, so that the groups can no longer be used.
         self.is_lost = False
         ranks, computing = rendezvous.ranks, rendezvous.computing
@@ -120,7 +143,7 @@ class Groups:
         try:
             for purpose, some in members.items():
                 if rendezvous.rank in some:
-                    self._join(purpose, some, f"{name}-{purpose}", is_given_up)
+                    self._join(purpose, some, is_given_up)
         except BaseException:
             self.leave()
             raise
@@ -214,10 +237,9 @@ class Groups:
         while self._groups:
             with suppress(RuntimeError, ValueError, KeyError):  # It is broken or gone already.
                 dist.destroy_process_group(self._groups.popitem()[1])
+        _joined.discard(self)
 
-    def _join(
-        self, purpose: str, ranks: Sequence[int], name: str, is_given_up: Callable[[], bool]
-    ) -> None:
+    def _join(self, purpose: str, ranks: Sequence[int], is_given_up: Callable[[], bool]) -> None:
         """Make a group, and wait until its communicator is open.
 
         That waits for all ranks, and no abort reaches it. So it happens before any graph, and on a
@@ -233,15 +255,16 @@ class Groups:
         patience = max(self._rendezvous.timeout, LONGEST_START)
         deadline = time.monotonic() + patience
         with patch_environment(**environment):
-            opening = _in_thread(partial(self._open, purpose, ranks, name, patience), "fxvae-join")
+            opening = _in_thread(partial(self._open, purpose, ranks, patience), "fxvae-join")
             while not wait([opening], TICK).done:
                 if is_given_up() or time.monotonic() > deadline:
                     raise MissingRankError("Not all ranks have joined the process group.")
         opening.result()
 
-    def _open(self, purpose: str, ranks: Sequence[int], name: str, patience: float) -> None:
+    def _open(self, purpose: str, ranks: Sequence[int], patience: float) -> None:
         at, timeout = self._rendezvous, timedelta(seconds=patience)
         torch.get_device_module(self.device).set_device(self.device)
+        name = f"{self.names.unique}-{purpose}"
         group = standalone_group(
             at.backends, at.store, ranks, at.rank, name, timeout, not at.is_local
         )
@@ -252,6 +275,8 @@ class Groups:
                 set_timeout(backend, _NEVER)
             if library == "nccl":
                 open_communicator(backend, self.device)
+            elif library == "hccl":
+                open_hccl(backend, f"{self.names.lasting}-{purpose}")
             self._broadcast(purpose, torch.zeros(1, device=self.device))
             self.wait_for_device()
             if self.device.type == "cpu":
@@ -272,6 +297,9 @@ class Groups:
         if self.is_lost:
             raise MissingRankError("The ranks have lost their process group.")
         return self._groups[purpose]
+
+
+_joined = WeakSet[Groups]()
 
 
 def _share(group: dist.ProcessGroup, value: object) -> list[object]:

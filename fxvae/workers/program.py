@@ -104,6 +104,8 @@ class RemoteProgram:
             "options": graph.options.plain(),
             "choices": graph.options.choices.plain(),
             "role": graph.role,
+            "graph_break": graph.graph_break,
+            "is_op_by_op": graph.options.compiler == "eager",
             "inputs": numbers,
             "data": encode(self._data),
             "switches": switches(self._groups.device),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,7 +44,7 @@ from fxvae.support.trees import leaves
 from fxvae.workers.caller_ops import with_caller_ops
 from fxvae.workers.channel import Channel
 from fxvae.workers.custom_ops import describe
-from fxvae.workers.group import Groups
+from fxvae.workers.group import Groups, Names
 from fxvae.workers.link import TICK
 from fxvae.workers.pool import Pool
 from fxvae.workers.program import REMOTE, STATE_LOST, RemoteProgram, copy_shards
@@ -197,9 +196,9 @@ class Session(ControlledGroup):
         theirs = {rank: reply.header["identity"] for rank, reply in replies.items()}
         refuse_shared({rendezvous.rank: identity_of(device), **theirs})
         with self._launching():  # Joining launches a collective, and changes the environment.
-            channel.send("join", {"name": (name := f"fxvae-{secrets.token_hex(8)}")})
+            channel.send("join", {"names": (names := Names.unused(rendezvous.ranks))})
             try:
-                channel.groups = Groups(rendezvous, name, device, lambda: bool(channel.failure))
+                channel.groups = Groups(rendezvous, names, device, lambda: bool(channel.failure))
             except Exception as error:
                 channel.fail(partial(MissingRankError, f"The ranks could not connect: {error}"))
                 raise

@@ -34,7 +34,7 @@ from fxvae.targets.bound_weights import BoundWeights, Reading, weight_fingerprin
 from fxvae.targets.donation import Donated
 from fxvae.workers import custom_ops
 from fxvae.workers.caller_ops import ask_controller
-from fxvae.workers.group import Dense, Groups, Rendezvous
+from fxvae.workers.group import Dense, Groups, Names, Rendezvous
 from fxvae.workers.link import TICK, Link, Message, listen
 from fxvae.workers.wire import decode, decode_program
 
@@ -178,7 +178,7 @@ class Worker:
         def is_given_up() -> bool:  # Before any op, the only answer is an abort or the link's end.
             return not self._answers.empty()
 
-        self._groups = Groups(self._rendezvous, header["name"], self._device, is_given_up)
+        self._groups = Groups(self._rendezvous, Names(*header["names"]), self._device, is_given_up)
 
     def _on_define(self, header: Any, tensors: Sequence[Tensor], _: Any) -> None:
         own, _ = custom_ops.describe(decode(["op", header["op"]], self._device), self._device.type)
@@ -210,9 +210,13 @@ class Worker:
         own = self._options.plain(*WORKER_OPTIONS)
         choices = Choices.parse(header["choices"])
         options = replace(Options.parse(header["options"]), **own, choices=choices)
+        options = options.op_by_op() if header["is_op_by_op"] else options
         program = decode_program(header["program"], constants, self._device)
         group, data = self._joined.computing, decode(header["data"], self._device)
-        planned = plan_graph(CapturedGraph(program, options, role=header["role"]), group.size)
+        graph = CapturedGraph(
+            program, options, role=header["role"], graph_break=header["graph_break"]
+        )
+        planned = plan_graph(graph, group.size)
         given = (x.tensor if isinstance(x, _Weight) else x for x in inputs)
         examples = [data[i].empty().zero_() if i in data else x for i, x in enumerate(given)]
         loaded = _Program(compile_part(planned, group, examples), data)

@@ -44,7 +44,7 @@ def test_each_mode_reaches_inductor_but_for_cuda_graphs(mode, settings):
         for z in (latent(), latent(4, 4)):
             assert_exact(decode(z), model.decode(z))
     assert settings == expected
-    assert ["CUDA graphs" in text for text in said] == [True] * wants_graphs
+    assert ["device graphs" in text for text in said] == [True] * wants_graphs
 
 
 def test_a_mode_goes_with_options_which_override_it(settings):

@@ -253,7 +253,7 @@ def test_the_pool_counts_under_the_memory_limit(log):
 def test_on_a_device_without_graphs_asking_for_them_warns():
     WARNED.clear()
     model, _ = split(compiler="eager", device_graphs=True)
-    with torch.no_grad(), pytest.warns(fxvae.FxvaeWarning, match="CUDA graphs.*runs on cpu"):
+    with torch.no_grad(), pytest.warns(fxvae.FxvaeWarning, match="device graphs.*runs on cpu"):
         check(model)
 
 

@@ -52,7 +52,8 @@ def check(
 
     Each model is decoded under each compiler for the device, and with each kind of exchange, and
     is encoded. Every trial gets --ranks fresh processes (default: 2), so one that fails does not
-    stop the rest. Videos have 9 frames by default. The exit status is 1 if any trial failed.
+    stop the rest. Videos have 9 frames by default. On an NPU, small trials of what fxvae assumes of
+    CANN and HCCL come first. The exit status is 1 if any trial failed.
     """
     if "WORLD_SIZE" in os.environ:
         raise OptionError("check starts its own ranks. Under torchrun, use `fxvae decode --check`.")
@@ -77,12 +78,13 @@ def check(
     click.echo(f"- run: {counted(ranks, 'rank')}")
     passed = []
     if device == "npu":
-        passed.append(_hashes_exactly(places[0]))
-        if not passed[-1]:
+        from fxvae.cli.assumptions import try_assumptions
+
+        for assumption, failure in try_assumptions(places, timeout):
             click.echo(
-                "- hash: the device's 64-bit integers differ from a CPU's, so a change of the "
-                'weights may go unnoticed. Pass weight_cache="off".'
+                f"- FAILED: {assumption}. {failure}" if failure else f"- holds: {assumption}"
             )
+            passed.append(not failure)
     for task in tasks:
         contenders = [Contender("unmodified", "eager", places[:1])]
         for options in _trials(task.direction, split.options, device):
@@ -100,17 +102,6 @@ def check(
     if not all(passed):
         failed = passed.count(False)
         raise FxvaeError(f"{failed} of {len(passed)} trials failed. Please report the above.")
-
-
-def _hashes_exactly(device: torch.device) -> bool:
-    """Whether a device hashes weights as a CPU does, with products that wrap around."""
-    import torch
-
-    from fxvae.ir.row_sums import RowSums
-
-    x = torch.randn(2**17 + 3, generator=torch.Generator().manual_seed(0)).bfloat16()
-    own, expected = (RowSums([each]).start([each])() for each in (x.to(device), x))
-    return own == expected
 
 
 def _tasks(source: ModelSource, dtype: torch.dtype, size: SizeFlags) -> Iterator[Task]:
@@ -137,6 +128,7 @@ def _trials(direction: str, given: Mapping[str, Any], device: str) -> list[dict[
     varied = [{"compiler": compilers[0]}]
     if direction == "decode":
         varied = [{"compiler": compiler} for compiler in ("eager", *compilers)]
-        varied.append({"compiler": compilers[0], "exchange": "all_gather"})
+        if device != "npu":  # CANN takes minutes for a model, so a small trial stands for this.
+            varied.append({"compiler": compilers[0], "exchange": "all_gather"})
     trials = [{**options, **given} for options in varied]
     return [options for index, options in enumerate(trials) if options not in trials[:index]]

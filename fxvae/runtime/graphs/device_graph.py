@@ -33,7 +33,7 @@ from fxvae.support.group_info import GroupInfo
 from fxvae.support.once import warn_once
 from fxvae.targets.bound_weights import current_reading
 from fxvae.targets.donation import peek
-from fxvae.targets.target import Runner
+from fxvae.targets.target import Runner, Target
 
 #: What the ranks do after a sample, each only if all have had no doubt about the one before.
 STAGES = ("sampled", "record", "compare")
@@ -77,9 +77,11 @@ class DeviceGraph:
         device: torch.device,
         weights: Sequence[int],
         outputs: int,
-        fuses: bool,
+        target: Target,
     ) -> DeviceGraph | None:
-        """Return None if the device has no graphs. ``outputs`` counts those that anybody reads."""
+        """Return None if it can have or needs none. ``outputs`` counts those that anybody reads."""
+        if target.launches_whole:
+            return None
         if device.type not in RECORDERS:
             leave_out(options, f"the model runs on {device.type}")
             return None
@@ -87,7 +89,7 @@ class DeviceGraph:
         donated = {place for place, node in enumerate(inputs) if info_of(node).is_donated}
         has_collectives = any(map(is_collective, graph.nodes))
         signature = Signature(weights, len(inputs), donated, outputs, has_collectives)
-        return DeviceGraph(graph, options, Pool.of(group, device), signature, fuses)
+        return DeviceGraph(graph, options, Pool.of(group, device), signature, target.fuses)
 
     def around(self, run: Runner) -> Runner:
         self.run = run
@@ -189,7 +191,7 @@ class Turn:
         if step != Step.REPLAY:
             return Turn(self.graph, Step(step))
         if self.step is not Step.REPLAY:
-            raise GroupError("This rank has lost a CUDA graph that the others are replaying.")
+            raise GroupError("This rank has lost a device graph that the others are replaying.")
         return self
 
     def sample(self, site: _Site, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -256,6 +258,6 @@ def warn_of(doubt: str) -> None:
     if doubt:
         warn_once(
             "device graph",
-            f"A call goes on without a CUDA graph, and so spends more time in Python: {doubt}. "
+            f"A call goes on without a device graph, and so spends more time in Python: {doubt}. "
             "With device_graphs=False none is tried.",
         )

@@ -52,6 +52,8 @@ def terms_for(graph: fx.Graph, options: Options, pool: Pool, fuses: bool) -> Ter
     if reason := _obstacle(graph, options, pool, activations <= room):
         leave_out(options, reason)
         return Terms(activations, room, 0)
+    if not pool.recorder.prepare(bool(asked)):
+        return Terms(activations, room, 0)
     if asked:
         return Terms(activations, room, room)
     if (pays := options.choices.device_graphs) is None:
@@ -67,7 +69,7 @@ def leave_out(options: Options, reason: str) -> None:
         asker = "device_graphs=True" if options.device_graphs else f"mode={options.mode!r}"
         warn_once(
             f"no device graph {reason}",
-            f"{asker} asks for CUDA graphs, which are left out, as {reason}. All else applies.",
+            f"{asker} asks for device graphs, which are left out, as {reason}. All else applies.",
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fxvae.support._torch.cuda import stop_allocating_to
+from fxvae.support._torch.accelerators import npu_uses_private_formats, stop_allocating_to
 
 
 class Recording(Protocol):
@@ -39,22 +39,27 @@ class Recorder(Protocol):
     def is_recording(self) -> bool:
         """Whether this thread's launches go into a recording, which may be the user's."""
 
+    def prepare(self, is_asked: bool) -> bool:
+        """Return whether this process can record. Change it so only if the user has asked."""
+        return True
+
 
 class CudaRecorder(Recorder):
     backend = "nccl"
+    graph_class = "CUDAGraph"
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._module = device, torch.get_device_module(device)
         self._stream: Any = None
-        self.total_memory = torch.cuda.get_device_properties(device).total_memory
+        self.total_memory = self._module.get_device_properties(device).total_memory
 
     def record(
         self, run: Callable[[], Sequence[Tensor]], beside: Any
     ) -> tuple[Recording, Sequence[Tensor]]:
         # The default stream cannot be recorded, and memory is reused only within one stream. Torch
         # hands out each stream again and again, but few others ask for one of high priority.
-        self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)
-        pool = beside.pool() if beside else torch.cuda.graph_pool_handle()
+        self._stream = self._stream or self._module.Stream(self._device, priority=-1)
+        pool = beside.pool() if beside else self._module.graph_pool_handle()
         try:
             return self._record(run, pool)
         except Exception:
@@ -67,8 +72,8 @@ class CudaRecorder(Recorder):
     def _record(
         self, run: Callable[[], Sequence[Tensor]], pool: Any
     ) -> tuple[Recording, Sequence[Tensor]]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream), _without_collecting_garbage():
+        graph = getattr(self._module, self.graph_class)()
+        with self._module.stream(self._stream), _without_collecting_garbage():
             # Other threads, such as NCCL's watchdog, must be free to go on using the device.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -77,11 +82,27 @@ class CudaRecorder(Recorder):
                 graph.capture_end()
 
     def is_recording(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return bool(self._module.is_current_stream_capturing())
+
+
+class NpuRecorder(CudaRecorder):
+    """ACL graphs, whose interface is that of CUDA graphs."""
+
+    backend = "hccl"
+    graph_class = "NPUGraph"
+
+    def prepare(self, is_asked: bool) -> bool:
+        # Kernels for the private formats, which convolutions otherwise use, cannot be recorded.
+        if is_asked:
+            self._module.config.allow_internal_format = False
+        return not npu_uses_private_formats()
 
 
 #: By the type of device.
-RECORDERS: dict[str, Callable[[torch.device], Recorder]] = {"cuda": CudaRecorder}
+RECORDERS: dict[str, Callable[[torch.device], Recorder]] = {
+    "cuda": CudaRecorder,
+    "npu": NpuRecorder,
+}
 
 
 @contextmanager

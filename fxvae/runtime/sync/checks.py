@@ -60,6 +60,7 @@ class Wishes(NamedTuple):
     memory_limit: int | None
     is_threaded: bool
     has_listener: bool
+    is_op_by_op: bool
 
 
 class Agreement(NamedTuple):
@@ -75,6 +76,8 @@ class Agreement(NamedTuple):
     has_listener: bool
     #: If the ranks have asked for different memory limits, the least.
     other_limit: int | None
+    #: Whether only some ranks remember that the compiler has refused the graph.
+    op_by_op_differs: bool
 
 
 class CallChecks:
@@ -120,7 +123,7 @@ class CallChecks:
         known = digest([model]) if model is not None and self._has_agreed(reading) else None
         own = known, self._data_digest(values, reading), *wishes
         everyone = values.sync.agree_on(summary, partial(self._facts_of, values), self._advice, own)
-        models, digests, steps, limits, threaded, listening = zip(*everyone, strict=True)
+        models, digests, steps, limits, threaded, listening, refused = zip(*everyone, strict=True)
         differ = len(set(digests) - {None}) > 1
         if differ:
             values.agree(self._data_values(values), self._advice)
@@ -131,6 +134,7 @@ class CallChecks:
             is_threaded=any(threaded),
             has_listener=any(listening),
             other_limit=min(filter(None, limits)) if len(set(limits)) > 1 else None,
+            op_by_op_differs=len(set(refused)) > 1,
         )
 
     def check_model(self, values: Values, reading: Reading, model: Facts) -> None:

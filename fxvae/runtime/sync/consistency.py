@@ -29,16 +29,18 @@ from fxvae.errors import (
 )
 from fxvae.ir.digest import digest
 from fxvae.runtime.sync import recovery
+from fxvae.runtime.sync.aborting import Abort
 from fxvae.runtime.sync.call_order import CallTracker, order_advice
 from fxvae.runtime.sync.failures import (
     IS_FINAL,
     failure_of,
     grouped,
-    lacks_memory,
+    may_be_retried,
     rank_failure,
     who_failed,
 )
 from fxvae.runtime.sync.store_exchange import Epoch, StoreAllGather
+from fxvae.support._torch.distributed import backend_name
 from fxvae.support.group_info import GroupInfo
 from fxvae.support.messages import listed
 
@@ -79,7 +81,8 @@ def sync_call(group: GroupInfo, timeout: float) -> Iterator[CallSync]:
         store.posted, is_ending = None, False
         try:
             try:
-                yield sync
+                with sync.asking_for_abort():
+                    yield sync
             except Exception as error:
                 is_ending = True
                 sync.report(error)
@@ -91,6 +94,8 @@ def sync_call(group: GroupInfo, timeout: float) -> Iterator[CallSync]:
             if not (isinstance(error, Exception) or sync.is_cancelled):
                 with suppress(RuntimeError):
                     store.abandon(type(error).__name__, has_more_epochs=not is_ending)
+            if sync.abort and not sync.is_cancelled:
+                sync.abort.carry_out()
             raise
         finally:
             if sync.last:
@@ -112,6 +117,8 @@ class CallSync:
         #: Whether the ranks also meet between their collectives, and have agreed there to stop.
         self._has_checkpoints = self.is_cancelled = False
         self.last: Epoch | None = None
+        #: Once collectives have begun that only an abort can end.
+        self.abort: Abort | None = None
         #: Whether this rank makes the call again if memory runs out.
         self.will_retry = False
         #: A value to share as the call ends. After the block, that of each rank.
@@ -183,7 +190,21 @@ class CallSync:
         """Guard a block that runs collectives. Given their schedule, the group survives errors."""
         if self._group is None:
             return nullcontext()
+        if backend_name(self._group, device) == "hccl":
+            assert self.last
+            self.abort = self.abort or Abort(self._group, device, self.last.number)
+            return self.abort.watching(self._others_go_on)
         return recovery.guarded(self._group, device, schedule, self._timeout, self._others_go_on)
+
+    @contextmanager
+    def asking_for_abort(self) -> Iterator[None]:
+        """Wrap all of a call. Of the ranks that fail, those at fault ask."""
+        try:
+            yield
+        except BaseException as error:
+            if self.abort and not (self.is_cancelled or isinstance(error, RankFailedError)):
+                self.abort.ask_of_all()
+            raise
 
     def report(self, error: Exception) -> None:
         """Tell the others what this rank raised. If the fault is another rank's, raise that."""
@@ -196,7 +217,7 @@ class CallSync:
                 setattr(error, IS_FINAL, True)
                 return
             theirs = _rank_failure(ended, f"{_failures(ended)}\n{_NO_RESULT}")
-            if lacks_memory(error) and type(theirs) is RankFailedError:  # It would retry alone.
+            if may_be_retried(error) and type(theirs) is RankFailedError:  # It would retry alone.
                 raise theirs from error
             if hasattr(theirs, IS_FINAL):
                 setattr(error, IS_FINAL, True)

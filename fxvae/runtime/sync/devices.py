@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fxvae.errors import GroupError
 from fxvae.runtime.sync.consistency import CallSync
 from fxvae.runtime.sync.failures import grouped
-from fxvae.support._torch.distributed import backend_name, backend_of
+from fxvae.support._torch.distributed import backend_name, backend_of, open_hccl
 from fxvae.support.group_info import GroupInfo
 
 #: The backends that need a device for each rank.
@@ -34,8 +34,7 @@ def connect(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     except GroupError as error:
         raise sync.common(error) from None
     if name == "hccl" and None not in everyone:
-        backend = backend_of(group.process_group, device)
-        backend.get_hccl_comm_name(ranks[group.rank], init_comm=True)
+        open_hccl(backend_of(group.process_group, device))
 
 
 def refuse_shared(identities: Mapping[int, str | None]) -> None:

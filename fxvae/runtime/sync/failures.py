@@ -10,6 +10,7 @@ import torch
 
 from fxvae.errors import MemoryLimitError, RankFailedError
 from fxvae.support.messages import listed
+from fxvae.targets.target import RefusalError
 
 _LONGEST = 2000
 #: An error has this attribute if some rank will not make its call again, so that none may.
@@ -29,10 +30,15 @@ class RankMemoryLimitError(RankFailedError, MemoryLimitError):
     """Another rank cannot meet ``memory_limit``. All ranks can retry with ``smallest``."""
 
 
+class RankRefusalError(RankFailedError, RefusalError):
+    """Another rank's compiler has refused its graph. All ranks can run theirs op by op."""
+
+
 class Failure(TypedDict):
     #: The error's class and message.
     failure: str
     is_out_of_memory: bool
+    is_refusal: bool
     #: That of a ``MemoryLimitError``.
     smallest: int | None
 
@@ -50,10 +56,15 @@ def lacks_memory(error: BaseException) -> bool:
     return is_out_of_memory(error) or isinstance(error, MemoryLimitError)
 
 
+def may_be_retried(error: BaseException) -> bool:
+    return lacks_memory(error) or isinstance(error, RefusalError)
+
+
 def failure_of(error: BaseException) -> Failure:
     return Failure(
         failure=f"{type(error).__name__}: {error}"[:_LONGEST],
         is_out_of_memory=is_out_of_memory(error),
+        is_refusal=isinstance(error, RefusalError),
         smallest=error.smallest if isinstance(error, MemoryLimitError) else None,
     )
 
@@ -62,6 +73,8 @@ def rank_failure(failures: Collection[Any], message: str) -> RankFailedError:
     """Return the error for the other ranks. It can be retried if all ``failures`` can."""
     if failures and all(each["is_out_of_memory"] for each in failures):
         return RankOutOfMemoryError(message)
+    if failures and all(each["is_refusal"] for each in failures):
+        return RankRefusalError(message)
     if failures and all(each["smallest"] is not None for each in failures):
         return RankMemoryLimitError(message, max(each["smallest"] for each in failures))
     return RankFailedError(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 
 functional_collectives = torch.ops._c10d_functional
+#: How often the HCCL communicator of each group has been aborted, by the group's name.
+ABORTS = Counter[str]()
 
 
 def backend_of(group: Any, device: torch.device) -> Any:
@@ -44,11 +47,26 @@ def open_communicator(backend: Any, device: torch.device) -> None:
     backend.eager_connect_single_device(device)
 
 
+def open_hccl(backend: Any, name: str = "") -> str:
+    """Open HCCL's communicator unless it is open, and return its name, which is in GE's graphs."""
+    if name:
+        backend._set_hccl_comm_name(name)
+    # HCCL only compares this number with the current device, to warn.
+    device = torch.get_device_module("npu").current_device()
+    return str(backend.get_hccl_comm_name(device, init_comm=True))
+
+
+def forget_hccl_address(backend: Any) -> None:
+    """Delete from the store where a communicator was opened, so that a new one can be."""
+    backend._delete_tcpstore_key()
+
+
 def abort(group: Any, device: torch.device) -> None:
     """End the collectives that a device waits in. HCCL ignores the group's own ``abort``."""
     group.abort()
     if backend_name(group, device) == "hccl":
         backend_of(group, device).abort_hccl_comm("fxvae has given up the call")
+        ABORTS[group.group_name] += 1
 
 
 def timeout_of(backend: Any) -> Any:

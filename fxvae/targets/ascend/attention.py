@@ -63,6 +63,26 @@ def attention(
     return torch.cat(chunks, dim=2).reshape(shape)
 
 
+def attention_op_by_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Leave the choice of a kernel to torch_npu, unless it would build the matrix of scores."""
+    has_kernel = (
+        query.dim() == value.dim() == 4
+        and query.size(3) % _HEAD_ALIGNMENT == 0
+        and fits_fused(query, value, None)
+        and (attn_mask is None or attn_mask.dtype == torch.bool)
+    )
+    run = F.scaled_dot_product_attention if has_kernel or dropout_p else attention
+    return run(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+
+
 def fits_fused(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Whether these are within the fused op's documented limits, such as one mask for all heads."""
     return (

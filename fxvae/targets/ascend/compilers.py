@@ -8,6 +8,7 @@ trace would only take time, and undo the choice of ops.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,15 +19,17 @@ from fxvae.support._torch.dispatch import FakeTensor
 from fxvae.support._torch.distributed import functional_collectives
 from fxvae.support._torch.inductor import as_compiler_of
 from fxvae.support.messages import spelling_hint
-from fxvae.targets.ascend import dialects, vendor
+from fxvae.targets.ascend import dialects, graph_cache, torchair, vendor
 from fxvae.targets.ascend.capturing import GraphPool, WeightWatch
-from fxvae.targets.ascend.legalize import Dialect, legalize
+from fxvae.targets.ascend.legalize import Dialect, LegalGraph, legalize
 from fxvae.targets.ascend.noise import take_out_noise
+from fxvae.targets.ascend.reloading import Reloading, groups_of
 from fxvae.targets.ascend.streams import OnFirstStream
-from fxvae.targets.target import Runner
+from fxvae.targets.target import RefusalError, Runner
 
 #: With one of these, the user manages the memory of ACL graphs.
 _POOL_OPTIONS = {"use_graph_pool", "reuse_graph_pool_in_same_fx"}
+_BY_CANN = "CANN could not compile the graph"
 
 
 def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[str, Any]) -> Runner:
@@ -37,30 +40,37 @@ def compile_ge(gm: fx.GraphModule, inputs: Sequence[Tensor], options: Mapping[st
 
     ``options`` are fields of ``torchair.CompilerConfig``, as dotted names or nested mappings.
     """
-    torchair = vendor.load_front_end("torchair")
-    config = torchair.CompilerConfig()
+    front_end = vendor.load_front_end("torchair")
+    config = front_end.CompilerConfig()
     # Or each graph keeps its workspace between calls, and a memory limit would be no bound.
     config.experimental_config.memory_efficiency = True
     _configure(config, options)
     noise, inputs = take_out_noise(gm, inputs)
-    with vendor.naming_communicators():
-        compiled, run = _compile(gm, inputs, torchair_dialect(), torchair.get_compiler(config))
+    legal = legalize(gm, inputs, torchair_dialect())
+    with torchair.converting():
+        compiled, run = _convert(legal, "ascend_ge", front_end.get_compiler(config))
     npus = list({x.device for x in inputs if x.device.type == "npu"})
-    if vendor.is_for_cann(compiled) and not any(isinstance(x, FakeTensor) for x in inputs):
-        with (
-            _vendor_errors("CANN could not compile the graph"),
-            torch.random.fork_rng(npus, device_type="npu"),  # A call advances the generator.
-            vendor.compiling_only(compiled),
-        ):
-            run(*inputs)
-    run = _vendor_errors("ascend_ge could not build or run the graph")(run)
+    if torchair.graph_of(compiled) and not any(isinstance(x, FakeTensor) for x in inputs):
+        # A call advances the generator.
+        with _vendor_errors(_BY_CANN, RefusalError), torch.random.fork_rng(npus, device_type="npu"):
+            local = torchair.take_over_loading(compiled, partial(run, *inputs))
+        key = graph_cache.key_of(torchair.graph_of(compiled), config.as_dict()[1] | local)
+        run = Reloading(partial(_load, compiled, run, key, local), groups_of(gm.graph))
+    run = _vendor_errors("ascend_ge could not run the graph")(run)
     run = OnFirstStream(run, npus[0]) if npus else run
     return lambda *args: run(*args, *noise())
 
 
+def _load(compiled: Any, run: Runner, key: str, options: Mapping[str, str]) -> Runner:
+    graph = torchair.graph_of(compiled)
+    with _vendor_errors(_BY_CANN, RefusalError):
+        graph_cache.compile_cached(key, lambda cache: torchair.load(graph, {**options, **cache}))
+    return run
+
+
 def torchair_dialect() -> Dialect:
     """Return GE's dialect with torchair's own rewrite of all-to-all. This imports torchair."""
-    theirs = {functional_collectives.all_to_all_single.default: vendor.all_to_all_decomposition()}
+    theirs = {functional_collectives.all_to_all_single.default: torchair.all_to_all_decomposition()}
     dialect = dialects.ge()
     return dataclasses.replace(dialect, rewrites={**theirs, **dialect.rewrites})
 
@@ -83,10 +93,11 @@ def compile_aclgraph(
             pool = GraphPool.on(device)
             settings |= {"use_graph_pool": pool.handle, "reuse_graph_pool_in_same_fx": False}
     _configure(config, settings)
-    _, run = _compile(gm, inputs, dialects.aclgraph(), npugraph_ex.get_compiler(config))
-    run = _vendor_errors("ascend_aclgraph could not build or run the graph")(run)
+    legal, compiler = legalize(gm, inputs, dialects.aclgraph()), npugraph_ex.get_compiler(config)
+    run = Reloading(lambda: _convert(legal, "ascend_aclgraph", compiler)[1], groups_of(gm.graph))
     weights = WeightWatch()
 
+    @_vendor_errors("ascend_aclgraph could not capture or run the graph")
     def replay(*args: Tensor) -> Sequence[Tensor]:
         weights.check(args)
         with pool.lock if pool else contextlib.nullcontext():
@@ -95,13 +106,10 @@ def compile_aclgraph(
     return replay
 
 
-def _compile(
-    gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect, compiler: Callable[..., Runner]
-) -> tuple[Any, Runner]:
-    """Legalize and compile. Return the vendor's object, and a runner with the inputs of ``gm``."""
-    legal = legalize(gm, inputs, dialect)
+def _convert(legal: LegalGraph, name: str, compiler: Callable[..., Runner]) -> tuple[Any, Runner]:
+    """Return the vendor's object, and a runner with the inputs of the original graph."""
     with (
-        _vendor_errors(f"{dialect.name} refused the graph"),
+        _vendor_errors(f"{name} refused the graph", RefusalError),
         torch.inference_mode(),
         as_compiler_of(legal.fake_mode),
         legal.fake_mode,
@@ -111,14 +119,14 @@ def _compile(
 
 
 @contextlib.contextmanager
-def _vendor_errors(what: str) -> Iterator[None]:
+def _vendor_errors(what: str, kind: type[CompilerError] = CompilerError) -> Iterator[None]:
     """Turn the vendor's exceptions into a ``CompilerError``. It also works as a decorator."""
     try:
         yield
     except (FxvaeError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise CompilerError(
+        raise kind(
             f'{what}. Try the other Ascend compiler or compiler="eager", and report the output '
             f"of `fxvae check --device npu`. The vendor's message: {error}"
         ) from error

@@ -8,6 +8,7 @@ import torch
 from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import OpOverload, is_composite
 from fxvae.targets.ascend import arithmetic, attention, check, movement, spatial
+from fxvae.targets.ascend.lean import make_lean
 from fxvae.targets.ascend.legalize import Dialect
 
 #: The ATen ops whose GE converter is implemented. Many others have one that only raises.
@@ -58,7 +59,7 @@ def ge() -> Dialect:
     rewrites = {**_ATTENTION, **arithmetic.REWRITES, **movement.REWRITES, **spatial.REWRITES}
     if hasattr(torch.ops.npu, "npu_fusion_attention"):
         rewrites[torch.ops.npu.npu_fusion_attention.default] = attention.fusion_attention
-    return Dialect("ascend_ge", rewrites, _converts, check.ge_fault)
+    return Dialect("ascend_ge", rewrites, _converts, check.ge_fault, make_lean)
 
 
 def aclgraph() -> Dialect:

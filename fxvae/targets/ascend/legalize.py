@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxvae.errors import CompilerError
 from fxvae.ir.metadata import info_of
 from fxvae.ir.ops import aten
 from fxvae.ir.provenance import describe
@@ -28,6 +27,7 @@ from fxvae.support._torch.dispatch import (
     unset_fake_temporarily,
 )
 from fxvae.support.trees import leaves
+from fxvae.targets.target import RefusalError
 
 Rewrite = Callable[..., Any]
 Ints = Sequence[int]
@@ -57,6 +57,8 @@ class Dialect:
     keeps: Callable[[OpOverload], bool]
     #: Says why a node of the original graph must be refused, if so, given its arguments by name.
     fault: Callable[[fx.Node, Mapping[str, Any]], str | None]
+    #: Changes the legal graph in place, under its fake mode.
+    simplify: Callable[[fx.Graph], None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,13 @@ def legalize(gm: fx.GraphModule, inputs: Sequence[Tensor], dialect: Dialect) -> 
         with recorder:
             outputs = _Replay(gm, recorder).run(*values)
         recorder.finish(outputs)
+        dialect.simplify(recorder.graph)
     legal = fx.GraphModule(torch.nn.Module(), recorder.graph)
     return LegalGraph(legal, recorder.inputs, recorder.constants, device, fake_mode)
 
 
-def _refusal(dialect: Dialect, node: fx.Node, why: str) -> CompilerError:
-    return CompilerError(f"{dialect.name} cannot take node {node.name}, {describe(node)}: {why}.")
+def _refusal(dialect: Dialect, node: fx.Node, why: str) -> RefusalError:
+    return RefusalError(f"{dialect.name} cannot take node {node.name}, {describe(node)}: {why}.")
 
 
 class _Replay(fx.Interpreter):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from fxvae.errors import CompilerError
 from fxvae.ir.ops import ancestors, is_random, op_name
 from fxvae.ir.provenance import describe
 from fxvae.ir.types import TensorType
 from fxvae.support._torch.dispatch import FakeTensor, FakeTensorMode
+from fxvae.targets.target import RefusalError
 
 
 def take_out_noise(
@@ -29,7 +29,7 @@ def take_out_noise(
         return tuple, list(inputs)
     for draw in draws:
         if any(node.op == "placeholder" for node in ancestors([draw])):
-            raise CompilerError(
+            raise RefusalError(
                 f"GE cannot draw what eager draws for {describe(draw)}, which reads a computed "
                 'tensor. If it is a dropout, call eval(). Or pass compiler="ascend_aclgraph".'
             )

@@ -6,20 +6,16 @@ import importlib.metadata
 import importlib.util
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fxvae.errors import CompilerError
-from fxvae.support._torch.distributed import backend_of, group_tagged
 
 _SET_UP_CANN = (
     "Install the NPU driver and the CANN toolkit with its kernels, then run "
     "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
 )
-_converting = threading.Lock()
 
 
 def require_npu() -> None:
@@ -69,72 +65,6 @@ def load_front_end(name: str) -> Any:
         else:
             advice = _SET_UP_CANN
         raise CompilerError(f"{name} cannot be loaded ({_gist(error)}). {advice}") from error
-
-
-def all_to_all_decomposition() -> Any:
-    """Return torchair's rewrite of ``all_to_all_single``, the only form that it can convert."""
-    # Its table of default decompositions cannot be built once npugraph_ex has been imported.
-    name = "torchair._ge_concrete_graph.ge_converter.c10d_functional.c10d_functional"
-    return load_front_end(name).decomp_c10d_functional_all_to_all_single
-
-
-@contextlib.contextmanager
-def naming_communicators() -> Iterator[None]:
-    """Have torchair convert a collective of any group that has HCCL among its backends.
-
-    By itself it needs a default group that this rank's number fits, which ``devices`` does not
-    make, and it takes a group that also has gloo for one of CPUs.
-    """
-    prefix = "torchair._ge_concrete_graph.ge_converter."
-    names = ("c10d_functional.c10d_functional", "experimental.hcom_alltoall")
-    modules = [load_front_end(prefix + name) for name in names]
-    theirs = load_front_end("torchair._ge_concrete_graph.hcom_utils")
-
-    def communicator(tag: str, ranks: Sequence[int], size: int) -> Any:
-        if (backend := backend_of(group_tagged(tag, ranks), torch.device("npu"))) is None:
-            return theirs.get_group_name_and_record(tag, ranks, size)
-        # HCCL only compares this number with the current device, to warn.
-        name = backend.get_hccl_comm_name(load_torch_npu().npu.current_device(), init_comm=True)
-        theirs.get_default_ge_graph().record_process_group(name, ranks, tag)
-        return name
-
-    with _converting:
-        try:
-            for module in modules:
-                module.get_group_name_and_record = communicator
-            yield
-        finally:
-            for module in modules:
-                module.get_group_name_and_record = theirs.get_group_name_and_record
-
-
-class _CompiledError(Exception):
-    """Ends a call of a GE graph between its compilation and its run."""
-
-
-@contextlib.contextmanager
-def compiling_only(compiled: Any) -> Iterator[None]:
-    """Make a call of a torchair graph in this block stop once CANN has compiled it.
-
-    Torchair has no API for that: a graph's first call loads it, compiles it and runs it.
-    """
-
-    def stop(*_: Any) -> None:
-        raise _CompiledError
-
-    graph = compiled.runner.graph
-    graph.run = stop
-    try:
-        with contextlib.suppress(_CompiledError):
-            yield
-    finally:
-        del graph.run
-
-
-def is_for_cann(compiled: Any) -> bool:
-    """Whether CANN is to compile what torchair returned. Its debugging modes run op by op."""
-    converter = load_front_end("torchair._ge_concrete_graph.fx2ge_converter")
-    return isinstance(compiled.runner, converter.GeConcreteGraph)
 
 
 def _import(name: str) -> Any:

@@ -7,9 +7,6 @@ another, which is written for that launch. Each variant is a folder in one of th
 
 from __future__ import annotations
 
-import hashlib
-import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,18 +18,16 @@ from typing import Any
 import filelock
 import torch
 
-from fxvae.errors import CompilerError
 from fxvae.ir.digest import digest
 from fxvae.support._torch import symbolic
 from fxvae.support.progress import announce
-from fxvae.targets.cache_folder import KERNELS, cache_folders, compiling_in, is_private, lock
+from fxvae.targets.cache_entry import LOCK_SECONDS, explaining_timeouts, is_intact, lock_of, writing
+from fxvae.targets.cache_folder import KERNELS, cache_folders, compiling_in, lock
 from fxvae.targets.schedule import codegen, gpu, silu
 from fxvae.targets.schedule.kernel import Kernel, Launch
 from fxvae.targets.whole_graph.inductor import inductor_settings
 
-#: The longest wait for another process that compiles the same kernel.
-_LOCK_SECONDS = 900
-_SOURCE, _GUARDS, _MANIFEST = "kernel.py", "guards.py", "manifest.json"
+_SOURCE, _GUARDS = "kernel.py", "guards.py"
 #: Inductor's settings that change how a kernel rounds. Only its own kernels can follow them.
 _ROUNDING = ("emulate_", "eager_numerics.")
 
@@ -72,7 +67,7 @@ def kernels_for(launches: Sequence[Launch], settings: Mapping[str, Any]) -> list
             announce(f"compiling kernel {number} of {len(first)}")
             with suppress(filelock.Timeout):
                 find(key, launch, patience=0)
-        return [find(*each, _LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
+        return [find(*each, LOCK_SECONDS) for each in zip(keys, launches, strict=True)]
 
 
 def in_turn(kernel: Kernel, pieces: Sequence[Launcher]) -> Launcher:
@@ -100,20 +95,15 @@ def handwritten_kernel(parameters: Sequence[str], source: str) -> Compiled:
     with _compiling({}) as caches:
         key = f"{digest([source])}\n{_context(torch.device('cpu'))}"
         write = partial(symbolic.around_cpp, parameters, source)
-        return _open(caches, _entry(key, 0), key, write, _LOCK_SECONDS).run
+        return _open(caches, _entry(key, 0), key, write, LOCK_SECONDS).run
 
 
 @contextmanager
 def _compiling(settings: Mapping[str, Any]) -> Iterator[list[Path]]:
     """Apply the settings, and yield the cache folders."""
-    with lock, symbolic.configured(inductor_settings({**codegen.SETTINGS, **settings})):
-        try:
-            yield cache_folders()
-        except filelock.Timeout as timeout:
-            raise CompilerError(
-                f"Another process has held {timeout.lock_file} for {_LOCK_SECONDS} s. End that "
-                "process, or give this one another TORCHINDUCTOR_CACHE_DIR."
-            ) from None
+    settings = inductor_settings({**codegen.SETTINGS, **settings})
+    with lock, symbolic.configured(settings), explaining_timeouts():
+        yield cache_folders()
 
 
 def _context(device: Any) -> str:
@@ -152,39 +142,17 @@ def _open(
     patience: float,
 ) -> _Variant:
     """Load a variant. Unless a cache holds exactly what was written for it, write it anew."""
-    folder = next((each / entry for each in caches if _is_intact(each / entry, key)), None)
+    folder = next((each / entry for each in caches if is_intact(each / entry, key)), None)
     with compiling_in(caches[-1]):
         if folder is None:
-            (folder := caches[-1] / entry).parent.mkdir(0o755, exist_ok=True)
-            with filelock.FileLock(f"{folder}.lock", timeout=patience):
-                if not _is_intact(folder, key):
+            with lock_of(folder := caches[-1] / entry, patience):
+                if not is_intact(folder, key):
                     _store(folder, key, write())
         accepts = symbolic.load_guards((folder / _GUARDS).read_text("utf-8"))
         return _Variant(accepts, symbolic.load_code(folder / _SOURCE))
 
 
 def _store(folder: Path, key: str, code: symbolic.GeneratedCode) -> None:
-    """The manifest comes last, so a reader needs no lock, and no right to write."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(0o755)
-    (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
-    (folder / _GUARDS).write_text(code.guards, "utf-8")
-    (folder / _MANIFEST).touch()
-    for path in folder.iterdir():
-        path.chmod(path.stat().st_mode & 0o755)
-    (folder / _MANIFEST).write_bytes(_describe(folder, key))
-
-
-def _is_intact(folder: Path, key: str) -> bool:
-    try:
-        is_ours = all(map(is_private, (folder, *folder.iterdir())))
-        return is_ours and (folder / _MANIFEST).read_bytes() == _describe(folder, key)
-    except OSError:  # It is missing, or another process is writing it.
-        return False
-
-
-def _describe(folder: Path, key: str) -> bytes:
-    """The manifest of a folder as it is now: its key, and the hash of each other file."""
-    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name != _MANIFEST)
-    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-    return json.dumps({"key": key, "files": hashes}, indent=1).encode()
+    with writing(folder, key):
+        (folder / _SOURCE).write_text(symbolic.build_libraries(code.source, folder), "utf-8")
+        (folder / _GUARDS).write_text(code.guards, "utf-8")

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxvae.targets.ascend import compile_ge, vendor
-from tests.targets.ascend import standin
+from fxvae.targets.ascend import compile_ge, torchair, vendor
 
 
 def trace(fn, *inputs):
@@ -38,17 +37,6 @@ def on_npu(tensors, dtype=torch.float16):
         ]
 
 
-@contextlib.contextmanager
-def as_rank(rank, world_size, backend="hccl"):
-    """Be one rank of a group whose other ranks do not exist. Yields the group's name."""
-    with standin.hccl():
-        dist.init_process_group(backend, rank=rank, world_size=world_size, store=dist.HashStore())
-        try:
-            yield dist.group.WORLD.group_name
-        finally:
-            dist.destroy_process_group()
-
-
 class Lowered:
     """What GE would be given to compile."""
 
@@ -69,7 +57,7 @@ class Lowered:
         return [self._collective(node) for node in self._live() if node.type.startswith("Hcom")]
 
     def _collective(self, node):
-        assert node.attr["group"].s.decode() == standin.COMMUNICATOR or not self.is_on_hccl
+        assert node.attr["group"].s.decode() == "group_name_0" or not self.is_on_hccl
         if node.type == "HcomAllGather":
             (length,) = self._shape(self._producer(node, 0))
             counts = [length] * node.attr["rank_size"].i
@@ -122,7 +110,7 @@ def ge_graphs():
 
 def lower(gm, inputs, options=None):
     """Return the GE graph for ``gm``. It stops before CANN, which real inputs would reach."""
-    with ge_graphs() as graphs, mock.patch.object(vendor, "is_for_cann", return_value=False):
+    with ge_graphs() as graphs, mock.patch.object(torchair, "graph_of", return_value=None):
         compile_ge(gm, inputs, options or {})
     (graph,) = graphs
     return graph

@@ -16,7 +16,8 @@ from fxvae.support._torch.dispatch import OpOverload
 from fxvae.targets.ascend import dialects
 from fxvae.targets.ascend.legalize import legalize
 from tests.splitting import skip, visit_graphs
-from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu
+from tests.targets.ascend.lowering import ge_graphs, lower, on_npu
+from tests.targets.ascend.standin import as_rank
 from tests.zoo import ZOO, unwrap
 
 

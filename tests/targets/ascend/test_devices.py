@@ -15,18 +15,17 @@ from fxvae.options.choices import Choices
 from fxvae.runtime import devices
 from fxvae.runtime.sync.devices import connect
 from fxvae.runtime.sync.groups import find_group, require_backend
+from fxvae.support._torch.distributed import backend_of, open_hccl, timeout_of
 from fxvae.support.once import WARNED
 from fxvae.targets import choose_target
 from fxvae.targets.ascend import compile_aclgraph, compile_ge, vendor
 from fxvae.targets.ascend.streams import OnFirstStream
 from fxvae.tuning.candidates import candidates
-from fxvae.workers.group import Groups, Rendezvous
-from tests.targets.ascend import standin
-from tests.targets.ascend.lowering import as_rank, lower, on_npu, trace
+from fxvae.workers.group import Groups, Names, Rendezvous
+from tests.targets.ascend.lowering import lower, on_npu, trace
 from tests.targets.ascend.models import partitions
+from tests.targets.ascend.standin import NPU, as_rank, count, graphs_in
 from tests.targets.ascend.test_handoff import aten, c10d, npu, one_call
-
-NPU = torch.device("npu", 0)
 
 
 def test_the_group_that_parallelize_starts_gives_ge_its_communicator(monkeypatch):
@@ -41,44 +40,29 @@ def test_the_group_that_parallelize_starts_gives_ge_its_communicator(monkeypatch
         require_backend(find_group(None), NPU)
         graph = lower(one_call(c10d.all_gather_into_tensor.default, 2, group), npu(4))
     (gather,) = (node for node in graph.nodes.values() if node.type == "HcomAllGather")
-    assert gather.attr["group"].s.decode() == standin.COMMUNICATOR
+    assert gather.attr["group"].s.decode() == "group_name_0"
 
 
 def test_ge_takes_a_group_that_also_has_a_cpu_backend():
     with as_rank(0, 1, "cpu:gloo,npu:hccl") as mixed:
         graph = lower(one_call(c10d.all_gather_into_tensor.default, 1, mixed), npu(4))
     (gather,) = (node for node in graph.nodes.values() if node.type == "HcomAllGather")
-    assert gather.attr["group"].s.decode() == standin.COMMUNICATOR
+    assert gather.attr["group"].s.decode() == "group_name_0"
 
 
 @contextlib.contextmanager
-def private_groups(ranks, rank, is_local):
-    """The groups of a controller or a worker. Gives them, and what HCCL was told and called."""
-    rendezvous = Rendezvous(dist.HashStore(), "hccl", ranks, rank, True, 60, is_local)
-    hccl = mock.Mock()
+def private_groups(ranks, is_local):
+    """The groups of a controller whose workers do not exist."""
+    rendezvous = Rendezvous(dist.HashStore(), "hccl", ranks, ranks[0], True, 60, is_local)
+    groups = Groups(rendezvous, Names.unused(ranks), NPU, lambda: False)
+    try:
+        yield groups
+    finally:
+        groups.leave()
 
-    def note_ports(*_):
-        hccl.ports = os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE")
 
-    def create(options, _):
-        hccl.ranks = list(options.global_ranks_in_group)
-        return plugin.creator_fn(options, _)
-
-    backend = torch._C._distributed_c10d.Backend
-    methods = {"abort_hccl_comm": hccl.abort, "set_timeout": hccl.set_timeout}
-    with standin.hccl(), mock.patch.multiple(backend, create=True, **methods):
-        plugin = dist.Backend._plugins["HCCL"]
-        with (
-            mock.patch.dict(dist.Backend._plugins, HCCL=plugin._replace(creator_fn=create)),
-            mock.patch.multiple(Groups, _broadcast=note_ports, wait_for_device=mock.Mock()),
-            mock.patch.object(torch.npu, "set_device"),
-            mock.patch.object(torch, "zeros"),
-        ):
-            groups = Groups(rendezvous, "private", NPU, lambda: False)
-        try:
-            yield groups, hccl
-        finally:
-            groups.leave()
+def hccl_of(groups):
+    return backend_of(groups.computing.process_group, NPU)
 
 
 @pytest.mark.parametrize("job_rank", [None, 3])
@@ -93,23 +77,30 @@ def private_groups(ranks, rank, is_local):
 def test_the_collectives_of_devices_convert(op, args, node, job_rank):
     """Its ranks are in no default group, or have another number in it."""
     job = contextlib.nullcontext() if job_rank is None else as_rank(job_rank, 4)
-    with job, private_groups([0, 1], 1, is_local=True) as (groups, _):
-        graph = lower(one_call(op, *args, groups.computing.process_group.group_name), npu(4))
+    with job, private_groups([0, 1], is_local=True) as groups:
+        graph = lower(one_call(op, *args, groups.computing.name), npu(4))
     (found,) = (each for each in graph.nodes.values() if each.type == node)
-    assert found.attr["group"].s.decode() == standin.COMMUNICATOR
+    assert found.attr["group"].s.decode() == f"{groups.names.lasting}-inputs"
+
+
+def test_a_communicator_has_the_same_name_after_a_restart_and_another_beside_it():
+    with private_groups([0, 1], True) as first, private_groups([0, 1], True) as second:
+        names = [open_hccl(hccl_of(each)) for each in (first, second)]
+    with private_groups([0, 1], True) as again:
+        assert open_hccl(hccl_of(again)) == names[0] != names[1]
 
 
 def test_a_private_group_is_aborted_by_the_means_of_hccl():
-    with private_groups([0, 1], 0, is_local=True) as (groups, hccl):
-        hccl.abort.assert_not_called()
+    with private_groups([0, 1], is_local=True) as groups:
+        assert timeout_of(hccl_of(groups)).days >= 1
+        before = count("aborts")
         groups.abort()
-        hccl.abort.assert_called_once()
-    assert hccl.set_timeout.call_args.args[0].days >= 1
+        assert count("aborts") == before + 1
 
 
 def test_hccl_does_not_take_the_group_of_a_leader_for_that_of_the_job():
-    with as_rank(3, 4), private_groups([2, 3], 3, is_local=False) as (_, hccl):
-        assert hccl.ranks == [2, 3]
+    with as_rank(2, 4), private_groups([2, 3], is_local=False) as groups:
+        assert hccl_of(groups).options.global_ranks_in_group == [2, 3]
 
 
 @pytest.mark.parametrize("own", [None, "61000-61050"])
@@ -117,8 +108,10 @@ def test_two_processes_may_use_one_npu(monkeypatch, own):
     monkeypatch.delenv(name := "HCCL_HOST_SOCKET_PORT_RANGE", raising=False)
     if own:
         monkeypatch.setenv(name, own)
-    with private_groups([0, 1], 0, is_local=True) as (_, hccl):
-        assert hccl.ports == (own or "auto")
+    seen = []
+    monkeypatch.setattr("fxvae.workers.group.open_hccl", lambda *_: seen.append(os.environ[name]))
+    with private_groups([0, 1], is_local=True):
+        assert seen == [own or "auto"]
     assert os.environ.get(name) == own
 
 
@@ -156,40 +149,26 @@ def test_inductor_is_refused():
 
 
 def test_the_communicator_is_opened_after_the_ranks_have_synced():
-    sync, properties = mock.Mock(), mock.Mock(uuid="1")
-    with (
-        as_rank(1, 2),
-        standin.hccl() as opened,
-        mock.patch.object(torch.npu, "get_device_properties", return_value=properties),
-    ):
+    def name():
+        return backend_of(dist.group.WORLD, NPU).get_hccl_comm_name(0, init_comm=False)
 
-        def share(own):
-            opened.assert_not_called()
-            return ["another device", own]
+    def share(own):
+        assert not name()
+        return ["another device", own]
 
-        sync.share = share
-        connect(sync, find_group(None), NPU)
-    opened.assert_called_once_with(1, init_comm=True)
+    with as_rank(1, 2):
+        connect(mock.Mock(share=share), find_group(None), NPU)
+        assert name()
 
 
-def test_cann_compiles_before_the_first_run():
-    cann = mock.Mock()
-    cann.run.return_value = [torch.zeros(4)]
-    steps = {name: getattr(cann, name) for name in ("load", "set_hint_shape", "compile", "run")}
-    with mock.patch.multiple(standin._Engine, **steps):
-        run = compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})
-        assert (cann.compile.call_count, cann.run.call_count) == (1, 0)
-        (result,) = run(torch.ones(4))
-    assert (cann.load.call_count, cann.compile.call_count, cann.run.call_count) == (1, 1, 1)
-    assert result is cann.run.return_value[0]
-
-
-def test_compiling_early_leaves_the_generators_as_they_were():
-    before = torch.get_rng_state()
-    steps = {name: mock.Mock() for name in ("load", "set_hint_shape")}
-    with mock.patch.multiple(standin._Engine, compile=lambda _: torch.rand(1), **steps):
-        compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})
-    assert torch.get_rng_state().equal(before)
+def test_cann_compiles_before_the_first_run(ge_log):
+    x = torch.ones(4, device=NPU)
+    before = torch.get_rng_state(), torch.npu.get_rng_state()
+    run = compile_ge(one_call(aten.neg.default), [x], {})
+    assert len(graphs_in(ge_log)) == 1
+    assert all(map(torch.equal, before, (torch.get_rng_state(), torch.npu.get_rng_state())))
+    assert run(x)[0].shape == x.shape
+    assert len(graphs_in(ge_log)) == 1
 
 
 def _pool_of(op, **options):

@@ -10,7 +10,6 @@ from tests.frontend.test_chunk_size import frames_by_chunk
 from tests.models.layers import residual
 from tests.models.looping import Looping, latents
 from tests.ranks import on_ranks
-from tests.targets.ascend import standin
 from tests.targets.ascend.models import zoo_call
 
 
@@ -38,7 +37,6 @@ COMPILERS = {
 
 def on_stand_in():
     """Returns what must be kept for as long as the vendor's collective is to run on a CPU."""
-    standin.install()
     vendor.load_front_end("torchair")
     from torchair._ge_concrete_graph.ge_converter.experimental import hcom_alltoall
 

@@ -17,7 +17,8 @@ from fxvae.runtime.sync.consistency import sync_call
 from fxvae.support.group_info import GroupInfo
 from fxvae.targets.ascend import vendor
 from tests.models.exported import Small, assert_exact, latent
-from tests.targets.ascend.lowering import as_rank, ge_graphs, lower, on_npu
+from tests.targets.ascend.lowering import ge_graphs, lower, on_npu
+from tests.targets.ascend.standin import as_rank
 
 Z = latent(7, 5)
 

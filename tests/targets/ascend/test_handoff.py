@@ -8,8 +8,9 @@ from fxvae.driver.plan import lower_rank
 from fxvae.errors import CompilerError, OptionError
 from fxvae.targets.ascend import compile_aclgraph, compile_ge
 from tests.splitting import run_split
-from tests.targets.ascend.lowering import as_rank, lower, on_npu, trace
-from tests.targets.ascend.standin import NO_DEVICE
+from tests.targets.ascend import engine
+from tests.targets.ascend.lowering import lower, on_npu, trace
+from tests.targets.ascend.standin import as_rank
 
 aten, c10d = torch.ops.aten, torch.ops._c10d_functional
 
@@ -113,6 +114,7 @@ def test_bad_options_are_named(target, options, message):
         target(one_call(aten.neg.default), npu(4), options)
 
 
-def test_a_failure_inside_cann_is_a_compiler_error():
-    with pytest.raises(CompilerError, match=f"CANN could not compile.*{NO_DEVICE}"):
-        compile_ge(one_call(aten.neg.default), [torch.ones(4)], {})
+def test_a_failure_inside_cann_is_a_compiler_error(monkeypatch, ge_log):
+    monkeypatch.setenv(engine.REFUSED, "Neg")
+    with pytest.raises(CompilerError, match=r"CANN could not compile(.|\n)*the op Neg"):
+        compile_ge(one_call(aten.neg.default), [torch.ones(4, device="npu")], {})

@@ -15,9 +15,11 @@ from fxvae.driver.plan import lower_rank
 from fxvae.ir.metadata import type_of
 from fxvae.lower.emit import emit
 from fxvae.lower.prologue import Prologue, recipe_sizes
+from fxvae.targets.ascend import compile_ge
 from tests.models.layers import Causal, residual
-from tests.targets.ascend.lowering import as_rank, ge_graphs
+from tests.targets.ascend.lowering import ge_graphs
 from tests.targets.ascend.models import collectives_of, lower_ranks, partitions, to_npu, zoo_call
+from tests.targets.ascend.standin import as_rank
 
 STRICT = {"on_unsupported": "error"}
 #: Models, with their latent frames.
@@ -56,6 +58,7 @@ def test_an_interior_rank_lowers_at_full_size(preset, latents):
     (graph,) = lower_ranks(planned, [1])
     assert graph.types["FusedInferAttentionScore"] > 0
     assert not graph.types["SoftmaxV2"]
+    assert preset != "flux" or graph.types.total() <= 9431 // 2
 
 
 def test_bodies_lower_once_each():
@@ -76,13 +79,14 @@ def test_the_steps_of_bands_lower():
     with_host_constants = partial(lower_rank, device=torch.device("cpu"))
     with mock.patch("fxvae.driver.compile.lower_rank", with_host_constants):
         steps = {id(each): each for each in fit_graph(planned).script.plans}.values()
+    assert {step.decisions.target.name for step in steps} == {"eager"}  # They are small.
     with as_rank(0, 2) as group, ge_graphs() as graphs:
         for step in steps:
             module = lower_rank(step, 0, group, torch.device("cpu"))
             with args[0].fake_mode:
                 inputs = [type_of(x).empty() for x in module.graph.find_nodes(op="placeholder")]
-            compile_rank(step, module, inputs)
-    assert len(graphs) >= len(steps) > 3
+            compile_ge(module, inputs, {})
+    assert len(graphs) == len(steps) > 3
 
 
 @pytest.mark.parametrize("dims", [2, 3])

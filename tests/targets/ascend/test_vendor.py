@@ -50,12 +50,10 @@ import signal, sys
 import fxvae, fxvae.targets.ascend
 assert not {"torch_npu", "torchair", "triton"} & set(sys.modules)
 
-from tests.targets.ascend import standin
-standin.install()
 signal.signal(signal.SIGINT, mine := lambda *_: None)
 for name in ("npugraph_ex", "torchair"):  # In this order, parts of torchair fail to import.
     fxvae.targets.ascend.vendor.load_front_end(name).CompilerConfig()
-fxvae.targets.ascend.vendor.all_to_all_decomposition()
+fxvae.targets.ascend.torchair.all_to_all_decomposition()
 assert signal.getsignal(signal.SIGINT) is mine
 signal.raise_signal(signal.SIGTERM)
 """)

@@ -1,4 +1,4 @@
-"""Unpack the pinned torch-npu wheel, and build the libraries that let it load without CANN.
+"""Unpack the pinned torch-npu wheel, and build the stand-ins that let it run without CANN.
 
     python tests/targets/ascend/unpack.py FOLDER
 
@@ -18,16 +18,13 @@ REQUIREMENT = "torch-npu==2.13.0"
 WHEEL = "torch_npu-2.13.0-cp311-cp311-manylinux_2_28_x86_64.whl"
 SHA256 = "0deb809cf447d3fce636ccfdc9c9f874950f1fe76f18f4aaab31e2d345f7dac0"
 
-# Enough of the runtime to report one device. Every other function fails.
-ONE_DEVICE = {
-    "aclGetRecentErrMsg": 'const char *{}(void) {{ return "CANN is a stand-in here"; }}',
-    "aclrtGetDevice": "int {}(int *device) {{ *device = 0; return 0; }}",
-    "aclrtGetDeviceCount": "int {}(unsigned *count) {{ *count = 1; return 0; }}",
-    "aclrtGetSocName": 'const char *{}(void) {{ return "Ascend910B3"; }}',
-    "aclrtSetDevice": "int {}(int device) {{ return 0; }}",
-}
-FAILS = "int {}(void) {{ return 100000; }}"
-EMPTY_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
+#: All of these but the first are empty, and only depend on the first.
+LIBRARIES = (
+    *("ascendcl", "hccl", "hcomm", "runtime", "opapi", "nnopbase"),
+    *("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
+)
+#: How the functions of those are named. Kernels are looked up by name when they are first called.
+FUNCTION = re.compile(rb"(?<=\0)(?:acl|Msprof|rt[A-Z]|Hccl)\w+(?=\0)")
 
 
 def run(*command, **kwargs):
@@ -48,13 +45,26 @@ def download(folder):
 
 
 def build_libraries(package, folder):
+    source = Path(__file__).with_name("runtime.c").read_text()
     binaries = [*package.glob("_C.*.so"), *package.glob("lib/*.so")]
-    undefined = run("nm", "-Du", *binaries, stdout=subprocess.PIPE)
-    names = {*re.findall(r"\bU ((?:acl|Msprof|rt|Hccl)\w+)", undefined), *ONE_DEVICE}
-    runtime = "\n".join(ONE_DEVICE.get(name, FAILS).format(name) for name in sorted(names))
+    names = {name.decode() for path in binaries for name in FUNCTION.findall(path.read_bytes())}
+    # The linker keeps one copy of a name and of the longer name that begins with it.
+    names |= {name.removesuffix("GetWorkspaceSize") for name in names}
+    for name in sorted(names - set(re.findall(r"\w+", source))):
+        is_kernel = name.startswith("aclnn") and "GetWorkspaceSize" not in name
+        source += f"{'KERNEL' if is_kernel else 'NOTHING'}({name})\n"
     folder.mkdir()
-    for name, source in {"ascendcl": runtime, **dict.fromkeys(EMPTY_LIBRARIES, "")}.items():
-        run("gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / f"lib{name}.so", input=source)
+    gcc, (first, *others) = ["gcc", "-shared", "-fPIC", f"-L{folder}", "-xc", "-"], LIBRARIES
+    run(*gcc, "-o", folder / f"lib{first}.so", input=source)
+    for name in others:
+        run(*gcc, "-Wl,--no-as-needed", f"-l{first}", "-o", folder / f"lib{name}.so", input="")
+
+
+def replace_engine(core):
+    for name in ("_torchair", "_npu_graph_executor"):
+        (core / f"{name}.so").unlink()
+    shutil.copy(Path(__file__).with_name("engine.py"), core / "_torchair.py")
+    (core / "_npu_graph_executor.py").touch()
 
 
 def main(folder):
@@ -64,7 +74,8 @@ def main(folder):
         shutil.rmtree(folder / name, ignore_errors=True)
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")
-    build_libraries(folder / "site" / "torch_npu", folder / "lib")
+    build_libraries(package := folder / "site" / "torch_npu", folder / "lib")
+    replace_engine(package / "dynamo" / "torchair" / "core")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_an_op_that_waits_for_the_device_leaves_the_graph_out():
         for _ in range(4):
             with counting() as counts:
                 vae.decode(z)
-    assert ["without a CUDA graph" in text for text in said] == [True]
+    assert ["without a device graph" in text for text in said] == [True]
     assert counts["graph"] == 0 < counts["cudnn"]
     assert torch.randn(1, device=DEVICE).is_cuda, "torch has left the capture"
     torch.cuda.empty_cache()

@@ -204,7 +204,7 @@ def test_the_wait_for_another_process_ends(filled_cache, tmp_path, monkeypatch):
 
 
 def error_after_a_short_wait():
-    kernel_cache._LOCK_SECONDS = 0.1
+    kernel_cache.LOCK_SECONDS = 0.1
     with pytest.raises(fxvae.CompilerError, match="Another process") as error:
         builds_of_two_kernels()
     return str(error.value)
