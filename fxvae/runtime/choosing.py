@@ -84,7 +84,7 @@ def note_new_records(group: GroupInfo) -> None:
 def agree_on_records(sync: CallSync, group: GroupInfo, device: torch.device) -> None:
     """Give all peers the records of the first, unless they have them."""
     if (agreed := _agreed_by(group)) is not None and device.type not in agreed:
-        own = None if group.rank else read_records(device, group.size).plain()
+        own = read_records(device, group.size).plain()
         agreed[device.type] = Records.parse(sync.share(own)[0])
 
 
