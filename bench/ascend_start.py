@@ -74,9 +74,9 @@ def main(name, lengths, clone):
         shape = [size or frames for size in LATENTS[name]]
         z = torch.empty(shape, dtype=torch.bfloat16, device="npu")
         with tempfile.NamedTemporaryFile("r") as log:
-            os.environ["STANDIN_GE_LOG"], start = log.name, time.process_time()
+            os.environ["STANDIN_GE_LOG"], start = log.name, time.thread_time()
             vae.decode([z] if clone else z[None])
-            seconds, graphs = time.process_time() - start, list(map(json.loads, log))
+            seconds, graphs = time.thread_time() - start, list(map(json.loads, log))
         print(json.dumps({"seconds": seconds, "graphs": graphs}), flush=True)
 
 
