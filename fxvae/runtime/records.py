@@ -54,14 +54,17 @@ class Records:
     def adding(self, call: TunedCall, layers: Collection[str]) -> Records:
         """Add a call, whose figures other programs then take.
 
-        They also take its forms of the ``layers`` that are typical, and if any is, its correction.
+        They also take its forms of the ``layers`` whose size is typical. If it has any, they take its
+        form of strided convolutions and its correction too.
         """
         new, old = call.choices, self.general
+        typical = new if layers else old
         general = Choices(
+            strided_conv=typical.strided_conv or old.strided_conv,
             forms={**old.forms, **{kind: new.forms[kind] for kind in layers if kind in new.forms}},
             figures={**old.figures, **new.figures},
             rates={**old.rates, **new.rates},
-            correction=new.correction if layers else old.correction,
+            correction=typical.correction,
         )
         others = [each for each in self.calls if not each.programs <= call.programs]
         return Records(general, (call, *others[: _MOST_CALLS - 1]))

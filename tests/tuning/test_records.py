@@ -13,7 +13,9 @@ from fxvae.runtime.records import Records, TunedCall, add_record, read_records
 from tests.models.decoder import our_warnings
 
 CPU = torch.device("cpu")
-CHOICES = Choices(Grid(1, 2), False, forms={"a": (4, 4), "b": (2, 2)}, figures={"latency": 1e-3})
+CHOICES = Choices(
+    Grid(1, 2), False, "halo", forms={"a": (4, 4), "b": (2, 2)}, figures={"latency": 1e-3}
+)
 
 
 @pytest.fixture
@@ -25,7 +27,8 @@ def test_a_program_gets_its_own_choices_and_any_other_the_general_ones(file):
     add_record(CPU, 2, TunedCall(frozenset(["encoder"]), Choices(forms={"a": (1, 1)})), ["a"])
     found = read_records(CPU, 2)
     assert found.choices_for("decoder") == CHOICES
-    assert found.choices_for("another") == Choices(forms={"a": (1, 1)}, figures=CHOICES.figures)
+    general = Choices(strided_conv="halo", forms={"a": (1, 1)}, figures=CHOICES.figures)
+    assert found.choices_for("another") == general
 
 
 def test_records_lie_beside_the_kernels(monkeypatch, tmp_path):
