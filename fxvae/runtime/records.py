@@ -54,8 +54,8 @@ class Records:
     def adding(self, call: TunedCall, layers: Collection[str]) -> Records:
         """Add a call, whose figures other programs then take.
 
-        They also take its forms of the ``layers`` whose size is typical. If it has any, they take its
-        form of strided convolutions and its correction too.
+        They also take its forms of the ``layers`` whose size is typical. If it has any, they take
+        its form of strided convolutions and its correction too.
         """
         new, old = call.choices, self.general
         typical = new if layers else old

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxvae
-from fxvae.lower import winograd_formula
+from fxvae.lower.winograd_formula import Formula
 from fxvae.tuning import layers
 from fxvae.tuning.rounding import Reference
 from tests.frontend.test_chunk_size import frames_by_chunk
@@ -107,11 +107,11 @@ def test_a_form_that_won_on_a_tiny_picture_is_not_taken_at_other_sizes():
 
 
 def test_a_form_that_rounds_badly_is_no_candidate():
-    def coarse(*args, convolve=winograd_formula.convolve):
+    def coarse(*args, convolve=Formula.__call__):
         return torch.ops.aten.mul.Tensor(convolve(*args), 1.001)
 
     with fxvae.parallelize(Decoder(), compiler="eager") as handle, favouring(ROWS):
-        with mock.patch.object(winograd_formula, "convolve", coarse):
+        with mock.patch.object(Formula, "__call__", coarse):
             (tuning,) = handle.tune([SHAPE])
         assert not handle.explanation.winograd
     assert "Rejected F(4×1, 3×3) for 4 to 8 channels: its result differs" in str(tuning)
