@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from fxvae.capture.comfy_kitchen import reference_of
 from fxvae.capture.direct import module_paths, source_on_stack, weight_names, without_values
 from fxvae.capture.dry_run import Blank, DryMode, weight_number
 from fxvae.capture.subclasses import unwrapped
@@ -24,6 +23,9 @@ from fxvae.ir.ops import aten
 from fxvae.support._torch.dispatch import ASSIGNS_DATA, OpOverload, schema_of, tree_leaves, tree_map
 from fxvae.support._torch.dynamo import mark_as_weight
 from fxvae.support.trees import leaves, map_leaves, tensors_in
+
+#: The libraries whose ops read only their arguments. A user's own op may read any setting.
+_PURE = ("aten", "prim", "npu", "natten", "comfy_kitchen")
 
 
 class NotDeferrable(BaseException):
@@ -46,16 +48,16 @@ class _Call(NamedTuple):
 
 
 class DeferredCall(DryMode):
-    """One call. ``has_rule`` tells the ops outside torch that depend on their arguments alone."""
+    """One call. The ``models`` name its weights and layers."""
 
-    def __init__(self, has_rule: Callable[[OpOverload], bool], models: Sequence[nn.Module]) -> None:
+    def __init__(self, models: Sequence[nn.Module]) -> None:
         super().__init__()
         #: Whether the code that is running is this mode's, and not the model's.
         self.is_answering = False
         #: What the function returned, and the blanks in it.
         self.result: Any = None
         self.outputs: list[Tensor] = []
-        self._has_rule, self._models, self._paths = has_rule, models, module_paths(models)
+        self._models, self._paths = models, module_paths(models)
         self._arguments: dict[_Name, Tensor] = {}
         self._calls: list[_Call] = []
         self._blanks: list[weakref.ref[Blank]] = []
@@ -164,7 +166,7 @@ class DeferredCall(DryMode):
 
     def _can_wait(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether an op does the same later, when the model's Python has changed its settings."""
-        if op.namespace not in ("aten", "prim") and not (self._has_rule(op) or reference_of(op)):
+        if op.namespace not in _PURE:
             return False
         if op is ASSIGNS_DATA:  # It would leave a weight with no values.
             return False

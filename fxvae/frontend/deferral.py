@@ -29,7 +29,6 @@ from fxvae.frontend.clip_call import is_plain_argument
 from fxvae.frontend.derivatives import records_gradients
 from fxvae.frontend.models import models_of
 from fxvae.frontend.snapshot import Globals, Snapshot, is_library_module
-from fxvae.partition.registry import has_rule
 from fxvae.runtime.cache import Budget, Cache
 from fxvae.support._torch.dispatch import tree_leaves, without_autocast
 from fxvae.support._torch.dynamo import asks_for_break
@@ -41,6 +40,8 @@ Function = Callable[..., list[Any]]
 
 #: The code that wants values.
 _READERS = frozenset(map(id, (CALL_WITH_HOOKS, Blank.__repr__.__code__, Blank.data_ptr.__code__)))
+#: A run on blanks would answer these otherwise than eager.
+_QUESTIONS = frozenset(("untyped_storage", "is_inference", "is_inference_mode_enabled"))
 #: These packages hand what they are given to a reader that cannot be called back.
 _MESSENGERS = frozenset(
     ("asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading")
@@ -64,7 +65,7 @@ class Deferrer:
         self, modules: Sequence[nn.Module], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[], Any] | None:
         """Run a call's Python, and return what runs its ops. None if the two cannot be parted."""
-        call, context = DeferredCall(has_rule, models_of(self._owner)), contextvars.copy_context()
+        call, context = DeferredCall(models_of(self._owner)), contextvars.copy_context()
         snapshots = [Snapshot((self._owner, self._method), set(map(id, modules)))]
         codes: dict[int, CodeType] = {}
         try:
@@ -118,8 +119,11 @@ def _watching(
         if call.is_answering:
             return
         if event == "c_call":
+            owner, name = getattr(callee, "__self__", None), callee.__name__
             # A draw that is deferred would come after the next seed.
-            if isinstance(getattr(callee, "__self__", None), torch.Generator | SimpleQueue):
+            if isinstance(owner, torch.Generator | SimpleQueue):
+                call.refuse()
+            if name in _QUESTIONS and (isinstance(owner, Blank) or id(frame.f_code) in codes):
                 call.refuse()
         elif event == "call":
             code, module = frame.f_code, frame.f_globals.get("__name__", "")

@@ -122,12 +122,31 @@ def into_an_array(model, x):
     torch.from_numpy(model.array).copy_(x[0, 0, 0])
 
 
+@torch.library.custom_op("fxvae_tests::by_level", mutates_args=())
+def by_level(x: torch.Tensor) -> torch.Tensor:
+    return x * LEVEL.get()
+
+
+by_level.register_fake(torch.empty_like)
+
+
+def under_a_setting(_, x):
+    token = LEVEL.set(2.0)
+    os.getpid()
+    x = by_level(x)
+    os.getpid()
+    LEVEL.reset(token)
+    return x
+
+
 NOT_HARMLESS = {
     "a value": lambda _, x: x * x.max().item(),
     "a value under a bare except": swallowing,
     "a printed tensor": lambda model, x: model.kept.update(text=repr(x[0, 0, 0, :1].round())),
     "a kept tensor": lambda model, x: model.kept.update(last=x),
     "a kept weight": lambda model, x: model.kept.update(last=model.layers[0].bias.to(x.dtype)),
+    "a storage": lambda _, x: x * x.untyped_storage().nbytes(),
+    "an op that reads a setting": under_a_setting,
     "a queue": lambda model, x: model.queue.put(x),
     "a seed": reseeded,
     "an array": into_an_array,
