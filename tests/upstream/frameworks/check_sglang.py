@@ -60,7 +60,7 @@ def test_the_plugin_splits_the_decode_only_when_asked(tmp_path, monkeypatch):
     index = {"_class_name": "WanPipeline", "_diffusers_version": "0.33.0"}
     index["vae"] = ["diffusers", "AutoencoderKLWan"]
     (tmp_path / "model_index.json").write_text(json.dumps(index))
-    expected, _ = on_ranks(2, decode_in_a_stage, tmp_path, seconds=900)
+    expected, _ = on_ranks(2, decode_in_a_stage, tmp_path, seconds=900, fresh=True)
     monkeypatch.setenv("FXVAE_SGLANG", "1")
-    for actual in on_ranks(2, decode_in_a_stage, tmp_path, seconds=900):
+    for actual in on_ranks(2, decode_in_a_stage, tmp_path, seconds=900, fresh=True):
         assert relative_error(actual, expected) < 1e-4

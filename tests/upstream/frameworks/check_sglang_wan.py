@@ -60,7 +60,7 @@ def decode_in_three_ways():
 
 
 def test_it_is_exact_and_split_and_its_breaks_cost_little():
-    first, *_ = found = on_ranks(3, decode_in_three_ways, seconds=1200)
+    first, *_ = found = on_ranks(3, decode_in_three_ways, seconds=1200, fresh=True)
     for name, (error, work, traffic, graphs) in first.items():
         print(f"{name}: error {error:.1e}, work {work:.2f}, bytes {traffic:.2f}×, {graphs} graphs")
     assert first["short"][3] == 1

@@ -94,4 +94,4 @@ class Extension(VllmOmniExtension):
 @pytest.mark.parametrize("by_runner", [True, False], ids=["runner in stages", "extension"])
 def test_its_worker_splits_the_vae(tmp_path, by_runner):
     AutoencoderKLWan(base_dim=8).save_pretrained(tmp_path)
-    assert max(on_ranks(2, decode_in_a_worker, tmp_path, by_runner, seconds=900)) < 1e-4
+    assert max(on_ranks(2, decode_in_a_worker, tmp_path, by_runner, seconds=900, fresh=True)) < 1e-4

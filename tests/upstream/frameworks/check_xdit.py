@@ -80,7 +80,7 @@ def run(is_wrapped):
 
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["diffusers", "xfuser"])
 def test_both_kinds_of_pipeline_decode_on_all_ranks(is_wrapped):
-    first, _ = on_ranks(2, run, is_wrapped, seconds=900)
+    first, _ = on_ranks(2, run, is_wrapped, seconds=900, fresh=True)
     assert first < 1e-4
 
 
@@ -98,4 +98,6 @@ def pipelines_that_decode_alone():
 
 
 def test_only_flux_2_decodes_on_one_rank_under_pipefusion():
-    assert on_ranks(1, pipelines_that_decode_alone, seconds=900) == [[False, False, True]]
+    assert on_ranks(1, pipelines_that_decode_alone, seconds=900, fresh=True) == [
+        [False, False, True]
+    ]
