@@ -1,6 +1,6 @@
 """The entry points of MindIE, vLLM-Omni and DistVAE, so that their users change little.
 
-No global function is patched. docs/frameworks.md says what differs from each tool.
+No global function is patched.
 """
 
 from __future__ import annotations
@@ -91,7 +91,9 @@ def set_vae_patch_parallel(
 ) -> Callable[..., Any]:
     """Set up a method of a VAE, so that calls inside :func:`VAE_patch_parallel` are split.
 
-    All ranks must call this, because it creates the process groups.
+    All ranks must call this, because it creates the process groups. For a method of ``decoder`` or
+    ``encoder``, the owner's ``decode`` or ``encode`` is split along with it. On a rank that is in
+    no group, calls run as before.
 
     Args:
         vae: The model.
@@ -179,7 +181,7 @@ def _own_group(lists: Sequence[Sequence[int]] | None, size: int) -> tuple[tuple[
 
 
 class VllmOmniExtension:
-    """Splits the VAE's ``decode`` across vLLM-Omni's diffusion workers, as they load the model.
+    """Splits the VAE across vLLM-Omni's diffusion workers, as they load the model.
 
     ::
 
@@ -228,7 +230,7 @@ def maybe_wrap_vae_decode_with_patch_parallelism(
 def parallelize_decoder(
     vae: Any, group: Any = None, *, vae_group: Any = None, **options: Any
 ) -> str:
-    """Split ``vae.decode`` across a process group, in place.
+    """Split ``vae.decode`` across a process group, in place. A call of ``vae.decoder`` is not.
 
     Args:
         vae: The model.

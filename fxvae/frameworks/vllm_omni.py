@@ -12,7 +12,7 @@ from fxvae.frameworks.omni_loading import splitting_decode
 
 
 class Runner(DiffusionModelRunner):  # type: ignore[misc]
-    """Splits the VAE's ``decode`` across the diffusion workers."""
+    """Splits the VAE across the diffusion workers."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         options = {"group": get_world_group().device_group, **options_from_environment()}

@@ -1,4 +1,4 @@
-"""SGLang's own Wan VAE, whose caches are context variables: a graph break in each layer."""
+"""SGLang's own Wan VAE, whose caches are context variables, which Dynamo may not trace."""
 
 import warnings
 
