@@ -43,7 +43,7 @@ def compile_rank(
     """
     options, decisions, weights = planned.options, planned.decisions, planned.captured.weights
     if not _prepares_weights(planned, module):
-        run = around(compile_as_it_is(planned, module, inputs))
+        run = around(compile_as_it_is(planned, module, _marking_weights(planned, inputs)))
         needs_room = decisions.prepares_weights or planned.results.trains
         return without_prepared(run, weights) if needs_room else run
     load_kernels_for(module)
@@ -51,7 +51,7 @@ def compile_rank(
     recipes = _take_out_prologue(planned, module, laid_out)
     prepared = PreparedWeights(recipes, options.weight_cache == "checked")
     with without_autocast():
-        inputs = [*inputs, *prepared(inputs)]
+        inputs = _marking_weights(planned, inputs, prepared(inputs))
     run = prepared.before(around(compile_as_it_is(planned, module, inputs)))
     if options.byte_limit and not decisions.winograd_layers:  # Other sizes may have some.
         return without_prepared(run, weights, made_by=WEIGHTS)
@@ -109,6 +109,17 @@ def predict_seconds(planned: PartitionedProgram) -> float:
     prepared = sum(prepared_at_most(plan.program, decisions).values())
     reading = (weights + prepared) / hardware.memory_bytes_per_second
     return (seconds(plan, hardware, rates) + reading) * choices.correction
+
+
+def _marking_weights(
+    planned: PartitionedProgram, inputs: Sequence[Tensor], prepared: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Return a graph's examples. One that is launched whole copies in all but its parameters."""
+    examples = [*inputs, *prepared]
+    if planned.decisions.target.launches_whole:
+        for place in (*planned.captured.weights, *range(len(inputs), len(examples))):
+            examples[place] = torch.nn.Parameter(examples[place].detach(), requires_grad=False)
+    return examples
 
 
 def _prepares_weights(planned: PartitionedProgram, module: fx.GraphModule) -> bool:

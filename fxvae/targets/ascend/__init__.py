@@ -30,12 +30,7 @@ class AscendTarget(WholeGraphTarget):
     """``ascend_ge`` or ``ascend_aclgraph``. Both are for inference."""
 
     has_backward = False
-    compiles_slowly = launches_whole = True
-
-    @property
-    def prepares_weights(self) -> bool:  # type: ignore[override]
-        """An ACL graph would copy each of them in every call, as it is no parameter."""
-        return self.name == "ascend_ge"
+    prepares_weights = compiles_slowly = launches_whole = True
 
     def compile_body(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         compile_ = compile_ge if self.name == "ascend_ge" else compile_aclgraph

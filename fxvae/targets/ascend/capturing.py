@@ -35,11 +35,12 @@ _pools: weakref.WeakValueDictionary[torch.device, GraphPool] = weakref.WeakValue
 class WeightWatch:
     """Warns once if a graph's weights have moved, which makes the vendor capture it again."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Sequence[Tensor]) -> None:
+        self._places = [i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)]
         self._last: list[tuple[int, weakref.ref[Any]]] = []
 
     def check(self, inputs: Sequence[Tensor]) -> None:
-        weights = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
+        weights = map(inputs.__getitem__, self._places)
         now = [(x.data_ptr(), weakref.ref(x.untyped_storage())) for x in weights]
         # Equal blocks share a graph, so a new address is a move only if the old storage is gone.
         pairs = zip(self._last, now, strict=False)

@@ -95,7 +95,7 @@ def compile_aclgraph(
     _configure(config, settings)
     legal, compiler = legalize(gm, inputs, dialects.aclgraph()), npugraph_ex.get_compiler(config)
     run = Reloading(lambda: _convert(legal, "ascend_aclgraph", compiler)[1], groups_of(gm.graph))
-    weights = WeightWatch()
+    weights = WeightWatch(inputs)
 
     @_vendor_errors("ascend_aclgraph could not capture or run the graph")
     def replay(*args: Tensor) -> Sequence[Tensor]:

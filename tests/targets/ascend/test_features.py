@@ -18,6 +18,7 @@ from torch import nn
 
 import fxvae
 from fxvae.api.handle import Handle
+from fxvae.driver.compile import graph_for_target
 from fxvae.options import OPTIONS
 from fxvae.runtime import loading
 from tests.models.layers import residual
@@ -177,12 +178,18 @@ def sharded_state(options):
 
 @feature("weight_cache")
 def prepared_weights(options):
-    vae, z = picture()
-    with fxvae.parallelize(vae, weight_cache="frozen", **options) as handle:
-        vae.decode(z)
-        (planned,) = handle.explanation._partitions
-    # An ACL graph would copy them in each call, and so folds them inside its replay.
-    assert planned.decisions.prepares_weights == (options["compiler"] != "ascend_aclgraph")
+    def warm_launches(weight_cache):
+        vae, z = picture()
+        with fxvae.parallelize(vae, weight_cache=weight_cache, inputs="trust", **options) as handle:
+            vae.decode(z)
+            with counted() as warm:
+                vae.decode(z)
+            (planned,) = handle.explanation._partitions
+        assert bool(graph_for_target(planned, 0)[1]) == (weight_cache == "frozen")
+        return warm["launches"]
+
+    # No kernel folds a weight, and none copies a prepared one into a graph.
+    assert warm_launches("frozen") <= warm_launches("off") - (options["compiler"] == "eager")
 
 
 @feature("memory_limit")
