@@ -27,7 +27,9 @@ class Gauge:
         self._process = psutil.Process()
         #: The most bytes in any block of :meth:`watching`.
         self.peak = self._zero = 0
-        self._zero = self.release()
+        held = self.release()
+        # The unused ends of an allocator's blocks are room for later tensors, and so are counted.
+        self._zero = self._allocator.memory_allocated() if self._allocator else held
 
     def release(self) -> int:
         """Give free memory back, so that other processes can have it. Return the bytes left."""
