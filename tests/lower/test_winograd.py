@@ -12,12 +12,15 @@ from torch import nn
 import fxvae
 from fxvae.cost.winograd import is_measured_cpu
 from fxvae.cost.work import node_work
+from fxvae.driver.compile import graph_for_target
 from fxvae.driver.plan import lower_rank
 from fxvae.ir.builder import GraphBuilder
 from fxvae.ir.types import TensorType
 from fxvae.ir.winograd import CONVOLUTION, WEIGHTS, Layer, layer_of
 from fxvae.lower import winograd_formula
 from fxvae.targets import weight_cache
+from fxvae.targets.schedule import schedule_on
+from fxvae.targets.schedule.winograd import convolve
 from tests.measuring import peak_bytes
 from tests.models.layers import Causal
 from tests.ranks import on_ranks
@@ -280,6 +283,26 @@ def test_a_residual_that_is_read_again_is_not_overwritten():
     z, options = latent(9, 7), {"compiler": "inductor", "convolution": "winograd"}
     for ranks in (1, 2):
         check_split(fn, z, grid=ranks, tolerance=1e-5, **options)
+
+
+@measured_cpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_kernel_takes_the_moments_of_a_group_norm_also_after_an_upsampling(ranks):
+    block, norm = Block(), nn.GroupNorm(8, 96)
+
+    def fn(z):
+        x = block.first(z)
+        x = norm((x + block.a(x.sin())) / 1.0)
+        return norm(block.up(F.interpolate(x, scale_factor=2)))
+
+    z = ramp(2, 2, 9, 7, dtype=torch.float32)
+    (planned,) = check_split(fn, z, grid=ranks, tolerance=5e-5, compiler="inductor").partitions
+    module, _ = graph_for_target(planned, 0)
+    steps = schedule_on(module, torch.device("cpu")).steps
+    found = [
+        (step.args[0].products, len(step.args[-1])) for step in steps if step.action is convolve
+    ]
+    assert found == [(64, 2), (81, 2)]
 
 
 def test_an_artifact_holds_the_formula(tmp_path):
