@@ -178,5 +178,5 @@ class Axis:
             high = low + (stop - start - 1) * self.step + self.reads
             read = range(self.inputs)[max(low, 0) : max(high, 0)]
             made = range(max(out, 0), min(out + (stop - start) * self.makes, self.outputs))
-            firsts = {"first_input": low - read.start, "first_output": out - made.start}
-            yield read.start, replace(self, inputs=len(read), outputs=len(made), **firsts)
+            own = replace(self, inputs=len(read), first_input=low - read.start)
+            yield read.start, replace(own, outputs=len(made), first_output=out - made.start)

@@ -21,7 +21,7 @@ def silu(x: Tensor) -> Tensor:
     t = torch.where(t > -_BIAS, t, -_BIAS)
     t = torch.where(t < _BIAS + 1, t, _BIAS + 1)
     integer = t.round()
-    power = ((integer + _BIAS) * 2**_MANTISSA_BITS).int().view(torch.float32)
+    power: Tensor = ((integer + _BIAS) * 2**_MANTISSA_BITS).int().view(torch.float32)
     # 2^fraction is (even + odd) / (even - odd) to eight digits, by Padé's approximant of degree 3.
     # That is a shorter chain of ops than a polynomial, and shares the division.
     fraction = t - integer
