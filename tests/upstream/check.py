@@ -1,4 +1,4 @@
-"""Checks that the VAEs in the folder CLONES are exact and split on three ranks."""
+"""Checks that the models in the folder CLONES are exact and split on three ranks."""
 
 import warnings
 from collections.abc import Iterator
@@ -26,16 +26,20 @@ class Row(NamedTuple):
     #: The busiest rank's multiply-adds in even shares.
     work_share: float
     graphs: int
+    #: The number of ops that ran on gathered tensors.
+    gathered: int
     warnings: list
 
     @property
     def holds(self):
-        return self.error < TOLERANCE and self.work_share < MOST_WORK
+        return self.error < TOLERANCE and self.work_share < MOST_WORK and not self.gathered
 
 
 def tensors_in(result):
     if hasattr(result, "latent_dist"):
         return [result.latent_dist.mean, result.latent_dist.std]
+    if hasattr(result, "posterior"):
+        return [result.latent, result.posterior.mean, result.posterior.std]
     if hasattr(result, "sample"):
         return [result.sample]
     return list(result) if isinstance(result, list | Iterator) else [result]
@@ -67,7 +71,8 @@ def check(clone, compiler):
         plan = seen.explanation
         is_chunked = any(each.role == "chunk" for each in plan._partitions)
         assert is_chunked == (way != "traced"), plan.notes
-        rows.append(tuple(Row(call, error, plan.work_share, plan.graphs, said)))
+        gathered = plan.rewrites.get("fallback", 0)
+        rows.append(tuple(Row(call, error, plan.work_share, plan.graphs, gathered, said)))
     return rows
 
 
@@ -90,7 +95,8 @@ def main(clones, names, compiler):
             failures += not row.holds
             print(
                 f"{'holds' if row.holds else 'FAILS'}  {name} {row.call}: error {row.error:.1e}, "
-                f"{row.work_share:.2f} shares of work, {row.graphs} graphs",
+                f"{row.work_share:.2f} shares of work, {row.graphs} graphs, "
+                f"{row.gathered} gathered ops",
                 *(f"       {message}" for message in row.warnings),
                 sep="\n",
                 flush=True,

@@ -1,4 +1,4 @@
-"""Builds each VAE from a clone of its authors' repository, narrow and with random weights.
+"""Builds each model from a clone of its authors' repository, narrow and with random weights.
 
 Each function returns the calls to check, by name.
 """
@@ -6,6 +6,7 @@ Each function returns the calls to check, by name.
 import sys
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -82,10 +83,69 @@ def ltx(clone):
     }
 
 
+def seedvr(clone):
+    sys.path.insert(0, str(clone))
+    source = import_module("models.video_vae_v3.modules.attn_video_vae")
+    vae = source.VideoAutoencoderKLWrapper(
+        down_block_types=["DownEncoderBlock3D"] * 3,
+        up_block_types=["UpDecoderBlock3D"] * 3,
+        block_out_channels=[8, 8, 16],
+        norm_num_groups=4,
+        inflation_mode="pad",
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+        spatial_downsample_factor=4,
+        temporal_downsample_factor=4,
+        freeze_encoder=False,
+    ).eval()
+    # As its scripts do: a clip is taken four frames at a time, and each convolution has a cache.
+    vae.set_causal_slicing(split_size=4, memory_device="same")
+    return {
+        "decode": Call(vae, "decode", [torch.randn(1, 4, 3, 7, 6)]),
+        "encode": Call(vae, "encode", [torch.randn(1, 3, 9, 28, 24)]),
+    }
+
+
+def taehv(clone):
+    """Its widths are fixed, and small."""
+    sys.path.insert(0, str(clone))
+    vae = import_module("taehv").TAEHV(checkpoint_path=None).eval()
+    latent, clip = torch.randn(1, 2, 16, 7, 6), torch.rand(1, 8, 3, 56, 48)
+    return {
+        "decode": Call(vae, "decode_video", [latent]),
+        "encode": Call(vae, "encode_video", [clip]),
+        "decode frame by frame": Call(vae, "decode_video", [latent, False]),
+    }
+
+
+def spandrel(clone):
+    # The package's __init__ imports every architecture, and some need torchvision.
+    package = sys.modules["spandrel"] = ModuleType("spandrel")
+    package.__path__ = [str(clone / "libs/spandrel/spandrel")]
+
+    def upscaler(name, **config):
+        model = getattr(import_module(f"spandrel.architectures.{name}"), name)(**config).eval()
+        for parameter in model.parameters():  # Attention starts out near uniform, and faint.
+            if parameter.ndim == 2:
+                parameter.normal_(std=0.3)
+        return Call(model, "forward", [torch.rand(1, 3, 26, 22)])  # They pad it to whole windows.
+
+    windows = {"embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 4, "upscale": 2}
+    windows |= {"upsampler": "pixelshuffle"}
+    return {
+        "RRDBNet": upscaler("ESRGAN", num_filters=8, num_blocks=1),
+        "SwinIR": upscaler("SwinIR", **windows),
+        "HAT": upscaler("HAT", squeeze_factor=4, num_feat=8, **windows),
+    }
+
+
 #: By the name of the repository.
 MODELS = {
     "Wan2.1": partial(wan, file="vae", wrapper="WanVAE", channels=16, scale=8),
     "Wan2.2": partial(wan, file="vae2_2", wrapper="Wan2_2_VAE", channels=48, scale=16, dec_dim=8),
     "HunyuanVideo": hunyuan,
     "LTX-2": ltx,
+    "SeedVR": seedvr,
+    "taehv": taehv,
+    "spandrel": spandrel,
 }
