@@ -81,6 +81,10 @@ def test_every_guide_opens_with_code():
         assert len(opening.split()) < 30, page
 
 
+def test_the_benchmarks_name_no_commit():
+    assert not re.findall(r"\b(?=\d*[a-f])[0-9a-f]{7,40}\b", PAGES["benchmarks.md"])
+
+
 def test_the_manual_stays_short():
     """All pages and the README, less the architecture and the table of models."""
     pages = PAGES | {"architecture.md": "", "models.md": PAGES["models.md"].split("| Case |")[0]}
