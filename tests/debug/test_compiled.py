@@ -92,7 +92,9 @@ def test_overlapping_tiles_are_refused_as_another_graph():
 
 def test_winograd_rounding_is_not_taken_for_a_wrong_rule():
     options = {"world_size": 2, "numeric": True, "convolution": "winograd"}
-    report = fxvae.diff(blocks().bfloat16(), X.bfloat16(), tolerance=0, **options)
+    # Few results round to another bfloat16, so a small picture may have none.
+    x = torch.randn(1, 16, 64, 64, generator=torch.Generator().manual_seed(0))
+    report = fxvae.diff(blocks().bfloat16(), x.bfloat16(), tolerance=0, **options)
     assert report.divergence is None
     fates = (node["fates"][0] for node in report.to_dict()["nodes"])
     errors = [fate["winograd_error"] for fate in fates if fate["algorithm"]]
