@@ -16,8 +16,9 @@ def masked(x, heads, sees, how):
     """Attend among the pixels of ``x``, where ``sees(query, key)`` says so."""
     pixels, count = x.movedim(1, -1), math.prod(x.shape[2:])
     q = pixels.reshape(len(x), count, heads, -1).transpose(1, 2)
-    # Eager's flex_attention compiles each call, and has no backward on a CPU.
-    if how == "flex" and torch.compiler.is_compiling() and not x.requires_grad:
+    # In eager a boolean mask becomes infinities, for which the generator would drop the program.
+    how = how if torch.compiler.is_compiling() else "added"
+    if how == "flex" and not x.requires_grad:  # It has no backward on a CPU.
         blocks = create_block_mask(lambda b, h, i, j: sees(i, j), None, None, count, count, "cpu")
         mixed = flex_attention(q, q.cos(), q.sin(), block_mask=blocks)
     else:
