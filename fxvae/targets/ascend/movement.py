@@ -89,12 +89,11 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim, span = dim % x.dim(), (x.size(dim) - size) // step * step + 1
     if size <= _MOST_SLICES:
         return torch.stack([aten.slice.Tensor(x, dim, i, i + span, step) for i in range(size)], -1)
-    starts, places = (
-        torch.arange(0, span, step, device=x.device),
-        torch.arange(size, device=x.device),
+    starts = torch.arange(0, span, step, device=x.device)
+    places = starts[:, None] + torch.arange(size, device=x.device)
+    return torch.unflatten(x.index_select(dim, places.flatten()), dim, (-1, size)).movedim(
+        dim + 1, -1
     )
-    picked = x.index_select(dim, (starts[:, None] + places).flatten())
-    return picked.unflatten(dim, (-1, size)).movedim(dim + 1, -1)
 
 
 @REWRITES.of(aten.unfold_backward.default)
