@@ -24,8 +24,8 @@ _FULL_GRID = 512
 #: The elements of a tile, which a block's 128 threads share. A thread loads eight as one vector.
 _VECTOR_TILE, _LEAST_VECTOR_TILE, _SCALAR_TILE = 4096, 1024, 2048
 #: A kernel with so many results, as a Winograd transform has, needs a smaller tile to hold them all
-#: in registers.
-_MANY_RESULTS = 4
+#: in registers, and has room for only so many steps that are written out.
+_MANY_RESULTS, _CROWDED_STEPS = 4, 3
 #: A block takes this many steps in less time than another launch would.
 _FEW_STEPS = 8
 #: A launch of fewer elements is bound by latency, whatever its shape.
@@ -102,12 +102,13 @@ def _over_channels(kernel: Kernel) -> Stage:
     columns = min(max(inner.hint & -inner.hint, least), 128, _power_of_two(inner.hint))
     steps = -(-inner.hint // columns)
     is_crowded = sum(all(spans) for _, spans in kernel.outputs) >= _MANY_RESULTS
-    if not inner.is_reduced or outer[-1].is_reduced or steps > _FEW_STEPS:
+    most_unrolled = _CROWDED_STEPS if is_crowded else _FEW_STEPS
+    if not inner.is_reduced or outer[-1].is_reduced or steps > most_unrolled:
         return Stage((_LEAST_VECTOR_TILE if is_crowded else _VECTOR_TILE) // columns, columns)
     elements = max(_VECTOR_TILE // _power_of_two(steps), _LEAST_VECTOR_TILE)
-    if is_crowded:
-        elements = _LEAST_VECTOR_TILE if steps <= 3 else _LEAST_VECTOR_TILE // 2
-    return Stage(elements // columns, columns, is_unrolled=True)
+    return Stage(
+        (_LEAST_VECTOR_TILE if is_crowded else elements) // columns, columns, is_unrolled=True
+    )
 
 
 def _over_any_length(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> Stage:
