@@ -90,7 +90,9 @@ def interpolation(d, x):
     size = [d.randint(1, 2 * n + 1) for n in x.shape[2:]]
     how = d.choice([f"size={size}", f"scale_factor={d.choice([2, 2, 0.5, 1.5, 1.05, 2.05, 3])}"])
     if mode in smooth:
-        how += f", align_corners={d.flip()}, antialias={x.ndim == 4 and d.flip()}"
+        corners, antialias = d.flip(), x.ndim == 4 and d.flip()
+        # For a single column, eager's gradient of antialiasing is not that of its values.
+        how += f", align_corners={corners}, antialias={antialias and not how.endswith(', 1]')}"
     return f"F.interpolate({x}, {how}, mode={mode!r})"
 
 
