@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided, without_broadcast
+from fxvae.ir.gradients import with_history
 from fxvae.support._torch.layouts import LayoutGuard, layout_guard, never
 
 #: Inputs that lie in one stretch of memory, by their place among the inputs.
@@ -136,7 +137,7 @@ def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[boo
     # Where inputs overlap, the gradient goes to the one that is copied last.
     for index in sorted(group, key=wants_gradient.__getitem__):
         view = group[index].view_of(buffer)
-        write_back(view, fakes[index])
+        (write_with_history if wants_gradient[index] else write_back)(view, fakes[index])
         fakes[index] = taken(index, view)
     return list(group)
 
@@ -144,3 +145,18 @@ def share_memory(group: Group, fakes: list[Tensor], wants_gradient: Sequence[boo
 def write_back(x: Tensor, value: Tensor) -> None:
     """Copy ``value`` into ``x``, even if ``x`` was expanded, which ``copy_`` refuses."""
     without_broadcast(x, x).copy_(without_broadcast(value, x))
+
+
+def write_with_history(x: Tensor, value: Tensor) -> None:
+    """Like :func:`write_back`, for a ``value`` that takes the gradient of what it overwrites.
+
+    Where ``x`` repeats an element, as overlapping windows do, autograd would give each repeat all
+    of that gradient. Here they share it.
+    """
+    x, value = without_broadcast(x, x), without_broadcast(value, x)
+    if (place := Strided.of(x)).repeats:
+        span = (place.stop - place.start) // x.element_size()
+        cells = torch.arange(span, device=x.device).as_strided(x.shape, x.stride())
+        repeats = cells.new_zeros(span).put(cells, torch.ones_like(cells), accumulate=True)[cells]
+        value = with_history(value, value / repeats)
+    x.copy_(value)

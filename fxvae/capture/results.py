@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fxvae.capture.functionalize import Alias
-from fxvae.capture.inputs import write_back
+from fxvae.capture.inputs import write_back, write_with_history
 from fxvae.capture.sharded import ShardedTensor
 from fxvae.capture.strides import Strided
 from fxvae.capture.subclasses import Wrapper
@@ -82,7 +82,8 @@ class Results:
             # A leaf that requires grad can only have been written under no_grad.
             is_leaf = inputs[index].is_leaf and inputs[index].requires_grad
             with torch.set_grad_enabled(self.trains and not is_leaf):
-                write_back(inputs[index], value)
+                has_history = torch.is_grad_enabled() and value.requires_grad
+                (write_with_history if has_history else write_back)(inputs[index], value)
         return self.build(inputs, outputs[len(self.mutated) :])
 
     def build(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:

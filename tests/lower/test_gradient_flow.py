@@ -1,5 +1,7 @@
 """A gradient goes where autograd sends it on one device: to no more tensors, and to no fewer."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -115,6 +117,29 @@ def only_compared(x, first, second):
 )
 def test_what_no_gradient_reaches_gets_none(fn):
     check(fn, ramp(1, 2, 7, 5), weight(2, 2, 3, 3), weight(2, 2, 3, 3), split_dims=(2,))
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+@pytest.mark.parametrize("windows_first", [False, True])
+def test_an_argument_that_repeats_elements_gets_each_gradient_once(windows_first, is_seen):
+    def writing(a, b):
+        rows, windows = (b, a) if windows_first else (a, b)
+        with torch.set_grad_enabled(is_seen):
+            rows[:, :, 1:3].mul_(3)
+        return rows.sin().sum() + windows.cos()
+
+    def with_views(fn):
+        def call(x):
+            y = x * 1
+            rows, windows = y[:, :, :4], y.unfold(2, 3, 2)
+            result = fn(windows, rows) if windows_first else fn(rows, windows)
+            return result + y.square().sum()
+
+        return call
+
+    x, split = ramp(1, 2, 7, 5), partial(fxvae.simulate, writing, world_size=2)
+    actual, expected = (gradients(with_views(fn), x) for fn in (split, writing))
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.slow
