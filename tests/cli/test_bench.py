@@ -61,6 +61,7 @@ class Here:
         self.running.append(name)
         yield Processes()
         self.running.remove(name)
+        runner._lasting.close()  # A process takes its settings along when it ends.
 
 
 @pytest.fixture

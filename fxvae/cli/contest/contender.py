@@ -78,11 +78,10 @@ class Runner:
     """A contender in its process. The command calls these methods, from the top down."""
 
     def __init__(self, task: Task, contender: Contender) -> None:
-        self._task, self._contender = task, contender
+        self._task, self._contender, self._lasting = task, contender, ExitStack()
 
     def load(self) -> None:
         task, device = self._task, own_device(self._contender.devices)
-        self._lasting = ExitStack()
         self._lasting.enter_context(torch.no_grad())
         self._lasting.enter_context(full_float32(device))
         self._vae = task.source.load(task.dtype, device)
