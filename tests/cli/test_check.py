@@ -8,9 +8,11 @@ import torch
 from click.testing import CliRunner
 
 from fxvae.cli import main
-from fxvae.cli.commands.check import _hashes_exactly, _tasks, _trials
+from fxvae.cli.assumptions import _Trials
+from fxvae.cli.commands.check import _tasks, _trials
 from fxvae.cli.flags import SizeFlags
 from fxvae.cli.models.loading import locate
+from fxvae.errors import FxvaeError
 from fxvae.ir import row_sums
 
 
@@ -21,10 +23,15 @@ def test_npu_trials_cover_both_compilers_and_both_exchanges(saved):
         ("decode", "eager"),
         ("decode", "ascend_ge"),
         ("decode", "ascend_aclgraph"),
-        ("decode", "ascend_ge", "all_gather"),
         ("encode", "ascend_ge"),
     ]
     assert tasks[-1].input.shape == (1, 3, 9, 32, 32)
+    with mock.patch("fxvae.parallelize") as split:
+        _Trials([torch.device("cpu")], 60).gathers()
+    assert (
+        split.call_args.kwargs.items()
+        >= {"compiler": "ascend_ge", "exchange": "all_gather"}.items()
+    )
 
 
 @pytest.mark.exhaustive
@@ -45,11 +52,14 @@ def test_a_failed_trial_is_reported_and_the_rest_still_run(saved):
 
 
 def test_a_device_that_rounds_its_integers_fails_the_trial_of_the_hash():
-    cpu, by_ops = torch.device("cpu"), row_sums._by_ops
-    assert _hashes_exactly(cpu)
+    trials, by_ops = _Trials([torch.device("cpu")], 60), row_sums._by_ops
+    trials.hash()
     ways = [by_ops, lambda x: (part.double().long() for part in by_ops(x))]
-    with mock.patch.object(row_sums, "_by_ops", lambda x: ways.pop()(x)):
-        assert not _hashes_exactly(cpu)
+    with (
+        mock.patch.object(row_sums, "_by_ops", lambda x: ways.pop()(x)),
+        pytest.raises(FxvaeError, match="weight_cache"),
+    ):
+        trials.hash()
 
 
 def test_torchrun_is_refused(refused, monkeypatch):
